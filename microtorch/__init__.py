@@ -1,0 +1,52 @@
+"""microtorch: a small, fast deep-learning framework with PyTorch's API."""
+
+from importlib import import_module as _import_module
+from typing import Any as _Any
+
+from microtorch import autograd, nn, optim
+from microtorch._kernels.runtime import get_num_threads, set_flush_denormal, set_num_threads
+from microtorch.config import show_config
+from microtorch.core.attributes import Size, device, layout, memory_format
+from microtorch.core.dtypes import (
+    bfloat16,
+    can_cast,
+    complex64,
+    complex128,
+    dtype,
+    finfo,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    get_default_dtype,
+    iinfo,
+    int8,
+    int16,
+    int32,
+    int64,
+    promote_types,
+    set_default_dtype,
+    uint8,
+)
+from microtorch.core.dtypes import bool_ as bool
+from microtorch.core.grad_mode import enable_grad, no_grad, set_grad_enabled
+from microtorch.core.promotion import result_type
+from microtorch.core.tensor import Tensor, is_grad_enabled
+from microtorch.ops import *
+
+__version__ = "0.1.0"
+
+half, float, double, cfloat, cdouble = float16, float32, float64, complex64, complex128
+short, int, long = int16, int32, int64
+strided = layout.strided
+contiguous_format, preserve_format = memory_format.contiguous_format, memory_format.preserve_format
+
+# Subpackages that load on first use, to keep `import microtorch` quick.
+_LAZY: set[str] = set()
+
+
+def __getattr__(name: str) -> _Any:
+    if name in _LAZY:
+        return _import_module(f"microtorch.{name}")
+    raise AttributeError(f"module 'microtorch' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Compiled CPU kernels: arrays in, arrays out. Nothing here knows of Tensor."""

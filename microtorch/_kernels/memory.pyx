@@ -1,0 +1,167 @@
+"""A bounded caching allocator, for scratch space and for the arrays that ops make.
+
+A training step asks for the same sizes again and again, and fresh pages cost more than most kernels do.
+Blocks are aligned to cache lines. The GIL guards the lists.
+"""
+
+from cpython.pycapsule cimport PyCapsule_New
+from libc.stdint cimport uint8_t
+from libc.stdlib cimport free
+from libc.string cimport memcpy, memset
+from posix.stdlib cimport posix_memalign
+
+cimport numpy as cnp
+
+cnp.import_array()
+
+
+cdef extern from "numpy/arrayobject.h":
+    ctypedef struct PyDataMemAllocator:
+        void* (*malloc)(void*, size_t) noexcept nogil
+        void* (*calloc)(void*, size_t, size_t) noexcept nogil
+        void* (*realloc)(void*, void*, size_t) noexcept nogil
+        void (*free)(void*, void*, size_t) noexcept nogil
+
+    ctypedef struct PyDataMem_Handler:
+        char name[127]
+        uint8_t version
+        PyDataMemAllocator allocator
+
+    object PyDataMem_SetHandler(object handler)
+
+
+cdef extern from * nogil:
+    """
+    #include <sys/mman.h>
+    #ifdef MADV_HUGEPAGE
+    #define prefer_huge_pages(start, size) madvise(start, size, MADV_HUGEPAGE)
+    #else
+    #define prefer_huge_pages(start, size)
+    #endif
+    """
+    void prefer_huge_pages(void* start, size_t size)
+    int leading_zeros "__builtin_clzll"(unsigned long long value)
+
+cdef enum:
+    LINE = 64
+    HUGE_PAGE = 1 << 21
+    SIZE_CLASSES = 8 * 64
+    CACHE_FLOOR = 16 << 20
+    CACHE_CEILING = 1 << 30
+
+cdef struct Header:  # sits in the cache line before a block's data
+    Header* next_free
+    size_t size
+    int size_class
+
+cdef Header* free_blocks[SIZE_CLASSES]
+cdef size_t in_use = 0, most_in_use = 0, cached = 0
+
+
+cdef void trim(size_t allowed) noexcept:
+    """Give cached blocks back to the system, largest first, until no more than `allowed` bytes remain."""
+    global cached
+    cdef Header* block
+    cdef int size_class = SIZE_CLASSES - 1
+    while cached > allowed:
+        block = free_blocks[size_class]
+        if block == NULL:
+            size_class -= 1
+            continue
+        free_blocks[size_class] = block.next_free
+        cached -= block.size
+        free(block)
+
+
+cdef char* take(size_t size) noexcept:
+    global in_use, most_in_use, cached
+    if size >> 62:
+        return NULL
+    # Eight classes to each doubling, so that rounding up wastes an eighth at most.
+    size = max(size, <size_t>LINE) - 1
+    cdef int shift = 60 - leading_zeros(size)
+    cdef int size_class = 8 * shift + ((size >> shift) & 7)
+    size = ((size >> shift) + 1) << shift
+    cdef Header* block = free_blocks[size_class]
+    if block != NULL:
+        free_blocks[size_class] = block.next_free
+        cached -= size
+    else:
+        # Growing may take the total a quarter past the most that was ever needed at once, and no further.
+        trim(max(most_in_use, in_use + size) // 4 * 5 + CACHE_FLOOR - in_use - size)
+        if posix_memalign(<void**>&block, HUGE_PAGE if size >= 2 * HUGE_PAGE else LINE, size + LINE):
+            return NULL
+        if size >= 2 * HUGE_PAGE:
+            prefer_huge_pages(block, size)
+        block.size = size
+        block.size_class = size_class
+    in_use += size
+    most_in_use = max(most_in_use, in_use)
+    return <char*>block + LINE
+
+
+cdef char* allocate(size_t size) except NULL:
+    cdef char* data = take(size)
+    if data == NULL:
+        raise MemoryError(f"unable to allocate {size} bytes of working space")
+    return data
+
+
+cdef void release(void* data) noexcept:
+    global in_use, cached
+    if data == NULL:
+        return
+    cdef Header* block = <Header*>(<char*>data - LINE)
+    in_use -= block.size
+    if cached + block.size > CACHE_CEILING:
+        free(block)
+        return
+    block.next_free = free_blocks[block.size_class]
+    free_blocks[block.size_class] = block
+    cached += block.size
+
+
+cdef void* array_malloc(void* _context, size_t size) noexcept with gil:
+    return take(size)
+
+
+cdef void* array_calloc(void* _context, size_t count, size_t itemsize) noexcept with gil:
+    cdef char* data = take(count * itemsize)
+    if data != NULL:
+        memset(data, 0, count * itemsize)
+    return data
+
+
+cdef void* array_realloc(void* _context, void* old, size_t size) noexcept with gil:
+    cdef char* data = take(size)
+    if data != NULL and old != NULL:
+        memcpy(data, old, min(size, (<Header*>(<char*>old - LINE)).size))
+        release(old)
+    return data
+
+
+cdef void array_free(void* _context, void* data, size_t _size) noexcept with gil:
+    release(data)
+
+
+cdef PyDataMem_Handler handler
+memcpy(handler.name, b"microtorch", 10)
+handler.version = 1
+handler.allocator.malloc = array_malloc
+handler.allocator.calloc = array_calloc
+handler.allocator.realloc = array_realloc
+handler.allocator.free = array_free
+
+
+def use_for_arrays():
+    """Make NumPy allocate from the cache, in the current `contextvars` context only."""
+    PyDataMem_SetHandler(PyCapsule_New(&handler, "mem_handler", NULL))
+
+
+def usage():
+    """Return the bytes in use, the most in use since the last call, and the bytes cached."""
+    global most_in_use
+    figures = in_use, most_in_use, cached
+    most_in_use = in_use
+    trim(in_use // 4 + CACHE_FLOOR)
+    return figures

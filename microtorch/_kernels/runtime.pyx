@@ -1,0 +1,122 @@
+"""The instruction set and the threads that every kernel runs on."""
+
+import math
+import os
+from pathlib import Path
+
+from cython.parallel cimport prange, threadid
+from libc.stdint cimport uint64_t
+
+
+cdef extern from "simd/cpu.h" nogil:
+    const char* BASELINE_NAME
+    const int OPENMP_VERSION
+    const uint64_t FLUSH_DENORMALS
+    int count_instruction_sets()
+    long level2_cache_bytes()
+    uint64_t get_float_control()
+    void set_float_control(uint64_t bits)
+
+cdef enum:
+    MOST_THREADS = 1024
+    WORTH_THREADS = 6000  # nanoseconds of work: a few times the cost of starting and joining a team
+
+INSTRUCTION_SETS = (BASELINE_NAME.decode(), "avx2", "avx512")[:count_instruction_sets()]
+OPENMP = OPENMP_VERSION
+
+cdef int chosen_set = 0
+cdef int thread_count = 1
+cdef Py_ssize_t level2 = level2_cache_bytes()
+cdef bint serial_only = OPENMP_VERSION == 0
+
+
+cdef int instruction_set() noexcept nogil:
+    return chosen_set
+
+
+cdef Py_ssize_t cache_bytes() noexcept nogil:
+    return level2
+
+
+cdef int threads_for(double nanoseconds) noexcept nogil:
+    """How many threads to use for work that takes one thread about this long.
+
+    The answer is one or all, because libgomp ends and restarts threads whenever a team changes size.
+    """
+    return 1 if serial_only or nanoseconds < WORTH_THREADS else thread_count
+
+
+cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept:
+    """Call `task` for each index below `count`, without the GIL. This is the package's one parallel loop."""
+    cdef Py_ssize_t index
+    cdef uint64_t control
+    if threads == 1 or count <= 1:
+        with nogil:
+            for index in range(count):
+                task(job, index, 0)
+        return
+    control = get_float_control()
+    # Static shares keep the same part of an array in the same core's cache from one kernel to the next.
+    for index in prange(count, nogil=True, schedule="static", num_threads=threads):
+        if get_float_control() != control:
+            set_float_control(control)
+        task(job, index, threadid())
+
+
+def set_num_threads(int count, /):
+    """Set how many threads the CPU kernels use. Results are the same, bit for bit, at any count."""
+    global thread_count
+    if not 1 <= count <= MOST_THREADS:
+        raise RuntimeError(f"set_num_threads: expected 1 to {<int>MOST_THREADS} threads, got {count}")
+    thread_count = count
+
+
+def get_num_threads():
+    """Return how many threads the CPU kernels use."""
+    return 1 if serial_only else thread_count
+
+
+def set_flush_denormal(bint mode, /):
+    """Treat denormal numbers as zero in this thread and the kernels that it starts. Return whether that is possible."""
+    cdef uint64_t control = get_float_control()
+    set_float_control(control | FLUSH_DENORMALS if mode else control & ~FLUSH_DENORMALS)
+    return FLUSH_DENORMALS != 0
+
+
+def get_instruction_set():
+    return INSTRUCTION_SETS[chosen_set]
+
+
+def set_instruction_set(name):
+    global chosen_set
+    if name not in INSTRUCTION_SETS:
+        raise RuntimeError(f"MICROTORCH_ISA: this processor runs {', '.join(INSTRUCTION_SETS)}, not {name!r}")
+    chosen_set = INSTRUCTION_SETS.index(name)
+
+
+def cgroup_cores(root=Path("/sys/fs/cgroup")):
+    """The container's CPU quota in whole cores, under either version of cgroups; None if there is none."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if os.access(root / files[0], os.R_OK):
+            quota, period = " ".join([(root / name).read_text() for name in files]).split()
+            return math.ceil(int(quota) / int(period)) if quota.isdigit() else None
+    return None
+
+
+def default_thread_count():
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if asked.isdigit() and int(asked) > 0:
+        return min(int(asked), <int>MOST_THREADS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cgroup_cores() or cores, <int>MOST_THREADS)
+
+
+def _go_serial():
+    # libgomp waits for ever on threads that a fork left behind, and any library in the parent may have started them.
+    global serial_only
+    serial_only = True
+
+
+set_instruction_set(os.environ.get("MICROTORCH_ISA") or INSTRUCTION_SETS[len(INSTRUCTION_SETS) - 1])
+set_num_threads(default_thread_count())
+os.register_at_fork(after_in_child=_go_serial)

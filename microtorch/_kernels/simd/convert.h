@@ -1,0 +1,71 @@
+/* Reading and writing vectors whose elements are stored as T, or as 16-bit floats when T is float. */
+#define vwiden NAME(vwiden)
+#define vread NAME(vread)
+#define vgather NAME(vgather)
+#define vscatter NAME(vscatter)
+
+#if REAL && BITS == 32
+#define VU NAME(VU)
+#define VH NAME(VH)
+typedef uint32_t VU __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t VH __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+INLINE V vwiden(int storage, VH stored) {
+    VU bits = __builtin_convertvector(stored, VU);
+    if (storage == BFLOAT16) return (V)(bits << 16);
+    VU size = bits & 0x7fff, moved = size << 13;
+    V value = vselect(size >= 0x7c00, (V)(moved | 0x7f800000), (V)(moved + ((127 - 15) << 23)));
+    value = vselect(size < 0x400, __builtin_convertvector((VI)size, V) * 0x1p-24f, value);
+    return (V)((VU)value | (bits & 0x8000) << 16);
+}
+
+/* Rounds to nearest, ties to even. The result is in the low half of each lane. */
+INLINE VU NAME(vnarrow)(int storage, V value) {
+    VU bits = (VU)value, size = bits & 0x7fffffff;
+    if (storage == BFLOAT16)
+        return (VU)vselect(value != value, (V)((VU){0} + 0x7fc0), (V)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+    VU half = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    half = (VU)vselect((V)size < 0x1p-14f, (V)((VU)((V)size + 0.5f) & 0x7ff), (V)half);
+    half = (VU)vselect((V)size >= 65536.f, (V)((VU){0} + 0x7c00), (V)half);
+    half = (VU)vselect(value != value, (V)((VU){0} + 0x7e00), (V)half);
+    return half | (bits >> 16 & 0x8000);
+}
+#endif
+
+/* min(n, W) adjacent elements, then zeros. */
+INLINE V vread(int storage, const char *from, ptrdiff_t n) {
+#if REAL && BITS == 32
+    if (storage != NATIVE) {
+        VH stored = {0};
+        if (n >= W) memcpy(&stored, from, sizeof stored);
+        else memcpy(&stored, from, 2 * n);
+        return vwiden(storage, stored);
+    }
+#endif
+    return vload_n(from, n);
+}
+
+/* min(n, W) elements at the given byte offsets, then zeros. */
+INLINE V vgather(int storage, const char *from, const ptrdiff_t *offsets, ptrdiff_t n) {
+#if REAL && BITS == 32
+    if (storage != NATIVE) {
+        VH stored = {0};
+        for (int i = 0; i < MIN(n, W); i++) stored[i] = *(const uint16_t *)(from + offsets[i]);
+        return vwiden(storage, stored);
+    }
+#endif
+    V v = {0};
+    UNROLL for (int i = 0; i < W; i++) if (i < n) v[i] = *(const T *)(from + offsets[i]);
+    return v;
+}
+
+INLINE void vscatter(int storage, char *to, const ptrdiff_t *offsets, V v, ptrdiff_t n) {
+#if REAL && BITS == 32
+    if (storage != NATIVE) {
+        VU narrow = NAME(vnarrow)(storage, v);
+        for (int i = 0; i < MIN(n, W); i++) *(uint16_t *)(to + offsets[i]) = narrow[i];
+        return;
+    }
+#endif
+    for (int i = 0; i < MIN(n, W); i++) *(T *)(to + offsets[i]) = v[i];
+}

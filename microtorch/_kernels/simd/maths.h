@@ -1,0 +1,88 @@
+/* Elementary functions on vectors, good to a few units in the last place. NaN and infinities behave as in libm. */
+#define vabs NAME(vabs)
+#define vsqrt NAME(vsqrt)
+#define vpow2 NAME(vpow2)
+#define vexp_parts NAME(vexp_parts)
+#define vexp NAME(vexp)
+#define vtanh NAME(vtanh)
+#define vsigmoid NAME(vsigmoid)
+#define vnormal NAME(vnormal)
+
+#undef BY_WIDTH
+#if BITS == 32
+#define BY_WIDTH(narrow, wide) ((T)(narrow))
+#else
+#define BY_WIDTH(narrow, wide) ((T)(wide))
+#endif
+#define SIGN_BIT ((VI)splat(-0.0))
+#define ROUNDER BY_WIDTH(0x1.8p23, 0x1.8p52) /* adding it leaves the nearest integer in the low bits */
+
+INLINE V vabs(V x) { return (V)((VI)x & ~SIGN_BIT); }
+
+INLINE V vsqrt(V x) {
+#ifdef X86
+    return X86(sqrt)(x);
+#else
+    UNROLL for (int i = 0; i < W; i++) x[i] = BITS == 32 ? sqrtf(x[i]) : sqrt(x[i]);
+    return x;
+#endif
+}
+
+/* 2**n, for whole n in the range of normal numbers. */
+INLINE V vpow2(V n) {
+    VI biased = (VI)(n + (ROUNDER + BY_WIDTH(127, 1023))) & 0x7ff;
+    return (V)((biased & (BITS == 32 ? 0xff : 0x7ff)) << (BITS == 32 ? 23 : 52));
+}
+
+/* Splits exp(x) into 2**n * (1 + q), and returns q: the Taylor series of expm1 on |r| <= ln(2) / 2. */
+INLINE V vexp_parts(V x, V *n) {
+    static const T inverse_factorial[] = {
+        1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880, 1. / 3628800,
+        1. / 39916800, 1. / 479001600, 1. / 6227020800};
+    enum { DEGREE = BITS == 32 ? 7 : 13 };
+    *n = vfma(x, splat(1.4426950408889634), splat(ROUNDER)) - ROUNDER;
+    V r = vfma(*n, splat(-0.693145751953125), x); /* ln(2) in two parts, so that this product is exact */
+    r = vfma(*n, splat(-1.4286068203094173e-06), r);
+    V series = splat(inverse_factorial[DEGREE]);
+    UNROLL for (int i = DEGREE - 1; i >= 2; i--) series = vfma(series, r, splat(inverse_factorial[i]));
+    return vfma(series, r * r, r);
+}
+
+INLINE V vexp(V x) {
+    /* Underflow is slow on some processors, and masked scores are full of it: those lanes compute exp(0). */
+    VI vanishes = x < BY_WIDTH(-104, -746);
+    V n, q = vexp_parts(vmin(splat(BY_WIDTH(89, 710)), vselect(vanishes, splat(0), x)), &n);
+#if VECTOR_BYTES == 64
+    V y = X86(scalef)(q + 1, n);
+#else
+    V half = (n * (T)0.5 + ROUNDER) - ROUNDER; /* two steps reach subnormals and infinity */
+    V y = (q + 1) * vpow2(half) * vpow2(n - half);
+#endif
+    return vselect(vanishes, splat(0), y);
+}
+
+INLINE V vtanh(V x) {
+    V n, q = vexp_parts(vmin(splat(40), vabs(x + x)), &n), scale = vpow2(n);
+    V expm1 = vfma(scale, q, scale - 1);
+    return (V)((VI)(expm1 / (expm1 + 2)) | ((VI)x & SIGN_BIT));
+}
+
+INLINE V vsigmoid(V x) { return 1 / (1 + vexp(-x)); }
+
+/* The standard normal distribution function at x, and through `density` its derivative. */
+INLINE V vnormal(V x, V *density) {
+    V bell = vexp(x * x * (T)-0.5);
+    *density = bell * (T)0.3989422804014327;
+#if BITS == 32
+    /* The tail is bell * t * P(t). P is a minimax fit on 0 <= |x| <= 14.5, with relative error 1.7e-7. */
+    static const T fit[] = {0.0354251294f, -0.156164507f, 0.204567612f, -0.0520442954f,
+                            0.127697349f,  0.100174224f,  0.120712416f, 0.119631989f};
+    V t = 1 / vfma(vabs(x), splat(0.3f), splat(1)), p = splat(fit[0]);
+    UNROLL for (int i = 1; i < 8; i++) p = vfma(p, t, splat(fit[i]));
+    V tail = bell * t * p;
+    return vselect(x < 0, tail, 1 - tail);
+#else
+    for (int i = 0; i < W; i++) x[i] = 0.5 * erfc(x[i] * -0.7071067811865476);
+    return x;
+#endif
+}

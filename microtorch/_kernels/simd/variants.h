@@ -1,0 +1,49 @@
+/* Builds the header named by TEMPLATE once for each instruction set and element type.
+ *
+ * A family of kernels is one header in two halves. The first half declares its types, defines TEMPLATE as its own
+ * name and includes this file, which includes the second half (the one under `#ifdef T`) again and again.
+ * VARIANTS(name) then lists the instances as a [instruction set][element type] table.
+ * A Cython module includes one family. */
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define JOIN_(name, isa, type) name##_##isa##_##type
+#define JOIN(name, isa, type) JOIN_(name, isa, type)
+#define NAME(name) JOIN(name, ISA, TYPE)
+#define KERNEL static TARGET __attribute__((unused))
+#define INLINE static inline TARGET __attribute__((always_inline, unused))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+#define ISA baseline
+#define TARGET
+#define VECTOR_BYTES 16
+#include "each_type.h"
+
+#if defined(__x86_64__)
+#define ISA avx2
+#define TARGET __attribute__((target("avx2,fma")))
+#define VECTOR_BYTES 32
+#include "each_type.h"
+
+#define ISA avx512
+#define TARGET __attribute__((target("avx2,fma,avx512f,avx512dq,avx512bw,avx512vl")))
+#define VECTOR_BYTES 64
+#include "each_type.h"
+#define VARIANTS(name) {TYPES(name, baseline), TYPES(name, avx2), TYPES(name, avx512)}
+#else
+#define VARIANTS(name) {TYPES(name, baseline)}
+#endif
+
+#ifdef WITH_INTEGERS
+#define TYPES(name, isa) {name##_##isa##_f32, name##_##isa##_f64, name##_##isa##_i32, name##_##isa##_i64}
+#else
+#define TYPES(name, isa) {name##_##isa##_f32, name##_##isa##_f64}
+#endif

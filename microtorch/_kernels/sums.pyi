@@ -1,0 +1,3 @@
+import numpy as np
+
+def sum_axes(x: np.ndarray, axes: tuple[int, ...], keepdims: bool) -> np.ndarray | None: ...

@@ -1,0 +1,134 @@
+"""Ops with a gradient of your own."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from microtorch.core.grad_mode import no_grad
+from microtorch.core.primitive import PythonNode
+from microtorch.core.tensor import Tensor
+from microtorch.ops.creation import zeros
+from microtorch.ops.mutation import write
+
+
+class FunctionCtx(PythonNode):
+    """The `ctx` of a `Function`, which is also the `grad_fn` of its results."""
+
+    needs_input_grad: tuple[bool, ...]
+
+    def __init__(self, function: type["Function"]) -> None:
+        self._function = function
+        self._saved: list[tuple[Tensor | None, int | None]] = []  # each with its place among the outputs, if any
+        self._dirty: tuple[Tensor, ...] = ()
+        self._constant: tuple[Tensor, ...] = ()
+        self._materializes = True
+        self._zeros: list[Callable[[], Tensor] | None] = []
+
+    def name(self) -> str:
+        return f"{self._function.__name__}Backward"
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors for `backward`, guarded against in-place changes."""
+        if wrong := [type(x).__name__ for x in tensors if x is not None and not isinstance(x, Tensor)]:
+            raise TypeError(f"save_for_backward: expected tensors or None, got {wrong[0]}")
+        self._saved = [(tensor, None) for tensor in tensors]
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        """What `save_for_backward` kept."""
+        self._check()
+        return tuple(
+            x if x is None or place is None else self._as_output(x.detach(), place) for x, place in self._saved
+        )
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        """Say that `forward` changed these inputs in place. It must also return them."""
+        self._dirty = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        """Say that these results have no gradient."""
+        self._constant = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """Choose whether `backward` gets zeros (the default) or None for a result that was not used."""
+        self._materializes = value
+
+    def _as_output(self, tensor: Tensor, place: int) -> Tensor:
+        self._produce(tensor, place)
+        return tensor
+
+    def _record(self, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Give the results this node as their history."""
+        outputs = list(results)
+        for place, result in enumerate(results):
+            self._zeros.append(None)
+            if not isinstance(result, Tensor):
+                continue
+            self._zeros[place] = functools.partial(zeros, result.shape, dtype=result.dtype, device=result.device)
+            outputs[place] = result.detach()
+            if _among(result, self._constant) or not (result.dtype.is_floating_point or result.dtype.is_complex):
+                continue
+            dirty = _among(result, self._dirty)
+            if dirty or not _among(result, inputs):  # a saved result is kept without history, which would be a cycle
+                self._saved = [(result.detach(), place) if x is result else (x, at) for x, at in self._saved]
+            self._produce(outputs[place], place)
+            if dirty:
+                outputs[place] = write(self.name(), result, outputs[place], history_is_whole=True)
+        self._dirty = self._constant = ()
+        self._guard([tensor for tensor, _ in self._saved])
+        return tuple(outputs)
+
+    def _backward(self, grads: list[Tensor | None], needs: list[bool]) -> list[Any]:
+        grads = grads + [None] * (len(self._zeros) - len(grads))
+        if self._materializes:
+            grads = [make() if grad is None and make else grad for grad, make in zip(grads, self._zeros)]
+        given = self._function.backward(self, *grads)
+        gradients = list(given) if isinstance(given, tuple) else [given]
+        if len(gradients) < len(needs) or any(extra is not None for extra in gradients[len(needs) :]):
+            raise RuntimeError(f"{self.name()}: returned {len(gradients)} gradients for {len(needs)} inputs")
+        return gradients
+
+    def _release(self) -> None:
+        self._saved = []
+
+
+def _among(tensor: Tensor, tensors: tuple[Any, ...]) -> bool:
+    return any(tensor is other for other in tensors)
+
+
+class Function:
+    """Subclass this with static `forward(ctx, *inputs)` and `backward(ctx, *grads)`, and call `apply`.
+
+    `backward` returns one gradient or None for each input. Written with ops, it can be differentiated again.
+    `forward` may leave out `ctx` if the class has `setup_context(ctx, inputs, output)`.
+    """
+
+    @staticmethod
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("a Function must define forward()")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        raise NotImplementedError("a Function whose forward() takes no ctx must define setup_context()")
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        raise NotImplementedError(f"{ctx.name()}: the Function does not define backward()")
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Run `forward`, and record it."""
+        ctx, separate = FunctionCtx(cls), cls.setup_context is not Function.setup_context
+        if separate or kwargs:
+            bound = inspect.signature(cls.forward).bind(*(args if separate else (ctx, *args)), **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args[not separate :], bound.kwargs
+        ctx.needs_input_grad = ctx._connect(args)
+        with no_grad():
+            result = cls.forward(*args, **kwargs) if separate else cls.forward(ctx, *args, **kwargs)
+            if separate:
+                cls.setup_context(ctx, args, result)
+        if not any(ctx.needs_input_grad):
+            return result
+        return ctx._record(args, result) if isinstance(result, tuple) else ctx._record(args, (result,))[0]

@@ -1,0 +1,98 @@
+"""What every part of a backend shares: the array module, and making, converting and viewing arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from microtorch.backends.formulas import FORMULAS, Formula
+
+Array = Any  # a NumPy or a CuPy array
+Shape = tuple[int, ...]
+FLOAT32 = np.dtype(np.float32)
+HALVES = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
+
+
+def widen(value: Any) -> Any:
+    """A 16-bit float array as float32, which is what it is computed in. Anything else is left alone."""
+    return value.astype(FLOAT32) if getattr(value, "dtype", None) in HALVES else value
+
+
+def narrow(result: Array, like: Array) -> Array:
+    """Undo `widen(like)` on a result computed from it."""
+    return result.astype(like.dtype) if result.dtype == FLOAT32 and like.dtype in HALVES else result
+
+
+class Arrays:
+    def __init__(self, xp: Any, kind: str, index: int | None) -> None:
+        self.xp, self.kind, self.index = xp, kind, index
+        for name, formula in FORMULAS.items():
+            setattr(self, name, self.elementwise(name, formula))
+
+    add: Callable[..., Array]
+    copy: Callable[..., Array]
+
+    def elementwise(self, name: str, formula: Formula) -> Callable[..., Array]:
+        """Make a backend function of a formula. A device overrides this to put its own kernel in front."""
+
+        def apply(*operands: Any, out: Array = None) -> Array:
+            first = next(operand for operand in operands if hasattr(operand, "dtype"))
+            result = narrow(self.xp.asarray(formula(self.xp, *map(widen, operands))), first)
+            if out is None:
+                return result
+            out[...] = result
+            return out
+
+        return apply
+
+    def from_host(self, array: np.ndarray) -> Array:
+        return self.xp.asarray(array)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return array
+
+    def address(self, array: Array) -> int:
+        return array.__array_interface__["data"][0]
+
+    def cast(self, array: Array, dtype: np.dtype) -> Array:
+        """A copy in another dtype. A complex number loses its imaginary part."""
+        if array.dtype.kind == "c" and dtype.kind not in "cb":
+            array = array.real
+        return array.astype(dtype)
+
+    def assign(self, destination: Array, source: Array) -> None:
+        """Copy and broadcast `source`, which may overlap `destination`."""
+        if source.dtype != destination.dtype:
+            source = self.cast(source, destination.dtype)
+        self.copy(source, out=destination)
+
+    def contiguous_copy(self, array: Array) -> Array:
+        return self.copy(array, out=self.xp.empty(array.shape, array.dtype))
+
+    def reshape(self, array: Array, shape: Sequence[int]) -> Array | None:
+        """A view in another shape, or None where the strides allow none."""
+        if array.flags.c_contiguous:
+            return array.reshape(shape)
+        runs = [(n, stride) for n, stride in zip(array.shape, array.strides) if n != 1]
+        strides, left, stride = [], 1, array.itemsize
+        for extent in reversed(shape):
+            if left == 1 and runs:
+                left, stride = runs.pop()
+            while left % extent:
+                if not runs or runs[-1][1] != left * stride:
+                    return None
+                left *= runs.pop()[0]
+            strides.append(stride)
+            left, stride = left // extent, stride * extent
+        return self.strided(array, shape, strides[::-1])
+
+    def strided(self, array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+        """A view from the array's first element. The caller answers for its staying within the array."""
+        # NumPy's own as_strided cannot name the dtypes of ml_dtypes, so it is handed plain bytes.
+        plain = array.view(f"u{array.itemsize}") if array.dtype.isbuiltin == 2 else array
+        return self.xp.lib.stride_tricks.as_strided(plain, shape, strides).view(array.dtype)
+
+    def scatter_add(self, destination: Array, index: Any, values: Array) -> None:
+        """`destination[index] += values`, where a repeated index adds each time."""
+        self.xp.add.at(destination, index, values)

@@ -1,0 +1,83 @@
+"""The CPU backend: the reference, with compiled kernels in front wherever they apply."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from microtorch._kernels import elementwise, products, softmax, sums, updates
+from microtorch.backends.arrays import Array, Shape, widen
+from microtorch.backends.formulas import Formula
+from microtorch.backends.reference import Backend
+
+
+class Cpu(Backend):
+    def elementwise(self, name: str, formula: Formula) -> Callable[..., Array]:
+        reference = super().elementwise(name, formula)
+        return elementwise.Elementwise(name, reference) if name in elementwise.NAMES else reference
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        trans_a: bool = False,
+        trans_b: bool = False,
+        batch: Shape | None = None,
+        addend: Array = None,
+        alpha: complex = 1,
+        beta: complex = 1,
+    ) -> Array:
+        result = products.matmul(a, b, trans_a, trans_b, batch, addend, alpha, beta)
+        if result is not None:
+            return result
+        result = _by_parts(lambda x, y: products.matmul(x, y, trans_a, trans_b, batch), a, b)
+        return self._scale_and_add(result, addend, alpha, beta).astype(a.dtype, copy=False)
+
+    def contract(
+        self, a: Array, b: Array, out: Array, addend: Array = None, alpha: complex = 1, beta: complex = 1
+    ) -> Array:
+        if products.contract(a, b, out, addend, alpha, beta) is None:
+            result = _by_parts(lambda x, y: products.contract(x, y, np.empty(out.shape, x.dtype)), a, b)
+            out[...] = self._scale_and_add(result, addend, alpha, beta)
+        return out
+
+    def sum(self, x: Array, axes: Shape, keepdims: bool) -> Array:
+        result = sums.sum_axes(x, axes, keepdims)
+        return super().sum(x, axes, keepdims) if result is None else result
+
+    def softmax(self, x: Array, axis: int, log: bool) -> Array:
+        return softmax.softmax(x, log) if softmax.supports(x, axis) else super().softmax(x, axis, log)
+
+    def softmax_backward(self, grad: Array, result: Array, axis: int, log: bool) -> Array:
+        if softmax.supports(result, axis):
+            return softmax.softmax(result, log, grad)
+        return super().softmax_backward(grad, result, axis, log)
+
+    def cross_entropy(self, logits: Array, labels: Array, ignore_index: int, mean: bool) -> tuple[Array, Array]:
+        logits = widen(logits)
+        if softmax.supports(logits, 1):
+            return softmax.cross_entropy(logits, labels, ignore_index, mean)
+        return super().cross_entropy(logits, labels, ignore_index, mean)
+
+    def sgd(self, rows: list[list[Array]], *settings: Any) -> None:  # type: ignore[override]
+        if left := updates.sgd(rows, *settings):
+            super().sgd(left, *settings)
+
+    def adam(self, rows: list[list[Array]], *settings: Any) -> None:  # type: ignore[override]
+        if left := updates.adam(rows, *settings):
+            super().adam(left, *settings)
+
+
+def _by_parts(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """A product in a dtype that has no kernels: four real ones for complex numbers, int32 for narrow integers."""
+    if a.dtype.kind in "iu":
+        return product(a.astype(np.int32), b.astype(np.int32))
+    if a.dtype.kind != "c":
+        raise NotImplementedError(f"not implemented for {a.dtype}")
+    result = product(a.real, b.real).astype(a.dtype)
+    result.real -= product(a.imag, b.imag)
+    result.imag = product(a.real, b.imag) + product(a.imag, b.real)
+    return result
+
+
+CPU = Cpu(np, "cpu", None)

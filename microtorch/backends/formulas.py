@@ -1,0 +1,77 @@
+"""Elementwise functions, each in one short form that runs on NumPy and CuPy alike.
+
+A formula `f(xp, a, b)` becomes `backend.f(a, b, out=None)`. Its operands broadcast, and are arrays of one dtype
+or Python numbers. It never sees 16-bit floats: those are computed in float32 and rounded once.
+"""
+
+import math
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+Formula = Callable[..., Any]
+SQRT_HALF = math.sqrt(0.5)
+SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
+
+
+def ufunc(name: str) -> Formula:
+    return lambda xp, *operands: getattr(xp, name)(*operands)
+
+
+def special(xp: Any) -> Any:
+    """SciPy's special functions, or CuPy's twins. They are slow to import, so that waits for their first use."""
+    return import_module("scipy.special" if xp.__name__ == "numpy" else "cupyx.scipy.special")
+
+
+def normal_cdf(xp: Any, x: Any) -> Any:
+    return 0.5 * special(xp).erfc(-SQRT_HALF * x)
+
+
+def normal_density(xp: Any, x: Any) -> Any:
+    return xp.exp(-0.5 * x * x) * (0.5 * SQRT_2_OVER_PI)
+
+
+FORMULAS: dict[str, Formula] = {
+    # Arithmetic
+    "copy": lambda xp, a: a.copy(order="K"),
+    "neg": ufunc("negative"),
+    "add": ufunc("add"),
+    "sub": ufunc("subtract"),
+    "mul": ufunc("multiply"),
+    "div": ufunc("true_divide"),
+    "add_product": lambda xp, a, b, c: a + b * c,
+    "pow": ufunc("power"),
+    "floor_divide": ufunc("floor_divide"),
+    "remainder": ufunc("remainder"),
+    "fmod": ufunc("fmod"),
+    "abs": ufunc("absolute"),
+    "sgn": lambda xp, a: xp.where(a == a, xp.sign(a), 0),
+    "conj": ufunc("conjugate"),
+    "trunc": ufunc("trunc"),
+    # Elementary functions
+    "sqrt": ufunc("sqrt"),
+    "exp": ufunc("exp"),
+    "log": ufunc("log"),
+    # Comparisons and logic
+    "eq": ufunc("equal"),
+    "ne": ufunc("not_equal"),
+    "lt": ufunc("less"),
+    "le": ufunc("less_equal"),
+    "gt": ufunc("greater"),
+    "ge": ufunc("greater_equal"),
+    "isfinite": ufunc("isfinite"),
+    "bitwise_not": ufunc("invert"),
+    "bitwise_and": ufunc("bitwise_and"),
+    "bitwise_or": ufunc("bitwise_or"),
+    "bitwise_xor": ufunc("bitwise_xor"),
+    # Activations. A gradient takes the incoming gradient, then the result or (for GELU) the input.
+    "relu": lambda xp, x: xp.maximum(x, 0),
+    "relu_backward": lambda xp, grad, y: xp.where(y <= 0, 0, grad),
+    "tanh": ufunc("tanh"),
+    "tanh_backward": lambda xp, grad, y: grad * (1 - y * y),
+    "sigmoid": lambda xp, x: 1 / (1 + xp.exp(-x)),
+    "sigmoid_backward": lambda xp, grad, y: grad * (1 - y) * y,
+    "normal_cdf": normal_cdf,
+    "gelu": lambda xp, x: x * normal_cdf(xp, x),
+    "gelu_backward": lambda xp, grad, x: grad * (normal_cdf(xp, x) + x * normal_density(xp, x)),
+}

@@ -1,0 +1,84 @@
+"""A tensor's attributes other than its dtype: shape, device and layout."""
+
+import math
+import re
+from enum import Enum
+from typing import Any
+
+from microtorch.backends import Backend, backend_for
+
+
+class Size(tuple[int, ...]):
+    """A tensor's shape."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        item = tuple.__getitem__(self, index)
+        return Size(item) if type(index) is slice else item
+
+    def __add__(self, other: Any) -> "Size":
+        return Size(tuple.__add__(self, other))
+
+    def __repr__(self) -> str:
+        return f"microtorch.Size({list(self)})"
+
+
+class device:
+    """Where a tensor lives: `device("cpu")`, `device("cuda")` or `device("cuda:1")`."""
+
+    def __init__(self, type: "str | int | device", index: int | None = None) -> None:
+        if not isinstance(type, str | int | device):
+            raise TypeError(f"device: expected a string, an index or a device, got {type!r}")
+        text = f"cuda:{type}" if isinstance(type, int) else str(type)
+        match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", text if index is None else f"{text}:{index}")
+        if not match:
+            raise RuntimeError(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {type!r}")
+        self.type: str = match[1]
+        self.index = None if match[2] is None else int(match[2])
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"device(type={self.type!r}" + (")" if self.index is None else f", index={self.index})")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, device) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+DeviceLike = device | str | int | None
+
+
+def backend_of(where: DeviceLike) -> Backend:
+    """The backend that a `device=` argument names. None is the CPU."""
+    if where is None:
+        return backend_for("cpu", None)
+    where = where if isinstance(where, device) else device(where)
+    return backend_for(where.type, where.index)
+
+
+class _Named(Enum):
+    def __repr__(self) -> str:
+        return f"microtorch.{self.name}"
+
+    __str__ = __repr__
+
+
+class layout(_Named):
+    """How a tensor's elements are stored."""
+
+    strided = 0
+
+
+class memory_format(_Named):
+    """The order of a copy's elements in memory."""
+
+    contiguous_format = 0
+    preserve_format = 1

@@ -1,0 +1,130 @@
+"""Element types, and the rules by which they promote."""
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+BOOLEAN, INTEGER, FLOATING, COMPLEX = range(4)  # categories, in the order that they promote
+BY_NUMPY: dict[np.dtype, "dtype"] = {}
+
+
+class dtype:
+    """The type of a tensor's elements, such as `microtorch.float32`."""
+
+    def __init__(self, stored_as: Any, category: int) -> None:
+        self._numpy, self._category = np.dtype(stored_as), category
+        self.itemsize = self._numpy.itemsize
+        self.is_floating_point, self.is_complex = category == FLOATING, category == COMPLEX
+        self.is_signed = self._numpy.kind not in "bu"
+        BY_NUMPY[self._numpy] = self
+
+    def __repr__(self) -> str:
+        return f"microtorch.{self._numpy.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return named, (self._numpy.name,)
+
+    def to_real(self) -> "dtype":
+        return BY_NUMPY[np.finfo(self._numpy).dtype] if self.is_complex else self
+
+
+bool_ = dtype(np.bool_, BOOLEAN)
+uint8 = dtype(np.uint8, INTEGER)
+int8 = dtype(np.int8, INTEGER)
+int16 = dtype(np.int16, INTEGER)
+int32 = dtype(np.int32, INTEGER)
+int64 = dtype(np.int64, INTEGER)
+float16 = dtype(np.float16, FLOATING)
+bfloat16 = dtype(ml_dtypes.bfloat16, FLOATING)
+float32 = dtype(np.float32, FLOATING)
+float64 = dtype(np.float64, FLOATING)
+complex64 = dtype(np.complex64, COMPLEX)
+complex128 = dtype(np.complex128, COMPLEX)
+# These two are for storage: tensors of them convert and copy, and take no part in arithmetic.
+float8_e4m3fn = dtype(ml_dtypes.float8_e4m3fn, FLOATING)
+float8_e5m2 = dtype(ml_dtypes.float8_e5m2, FLOATING)
+
+_default = float32
+
+
+def named(name: str) -> dtype:
+    return BY_NUMPY[np.dtype(name)]
+
+
+def get_default_dtype() -> dtype:
+    """Return the dtype that Python floats and the creation functions take: float32 unless changed."""
+    return _default
+
+
+def set_default_dtype(d: dtype) -> None:
+    """Set the dtype that Python floats and the creation functions take."""
+    global _default
+    if d not in (float16, bfloat16, float32, float64):
+        raise TypeError(f"set_default_dtype: expected a floating-point dtype, got {d!r}")
+    _default = d
+
+
+def default_of(category: int) -> dtype:
+    return (bool_, int64, _default, complex128 if _default is float64 else complex64)[category]
+
+
+def as_dtype(op: str, value: Any) -> dtype:
+    """A dtype argument, for which Python's `float`, `int`, `bool` and `complex` may stand."""
+    if isinstance(value, dtype):
+        return value
+    if isinstance(value, type) and value in (bool, int, float, complex):
+        return BY_NUMPY[np.dtype(value)]
+    raise TypeError(f"{op}: dtype must be a microtorch.dtype, not {value!r}")
+
+
+@cache
+def promote_types(type1: dtype, type2: dtype) -> dtype:
+    """Return the dtype that an op on tensors of these two dtypes gives."""
+    low, high = sorted((type1, type2), key=lambda d: d._category)
+    if low is high:
+        return low
+    if any(d.is_floating_point and d.itemsize == 1 for d in (low, high)):
+        raise RuntimeError(f"promote_types: {type1} and {type2} do not promote; convert 8-bit floats with .to()")
+    if low._category < FLOATING and low._category != high._category:
+        return high
+    return BY_NUMPY[np.promote_types(*(np.float32 if d is bfloat16 else d._numpy for d in (low, high)))]
+
+
+def promote_weak(strong: dtype | None, weak: dtype | None) -> dtype | None:
+    """Combine with an operand that counts only by its category: a number, or a tensor without dimensions."""
+    if strong is None or weak is None:
+        return strong or weak
+    if weak._category <= strong._category:
+        return strong
+    return promote_types(strong, complex64) if strong.is_floating_point else weak
+
+
+def can_cast(from_: dtype, to: dtype) -> bool:
+    """Return whether a result of one dtype may be written into a tensor of another."""
+    return from_._category <= to._category
+
+
+class finfo:
+    """The limits of a floating-point dtype."""
+
+    def __init__(self, type: dtype | None = None) -> None:
+        type = type or _default
+        if type._category < FLOATING:
+            raise TypeError(f"finfo: expected a floating-point dtype, got {type}; use iinfo")
+        info = ml_dtypes.finfo(type._numpy)
+        self.bits, self.dtype = info.bits, info.dtype.name
+        self.eps, self.min, self.max = float(info.eps), float(info.min), float(info.max)
+        self.tiny = self.smallest_normal = float(info.smallest_normal)
+        self.resolution = 10.0**-info.precision
+
+
+class iinfo:
+    """The limits of an integer dtype."""
+
+    def __init__(self, type: dtype) -> None:
+        if type._category != INTEGER:
+            raise TypeError(f"iinfo: expected an integer dtype, got {type}; use finfo")
+        info = np.iinfo(type._numpy)
+        self.bits, self.dtype, self.min, self.max = info.bits, info.dtype.name, info.min, info.max

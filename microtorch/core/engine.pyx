@@ -1,0 +1,267 @@
+"""The backward pass. It knows nothing of the ops, and never recurses."""
+
+from functools import partial
+
+cimport cython
+from cpython.list cimport PyList_GET_ITEM
+from cpython.ref cimport PyObject
+
+from microtorch.core.attributes import device, layout
+from microtorch.core.tensor import describe
+
+from microtorch.core.primitive cimport quietly
+from microtorch.core.tensor cimport AccumulateGrad, Edge, Node, TensorBase, ThreadState, thread_state, wrap
+
+
+cdef extern from "Python.h":
+    Py_ssize_t references "Py_REFCNT"(PyObject* value)
+
+cdef object STRIDED = layout.strided
+
+
+@cython.final
+@cython.no_gc  # tasks form no cycles, and a long graph has very many
+@cython.freelist(64)
+cdef class Task:
+    """A node's part in one backward pass."""
+
+    cdef Node node
+    cdef list grads  # the sum so far, for each output
+    cdef list targets  # a Task or None, for each edge
+    cdef list captures  # (output, place among the requested inputs)
+    cdef Py_ssize_t waiting
+    cdef bint runs  # a gradient that is wanted lies beyond this node
+
+
+cdef Task task_for(dict tasks, Node node, list unexplored):
+    cdef Task task = tasks.get(node)
+    if task is None:
+        task = tasks[node] = Task.__new__(Task)
+        task.node, task.grads = node, [None] * node.outputs
+        unexplored.append(task)
+    return task
+
+
+cdef list schedule(dict tasks, list roots):
+    """Every node behind these edges, each after all that feed it. A leaf comes as early as it can."""
+    cdef list stack = [], order = []
+    cdef Task task, target
+    cdef Edge edge
+    for edge in roots:
+        task_for(tasks, edge.node, stack)
+    cdef list starts = stack[:]
+    while stack:
+        task = stack.pop()
+        task.targets = []
+        for edge in task.node.edges or ():
+            target = None if edge is None else task_for(tasks, edge.node, stack)
+            task.targets.append(target)
+            if target is not None:
+                target.waiting += 1
+    stack = [task for task in starts if not task.waiting]
+    while stack:
+        task = stack.pop()
+        order.append(task)
+        for target in task.targets:
+            if target is not None:
+                target.waiting -= 1
+                if not target.waiting:
+                    (stack if target.node.edges else order).append(target)
+    return order
+
+
+cdef inline bint wanted(Task task) noexcept:
+    return task is not None and (task.runs or task.captures is not None)
+
+
+cdef bint is_spare(list holder, Py_ssize_t index) except -1:
+    """Whether nothing but this list can see the tensor or its memory, so that we may keep it or add into it."""
+    cdef PyObject* item = PyList_GET_ITEM(holder, index)
+    return (
+        references(item) == 1
+        and references(<PyObject*>(<TensorBase>item)._array) == 1
+        and references(<PyObject*>(<TensorBase>item).version) == 1
+        and not (<TensorBase>item).tracked
+        and (<TensorBase>item).layout is STRIDED
+        and (<TensorBase>item)._array.base is None
+    )
+
+
+cdef bint broadcasts(tuple shape, tuple to) except -1:
+    cdef Py_ssize_t i, extra = len(to) - len(shape)
+    for i in range(len(shape) if extra >= 0 else 0):
+        if shape[i] != to[extra + i] and shape[i] != 1:
+            return False
+    return extra >= 0
+
+
+cdef TensorBase conform(value, Edge edge, Node source):
+    """Give a gradient the shape, dtype and device of the tensor that it belongs to."""
+    if not isinstance(value, TensorBase):
+        raise TypeError(f"{source.name()}: a gradient must be a Tensor or None, not {type(value).__name__}")
+    cdef TensorBase grad = <TensorBase>value
+    if grad._shape != edge.shape:
+        if not broadcasts(edge.shape, grad._shape):
+            raise RuntimeError(f"{source.name()}: gave a gradient that is {describe(grad)} for shape {edge.shape}")
+        grad = grad.sum_to_size(edge.shape)
+    if grad.dtype is not edge.dtype or grad._backend is not edge.backend:
+        grad = grad.to(device(edge.backend.kind, edge.backend.index), edge.dtype)
+    return grad
+
+
+cdef int add_into(TensorBase total, TensorBase more) except -1:
+    quietly(total._backend.add, (total._array, more._array), {"out": total._array})
+    total.version.count += 1
+    return 0
+
+
+cdef int deliver(Task task, int output, TensorBase grad) except -1:
+    if task.grads[output] is None:
+        task.grads[output] = grad
+    elif not grad.tracked and grad.layout is STRIDED and is_spare(task.grads, output):
+        add_into(task.grads[output], grad)
+    else:
+        task.grads[output] = task.grads[output] + grad
+    return 0
+
+
+cdef int accumulate(TensorBase tensor, list grads, int output) except -1:
+    """Add to `tensor.grad`, which never shares memory with anything else."""
+    cdef bint spare = is_spare(grads, output)
+    cdef TensorBase grad = grads[output], total = tensor.gradient
+    if grad._shape != tensor._shape or grad.dtype is not tensor.dtype or grad._backend is not tensor._backend:
+        raise RuntimeError(f"backward: a tensor became {describe(tensor)} after it was used as {describe(grad)}")
+    if total is not None:
+        if thread_state().no_grad and not total.tracked and total.layout is STRIDED and grad.layout is STRIDED:
+            add_into(total, grad)
+        else:
+            tensor.gradient = total + grad
+    elif spare and grad._array.flags.c_contiguous:
+        tensor.gradient = grad
+    elif grad.tracked or grad.layout is not STRIDED:
+        tensor.gradient = grad.clone()
+    else:
+        tensor.gradient = wrap(quietly(grad._backend.contiguous_copy, (grad._array,), None), grad._backend)
+    return 0
+
+
+cdef int run_hooks(Task task) except -1:
+    cdef TensorBase before
+    for output, hooks in list(task.node.hooks.items()):
+        for hook in list(hooks.values()) if task.grads[output] is not None else ():
+            before = task.grads[output]
+            after = hook(before)
+            if after is None:
+                continue
+            if not isinstance(after, TensorBase):
+                raise TypeError(f"hook: expected a Tensor or None, got {type(after).__name__}")
+            if describe(after) != describe(before):
+                raise RuntimeError(f"hook: changed a gradient from {describe(before)} to {describe(after)}")
+            task.grads[output] = after
+    return 0
+
+
+cdef int store(Task task) except -1:
+    """Fill in `grad` on the tensors that asked for it: a leaf, or those that called `retain_grad`."""
+    cdef AccumulateGrad sink
+    if type(task.node) is AccumulateGrad:
+        sink = <AccumulateGrad>task.node
+        leaf = sink.leaf()
+        if leaf is not None and task.grads[0] is not None and (<TensorBase>leaf).tracked:
+            accumulate(leaf, task.grads, 0)
+            for hook in list(sink.after_hooks.values()) if sink.after_hooks else ():
+                hook(leaf)
+    elif task.node.retained:
+        for output, reference in list(task.node.retained.items()):
+            tensor = reference()
+            if tensor is not None and task.grads[output] is not None:
+                accumulate(tensor, task.grads, output)
+    return 0
+
+
+def run_node(Node node not None, list grads not None, list needs not None):
+    return node.run(grads, needs)
+
+
+cdef int propagate(Task task, observer) except -1:
+    cdef Node node = task.node
+    cdef Task target
+    cdef Edge edge
+    cdef Py_ssize_t i
+    for grad in task.grads:
+        if grad is not None:
+            break
+    else:
+        return 0
+    node.check()
+    cdef list needs = [wanted(target) for target in task.targets], given
+    if observer is None:
+        given = node.run(task.grads, needs)
+    else:
+        given = observer(node, partial(run_node, node, task.grads, needs))
+    task.grads = grad = None
+    for i in range(len(needs)):
+        if needs[i] is True and given[i] is not None:
+            edge = <Edge>node.edges[i]
+            deliver(<Task>task.targets[i], edge.output, conform(given[i], edge, node))
+            given[i] = None
+    return 0
+
+
+def run_backward(
+    list outputs not None, list grads not None, list inputs, bint retain_graph, bint create_graph, bint stores,
+    observer=None,
+):
+    """Send `grads` back from `outputs`, as far as `inputs` or, if that is None, every leaf.
+
+    With `stores`, add to the `grad` of each. Otherwise return their gradients, None for any not reached.
+    `observer(node, run)`, if given, is called in place of each node's `run()`.
+    """
+    cdef TensorBase tensor
+    cdef Task task, target
+    cdef Edge edge
+    cdef dict tasks = {}
+    for tensor in outputs + (inputs or []):
+        if tensor is None or not tensor.needs_grad():
+            raise RuntimeError("backward: expected tensors that require grad")
+    cdef list roots = [tensor.gradient_edge() for tensor in outputs]
+    cdef list order = schedule(tasks, roots), found = [None] * len(inputs or ())
+    for place, tensor in enumerate(inputs or ()):
+        task = tasks.get(tensor.gradient_edge().node)
+        if task is not None:
+            task.captures = [*(task.captures or ()), (tensor.edge.output, place)]
+
+    cdef ThreadState* state = thread_state()
+    cdef bint no_grad = state.no_grad
+    cdef Py_ssize_t i
+    try:
+        # Find what is freed or changed before any `grad` is touched.
+        for task in reversed(order):
+            task.runs = inputs is None
+            for target in task.targets if inputs is not None else ():
+                task.runs |= wanted(target)
+            if task.runs:
+                task.node.check()
+        state.no_grad = not create_graph
+        for edge, grad in zip(roots, grads):
+            deliver(tasks[edge.node], edge.output, conform(grad, edge, edge.node))
+        for i in range(len(order)):
+            task = <Task>order[i]
+            if wanted(task):
+                if task.node.hooks:
+                    run_hooks(task)
+                if stores:
+                    store(task)
+                else:
+                    for output, place in task.captures or ():
+                        found[place] = task.grads[output]
+            if task.runs and task.node.edges:
+                propagate(task, observer)
+                if not retain_graph:
+                    task.node.release()
+            task.grads = task.targets = None
+    finally:
+        state.no_grad = no_grad
+        for task in order:  # so that freeing a long chain of tasks does not recurse
+            task.targets = None
+    return found

@@ -1,0 +1,24 @@
+"""Handles that remove hooks."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any, Self
+
+
+class RemovableHandle:
+    """Adds a hook to a dictionary of them. `remove()`, or leaving its `with` block, takes the hook out."""
+
+    _ids = count()
+
+    def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
+        self._hooks, self.id = hooks, next(self._ids)
+        hooks[self.id] = hook
+
+    def remove(self) -> None:
+        self._hooks.pop(self.id, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()

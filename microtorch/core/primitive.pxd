@@ -1,0 +1,1 @@
+cdef object quietly(function, tuple arguments, dict keywords)

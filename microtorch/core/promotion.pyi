@@ -1,0 +1,6 @@
+from typing import Any
+
+from microtorch.core.dtypes import dtype
+
+def result_type(*operands: Any) -> dtype: ...
+def promote(op: str, *operands: Any, floating: bool = False) -> tuple[Any, ...]: ...

@@ -1,0 +1,73 @@
+"""Bringing an op's operands to one dtype, by PyTorch's rules."""
+
+import numpy as np
+
+from microtorch.backends import CPU
+from microtorch.core import dtypes
+
+from microtorch.core.tensor cimport TensorBase, wrap
+
+
+cdef object as_operand(str op, value):
+    """A tensor or a plain Python number."""
+    if isinstance(value, TensorBase) or type(value) in (float, int, bool, complex):
+        return value
+    if isinstance(value, np.ndarray):
+        return wrap(np.array(value), CPU)
+    if isinstance(value, np.generic) and value.dtype.kind in "biufc":
+        return value.item()
+    for kind in (int, float, complex):
+        if isinstance(value, kind):
+            return kind(value)
+    raise TypeError(f"{op}: expected a Tensor or a number, got {type(value).__name__}")
+
+
+def result_type(*operands):
+    """Return the dtype of an arithmetic op on these tensors and numbers."""
+    found = [None, None, None]  # tensors with dimensions outrank those without, which outrank numbers
+    for operand in operands:
+        operand = as_operand("result_type", operand)
+        if isinstance(operand, TensorBase):
+            rank, dtype = 0 if (<TensorBase>operand)._shape else 1, operand.dtype
+        else:
+            rank, dtype = 2, dtypes.default_of((bool, int, float, complex).index(type(operand)))
+        found[rank] = dtype if found[rank] is None else dtypes.promote_types(found[rank], dtype)
+    return dtypes.promote_weak(found[0], dtypes.promote_weak(found[1], found[2]))
+
+
+def promote(str op, *operands, bint floating=False):
+    """Return the operands with each tensor in the result's dtype. Numbers stay numbers, unless all are.
+
+    With `floating`, integers and booleans become the default dtype. A CPU tensor without dimensions follows
+    the others to their device.
+    """
+    cdef TensorBase first = None, tensor
+    for operand in operands:
+        if isinstance(operand, TensorBase):
+            tensor = <TensorBase>operand
+            if first is None:
+                first = tensor
+            elif tensor.dtype is not first.dtype or tensor._backend is not first._backend:
+                break
+        elif type(operand) is not float and type(operand) is not int:
+            break
+    else:
+        if first is not None and first.category_is_float:
+            return operands
+
+    values = [as_operand(op, operand) for operand in operands]
+    dtype = result_type(*values)
+    if floating and dtype._category < dtypes.FLOATING:
+        dtype = dtypes.get_default_dtype()
+    tensors = [value for value in values if isinstance(value, TensorBase)]
+    if not tensors:
+        values[0] = wrap(np.asarray(values[0], dtype._numpy), CPU)
+    elsewhere = [tensor.device for tensor in tensors if tensor._backend is not CPU]
+    for i, value in enumerate(values):
+        if isinstance(value, TensorBase):
+            if value.dtype is not dtype:
+                value = value.to(dtype)
+            values[i] = value.to(elsewhere[0]) if elsewhere and value._backend is CPU and not value.ndim else value
+        elif type(value) is bool and dtype is not dtypes.bool_:
+            values[i] = int(value)
+    return tuple(values)

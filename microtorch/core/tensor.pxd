@@ -1,0 +1,68 @@
+cimport cython
+
+
+cdef extern from * nogil:
+    """
+    #ifndef MICROTORCH_THREAD_STATE
+    #define MICROTORCH_THREAD_STATE
+    typedef struct { int no_grad; void *interceptor; } ThreadState;
+    #endif
+    """
+    ctypedef struct ThreadState:
+        bint no_grad
+        void* interceptor  # borrowed from the `intercept` block that is open, if any
+
+
+@cython.final
+cdef class Version:
+    cdef Py_ssize_t count
+
+
+cdef class Node:
+    cdef object __weakref__
+    cdef list edges  # for each argument of the op: where its gradient goes, or None
+    cdef int outputs
+    cdef dict hooks  # output number -> {key: hook}
+    cdef dict retained  # output number -> weak reference to a tensor that keeps its gradient
+    cdef dict _metadata
+
+    cdef int check(self) except -1
+    cdef list run(self, list grads, list needs)
+    cdef int release(self) except -1
+
+
+@cython.final
+cdef class AccumulateGrad(Node):
+    cdef object leaf
+    cdef dict after_hooks
+
+
+@cython.final
+cdef class Edge:
+    cdef Node node
+    cdef int output
+    cdef tuple shape
+    cdef object dtype, backend
+
+
+cdef class TensorBase:
+    cdef object __weakref__
+    cdef readonly object _array, _backend, dtype, layout
+    cdef readonly tuple _shape
+    cdef readonly TensorBase _base
+    cdef object size_object
+    cdef Version version
+    cdef Py_ssize_t history_version  # a view's history is stale once its base has changed
+    cdef Edge edge
+    cdef TensorBase gradient
+    cdef bint tracked, category_is_float, untracked_view
+
+    cdef int hold(self, array, backend) except -1
+    cdef bint needs_grad(self) except -1
+    cdef Edge gradient_edge(self)
+    cdef int attach(self, Node node, int output) except -1
+    cdef TensorBase alias(self)
+
+
+cdef ThreadState* thread_state() noexcept
+cpdef TensorBase wrap(array, backend)

@@ -1,0 +1,307 @@
+"""Tensor's state (array, version, history, gradient) and the nodes of its history. `ops` adds the methods."""
+
+import weakref
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+
+from microtorch.core.attributes import Size, device, layout
+from microtorch.core.dtypes import BY_NUMPY
+
+cnp.import_array()
+
+
+cdef extern from "numpy/arrayobject.h":
+    tuple PyArray_IntTupleFromIntp(int length, const cnp.npy_intp* values)
+
+
+cdef extern from *:
+    """
+    static __thread ThreadState this_thread;
+    """
+    ThreadState this_thread
+
+cdef object STRIDED = layout.strided
+cdef dict DTYPES = BY_NUMPY
+cdef object FLOAT32_NUMPY = np.dtype("float32"), FLOAT32 = DTYPES[FLOAT32_NUMPY]
+
+
+cdef ThreadState* thread_state() noexcept:
+    return &this_thread
+
+
+@cython.final
+@cython.freelist(64)
+cdef class Version:
+    """Counts in-place changes. Tensors that share memory share one."""
+
+
+@cython.trashcan(True)
+cdef class Node:
+    """One step of a tensor's history, as `tensor.grad_fn` gives it."""
+
+    def __cinit__(self):
+        self.outputs = 1
+
+    def name(self):
+        return type(self).__name__
+
+    def __repr__(self):
+        return f"<{self.name()}>"
+
+    @property
+    def next_functions(self):
+        """For each input, the node that its gradient goes to and which of that node's outputs it is."""
+        cdef Edge edge
+        return tuple([(None, 0) if edge is None else (edge.node, edge.output) for edge in self.edges or ()])
+
+    @property
+    def metadata(self):
+        if self._metadata is None:
+            self._metadata = {}
+        return self._metadata
+
+    cdef int check(self) except -1:
+        """Raise if what the node saved has been freed or changed."""
+        return 0
+
+    cdef list run(self, list grads, list needs):
+        """Return a gradient or None for each edge, given one for each output."""
+        raise NotImplementedError(f"{self.name()}: has no gradient")
+
+    cdef int release(self) except -1:
+        return 0
+
+
+@cython.final
+cdef class AccumulateGrad(Node):
+    """The end of a path: adds to a leaf's `grad`. It does not keep the leaf alive."""
+
+    @property
+    def variable(self):
+        return self.leaf() if self.leaf is not None else None
+
+
+@cython.final
+@cython.freelist(64)
+cdef class Edge:
+    """One output of a node, with the form that its gradient must have."""
+
+
+cdef class TensorBase:
+    def __cinit__(self):
+        self.version = Version.__new__(Version)
+        self.layout = STRIDED
+
+    cdef int hold(self, array, backend) except -1:
+        cdef cnp.ndarray dense
+        if type(array) is not cnp.ndarray and isinstance(array, np.generic):
+            array = np.asarray(array)
+        if type(array) is cnp.ndarray:
+            dense = <cnp.ndarray>array
+            stored_as, shape = dense.descr, PyArray_IntTupleFromIntp(dense.ndim, dense.shape)
+        else:
+            stored_as, shape = array.dtype, array.shape
+        dtype = FLOAT32 if stored_as is FLOAT32_NUMPY else DTYPES.get(stored_as)
+        if dtype is None:
+            raise TypeError(f"a tensor cannot hold {stored_as!r}; convert it to one of {', '.join(map(str, DTYPES))}")
+        self.category_is_float = dtype is FLOAT32 or dtype.is_floating_point or dtype.is_complex
+        self._array, self._backend, self.dtype, self._shape, self.size_object = array, backend, dtype, shape, None
+        return 0
+
+    cdef bint needs_grad(self) except -1:
+        if self._base is not None and self.history_version != self.version.count:
+            self.history_version = self.version.count
+            if self._base.tracked and not self.untracked_view:
+                self._replay_view()
+        return self.tracked
+
+    cdef Edge gradient_edge(self):
+        """Where this tensor's gradient goes. Call it only where `needs_grad` holds."""
+        cdef AccumulateGrad sink
+        if self.edge is None:
+            sink = AccumulateGrad.__new__(AccumulateGrad)
+            sink.leaf = weakref.ref(self)
+            self.attach(sink, 0)
+        return self.edge
+
+    cdef int attach(self, Node node, int output) except -1:
+        cdef Edge edge = Edge.__new__(Edge)
+        edge.node, edge.output = node, output
+        edge.shape, edge.dtype, edge.backend = self._shape, self.dtype, self._backend
+        self.edge, self.tracked = edge, True
+        return 0
+
+    cdef TensorBase alias(self):
+        """The same memory and version, with no history."""
+        cdef TensorBase twin = TensorBase.__new__(Tensor)
+        twin._array, twin._backend, twin.dtype, twin._shape = self._array, self._backend, self.dtype, self._shape
+        twin.layout, twin.category_is_float, twin.version = self.layout, self.category_is_float, self.version
+        return twin
+
+    def __hash__(self):
+        return <Py_ssize_t><void*>self >> 4
+
+    @property
+    def shape(self):
+        if self.size_object is None:
+            self.size_object = Size(self._shape)
+        return self.size_object
+
+    @property
+    def ndim(self):
+        return len(self._shape)
+
+    @property
+    def device(self):
+        return device(self._backend.kind, self._backend.index)
+
+    @property
+    def _version(self):
+        return self.version.count
+
+    @property
+    def is_leaf(self):
+        return not self.needs_grad() or self.edge is None or type(self.edge.node) is AccumulateGrad
+
+    @property
+    def grad_fn(self):
+        return None if self.is_leaf else self.edge.node
+
+    @property
+    def requires_grad(self):
+        return self.needs_grad()
+
+    @requires_grad.setter
+    def requires_grad(self, bint wanted):
+        if not self.is_leaf:
+            if wanted:
+                return
+            raise RuntimeError("requires_grad: only a leaf's flag can be changed; use detach() on a computed tensor")
+        if wanted and not self.category_is_float:
+            raise RuntimeError(f"requires_grad: only floating-point and complex tensors have gradients, not {self.dtype}")
+        self.tracked = wanted
+
+    @property
+    def grad(self):
+        return self.gradient
+
+    @grad.setter
+    def grad(self, TensorBase value):
+        if value is not None and (
+            value._shape != self._shape or value.dtype is not self.dtype or value._backend is not self._backend
+        ):
+            raise RuntimeError(f"grad: cannot give {describe(self)} a gradient that is {describe(value)}")
+        self.gradient = value
+
+    @grad.deleter
+    def grad(self):
+        self.gradient = None
+
+    @property
+    def data(self):
+        """The same memory, outside autograd: changes made through it are not counted."""
+        cdef TensorBase twin = self.alias()
+        twin.version = Version.__new__(Version)
+        return twin
+
+    @data.setter
+    def data(self, TensorBase value not None):
+        if self.tracked and not value.category_is_float:
+            raise RuntimeError(f"data: a tensor that requires grad cannot hold {value.dtype}")
+        if value._array is self._array:
+            return
+        self.hold(value._array, value._backend)
+        self.layout, self._base = value.layout, None
+        if self.edge is not None and type(self.edge.node) is AccumulateGrad:
+            tracked = self.tracked
+            self.attach(self.edge.node, 0)
+            self.tracked = tracked
+
+    def detach(self):
+        """Return a tensor with the same memory and no history."""
+        return self.alias()
+
+    def detach_(self):
+        """Drop this tensor's history, making it a leaf that does not require grad."""
+        if self._base is not None:
+            raise RuntimeError("detach_: a view cannot be detached in place; use detach()")
+        self.edge, self.tracked = None, False
+        return self
+
+    def retain_grad(self):
+        """Make `backward` fill in `grad` for this tensor, though it is not a leaf."""
+        if not self.needs_grad():
+            raise RuntimeError("retain_grad: the tensor does not require grad")
+        if not self.is_leaf:
+            self.edge.node.retained = {**(self.edge.node.retained or {}), self.edge.output: weakref.ref(self)}
+
+    @property
+    def retains_grad(self):
+        return self.edge is not None and self.edge.output in (self.edge.node.retained or ())
+
+    def _hooks(self, bint after_accumulating):
+        """The dictionary whose values the engine calls with this tensor's gradient, or with the leaf afterwards."""
+        if not self.needs_grad() or (after_accumulating and not self.is_leaf):
+            raise RuntimeError(f"cannot register a hook: expected a {'leaf' if after_accumulating else 'tensor'} "
+                               "that requires grad")
+        cdef Node node = self.gradient_edge().node
+        if after_accumulating:
+            if (<AccumulateGrad>node).after_hooks is None:
+                (<AccumulateGrad>node).after_hooks = {}
+            return (<AccumulateGrad>node).after_hooks
+        if node.hooks is None:
+            node.hooks = {}
+        return node.hooks.setdefault(self.edge.output, {})
+
+    def _share(self, TensorBase source not None):
+        """Take another tensor's memory and version. This is how a new tensor of a subclass gets its contents."""
+        self.hold(source._array, source._backend)
+        self.layout, self.version = source.layout, source.version
+
+    def _take_history(self, TensorBase source not None):
+        """Become, as far as autograd knows, the result of the op that made `source`."""
+        retains = self.retains_grad
+        if retains:
+            del self.edge.node.retained[self.edge.output]
+        self.edge, self.tracked = source.edge if source.needs_grad() else None, source.tracked
+        if retains and self.tracked:
+            self.retain_grad()
+
+    def _count_change(self):
+        self.version.count += 1
+
+    @property
+    def _is_untracked_view(self):
+        return self.untracked_view
+
+
+class Tensor(TensorBase):
+    """An n-dimensional array that can record its history, for gradients."""
+
+    __module__ = "microtorch"
+    __array_priority__ = 1000  # so that NumPy's scalars and arrays leave `np.float64(2) * t` to us
+
+
+cpdef TensorBase wrap(array, backend):
+    """A new tensor that holds this array."""
+    cdef TensorBase tensor = TensorBase.__new__(Tensor)
+    tensor.hold(array, backend)
+    return tensor
+
+
+def describe(TensorBase tensor not None):
+    """A tensor's dtype, shape and device, for error messages."""
+    where = "" if tensor._backend.kind == "cpu" else f" on {tensor.device}"
+    return f"{tensor.dtype._numpy.name} {tensor._shape}{where}"
+
+
+def is_grad_enabled():
+    """Return whether ops in this thread record their history."""
+    return not this_thread.no_grad
+
+
+def set_grad_mode(bint enabled):
+    this_thread.no_grad = not enabled

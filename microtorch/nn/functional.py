@@ -1,0 +1,2 @@
+"""Layers and losses as functions."""
+

@@ -1,0 +1,205 @@
+"""The base class of all layers and models."""
+
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from microtorch.core import attributes, dtypes
+from microtorch.core.attributes import DeviceLike
+from microtorch.core.grad_mode import no_grad
+from microtorch.core.hooks import RemovableHandle
+from microtorch.core.tensor import Tensor, describe
+from microtorch.nn.modules.registry import Registry, dotted
+from microtorch.nn.parameter import Parameter
+from microtorch.ops.conversion import parse_to
+from microtorch.ops.mutation import check_writable
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+    def __repr__(self) -> str:
+        if self.missing_keys or self.unexpected_keys:
+            return f"IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
+        return "<All keys matched successfully>"
+
+
+class Module(Registry):
+    """Subclass this, set parameters and other modules as attributes, and define `forward`."""
+
+    training: bool
+    _forward_pre_hooks: dict[int, Callable[..., Any]]
+    _forward_hooks: dict[int, Callable[..., Any]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.__dict__.update(training=True, _forward_pre_hooks={}, _forward_hooks={})
+
+    def _unimplemented(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward()")
+
+    forward: Callable[..., Any] = _unimplemented
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._forward_pre_hooks or self._forward_hooks):
+            return self.forward(*args, **kwargs)
+        for hook in list(self._forward_pre_hooks.values()):
+            if (changed := hook(self, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        result = self.forward(*args, **kwargs)
+        for hook in list(self._forward_hooks.values()):
+            if (changed := hook(self, args, result)) is not None:
+                result = changed
+        return result
+
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, args)` before each `forward`. What it returns, unless None, replaces the arguments."""
+        return RemovableHandle(self._forward_pre_hooks, hook)
+
+    def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, args, result)` after each `forward`. What it returns, unless None, replaces the result."""
+        return RemovableHandle(self._forward_hooks, hook)
+
+    def train(self, mode: bool = True) -> Self:
+        """Put this module and all below it in training mode, or with False in evaluation mode."""
+        if not isinstance(mode, bool):
+            raise ValueError(f"train: mode must be True or False, not {mode!r}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Put this module and all below it in evaluation mode."""
+        return self.train(False)
+
+    def apply(self, fn: Callable[[Any], object]) -> Self:
+        """Call `fn` on every module below this one, and then on this one."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop every parameter's gradient, or fill it with zeros."""
+        for parameter in self.parameters():
+            parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.detach().zero_()
+
+    @no_grad
+    def to(self, *args: Any, device: DeviceLike = None, dtype: Any = None, non_blocking: bool = False) -> Self:
+        """Move the parameters and buffers to a device, and cast the floating-point ones. Parameters keep their identity."""
+        backend, dtype = parse_to(args, device, dtype)
+        if dtype is not None and dtype._category < dtypes.FLOATING:
+            raise TypeError(f"{type(self).__name__}.to: expected a floating-point or complex dtype, got {dtype}")
+        where = None if backend is None else attributes.device(backend.kind, backend.index)
+
+        def convert(tensor: Tensor) -> Tensor:
+            return tensor.to(where, dtype if tensor.dtype._category >= dtypes.FLOATING else None)
+
+        # Everything is converted before anything is replaced, so that a failure leaves the module as it was.
+        parameters = [(p, convert(p), None if p.grad is None else convert(p.grad)) for p in self.parameters()]
+        buffers = {buffer: convert(buffer) for buffer in self.buffers()}
+        for parameter, data, grad in parameters:
+            parameter.data = data
+            parameter.grad = grad
+        for module in self.modules():
+            for name, buffer in module._buffers.items():
+                setattr(module, name, buffers.get(buffer, buffer))
+        return self
+
+    def cpu(self) -> Self:
+        """Move to the CPU."""
+        return self.to("cpu")
+
+    def cuda(self, device: DeviceLike = None) -> Self:
+        """Move to a GPU."""
+        return self.to("cuda" if device is None else device)
+
+    def float(self) -> Self:
+        """Cast to float32."""
+        return self.to(dtypes.float32)
+
+    def double(self) -> Self:
+        """Cast to float64."""
+        return self.to(dtypes.float64)
+
+    def half(self) -> Self:
+        """Cast to float16."""
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        """Cast to bfloat16."""
+        return self.to(dtypes.bfloat16)
+
+    def _state(self, prefix: str = "") -> Iterator[tuple[str, "Module", str]]:
+        """Each entry of the state: its key, its module and its name there."""
+        for path, module in self.named_modules(remove_duplicate=False):
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and name not in module._non_persistent_buffers_set:
+                    yield prefix + dotted(path, name), module, name
+
+    def state_dict(
+        self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Return the parameters and persistent buffers by dotted name. They share the module's memory."""
+        destination = OrderedDict() if destination is None else destination
+        for key, module, name in self._state(prefix):
+            destination[key] = getattr(module, name) if keep_vars else getattr(module, name).detach()
+        return destination
+
+    @no_grad
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Copy in a state, or with `assign` take its tensors themselves. If it does not fit, nothing changes."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"load_state_dict: expected a dictionary, got {type(state_dict).__name__}")
+        own = {key: (module, name) for key, module, name in self._state()}
+        keys = IncompatibleKeys(
+            [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
+        )
+        faults = [f"{kind} key(s): {names}" for kind, names in zip(("Missing", "Unexpected"), keys) if names and strict]
+        found = [(key, *own[key], value) for key, value in state_dict.items() if key in own]
+        for key, module, name, value in found:
+            if not isinstance(value, Tensor):
+                faults.append(f"{key} must be a Tensor, not {type(value).__name__}")
+            elif value.shape != getattr(module, name).shape:
+                faults.append(f"size mismatch for {key}: got {describe(value)} for {describe(getattr(module, name))}")
+        if faults:
+            raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {type(self).__name__}:", *faults]))
+
+        mine = {getattr(module, name).data_ptr() for module, name in own.values()}
+        ready = []
+        for key, module, name, value in found:
+            current = getattr(module, name)
+            if assign:
+                value = Parameter(value, current.requires_grad) if isinstance(current, Parameter) else value
+            else:
+                check_writable(f"load_state_dict: {key}", current, False)
+                value = value.to(current, copy=value.data_ptr() in mine)  # it may be another entry, about to change
+            ready.append((module, name, value))
+        for module, name, value in ready:
+            if assign:
+                setattr(module, name, value)
+            else:
+                getattr(module, name).copy_(value)
+        return keys
+
+    def extra_repr(self) -> str:
+        """Return the settings that `repr` shows between the parentheses."""
+        return ""
+
+    def __repr__(self) -> str:
+        lines = [*self.extra_repr().splitlines(), *(f"({name}): {module!r}" for name, module in self._modules.items())]
+        inside = "\n".join(lines)
+        if self._modules or len(lines) > 1:
+            inside = f"\n{textwrap.indent(inside, '  ')}\n"
+        return f"{type(self).__name__}({inside})"

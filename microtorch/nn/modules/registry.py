@@ -1,0 +1,150 @@
+"""How a module keeps track of its parameters, buffers and submodules."""
+
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from microtorch.core.tensor import Tensor
+from microtorch.nn.parameter import Parameter
+
+
+def dotted(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Registry:
+    """Each member is listed by kind, and is also a plain attribute, so that `self.weight` costs one lookup."""
+
+    _parameters: dict[str, Any]
+    _buffers: dict[str, Any]
+    _modules: dict[str, Any]
+    _non_persistent_buffers_set: set[str]
+
+    def __init__(self) -> None:
+        self.__dict__.update(_parameters={}, _buffers={}, _modules={}, _non_persistent_buffers_set=set())
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def _register(self, table: str, name: str, value: Any, kind: type) -> None:
+        owner = type(self).__name__
+        if table not in self.__dict__:
+            raise AttributeError(f"{owner}: cannot assign {name!r} before Module.__init__() is called")
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(
+                f"{owner}: {name!r} must be a {kind.__name__.replace('Registry', 'Module')} or None, not {type(value).__name__}"
+            )
+        if not isinstance(name, str):
+            raise TypeError(f"{owner}: a member's name must be a string, not {type(name).__name__}")
+        if not name or "." in name:
+            raise KeyError(f"{owner}: a member's name cannot be empty or contain '.', got {name!r}")
+        if name not in self.__dict__[table] and hasattr(self, name):
+            raise KeyError(f"{owner}: attribute {name!r} already exists")
+        self.__dict__[table][name] = self.__dict__[name] = value
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Add a parameter, or with None keep its name."""
+        self._register("_parameters", name, param, Parameter)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Add state that is not learned. It moves with the module, and is in `state_dict` if `persistent`."""
+        self._register("_buffers", name, tensor, Tensor)
+        (self._non_persistent_buffers_set.discard if persistent else self._non_persistent_buffers_set.add)(name)
+
+    def add_module(self, name: str, module: Any) -> None:
+        """Add a submodule."""
+        self._register("_modules", name, module, Registry)
+
+    register_module = add_module
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        for table, kind in (("_parameters", Parameter), ("_modules", Registry), ("_buffers", Tensor)):
+            if name in self.__dict__.get(table, ()):
+                if table == "_parameters" or not isinstance(value, Parameter):
+                    return self._register(table, name, value, kind)
+            elif isinstance(value, kind) and kind is not Tensor:
+                if name in self.__dict__:
+                    delattr(self, name)
+                return self._register(table, name, value, kind)
+        return super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        for table in (self._parameters, self._buffers, self._modules):
+            table.pop(name, None)
+        self._non_persistent_buffers_set.discard(name)
+
+    def named_modules(
+        self, memo: set[Any] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield this module and all below it, each with its dotted name."""
+        memo = set() if memo is None else memo
+        if self in memo:
+            return
+        if remove_duplicate:
+            memo.add(self)
+        yield prefix, self
+        for name, module in self._modules.items():
+            if module is not None:
+                yield from module.named_modules(memo, dotted(prefix, name), remove_duplicate)
+
+    def modules(self) -> Iterator[Any]:
+        """Yield this module and all below it, each once."""
+        return (module for _, module in self.named_modules())
+
+    def named_children(self) -> Iterator[tuple[str, Any]]:
+        """Yield the modules directly below this one, each once, with their names."""
+        return self._members(lambda module: module._modules, "", False, True)
+
+    def children(self) -> Iterator[Any]:
+        """Yield the modules directly below this one, each once."""
+        return (module for _, module in self.named_children())
+
+    def _members(
+        self, table: Callable[[Any], dict[str, Any]], prefix: str, recurse: bool, remove_duplicate: bool
+    ) -> Iterator[tuple[str, Any]]:
+        seen = set()
+        for path, module in self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]:
+            for name, member in table(module).items():
+                if member is not None and not (remove_duplicate and id(member) in seen):
+                    seen.add(id(member))
+                    yield dotted(path, name), member
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Yield the parameters with their dotted names. A tied one comes once."""
+        return self._members(lambda module: module._parameters, prefix, recurse, remove_duplicate)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Yield the parameters. A tied one comes once."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield the buffers with their dotted names."""
+        return self._members(lambda module: module._buffers, prefix, recurse, remove_duplicate)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Yield the buffers."""
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> Any:
+        """Return the module with this dotted name."""
+        return self._find(target, Registry) if target else self
+
+    def get_parameter(self, target: str) -> Parameter:
+        """Return the parameter with this dotted name."""
+        return self._find(target, Parameter)
+
+    def get_buffer(self, target: str) -> Tensor:
+        """Return the buffer with this dotted name."""
+        return self._find(target, Tensor)
+
+    def _find(self, target: str, kind: type) -> Any:
+        found = attrgetter(target)(self)
+        if not isinstance(found, kind):
+            raise AttributeError(f"{type(self).__name__}: {target!r} is a {type(found).__name__}")
+        return found

@@ -1,0 +1,18 @@
+"""The tensors that a module learns."""
+
+from microtorch.core.tensor import Tensor
+from microtorch.ops.arguments import check_tensors
+from microtorch.ops.creation import empty
+
+
+class Parameter(Tensor):
+    """A tensor that a `Module` lists among its parameters when it is set as an attribute. It shares `data`'s memory."""
+
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        data = empty(0) if data is None else data
+        check_tensors("Parameter", data=data)
+        self._share(data)
+        self.requires_grad = requires_grad
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"

@@ -1,0 +1,16 @@
+"""The ops: one family a file, forward beside gradient. Importing them gives Tensor its methods."""
+
+from microtorch.ops import conversion, indexing, mutation  # noqa: F401  (methods only)
+from microtorch.ops.activations import *
+from microtorch.ops.arithmetic import *
+from microtorch.ops.comparison import *
+from microtorch.ops.complex_parts import *
+from microtorch.ops.creation import *
+from microtorch.ops.elementary import *
+from microtorch.ops.exchange import *
+from microtorch.ops.printing import *
+from microtorch.ops.products import *
+from microtorch.ops.protocols import *
+from microtorch.ops.reductions import *
+from microtorch.ops.sampling import *
+from microtorch.ops.views import *

@@ -1,0 +1,111 @@
+"""Activation functions. Each has a fused gradient kernel, which is itself an op."""
+
+import math
+
+from microtorch.core import dtypes
+from microtorch.core.primitive import Primitive
+from microtorch.core.promotion import promote
+from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.ops.arguments import axis_of, check_floating
+from microtorch.ops.arithmetic import conjugate
+from microtorch.ops.binding import op
+
+__all__ = ["log_softmax", "relu", "sigmoid", "softmax", "tanh"]
+
+_relu = Primitive("Relu", lambda backend, x: backend.relu(x), x=lambda grad, result: _relu_backward(grad, result))
+_relu_backward: Primitive = Primitive(
+    "ReluBackward",
+    lambda backend, g, y: backend.relu_backward(g, y),
+    g=lambda grad, y: _relu_backward(grad, y),
+    y=lambda: None,
+)
+_tanh = Primitive(
+    "Tanh", lambda backend, x: backend.tanh(x), x=lambda grad, result: _tanh_backward(grad, conjugate(result))
+)
+_tanh_backward: Primitive = Primitive(
+    "TanhBackward",
+    lambda backend, g, y: backend.tanh_backward(g, y),
+    g=lambda grad, y: _tanh_backward(grad, conjugate(y)),
+    y=lambda grad, g, y: grad * conjugate(g * y) * -2,
+)
+_sigmoid = Primitive(
+    "Sigmoid", lambda backend, x: backend.sigmoid(x), x=lambda grad, result: _sigmoid_backward(grad, conjugate(result))
+)
+_sigmoid_backward: Primitive = Primitive(
+    "SigmoidBackward",
+    lambda backend, g, y: backend.sigmoid_backward(g, y),
+    g=lambda grad, y: _sigmoid_backward(grad, conjugate(y)),
+    y=lambda grad, g, y: grad * conjugate(g * (1 - 2 * y)),
+)
+_gelu = Primitive("Gelu", lambda backend, x: backend.gelu(x), x=lambda grad, x: _gelu_backward(grad, x))
+_gelu_backward: Primitive = Primitive(
+    "GeluBackward",
+    lambda backend, g, x: backend.gelu_backward(g, x),
+    g=lambda grad, x: _gelu_backward(grad, x),
+    x=lambda grad, g, x: grad * g * (2 - x * x) * (-0.5 * x * x).exp() / math.sqrt(2 * math.pi),
+)
+_softmax = Primitive(
+    "Softmax",
+    lambda backend, x, axis, log: backend.softmax(x, axis, log),
+    x=lambda grad, result, axis, log: _softmax_gradient(grad, result, axis, log),
+)
+_softmax_backward = Primitive(
+    "SoftmaxBackward", lambda backend, g, y, axis, log: backend.softmax_backward(g, y, axis, log)
+)
+
+
+def _softmax_gradient(grad: Tensor, result: Tensor, axis: int, log: bool) -> Tensor:
+    if not is_grad_enabled():
+        return _softmax_backward(grad, result, axis, log)
+    if log:
+        return grad - result.exp() * grad.sum(axis, True)
+    return result * (grad - (grad * result).sum(axis, True))
+
+
+@op(in_place=True)
+def relu(input: Tensor) -> Tensor:
+    """Return `max(input, 0)`."""
+    if input.dtype.is_complex or input.dtype is dtypes.bool_:
+        raise NotImplementedError(f"relu: not implemented for {describe(input)}")
+    return _relu(input)
+
+
+@op(in_place=True)
+def tanh(input: Tensor) -> Tensor:
+    """Return the hyperbolic tangent of each element."""
+    return _tanh(*promote("tanh", input, floating=True))
+
+
+@op(in_place=True)
+def sigmoid(input: Tensor) -> Tensor:
+    """Return `1 / (1 + exp(-input))`."""
+    return _sigmoid(*promote("sigmoid", input, floating=True))
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """Return `input` times the normal distribution function at `input`, or that function's "tanh" approximation."""
+    check_floating("gelu", input)
+    if approximate == "none":
+        return _gelu(input)
+    if approximate != "tanh":
+        raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+    return input * sigmoid(input * (1 + 0.044715 * input * input) * math.sqrt(8 / math.pi))
+
+
+def _normalised(op: str, input: Tensor, dim: int, dtype: dtypes.dtype | None, log: bool) -> Tensor:
+    input = input if dtype is None else input.to(dtype)
+    check_floating(op, input)
+    axis = axis_of(op, dim, input.ndim)
+    return _softmax(input, axis, log) if input.ndim else _softmax(input.view(1), 0, log).view(())
+
+
+@op()
+def softmax(input: Tensor, dim: int, dtype: dtypes.dtype | None = None) -> Tensor:
+    """Return `exp(input)`, scaled to sum to 1 along `dim`."""
+    return _normalised("softmax", input, dim, dtype, False)
+
+
+@op()
+def log_softmax(input: Tensor, dim: int, dtype: dtypes.dtype | None = None) -> Tensor:
+    """Return the logarithm of `softmax`, computed stably."""
+    return _normalised("log_softmax", input, dim, dtype, True)

@@ -1,0 +1,60 @@
+"""Reading the arguments that many ops share."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from microtorch.core.tensor import Tensor, describe
+
+Number = int | float | complex
+Operand = Tensor | Number
+Dims = int | Sequence[int] | None
+Shape = tuple[int, ...]
+
+
+def axis_of(op: str, dim: int, rank: int) -> int:
+    """A dimension counted from the front. A tensor without dimensions takes 0 and -1, as if it had one."""
+    dim, count = operator.index(dim), rank or 1
+    if not -count <= dim < count:
+        raise IndexError(f"{op}: dimension out of range (expected {-count} to {count - 1}, got {dim})")
+    return dim % count
+
+
+def axes_of(op: str, dims: Dims, rank: int) -> Shape:
+    """The ascending axes to reduce. None and an empty sequence both mean all."""
+    if dims is None:
+        return tuple(range(rank))
+    axes = [axis_of(op, dim, rank) for dim in (dims if isinstance(dims, Sequence) else (dims,))]
+    if len(set(axes)) < len(axes):
+        raise RuntimeError(f"{op}: a dimension appears more than once in {dims}")
+    return tuple(sorted(axes) if axes and rank else range(rank))
+
+
+def integers_of(op: str, values: tuple[Any, ...], keyword: Sequence[int] | None = None) -> Shape:
+    """Sizes or dimensions that were passed one by one, as one sequence, or by keyword."""
+    if keyword is not None:
+        values = (*values, keyword)
+    if len(values) == 1 and isinstance(values[0], Sequence):
+        values = tuple(values[0])
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{op}: expected integers, got {values!r}") from None
+
+
+def check_tensors(op: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{op}: {name} must be a Tensor, not {type(value).__name__}")
+
+
+def check_floating(op: str, input: Tensor) -> None:
+    if not isinstance(input, Tensor):
+        check_tensors(op, input=input)
+    if not input.dtype.is_floating_point:
+        raise NotImplementedError(f"{op}: expected a floating-point tensor, got {describe(input)}")
+
+
+def check_real(op: str, *operands: Operand) -> None:
+    if any(x.dtype.is_complex if isinstance(x, Tensor) else isinstance(x, complex) for x in operands):
+        raise NotImplementedError(f"{op}: not implemented for complex numbers")

@@ -1,0 +1,218 @@
+"""Broadcasting arithmetic."""
+
+import functools
+from typing import Any
+
+from microtorch.core import dtypes
+from microtorch.core.attributes import layout
+from microtorch.core.primitive import Primitive, compute
+from microtorch.core.promotion import promote, result_type
+from microtorch.core.tensor import Tensor
+from microtorch.ops.arguments import Number, Operand, check_real
+from microtorch.ops.binding import BOUND, bind, bind_operator, method, op
+from microtorch.ops.comparison import where
+from microtorch.ops.mutation import check_writable, is_recorded
+
+__all__ = ["abs", "add", "div", "floor_divide", "fmod", "mul", "neg", "pow", "remainder", "sgn", "sub"]
+
+
+def conjugate(x: Any) -> Any:
+    """A complex gradient is the conjugate of the derivative, times the incoming one."""
+    if isinstance(x, Tensor):
+        return x.conj() if x.dtype.is_complex else x
+    return x.conjugate()
+
+
+_add = Primitive("Add", lambda backend, a, b: backend.add(a, b), a=lambda grad: grad, b=lambda grad: grad)
+_sub = Primitive("Sub", lambda backend, a, b: backend.sub(a, b), a=lambda grad: grad, b=lambda grad: _neg(grad))
+_neg: Primitive = Primitive("Neg", lambda backend, x: backend.neg(x), x=lambda grad: _neg(grad))
+_mul: Primitive = Primitive(
+    "Mul",
+    lambda backend, a, b: backend.mul(a, b),
+    a=lambda grad, b: _mul(grad, conjugate(b)),
+    b=lambda grad, a: _mul(grad, conjugate(a)),
+)
+_div: Primitive = Primitive(
+    "Div",
+    lambda backend, a, b: backend.div(a, b),
+    a=lambda grad, b: _div(grad, conjugate(b)),
+    b=lambda grad, a, b: -grad * conjugate(a / b / b),
+)
+_floor_divide = Primitive(
+    "FloorDivide", lambda backend, a, b: backend.floor_divide(a, b), a=lambda grad: grad * 0, b=lambda grad: grad * 0
+)
+_trunc = Primitive("Trunc", lambda backend, x: backend.trunc(x), x=lambda grad: grad * 0)
+_remainder = Primitive(
+    "Remainder",
+    lambda backend, a, b: backend.remainder(a, b),
+    a=lambda grad: grad,
+    b=lambda grad, a, b: -grad * _floor_divide(a, b),
+)
+_fmod = Primitive(
+    "Fmod", lambda backend, a, b: backend.fmod(a, b), a=lambda grad: grad, b=lambda grad, a, b: -grad * _trunc(a / b)
+)
+_abs = Primitive("Abs", lambda backend, x: backend.abs(x), x=lambda grad, x: grad * _sgn(x))
+_sgn = Primitive("Sgn", lambda backend, x: backend.sgn(x))
+_pow = Primitive("Pow", lambda backend, a, b: backend.pow(a, b))
+
+
+@_sgn.gradient("x")
+def _(grad: Tensor, x: Tensor, result: Tensor) -> Tensor:
+    if not x.dtype.is_complex:
+        return grad * 0
+    return where(x == 0, 0, (grad - result * result * grad.conj()) / (2 * x.abs()))
+
+
+@_pow.gradient("a")
+def _(grad: Tensor, a: Tensor, b: Operand) -> Tensor:
+    if isinstance(b, Tensor):
+        return where(b == 0, 0, grad * conjugate(b * a ** (b - 1)))
+    return grad * conjugate(b * (a if b == 2 else a ** (b - 1))) if b != 0 else grad * 0
+
+
+@_pow.gradient("b")
+def _(grad: Tensor, a: Operand, b: Tensor, result: Tensor) -> Tensor:
+    base = a if isinstance(a, Tensor) else b.new_full((), a)
+    return grad * conjugate(result * where((base == 0) & (b.real >= 0), 1, base).log())
+
+
+def _scaled(op: str, other: Any, alpha: Number, dtype: dtypes.dtype) -> Operand:
+    if not dtypes.can_cast(result_type(alpha), dtype) and not (dtype is dtypes.bool_ and isinstance(alpha, int)):
+        raise RuntimeError(f"{op}: alpha={alpha!r} does not suit operands of {dtype}")
+    return other * (bool(alpha) if dtype is dtypes.bool_ else alpha)
+
+
+@op(in_place=True, operator="add")
+def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """Return `input + alpha * other`."""
+    a, b = promote("add", input, other)
+    return _add(a, b if alpha == 1 else _scaled("add", b, alpha, result_type(a, b)))
+
+
+@op("subtract", in_place=True, operator="sub")
+def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """Return `input - alpha * other`."""
+    a, b = promote("sub", input, other)
+    return _sub(a, b if alpha == 1 else _scaled("sub", b, alpha, result_type(a, b)))
+
+
+@op("multiply", in_place=True, operator="mul")
+def mul(input: Operand, other: Operand) -> Tensor:
+    """Return `input * other`."""
+    return _mul(*promote("mul", input, other))
+
+
+def _for_rounding(op: str, input: Operand, other: Operand) -> tuple[Any, ...]:
+    check_real(op, input, other)
+    a, b = promote(op, input, other)
+    if not result_type(a, b).is_floating_point and ((b == 0).any() if isinstance(b, Tensor) else b == 0):
+        raise RuntimeError(f"{op}: ZeroDivisionError in integer division")
+    return a, b
+
+
+@op("divide", in_place=True, operator="truediv")
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """Return `input / other`, rounded to a whole number if `rounding_mode` is "floor" or "trunc"."""
+    if rounding_mode is None:
+        return _div(*promote("div", input, other, floating=True))
+    if rounding_mode not in ("floor", "trunc"):
+        raise RuntimeError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    a, b = _for_rounding("div", input, other)
+    if rounding_mode == "floor":
+        return _floor_divide(a, b)
+    return _trunc(_div(a, b)) if result_type(a, b).is_floating_point else _floor_divide(a - _fmod(a, b), b)
+
+
+@op(in_place=True, operator="floordiv")
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    """Return `input / other`, rounded down."""
+    return _floor_divide(*_for_rounding("floor_divide", input, other))
+
+
+@op(in_place=True, operator="mod")
+def remainder(input: Operand, other: Operand) -> Tensor:
+    """Return the remainder of `input / other`, with the sign of `other`."""
+    return _remainder(*_for_rounding("remainder", input, other))
+
+
+@op(in_place=True)
+def fmod(input: Operand, other: Operand) -> Tensor:
+    """Return the remainder of `input / other`, with the sign of `input`."""
+    return _fmod(*_for_rounding("fmod", input, other))
+
+
+_square: Primitive = Primitive("Pow", lambda backend, x: backend.mul(x, x), x=lambda grad, x: grad * conjugate(x + x))
+
+
+@op(in_place=True, operator="pow")
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    """Return `input ** exponent`."""
+    a, b = promote("pow", input, exponent)
+    if not isinstance(b, Tensor) and b == 2:
+        return _square(a)
+    if isinstance(b, Tensor) and dtypes.can_cast(b.dtype, dtypes.int64) and b.dtype.is_signed:
+        # NumPy refuses negative integer powers. They round to zero, unless the base is 1 or -1.
+        return where((b < 0) & (a != 1) & (a != -1), 0, _pow(a, b.abs()))
+    return _pow(a, b)
+
+
+@op("negative", in_place=True)
+def neg(input: Tensor) -> Tensor:
+    """Return `-input`."""
+    return _neg(input)
+
+
+@op("absolute", in_place=True)
+def abs(input: Tensor) -> Tensor:
+    """Return each element's magnitude."""
+    return _abs(input)
+
+
+@op(in_place=True)
+def sgn(input: Tensor) -> Tensor:
+    """Return each element divided by its magnitude, or zero where that is zero."""
+    return input.clone() if input.dtype is dtypes.bool_ else _sgn(input)
+
+
+@method
+def __pos__(self: Tensor) -> Tensor:
+    return self
+
+
+def _without_temporary(name: str, operator: str) -> None:
+    """Let `x += y` and its like write straight into `x` when there is nothing to record or convert."""
+    general = BOUND[f"{name}_"]
+
+    @functools.wraps(general)
+    def change(self: Tensor, other: Operand, **options: Any) -> Tensor:
+        if isinstance(other, Tensor):
+            alike = (other.dtype, other._shape, other._backend, other.layout) == (
+                self.dtype,
+                self._shape,
+                self._backend,
+                self.layout,
+            )
+            operand = other._array
+        else:
+            alike, operand = type(other) in (int, float), other
+        if (
+            options
+            or not alike
+            or not self.dtype.is_floating_point
+            or self.layout is not layout.strided
+            or is_recorded(self, other)
+        ):
+            return general(self, other, **options)
+        check_writable(general.__name__, self, False)
+        compute(general.__name__, getattr(self._backend, name), self._array, operand, out=self._array)
+        self._count_change()
+        return self
+
+    bind(f"{name}_", change)
+    bind_operator(operator, BOUND[name], change)
+
+
+bind("__neg__", BOUND["neg"])
+bind("__abs__", BOUND["abs"])
+for _names in (("add", "add"), ("sub", "sub"), ("mul", "mul"), ("div", "truediv")):
+    _without_temporary(*_names)

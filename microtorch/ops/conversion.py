@@ -1,0 +1,93 @@
+"""Changing a tensor's dtype or device."""
+
+from typing import Any
+
+from microtorch.backends import CPU, Backend
+from microtorch.core import dtypes
+from microtorch.core.attributes import DeviceLike, backend_of
+from microtorch.core.attributes import memory_format as formats
+from microtorch.core.primitive import Primitive
+from microtorch.core.tensor import Tensor
+from microtorch.ops.binding import bind, method
+
+# The engine gives a gradient its tensor's dtype and device, which is all that these two need.
+_cast = Primitive("To", lambda backend, x, dtype: backend.cast(x, dtype._numpy), x=lambda grad: grad)
+_move = Primitive(
+    "To", lambda backend, x, target: target.from_host(backend.to_host(x)), moves=True, x=lambda grad: grad
+)
+
+
+def parse_to(args: tuple[Any, ...], device: DeviceLike, dtype: Any) -> tuple[Backend | None, dtypes.dtype | None]:
+    """The backend and dtype asked for by `to(dtype)`, `to(device, dtype)` or `to(other)`."""
+    for argument in args[:2]:
+        if isinstance(argument, Tensor):
+            device, dtype = argument.device, argument.dtype
+        elif isinstance(argument, dtypes.dtype | type):
+            dtype = argument
+        elif argument is not None and not isinstance(argument, bool):
+            device = argument
+    return None if device is None else backend_of(device), None if dtype is None else dtypes.as_dtype("to", dtype)
+
+
+@method
+def to(
+    self: Tensor,
+    *args: Any,
+    device: DeviceLike = None,
+    dtype: Any = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: formats = formats.preserve_format,
+) -> Tensor:
+    """Return the tensor with another dtype, on another device, or with those of another tensor.
+
+    If nothing changes this is the tensor itself, unless `copy` is set.
+    """
+    backend, dtype = parse_to(args, device, dtype)
+    copy = copy or [flag for flag in args if isinstance(flag, bool)][1:] == [True]
+    result = self if dtype is None or dtype is self.dtype else _cast(self, dtype)
+    if backend is not None and backend is not self._backend:
+        result = _move(result, backend)
+    if result is self and copy:
+        return self.clone(memory_format=memory_format)
+    return result.contiguous() if memory_format is formats.contiguous_format and result is not self else result
+
+
+@method
+def cpu(self: Tensor) -> Tensor:
+    """Return the tensor on the CPU."""
+    return self if self._backend is CPU else _move(self, CPU)
+
+
+@method
+def cuda(self: Tensor, device: DeviceLike = None, non_blocking: bool = False) -> Tensor:
+    """Return the tensor on a GPU."""
+    return to(self, "cuda" if device is None else device)
+
+
+@method
+def to_dense(self: Tensor) -> Tensor:
+    """Return the tensor in the strided layout."""
+    return self
+
+
+@method
+def type_as(self: Tensor, other: Tensor) -> Tensor:
+    """Return the tensor with another's dtype and device."""
+    return to(self, other)
+
+
+def _bind_cast(name: str, dtype: dtypes.dtype) -> None:
+    def cast(self: Tensor) -> Tensor:
+        return self if self.dtype is dtype else _cast(self, dtype)
+
+    cast.__name__, cast.__doc__ = name, f"Return the tensor as {dtype._numpy.name}."
+    bind(name, cast)
+
+
+for _name, _dtype in {
+    "bool": dtypes.bool_, "byte": dtypes.uint8, "char": dtypes.int8, "short": dtypes.int16, "int": dtypes.int32,
+    "long": dtypes.int64, "half": dtypes.float16, "bfloat16": dtypes.bfloat16, "float": dtypes.float32,
+    "double": dtypes.float64, "cfloat": dtypes.complex64, "cdouble": dtypes.complex128,
+}.items():  # fmt: skip
+    _bind_cast(_name, _dtype)

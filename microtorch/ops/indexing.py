@@ -1,0 +1,130 @@
+"""`tensor[index]`, to read and to assign.
+
+Integers, slices, None and Ellipsis are applied first, and give a view. Index tensors then gather from that view.
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from microtorch.backends import Array, Backend
+from microtorch.core import dtypes
+from microtorch.core.primitive import Primitive, compute
+from microtorch.core.tensor import Tensor, describe
+from microtorch.ops.arguments import Operand, Shape
+from microtorch.ops.binding import method
+from microtorch.ops.creation import tensor
+from microtorch.ops.mutation import check_writable, is_recorded, write
+
+ALL = slice(None)
+
+
+def _padded(backend: Backend, x: Array, index: tuple[Any, ...], shape: Shape) -> Array:
+    whole = backend.xp.zeros(shape, x.dtype)
+    backend.assign(whole[index], x)
+    return whole
+
+
+def _scattered(backend: Backend, values: Array, shape: Shape, *indices: Any) -> Array:
+    whole = backend.xp.zeros(shape, values.dtype)
+    backend.scatter_add(whole, indices, values)
+    return whole
+
+
+def _replaced(backend: Backend, x: Array, values: Array, *indices: Any) -> Array:
+    whole = backend.copy(x)
+    whole[indices] = values
+    return whole
+
+
+# A basic index ends in an Ellipsis, without which NumPy would give a scalar for a view of one element.
+slice_view: Primitive = Primitive(
+    "Slice",
+    lambda backend, x, index: x[index],
+    view=True,
+    x=lambda grad, index, x_shape: _unslice(grad, index, x_shape),
+)
+_unslice = Primitive("Unslice", _padded, x=lambda grad, index: slice_view(grad, index))
+_gather: Primitive = Primitive(
+    "Index",
+    lambda backend, x, *indices: x[indices],
+    x=lambda grad, indices, x_shape: _scatter(grad, x_shape, *indices),
+)
+_scatter = Primitive("IndexAdd", _scattered, values=lambda grad, indices: _gather(grad, *indices))
+_put: Primitive = Primitive(
+    "IndexPut",
+    _replaced,
+    x=lambda grad, indices: _put(grad, 0, *indices),
+    values=lambda grad, indices: _gather(grad, *indices),
+)
+
+
+def _read_item(source: Tensor, item: Any) -> Any:
+    """One part of an index as None, Ellipsis, a slice, an int, or an integer or boolean tensor."""
+    if item is None or item is ... or type(item) is int:
+        return item
+    if type(item) is slice:
+        if item.step is not None and item.step <= 0:
+            raise ValueError(f"index: a slice's step must be greater than zero, got {item.step}; use flip()")
+        return slice(*(None if n is None else operator.index(n) for n in (item.start, item.stop, item.step)))
+    if isinstance(item, list | tuple | range | np.ndarray | np.bool_ | bool):
+        item = tensor(item)
+        item = item if item.numel() or item.dtype is dtypes.bool_ else item.long()
+    if not isinstance(item, Tensor):
+        if not hasattr(item, "__index__"):
+            raise IndexError(f"index: expected integers, slices, None, Ellipsis or tensors, got {type(item).__name__}")
+        return operator.index(item)
+    if item.dtype not in (dtypes.int64, dtypes.int32, dtypes.uint8, dtypes.bool_):
+        raise IndexError(f"index: a tensor used as an index must be int64, int32 or bool, got {describe(item)}")
+    if item.dtype is dtypes.uint8:
+        item = item.bool()
+    if not item.ndim and item.dtype is not dtypes.bool_:
+        return int(item)
+    return item.to(source.device) if item._backend is not source._backend and item._backend.kind == "cpu" else item
+
+
+def _split(source: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
+    """Apply the basic parts of an index. Return that view, and what is left to gather from it."""
+    items = [_read_item(source, item) for item in (index if isinstance(index, tuple) else (index,))]
+    if not any(isinstance(item, Tensor) for item in items):
+        return slice_view(source, tuple(items) if any(item is ... for item in items) else (*items, ...)), []
+    basic: list[Any] = []
+    gathering = []
+    for item in items:
+        if isinstance(item, Tensor):
+            basic += [ALL] * (item.ndim if item.dtype is dtypes.bool_ else 1)
+        else:
+            basic.append(item)
+        if type(item) is not int:
+            gathering.append(item if isinstance(item, Tensor) or item is ... else ALL)
+    if all(item is ... or item == ALL for item in basic):
+        return source, gathering
+    return slice_view(source, tuple(basic) if ... in basic else (*basic, ...)), gathering
+
+
+@method
+def __getitem__(self: Tensor, index: Any) -> Tensor:
+    if type(index) is int:
+        return slice_view(self, (index, ...))
+    view, gathering = _split(self, index)
+    return _gather(view, *gathering) if gathering else view
+
+
+@method
+def __setitem__(self: Tensor, index: Any, value: Operand) -> None:
+    view, gathering = _split(self, index)
+    values = value if isinstance(value, Tensor) else tensor(value, dtype=self.dtype, device=self.device)
+    while values.ndim and values._shape[0] == 1:
+        values = values[0]
+    if not gathering:
+        write("setitem", view, values)
+        return
+    values = values.to(self.device, self.dtype)
+    if is_recorded(view, values):
+        write("setitem", view, _put(view, values, *gathering), history_is_whole=True)
+        return
+    check_writable("setitem", view, False)
+    arrays = tuple(item._array if isinstance(item, Tensor) else item for item in gathering)
+    compute("setitem", operator.setitem, view._array, arrays, values._array)
+    view._count_change()

@@ -1,0 +1,213 @@
+"""Seeded random tensors. The streams are our own: a seed gives other numbers than it does in PyTorch."""
+
+import math
+import operator
+import secrets
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+import numpy as np
+
+from microtorch.backends import CPU, Array, Backend
+from microtorch.core import attributes, dtypes
+from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.ops.arguments import Shape, check_floating, integers_of
+from microtorch.ops.binding import method
+from microtorch.ops.creation import Options, create, like
+from microtorch.ops.mutation import write
+
+__all__ = [
+    "Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "rand", "rand_like", "randint",
+    "randint_like", "randn", "randn_like", "randperm", "seed", "set_rng_state",
+]  # fmt: skip
+
+
+class Generator:
+    """A stream of random numbers, for the `generator=` of a random function."""
+
+    def __init__(self, device: attributes.DeviceLike = "cpu") -> None:
+        backend = attributes.backend_of(device)
+        self.device = attributes.device(backend.kind, backend.index)
+        self.manual_seed(0)
+
+    def manual_seed(self, seed: int) -> Self:
+        self._seed = int(seed) % 2**64
+        self._source = np.random.Generator(np.random.SFC64(self._seed))
+        return self
+
+    def seed(self) -> int:
+        """Seed from the operating system, and return that seed."""
+        return self.manual_seed(secrets.randbits(64))._seed
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_state(self) -> Tensor:
+        """Return the state, as bytes in a tensor: seven little-endian 64-bit words."""
+        state: Any = self._source.bit_generator.state
+        words = [self._seed, state["has_uint32"], state["uinteger"], *state["state"]["state"].tolist()]
+        return wrap(np.array(words, "<u8").view(np.uint8), CPU)
+
+    def set_state(self, new_state: Tensor) -> Self:
+        if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8 or new_state._shape != (56,):
+            got = describe(new_state) if isinstance(new_state, Tensor) else type(new_state).__name__
+            raise RuntimeError(f"set_state: expected the 56 bytes that get_state() returns, got {got}")
+        seed, has_half, half, *words = new_state.cpu().contiguous().numpy().view("<u8").tolist()
+        state = {"state": {"state": np.array(words, np.uint64)}, "has_uint32": has_half, "uinteger": half}
+        self._source.bit_generator.state = {"bit_generator": "SFC64", **state}
+        self._seed = seed
+        return self
+
+
+default_generator = Generator()
+default_generator.seed()
+
+
+def manual_seed(seed: int) -> Generator:
+    """Seed the default generator, and return it."""
+    return default_generator.manual_seed(seed)
+
+
+def seed() -> int:
+    """Seed the default generator from the operating system, and return that seed."""
+    return default_generator.seed()
+
+
+def initial_seed() -> int:
+    """Return the default generator's seed."""
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    """Return the default generator's state."""
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    """Restore a state that `get_rng_state` returned."""
+    default_generator.set_state(new_state)
+
+
+def source_of(generator: Generator | None) -> np.random.Generator:
+    return (generator or default_generator)._source
+
+
+def _draw(op: str, shape: Shape, generator: Generator | None, options: Options) -> Tensor:
+    def make(backend: Backend, dtype: np.dtype) -> Array:
+        if dtype.kind in "biu":
+            raise NotImplementedError(f"not implemented for {dtype}")
+        sample = backend.uniform if op == "rand" else backend.normal
+        if dtype.kind == "c":
+            parts = sample(source_of(generator), (*shape, 2), np.finfo(dtype).dtype)
+            return (parts if op == "rand" else parts * math.sqrt(0.5)).view(dtype)[..., 0]
+        if dtype.itemsize >= 4:
+            return sample(source_of(generator), shape, dtype)
+        values = sample(source_of(generator), shape, np.dtype(np.float32))
+        if op == "rand":  # cut to the digits that the dtype has, so that nothing rounds up to 1
+            step = dtypes.finfo(dtypes.BY_NUMPY[dtype]).eps / 2
+            values = values // step * step
+        return values.astype(dtype)
+
+    return create(op, make, None, options)
+
+
+def rand(
+    *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """Return numbers drawn uniformly from [0, 1)."""
+    return _draw("rand", integers_of("rand", sizes, size), generator, options)
+
+
+def randn(
+    *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """Return numbers drawn from the standard normal distribution."""
+    return _draw("randn", integers_of("randn", sizes, size), generator, options)
+
+
+def randint(
+    low: Any = 0, high: Any = None, size: Any = None, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """Return integers drawn uniformly from [low, high). `randint(high, size)` starts from 0."""
+    if size is None:
+        low, high, size = 0, low, high
+    elif high is None:
+        low, high = 0, low
+    bounds, shape = (operator.index(low), operator.index(high)), integers_of("randint", (size,))
+
+    def make(backend: Backend, dtype: np.dtype) -> Array:
+        least, most = (
+            (0, 1)
+            if dtype.kind == "b"
+            else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            if dtype.kind in "iu"
+            else bounds
+        )
+        if not least <= bounds[0] < bounds[1] <= most + 1:
+            raise ValueError(f"cannot draw {dtype} numbers from {low} up to {high}")
+        return backend.integers(source_of(generator), shape, *bounds).astype(dtype, copy=False)
+
+    return create("randint", make, dtypes.int64, options)
+
+
+def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """Return the integers below `n` in a random order."""
+    if n < 0:
+        raise RuntimeError(f"randperm: n must not be negative, got {n}")
+
+    def make(backend: Backend, dtype: np.dtype) -> Array:
+        return backend.permutation(source_of(generator), operator.index(n)).astype(dtype, copy=False)
+
+    return create("randperm", make, dtypes.int64, options)
+
+
+def rand_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """Return `rand` with the shape, dtype and device of `input`."""
+    options = like("rand_like", input, options)
+    return _draw("rand", input._shape, generator, options)
+
+
+def randn_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """Return `randn` with the shape, dtype and device of `input`."""
+    options = like("randn_like", input, options)
+    return _draw("randn", input._shape, generator, options)
+
+
+def randint_like(
+    input: Tensor, low: Any = 0, high: Any = None, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """Return `randint` with the shape, dtype and device of `input`."""
+    options = like("randint_like", input, options)
+    return randint(low, high, input._shape, generator=generator, **options)
+
+
+@method
+def uniform_(self: Tensor, from_: float = 0, to: float = 1, *, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers drawn uniformly from [from_, to)."""
+    if not from_ <= to:
+        raise RuntimeError(f"uniform_: expected from <= to, got {from_} and {to}")
+    start = complex(from_, from_) if self.dtype.is_complex else from_
+    return write("uniform_", self, rand_like(self, generator=generator) * (to - from_) + start)
+
+
+@method
+def normal_(self: Tensor, mean: float = 0, std: float = 1, *, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers drawn from a normal distribution."""
+    if not std >= 0:
+        raise RuntimeError(f"normal_: std must not be negative, got {std}")
+    return write("normal_", self, randn_like(self, generator=generator) * std + mean)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """While training, zero each element with probability `p`, and divide the rest by `1 - p`."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout: p must be between 0 and 1, got {p}")
+    if not training or p == 0:
+        return input
+    check_floating("dropout", input)
+
+    def make(backend: Backend, dtype: np.dtype) -> Array:
+        return backend.dropout_mask(source_of(None), input._shape, dtype, p)
+
+    mask = create("dropout", make, None, like("dropout", input, {})) if p < 1 else 0
+    return input.mul_(mask) if inplace else input * mask

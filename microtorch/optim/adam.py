@@ -1,0 +1,83 @@
+"""Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
+
+from microtorch.core import dtypes
+from microtorch.core.primitive import update_in_place
+from microtorch.ops.creation import zeros, zeros_like
+from microtorch.optim.optimizer import Group, Optimizer, Parameters
+
+
+class Adam(Optimizer):
+    """A step is `p -= lr * m / (sqrt(v) + eps)`: `m` and `v` are unbiased running means of the gradient and its square.
+
+    `weight_decay * p` is added to the gradient. `amsgrad` uses the largest `v` so far. Each step is one pass of a
+    compiled kernel, and its count lives on the parameter's device, so `foreach`, `fused` and `capturable` change nothing.
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad,
+            "maximize": maximize, "foreach": foreach, "capturable": capturable, "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }  # fmt: skip
+        super().__init__(params, defaults)
+
+    def _check(self, group: Group) -> None:
+        self._check_range(group, "lr", "eps", "weight_decay")
+        self._check_range(group, "betas", below=1)
+
+    def _update(self, group: Group) -> None:
+        amsgrad, rows = group["amsgrad"], []
+        for parameter in group["params"]:
+            if (grad := parameter.grad) is None:
+                continue
+            state = self.state[parameter]
+            if not state:
+                state["step"] = zeros((), dtype=dtypes.float32, device=parameter.device)
+                state.update(
+                    {key: zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad]}
+                )
+            rows.append([parameter, grad, state["exp_avg"], state["exp_avg_sq"], state["step"]])
+            if amsgrad:
+                rows[-1].insert(4, state["max_exp_avg_sq"])
+        beta1, beta2 = group["betas"]
+        decay, decoupled = group["weight_decay"], group["decoupled_weight_decay"]
+        update_in_place(
+            "adam", rows, float(group["lr"]), beta1, beta2, group["eps"], decay, decoupled, group["maximize"]
+        )
+
+
+class AdamW(Adam):
+    """Adam, with the parameter shrunk by `lr * weight_decay` at each step and the gradient left alone."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad,
+            foreach=foreach, maximize=maximize, capturable=capturable, fused=fused, decoupled_weight_decay=True,
+        )  # fmt: skip

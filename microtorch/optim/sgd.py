@@ -1,0 +1,53 @@
+"""Stochastic gradient descent."""
+
+from microtorch.core.primitive import update_in_place
+from microtorch.ops.creation import zeros_like
+from microtorch.optim.optimizer import Group, Optimizer, Parameters
+
+
+class SGD(Optimizer):
+    """With `g = grad + weight_decay * p` and `v = momentum * v + (1 - dampening) * g`, a step is `p -= lr * v`.
+
+    With `nesterov` it is `p -= lr * (g + momentum * v)`. The first `v` is `g`. Each step is one pass of a compiled
+    kernel, so `foreach` and `fused` change nothing.
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        settings = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(
+            params, {**settings, "nesterov": nesterov, "maximize": maximize, "foreach": foreach, "fused": fused}
+        )
+
+    def _check(self, group: Group) -> None:
+        self._check_range(group, "lr", "momentum", "weight_decay")
+        if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"]):
+            raise ValueError("SGD: Nesterov momentum needs a momentum, and no dampening")
+
+    def _update(self, group: Group) -> None:
+        momentum, rows, first_rows = group["momentum"], [], []
+        for parameter in group["params"]:
+            if (grad := parameter.grad) is None:
+                continue
+            if not momentum:
+                rows.append([parameter, grad])
+            elif (velocity := self.state[parameter].get("momentum_buffer")) is not None:
+                rows.append([parameter, grad, velocity])
+            else:
+                velocity = self.state[parameter]["momentum_buffer"] = zeros_like(parameter)
+                first_rows.append([parameter, grad, velocity])
+        lr, rest = float(group["lr"]), (group["weight_decay"], group["nesterov"], group["maximize"])
+        update_in_place("sgd", rows, lr, momentum, group["dampening"], *rest)
+        if first_rows:
+            update_in_place("sgd", first_rows, lr, momentum, 0, *rest)

@@ -1,0 +1,77 @@
+"""Compile every .pyx file in the package, with OpenMP where the compiler has it."""
+
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+KERNELS = Path("microtorch/_kernels")
+# No -march=native: kernels are built for each instruction set and chosen at import.
+# No -ffast-math, and no automatic fusing: either would make results depend on how work is divided.
+FLAGS = ["-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
+OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]  # the second is Apple's
+MACROS = [("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION")]
+DIRECTIVES = {"language_level": 3, "auto_pickle": False}
+UNCHECKED = {"boundscheck": False, "wraparound": False, "cdivision": True, "initializedcheck": False}
+
+
+class BuildWithOpenMP(build_ext):
+    def find_openmp(self) -> tuple[list[str], list[str]]:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text("#include <omp.h>\nint main(void) { return omp_get_max_threads() < 1; }\n")
+            for compiling, linking in OPENMP_FLAGS:
+                try:
+                    objects = self.compiler.compile([str(source)], folder, extra_postargs=compiling)
+                    self.compiler.link_executable(objects, "probe", folder, extra_postargs=linking)
+                except (CompileError, LinkError):
+                    continue
+                return compiling, linking
+        print("microtorch: this compiler has no OpenMP, so the kernels will run on one thread", file=sys.stderr)
+        return [], []
+
+    def build_extensions(self) -> None:
+        runtime = next(module for module in self.extensions if module.name.endswith(".runtime"))
+        compiling, runtime.extra_link_args = self.find_openmp()
+        runtime.extra_compile_args = FLAGS + compiling
+        self.parallel = self.parallel or os.cpu_count()
+        super().build_extensions()
+
+
+def headers(file: Path) -> set[Path]:
+    """The headers under simd/ that a file names, directly or through one another."""
+    found, unread = set(), [file]
+    while unread:
+        named = {KERNELS / "simd" / name for name in re.findall(r'"(?:simd/)?(\w+\.h)"', unread.pop().read_text())}
+        new = {header for header in named - found if header.exists()}
+        unread += new
+        found |= new
+    return found
+
+
+def extensions(folder: Path, directives: dict[str, object]) -> list[Extension]:
+    modules = [
+        Extension(
+            ".".join(source.with_suffix("").parts),
+            [str(source)],
+            include_dirs=[np.get_include(), str(KERNELS)],
+            define_macros=list(MACROS),
+            extra_compile_args=FLAGS,
+            depends=sorted(map(str, headers(source))),
+        )
+        for source in sorted(folder.glob("*.pyx"))
+    ]
+    return cythonize(modules, build_dir="build", compiler_directives=directives)
+
+
+setup(
+    ext_modules=extensions(KERNELS, {**DIRECTIVES, **UNCHECKED}) + extensions(Path("microtorch/core"), DIRECTIVES),
+    cmdclass={"build_ext": BuildWithOpenMP},
+)

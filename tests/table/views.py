@@ -1,0 +1,119 @@
+import numpy as np
+
+from table.row import NUMBERS, Row, call, x
+
+ROWS_1_0_1, MASK = np.array([1, 0, 1]), np.array([[True, False, True], [False, False, True]])
+INDICES = [
+    1, -1, slice(1, None), slice(None, None, 2), None, ..., (), (0, 1, 2), (..., 1), (None, 0, slice(0, 2)),
+    slice(5, 9), ROWS_1_0_1, [0, 0], (slice(None), ROWS_1_0_1), (ROWS_1_0_1, ROWS_1_0_1), MASK, (..., [[0], [3]]),
+    (ROWS_1_0_1, slice(1, 3), ROWS_1_0_1), (None, [1, 0], slice(1, None)), (MASK, 2), [], True,
+]  # fmt: skip
+DISTINCT = [1, slice(None, None, 2), (..., 1), (0, 1, 2), [1, 0], (slice(None), [2, 0]), MASK, (0, [1, 2], slice(1, 3))]
+
+
+def flatten(a, start_dim=0, end_dim=-1):
+    return a.reshape(*a.shape[:start_dim], -1, *a.shape[end_dim:][1:])
+
+
+def assigned(a, index, values):
+    result = a * 1
+    result[index] = values
+    return result
+
+
+def changed_through_view(a, b):
+    result = a * 1
+    before = result.T[1:]
+    result[:, 1:3] *= b
+    return result * before.sum()
+
+
+def expand(a, *size):
+    current = (1,) * (len(size) - a.ndim) + a.shape
+    return np.broadcast_to(a, [old if new == -1 else new for new, old in zip(size, current)])
+
+
+RESHAPES = [call(x(2, 6), (3, 4)), call(x(2, 3), (-1,)), call(x(1), ()), call(x(0, 3), (3, 0, 2))]
+WRONG_SIZE = [
+    (call(x(2, 3), (4, -1)), RuntimeError, r"\(4, -1\).*\(2, 3\)"),
+    (call(x(4), (-1, -1)), RuntimeError, "-1"),
+]
+
+ROWS = [
+    Row("reshape", np.reshape, RESHAPES, NUMBERS, WRONG_SIZE),
+    Row("Tensor.view", np.reshape, RESHAPES, bad=WRONG_SIZE, function=lambda t, a, shape: a.contiguous().view(shape)),
+    Row("Tensor.view_as", lambda a, b: a.reshape(b.shape), [call(x(6), np.zeros((2, 3)))]),
+    Row("Tensor.reshape_as", lambda a, b: a.reshape(b.shape), [call(x(3, 2), np.zeros((2, 3)))]),
+    Row("flatten", flatten, [call(x(2, 3, 2)), call(x(2, 3, 2), 1), call(x(2, 3, 2), 0, 1), call(x())]),
+    Row("squeeze", np.squeeze, [call(x(1, 3, 1)), call(x(1, 3, 1), -1), call(x(1, 3, 1), (0, 2))]),
+    Row(
+        "unsqueeze",
+        np.expand_dims,
+        [call(x(2, 3), 1), call(x(), 0), call(x(2), -1)],
+        bad=[(call(x(2), 2), IndexError, "got 2")],
+    ),
+    Row(
+        "permute",
+        np.transpose,
+        [call(x(2, 3, 4), (2, 0, -2))],
+        bad=[(call(x(2, 3), (0, 0)), RuntimeError, r"\(2, 3\)")],
+    ),
+    Row("transpose", np.swapaxes, [call(x(2, 3, 4), 0, -1), call(x(2), 0, 0)]),
+    Row(
+        "t",
+        np.transpose,
+        [call(x(2, 3)), call(x(2)), call(x())],
+        bad=[(call(x(1, 2, 3)), RuntimeError, r"\(1, 2, 3\)")],
+    ),
+    Row("Tensor.T", np.transpose, [call(x(2, 3))], function=lambda t, a: a.T),
+    Row("Tensor.mT", np.matrix_transpose, [call(x(2, 3, 4))], function=lambda t, a: a.mT),
+    Row(
+        "Tensor.expand",
+        expand,
+        [call(x(3, 1), 2, -1, 4), call(x(), 3), call(x(1), 0)],
+        bad=[(call(x(3), 4), RuntimeError, r"\(4,\).*\(3,\)"), (call(x(3, 1), 3), RuntimeError, r"\(3, 1\)")],
+    ),
+    Row("Tensor.expand_as", lambda a, b: np.broadcast_to(a, b.shape), [call(x(3), np.zeros((2, 3)))]),
+    Row("broadcast_to", np.broadcast_to, [call(x(3, 1), (2, 3, 2))]),
+    Row("clone", np.copy, [call(x(2, 3)), call(x())], NUMBERS),
+    Row("Tensor.contiguous", np.copy, [call(x(2, 3))]),
+    Row(
+        "Tensor.__getitem__",
+        lambda a, index: a[index],
+        [call(x(2, 3, 4), index) for index in INDICES],
+        NUMBERS,
+        [
+            (call(x(3), 3), IndexError, "3"),
+            (call(x(3), np.array([0, -4])), IndexError, "-4"),
+            (call(x(3), (0, 0)), IndexError, "too many"),
+            (call(x(3), np.array([0.0])), IndexError, "float64"),
+            (call(x(3), np.array([True])), IndexError, "match"),
+            (call(x(3), slice(None, None, -1)), ValueError, "step"),
+        ],
+    ),
+    Row(
+        "Tensor.__setitem__",
+        assigned,
+        [
+            call(x(2, 3, 4), index, value)
+            for index in DISTINCT
+            for value in (2, x(), x(*np.zeros((2, 3, 4))[index].shape))
+        ],
+        bad=[(call(x(3), slice(None), x(2)), RuntimeError, r"\(2,\).*\(3,\)"), (call(x(3), [5], 1), IndexError, "5")],
+        function=lambda t, *args: assigned(*args),
+    ),
+    Row(
+        "Tensor.copy_",
+        lambda a, b: np.broadcast_to(b, a.shape),
+        [call(x(2, 3), x(3))],
+        function=lambda t, a, b: a.clone().copy_(b),
+    ),
+    Row(
+        "Tensor.mul_",
+        changed_through_view,
+        [call(x(3, 4), x(2))],
+        ("float64", "complex128"),
+        function=lambda t, *args: changed_through_view(*args),
+        variant="view",
+    ),
+]
