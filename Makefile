@@ -12,7 +12,7 @@ test: build .venv/.test .venv/.examples  ## needs neither PyTorch nor a GPU, and
 lint: build .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(wildcard microtorch/*/*.pyx microtorch/*/*.pxd)
+	PATH="$(BIN):$$PATH" cython-lint $(wildcard microtorch/*/*.pyx microtorch/*/*.pxd)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

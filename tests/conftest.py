@@ -2,6 +2,7 @@ import subprocess
 import sys
 import textwrap
 
+import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import pytest
 from hypothesis import HealthCheck, settings
 

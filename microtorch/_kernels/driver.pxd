@@ -12,6 +12,27 @@ cdef union Scalar:
     uint32_t i32
     uint64_t i64
 
+cdef struct Panels:  # element (lane j, step k) is at data + (j // width) * pitch + (k * width + j % width) * itemsize
+    const char* data
+    Py_ssize_t pitch
+
+# An operand that is not a plain strided array. `read` gives `count` rows of A or columns of B from `first`, at
+# `depth` steps of K from `step`: in `scratch`, padded to whole vectors, or in memory that it packed beforehand.
+cdef struct Source:
+    Panels (*read)(
+        void* context, char* scratch, Py_ssize_t item, Py_ssize_t first, Py_ssize_t count, Py_ssize_t step,
+        Py_ssize_t depth, Py_ssize_t width,
+    ) noexcept nogil
+    void* context
+
+# An epilogue of the caller's own. `write` gets a block of finished sums, `pitch` bytes a row, and may change them.
+cdef struct Sink:
+    void (*write)(
+        void* context, char* sums, Py_ssize_t pitch, Py_ssize_t item, Py_ssize_t row, Py_ssize_t rows,
+        Py_ssize_t column, Py_ssize_t columns,
+    ) noexcept nogil
+    void* context
+
 # C[batch, m, n] = alpha * sum(A[batch, m, k] * B[batch, k, n] for k) + beta * ADDEND[batch, m, n]
 cdef struct Product:
     Axes batch, m, n, k
@@ -19,5 +40,8 @@ cdef struct Product:
     int storage
     const GemmKernels* kernels
     Scalar alpha, beta, one
+    const Source* sources[2]  # for A and B. With a source or a sink, the axes are used as they are given
+    const Sink* sink  # takes the place of C, ADDEND, alpha and beta
 
+cdef void clear_product(Product* product, const GemmKernels* kernels) noexcept nogil
 cdef int multiply(Product* product) except -1

@@ -11,7 +11,7 @@ an element, so results are the same bit for bit.
 from libc.stdlib cimport labs
 
 from microtorch._kernels.arrays cimport (
-    OPERANDS, Axes, Axis, add_axis, ceil_div, inner_extent, inner_stride, list_offsets, locate, round_up,
+    OPERANDS, Axes, Axis, add_axis, ceil_div, clear_axes, inner_extent, inner_stride, list_offsets, locate, round_up,
 )
 from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.micro cimport NATIVE, TILE_ROWS, GemmKernels, Staged, Tile
@@ -46,7 +46,7 @@ cdef struct Plan:
     Py_ssize_t scratch_bytes, band_at, sums_at
 
 cdef struct Block:  # a task's share of C, and the offset tables that address it
-    Py_ssize_t row, rows, column, columns
+    Py_ssize_t item, row, rows, column, columns
     Py_ssize_t band, step  # where the tables of rows and of steps start, or -1
     char* data[OPERANDS]
     char* sums
@@ -59,6 +59,24 @@ cdef struct Block:  # a task's share of C, and the offset tables that address it
     Py_ssize_t right_steps[MOST_DEPTH]
     Py_ssize_t band_steps[MOST_DEPTH]
     Py_ssize_t right_columns[MOST_COLUMNS]
+
+
+cdef void clear_product(Product* p, const GemmKernels* kernels) noexcept nogil:
+    """No axes, no operands, and nothing custom. The caller sets the three scalars."""
+    clear_axes(&p.batch)
+    clear_axes(&p.m)
+    clear_axes(&p.n)
+    clear_axes(&p.k)
+    p.data[<int>A] = p.data[<int>B] = p.data[<int>C] = p.data[<int>ADDEND] = NULL
+    p.kernels, p.storage, p.sources[0], p.sources[1], p.sink = kernels, NATIVE, NULL, NULL, NULL
+
+
+cdef inline bint has_source(const Product* p) noexcept nogil:
+    return p.sources[0] != NULL or p.sources[1] != NULL
+
+
+cdef inline bint is_custom(const Product* p) noexcept nogil:
+    return has_source(p) or p.sink != NULL
 
 
 cdef inline bint adjacent(const Plan* plan, const Axes* axes, int operand) noexcept nogil:
@@ -74,12 +92,16 @@ cdef double orient(Plan* plan, const Product* p, bint transposed) noexcept nogil
     plan.rows, plan.columns = (&p.n, &p.m) if transposed else (&p.m, &p.n)
     plan.left, plan.right = (<int>B, <int>A) if transposed else (<int>A, <int>B)
     cdef double m = plan.rows.size, n = plan.columns.size, k = p.k.size, lanes = p.kernels.lanes
-    plan.dots = n <= 4 and k >= 4 * lanes and p.k.rank == 1 and adjacent(plan, &p.k, A) and adjacent(plan, &p.k, B)
+    plan.dots = (
+        n <= 4 and k >= 4 * lanes and p.k.rank == 1 and adjacent(plan, &p.k, A) and adjacent(plan, &p.k, B)
+        and p.kernels.dots[0] != NULL and not has_source(p)
+    )
     plan.staged = (
         plan.dots
+        or p.sink != NULL
         or not adjacent(plan, plan.columns, C)
         or not (adjacent(plan, plan.columns, ADDEND) or inner_stride(plan.columns, ADDEND) == 0)
-        or (plan.columns.rank > 1 and inner_extent(plan.columns) < 2 * lanes)
+        or (plan.columns.rank > 1 and (inner_extent(plan.columns) < 2 * lanes or is_custom(p)))
     )
     if plan.dots:
         return m * n * (k / lanes + 8)
@@ -109,14 +131,14 @@ cdef void choose_blocks(Plan* plan) noexcept nogil:
     plan.width = 1 if plan.dots else min(p.kernels.lanes * p.kernels.vectors, round_up(n, p.kernels.lanes))
 
     plan.slices = 1
-    if k >= 1024 and results <= 32768:
+    if k >= 1024 and results <= 32768 and p.kernels.accumulate != NULL:
         while plan.slices < MOST_SLICES and plan.slices * max(512, 4 * max(m, n)) <= k:
             plan.slices *= 2
     plan.slice_depth = round_up(ceil_div(k, plan.slices), 16)
     plan.staged = plan.staged or plan.slices > 1
 
     cdef Py_ssize_t right_step = labs(inner_stride(&p.k, plan.right)), most = MOST_DEPTH
-    plan.packs_right = not (plan.dots or (
+    plan.packs_right = p.sources[plan.right] != NULL or not (plan.dots or (
         p.k.rank <= 1 and plan.columns.rank == 1 and adjacent(plan, plan.columns, plan.right)
         and (m <= TILE_ROWS or right_step * min(k, most) <= LEVEL1_BYTES or right_step <= plan.width * itemsize)
     ))
@@ -127,7 +149,7 @@ cdef void choose_blocks(Plan* plan) noexcept nogil:
     plan.depth = max(1, min(k, round_up(ceil_div(plan.slice_depth, max(1, ceil_div(plan.slice_depth, most))), 16)))
     # Steps far apart use a cache line each, and at a power of two they all compete for a few sets.
     cdef Py_ssize_t left_step = labs(inner_stride(&p.k, plan.left))
-    plan.packs_left = p.storage != NATIVE or (
+    plan.packs_left = p.sources[plan.left] != NULL or p.storage != NATIVE or (
         left_step > 128 and left_step * plan.depth > LEVEL1_BYTES and inner_stride(plan.rows, plan.left) == itemsize
     )
 
@@ -185,18 +207,43 @@ cdef void address_band(const Plan* plan, Block* block, Py_ssize_t band, Py_ssize
         list_offsets(plan.rows, ADDEND, block.row + band, rows, block.addend_rows)
 
 
-cdef const char* pack_band(const Plan* plan, Block* block, Py_ssize_t rows, Py_ssize_t depth) noexcept nogil:
+cdef const char* pack_band(
+    const Plan* plan, Block* block, Py_ssize_t rows, Py_ssize_t step, Py_ssize_t depth
+) noexcept nogil:
     cdef const GemmKernels* kernels = plan.product.kernels
+    cdef const Source* source = plan.product.sources[plan.left]
     cdef Py_ssize_t i, lanes = kernels.lanes
-    cdef char* band = block.scratch + plan.band_at
-    kernels.pack[plan.product.storage](
-        band, block.data[plan.left], block.left_rows, rows, block.left_steps, depth, lanes
-    )
+    cdef char* scratch = block.scratch + plan.band_at
+    cdef Panels band = Panels(scratch, lanes * depth * kernels.itemsize)
+    if source != NULL:
+        band = source.read(source.context, scratch, block.item, block.row + block.band, rows, step, depth, lanes)
+    else:
+        kernels.pack[plan.product.storage](
+            scratch, block.data[plan.left], block.left_rows, rows, block.left_steps, depth, lanes
+        )
     for i in range(rows):
-        block.band_rows[i] = ((i & -lanes) * depth + (i & (lanes - 1))) * kernels.itemsize
+        block.band_rows[i] = i // lanes * band.pitch + i % lanes * kernels.itemsize
     for i in range(depth):
         block.band_steps[i] = i * lanes * kernels.itemsize
-    return band
+    return band.data
+
+
+cdef Panels pack_panels(
+    const Plan* plan, Block* block, Py_ssize_t first, Py_ssize_t step, Py_ssize_t depth
+) noexcept nogil:
+    """Pack the block's columns of B, from its column `first` on."""
+    cdef const Product* p = plan.product
+    cdef const Source* source = p.sources[plan.right]
+    if source != NULL:
+        return source.read(
+            source.context, block.scratch, block.item, block.column, block.columns, step, depth, plan.width
+        )
+    if first < block.columns:
+        p.kernels.pack[p.storage](
+            block.scratch, block.data[plan.right], block.right_columns + first, block.columns - first,
+            block.right_steps, depth, plan.width,
+        )
+    return Panels(block.scratch, plan.width * depth * p.kernels.itemsize)
 
 
 cdef void multiply_block(
@@ -222,11 +269,8 @@ cdef void multiply_block(
     cdef Py_ssize_t packed_from = 0 if plan.packs_right else block.columns
     if not plan.packs_right and not plan.dots and block.columns & (kernels.lanes - 1):
         packed_from -= block.columns % width
-    if packed_from < block.columns:
-        kernels.pack[p.storage](
-            block.scratch, block.data[plan.right], block.right_columns + packed_from, block.columns - packed_from,
-            block.right_steps, depth, width,
-        )
+    cdef Panels panels = pack_panels(plan, block, packed_from, step, depth)
+    cdef const char* panel
     cdef Py_ssize_t right_step = inner_stride(&p.k, plan.right), last_vectors = 0
     if not plan.dots:
         last_vectors = (block.columns - 1) % width // kernels.lanes
@@ -234,7 +278,7 @@ cdef void multiply_block(
     while band < block.rows:
         rows = min(<Py_ssize_t>BAND_ROWS, block.rows - band)
         address_band(plan, block, band, rows)
-        tile.a = pack_band(plan, block, rows, depth) if plan.packs_left else block.data[plan.left]
+        tile.a = pack_band(plan, block, rows, step, depth) if plan.packs_left else block.data[plan.left]
         if plan.dots:
             tile.a += step * itemsize
         i = 0
@@ -242,15 +286,17 @@ cdef void multiply_block(
             # Seven or eight rows make two middling tiles: one of a row or two would wait on its own sums.
             tall = rows - i if rows - i <= TILE_ROWS else 4 if rows - i <= 8 else TILE_ROWS
             tile.a_rows, tile.c_rows, tile.addend_rows = left_rows + i, block.c_rows + i, addend_rows + i
-            j = 0
+            j, panel = 0, panels.data
             while j < block.columns:
                 tile.columns = min(width, block.columns - j)
                 tile.c = c + j * itemsize
                 tile.addend = addend if addend == NULL or tile.addend_repeats else addend + j * itemsize
                 if j < packed_from:
-                    tile.b, tile.b_step = block.data[plan.right] + block.right_columns[j] + step * right_step, right_step
+                    tile.b = block.data[plan.right] + block.right_columns[j] + step * right_step
+                    tile.b_step = right_step
                 else:
-                    tile.b, tile.b_step = block.scratch + (j - packed_from) * depth * itemsize, width * itemsize
+                    tile.b, tile.b_step = panel, width * itemsize
+                    panel += panels.pitch
                 j += width
                 if plan.dots:
                     kernels.dots[tall - 1](&tile)
@@ -266,6 +312,11 @@ cdef void finish_block(const Plan* plan, const Block* block) noexcept nogil:
     cdef Py_ssize_t rows[2][STAGED_ROWS]
     cdef Py_ssize_t columns[2][MOST_COLUMNS]
     cdef const Product* p = plan.product
+    if p.sink != NULL:
+        p.sink.write(
+            p.sink.context, block.sums, plan.pitch, block.item, block.row, block.rows, block.column, block.columns
+        )
+        return
     cdef Staged staged = Staged(
         rows=block.rows, columns=block.columns, pitch=plan.pitch, sums=block.sums, storage=p.storage,
         c=block.data[<int>C], c_rows=&rows[0][0], c_columns=&columns[0][0],
@@ -298,6 +349,7 @@ cdef void open_item(const Plan* plan, Block* block, Py_ssize_t item, Py_ssize_t 
     cdef const Product* p = plan.product
     cdef Py_ssize_t offsets[OPERANDS]
     cdef int i
+    block.item = item
     locate(&p.batch, item, offsets)
     if not plan.staged:
         offsets[<int>C] += block.column * inner_stride(plan.columns, C)
@@ -351,7 +403,7 @@ cdef int multiply(Product* p) except -1:
     if p.k.size == 0:
         p.k.rank = 0
     cdef Plan plan, transposed
-    if orient(&transposed, p, True) < 0.9 * orient(&plan, p, False):
+    if 0.9 * orient(&plan, p, False) > orient(&transposed, p, True) and not is_custom(p):
         plan = transposed
     if not plan.staged and plan.columns.rank > 1:
         peel_columns(p, <Axes*>plan.columns)
@@ -366,6 +418,6 @@ cdef int multiply(Product* p) except -1:
     plan.partial_sums = plan.scratch + threads * plan.scratch_bytes
     run_tasks(multiply_task, &plan, blocks * plan.batch_blocks * plan.slices, threads)
     if plan.slices > 1:
-        run_tasks(merge_task, &plan, blocks * p.batch.size, 1)
+        run_tasks(merge_task, &plan, blocks * p.batch.size, threads)
     release(plan.scratch)
     return 0

@@ -72,7 +72,9 @@ cdef void map_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
         for i in range(job.map.operands):
             inputs[i] = job.data[i] + offsets[i]
             if strides[i] != itemsize:
-                copy_strided(<char*>buffers[i], itemsize, inputs[i], strides[i], count if strides[i] else lanes, itemsize)
+                copy_strided(
+                    <char*>buffers[i], itemsize, inputs[i], strides[i], count if strides[i] else lanes, itemsize
+                )
                 inputs[i] = <char*>buffers[i]
         if strides[<int>OUT] == itemsize:
             job.map.run(count, job.data[<int>OUT] + offsets[<int>OUT], inputs, steps)

@@ -1,16 +1,13 @@
 """Dense products of NumPy arrays: each entry point checks its operands and describes them to the driver."""
 
-import ml_dtypes
-import numpy as np
-
 cimport numpy as cnp
 from cython cimport floating
 
 from microtorch._kernels.arrays cimport (
-    F32, F64, I32, I64, MOST_AXES, Axes, Axis, add_axis, clear_axes, extent_from_end, new_array, real_type,
+    F32, F64, I32, I64, MOST_AXES, Axes, Axis, add_axis, extent_from_end, new_array, real_type,
     stride_from_end,
 )
-from microtorch._kernels.driver cimport ADDEND, A, B, C, Product, Scalar, multiply
+from microtorch._kernels.driver cimport ADDEND, A, B, C, Product, Scalar, clear_product, multiply
 from microtorch._kernels.micro cimport BFLOAT16, FLOAT16, NATIVE, GemmKernels
 from microtorch._kernels.runtime cimport instruction_set
 
@@ -20,7 +17,6 @@ cnp.import_array()
 cdef extern from "simd/gemm.h":
     const GemmKernels* gemm_kernels[3][4]
 
-cdef int BFLOAT16_NUMBER = np.dtype(ml_dtypes.bfloat16).num
 cdef double SMALL = 1 << 22  # multiply-adds below which acquiring memoryviews shows in the time
 
 
@@ -40,24 +36,22 @@ cdef bint start_product(Product* p, cnp.ndarray a, cnp.ndarray b, cnp.ndarray ad
     """Fill in all but the axes and the result. Return False for a dtype that has no kernels."""
     if not cnp.PyArray_EquivArrTypes(a, b) or not (addend is None or cnp.PyArray_EquivArrTypes(a, addend)):
         raise ValueError("operands must have the same dtype")
-    cdef int number = cnp.PyArray_TYPE(a), accumulator = real_type(a)
-    p.storage = FLOAT16 if number == cnp.NPY_FLOAT16 else BFLOAT16 if number == BFLOAT16_NUMBER else NATIVE
-    if p.storage != NATIVE:
+    cdef int accumulator = real_type(a), storage = NATIVE
+    if cnp.PyArray_ITEMSIZE(a) == 2:
+        storage = {"float16": FLOAT16, "bfloat16": BFLOAT16}.get(a.dtype.type.__name__, NATIVE)
+    if storage != NATIVE:
         accumulator = F32
     elif cnp.PyArray_ISSIGNED(a) and cnp.PyArray_ITEMSIZE(a) >= 4:
         accumulator = I32 if cnp.PyArray_ITEMSIZE(a) == 4 else I64
     elif accumulator < 0:
         return False
-    p.kernels = gemm_kernels[instruction_set()][accumulator]
+    clear_product(p, gemm_kernels[instruction_set()][accumulator])
+    p.storage = storage
     set_scalar(&p.alpha, accumulator, alpha)
     set_scalar(&p.beta, accumulator, beta)
     set_scalar(&p.one, accumulator, 1)
     p.data[<int>A], p.data[<int>B] = a.data, b.data
     p.data[<int>ADDEND] = addend.data if addend is not None and beta != 0 else NULL
-    clear_axes(&p.batch)
-    clear_axes(&p.m)
-    clear_axes(&p.n)
-    clear_axes(&p.k)
     return True
 
 

@@ -17,6 +17,10 @@ cdef extern from "simd/cpu.h" nogil:
     uint64_t get_float_control()
     void set_float_control(uint64_t bits)
 
+cdef extern from "Python.h":
+    void* PyEval_SaveThread()
+    void PyEval_RestoreThread(void* state)
+
 cdef enum:
     MOST_THREADS = 1024
     WORTH_THREADS = 6000  # nanoseconds of work: a few times the cost of starting and joining a team
@@ -47,13 +51,16 @@ cdef int threads_for(double nanoseconds) noexcept nogil:
 
 
 cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept:
-    """Call `task` for each index below `count`, without the GIL. This is the package's one parallel loop."""
+    """Call `task` for each index below `count`, without the GIL unless the job is brief: our one parallel loop."""
     cdef Py_ssize_t index
     cdef uint64_t control
-    if threads == 1 or count <= 1:
-        with nogil:
-            for index in range(count):
-                task(job, index, 0)
+    cdef void* state
+    if threads == 1:  # either brief, or the only thread allowed
+        state = PyEval_SaveThread() if serial_only or thread_count == 1 else NULL
+        for index in range(count):
+            task(job, index, 0)
+        if state != NULL:
+            PyEval_RestoreThread(state)
         return
     control = get_float_control()
     # Static shares keep the same part of an array in the same core's cache from one kernel to the next.

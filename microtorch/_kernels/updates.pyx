@@ -108,7 +108,9 @@ cdef list update(list rows, const Settings* settings, bint is_adam):
 def sgd(list rows not None, double lr, double momentum, double dampening, double weight_decay, bint nesterov,
         bint maximize):
     """Rows are (parameter, gradient), with the velocity third where there is momentum."""
-    cdef Settings settings = Settings(lr, -1 if maximize else 1, weight_decay, 1, momentum, 1 - dampening, 0, 1, nesterov)
+    cdef Settings settings = Settings(
+        lr, -1 if maximize else 1, weight_decay, 1, momentum, 1 - dampening, 0, 1, nesterov
+    )
     return update(rows, &settings, False)
 
 

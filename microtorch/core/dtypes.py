@@ -1,56 +1,74 @@
 """Element types, and the rules by which they promote."""
 
-from functools import cache
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 BOOLEAN, INTEGER, FLOATING, COMPLEX = range(4)  # categories, in the order that they promote
-BY_NUMPY: dict[np.dtype, "dtype"] = {}
+BY_NAME: dict[str, "dtype"] = {}
+_BY_NUMPY: dict[np.dtype, "dtype"] = {}
 
 
 class dtype:
     """The type of a tensor's elements, such as `microtorch.float32`."""
 
-    def __init__(self, stored_as: Any, category: int) -> None:
-        self._numpy, self._category = np.dtype(stored_as), category
-        self.itemsize = self._numpy.itemsize
+    def __init__(self, name: str, itemsize: int, category: int) -> None:
+        self._name, self.itemsize, self._category = name, itemsize, category
         self.is_floating_point, self.is_complex = category == FLOATING, category == COMPLEX
-        self.is_signed = self._numpy.kind not in "bu"
-        BY_NUMPY[self._numpy] = self
+        self.is_signed = name not in ("bool", "uint8")
+        BY_NAME[name] = self
+
+    @property
+    def _library(self) -> Any:
+        """NumPy, or ml_dtypes for what NumPy lacks. That takes a second to import, so it waits until it is needed."""
+        return np if hasattr(np, self._name) else import_module("ml_dtypes")
+
+    @cached_property
+    def _numpy(self) -> np.dtype:
+        return np.dtype(getattr(self._library, self._name))
 
     def __repr__(self) -> str:
-        return f"microtorch.{self._numpy.name}"
+        return f"microtorch.{self._name}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return named, (self._numpy.name,)
+        return named, (self._name,)
 
     def to_real(self) -> "dtype":
-        return BY_NUMPY[np.finfo(self._numpy).dtype] if self.is_complex else self
+        return BY_NAME[f"float{4 * self.itemsize}"] if self.is_complex else self
 
 
-bool_ = dtype(np.bool_, BOOLEAN)
-uint8 = dtype(np.uint8, INTEGER)
-int8 = dtype(np.int8, INTEGER)
-int16 = dtype(np.int16, INTEGER)
-int32 = dtype(np.int32, INTEGER)
-int64 = dtype(np.int64, INTEGER)
-float16 = dtype(np.float16, FLOATING)
-bfloat16 = dtype(ml_dtypes.bfloat16, FLOATING)
-float32 = dtype(np.float32, FLOATING)
-float64 = dtype(np.float64, FLOATING)
-complex64 = dtype(np.complex64, COMPLEX)
-complex128 = dtype(np.complex128, COMPLEX)
-# These two are for storage: tensors of them convert and copy, and take no part in arithmetic.
-float8_e4m3fn = dtype(ml_dtypes.float8_e4m3fn, FLOATING)
-float8_e5m2 = dtype(ml_dtypes.float8_e5m2, FLOATING)
+bool_ = dtype("bool", 1, BOOLEAN)
+uint8 = dtype("uint8", 1, INTEGER)
+int8 = dtype("int8", 1, INTEGER)
+int16 = dtype("int16", 2, INTEGER)
+int32 = dtype("int32", 4, INTEGER)
+int64 = dtype("int64", 8, INTEGER)
+float16 = dtype("float16", 2, FLOATING)
+bfloat16 = dtype("bfloat16", 2, FLOATING)
+float32 = dtype("float32", 4, FLOATING)
+float64 = dtype("float64", 8, FLOATING)
+complex64 = dtype("complex64", 8, COMPLEX)
+complex128 = dtype("complex128", 16, COMPLEX)
+# These two are for storage: tensors of them convert and copy, and do not promote.
+float8_e4m3fn = dtype("float8_e4m3fn", 1, FLOATING)
+float8_e5m2 = dtype("float8_e5m2", 1, FLOATING)
 
 _default = float32
 
 
 def named(name: str) -> dtype:
-    return BY_NUMPY[np.dtype(name)]
+    return BY_NAME[name]
+
+
+def of_array(stored_as: np.dtype) -> dtype:
+    """Our dtype for NumPy's."""
+    if stored_as not in _BY_NUMPY:
+        if stored_as.name not in BY_NAME or not stored_as.isnative:
+            raise TypeError(f"a tensor cannot hold {stored_as!r}; convert it to one of {', '.join(BY_NAME)}")
+        _BY_NUMPY[stored_as] = BY_NAME[stored_as.name]
+    return _BY_NUMPY[stored_as]
 
 
 def get_default_dtype() -> dtype:
@@ -75,7 +93,7 @@ def as_dtype(op: str, value: Any) -> dtype:
     if isinstance(value, dtype):
         return value
     if isinstance(value, type) and value in (bool, int, float, complex):
-        return BY_NUMPY[np.dtype(value)]
+        return of_array(np.dtype(value))
     raise TypeError(f"{op}: dtype must be a microtorch.dtype, not {value!r}")
 
 
@@ -89,7 +107,7 @@ def promote_types(type1: dtype, type2: dtype) -> dtype:
         raise RuntimeError(f"promote_types: {type1} and {type2} do not promote; convert 8-bit floats with .to()")
     if low._category < FLOATING and low._category != high._category:
         return high
-    return BY_NUMPY[np.promote_types(*(np.float32 if d is bfloat16 else d._numpy for d in (low, high)))]
+    return of_array(np.promote_types(*(np.float32 if d is bfloat16 else d._numpy for d in (low, high))))
 
 
 def promote_weak(strong: dtype | None, weak: dtype | None) -> dtype | None:
@@ -113,7 +131,7 @@ class finfo:
         type = type or _default
         if type._category < FLOATING:
             raise TypeError(f"finfo: expected a floating-point dtype, got {type}; use iinfo")
-        info = ml_dtypes.finfo(type._numpy)
+        info = type._library.finfo(type._numpy)
         self.bits, self.dtype = info.bits, info.dtype.name
         self.eps, self.min, self.max = float(info.eps), float(info.min), float(info.max)
         self.tiny = self.smallest_normal = float(info.smallest_normal)

@@ -159,7 +159,7 @@ cdef class Primitive:
         Py_INCREF(value)
         PyTuple_SET_ITEM(arrays, 0, value)
         if first is None or first._backend is None:
-            raise TypeError(f"{self.name}: expected a Tensor, got {', '.join([type(x).__name__ for x in arguments])}")
+            raise TypeError(f"{self.name}: expected a Tensor, got {type(arguments[0]).__name__}")
         if not together:
             devices = dict.fromkeys([str(x.device) for x in arguments if isinstance(x, TensorBase)])
             raise RuntimeError(f"{self.name}: expected all tensors on one device, but found {' and '.join(devices)}")
@@ -362,7 +362,7 @@ cdef class PythonNode(Node):
         tensor.attach(self, output)
 
     def _guard(self, tensors):
-        self.guards = [item for tensor in tensors if tensor is not None for item in (<TensorBase?>tensor, tensor._version)]
+        self.guards = [item for x in tensors if x is not None for item in (<TensorBase?>x, x._version)]
 
     def _check(self):
         self.check()

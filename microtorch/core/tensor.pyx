@@ -8,7 +8,7 @@ cimport cython
 cimport numpy as cnp
 
 from microtorch.core.attributes import Size, device, layout
-from microtorch.core.dtypes import BY_NUMPY
+from microtorch.core.dtypes import _BY_NUMPY, float32, of_array
 
 cnp.import_array()
 
@@ -24,8 +24,8 @@ cdef extern from *:
     ThreadState this_thread
 
 cdef object STRIDED = layout.strided
-cdef dict DTYPES = BY_NUMPY
-cdef object FLOAT32_NUMPY = np.dtype("float32"), FLOAT32 = DTYPES[FLOAT32_NUMPY]
+cdef dict DTYPES = _BY_NUMPY
+cdef object FLOAT32_NUMPY = np.dtype("float32"), FLOAT32 = float32
 
 
 cdef ThreadState* thread_state() noexcept:
@@ -104,9 +104,7 @@ cdef class TensorBase:
             stored_as, shape = dense.descr, PyArray_IntTupleFromIntp(dense.ndim, dense.shape)
         else:
             stored_as, shape = array.dtype, array.shape
-        dtype = FLOAT32 if stored_as is FLOAT32_NUMPY else DTYPES.get(stored_as)
-        if dtype is None:
-            raise TypeError(f"a tensor cannot hold {stored_as!r}; convert it to one of {', '.join(map(str, DTYPES))}")
+        dtype = FLOAT32 if stored_as is FLOAT32_NUMPY else DTYPES.get(stored_as) or of_array(stored_as)
         self.category_is_float = dtype is FLOAT32 or dtype.is_floating_point or dtype.is_complex
         self._array, self._backend, self.dtype, self._shape, self.size_object = array, backend, dtype, shape, None
         return 0
@@ -181,7 +179,7 @@ cdef class TensorBase:
                 return
             raise RuntimeError("requires_grad: only a leaf's flag can be changed; use detach() on a computed tensor")
         if wanted and not self.category_is_float:
-            raise RuntimeError(f"requires_grad: only floating-point and complex tensors have gradients, not {self.dtype}")
+            raise RuntimeError(f"requires_grad: expected a floating-point or complex tensor, got {self.dtype}")
         self.tracked = wanted
 
     @property
@@ -295,7 +293,7 @@ cpdef TensorBase wrap(array, backend):
 def describe(TensorBase tensor not None):
     """A tensor's dtype, shape and device, for error messages."""
     where = "" if tensor._backend.kind == "cpu" else f" on {tensor.device}"
-    return f"{tensor.dtype._numpy.name} {tensor._shape}{where}"
+    return f"{tensor.dtype._name} {tensor._shape}{where}"
 
 
 def is_grad_enabled():

@@ -1,2 +1,8 @@
 """Layers and losses as functions."""
 
+# ruff: noqa: F401
+from microtorch.nn.stateless import log_softmax, relu, softmax
+from microtorch.ops.activations import gelu, sigmoid, tanh
+from microtorch.ops.losses import cross_entropy, mse_loss
+from microtorch.ops.products import linear
+from microtorch.ops.sampling import dropout

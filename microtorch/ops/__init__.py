@@ -1,6 +1,6 @@
 """The ops: one family a file, forward beside gradient. Importing them gives Tensor its methods."""
 
-from microtorch.ops import conversion, indexing, mutation  # noqa: F401  (methods only)
+from microtorch.ops import conversion, indexing, mutation
 from microtorch.ops.activations import *
 from microtorch.ops.arithmetic import *
 from microtorch.ops.comparison import *

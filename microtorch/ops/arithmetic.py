@@ -52,7 +52,7 @@ _fmod = Primitive(
     "Fmod", lambda backend, a, b: backend.fmod(a, b), a=lambda grad: grad, b=lambda grad, a, b: -grad * _trunc(a / b)
 )
 _abs = Primitive("Abs", lambda backend, x: backend.abs(x), x=lambda grad, x: grad * _sgn(x))
-_sgn = Primitive("Sgn", lambda backend, x: backend.sgn(x))
+_sgn: Primitive = Primitive("Sgn", lambda backend, x: backend.sgn(x))
 _pow = Primitive("Pow", lambda backend, a, b: backend.pow(a, b))
 
 

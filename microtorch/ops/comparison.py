@@ -94,11 +94,11 @@ def _choose(backend: Backend, condition: Array, a: Array, b: Array, dtype: dtype
     return backend.xp.where(condition, a, b)
 
 
-_where = Primitive(
+_where: Primitive = Primitive(
     "Where",
     _choose,
-    a=lambda grad, condition: where(condition, grad, 0),
-    b=lambda grad, condition: where(condition, 0, grad),
+    a=lambda grad, condition: _where(condition, grad, 0, grad.dtype),
+    b=lambda grad, condition: _where(condition, 0, grad, grad.dtype),
 )
 
 

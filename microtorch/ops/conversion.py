@@ -81,7 +81,7 @@ def _bind_cast(name: str, dtype: dtypes.dtype) -> None:
     def cast(self: Tensor) -> Tensor:
         return self if self.dtype is dtype else _cast(self, dtype)
 
-    cast.__name__, cast.__doc__ = name, f"Return the tensor as {dtype._numpy.name}."
+    cast.__name__, cast.__doc__ = name, f"Return the tensor as {dtype._name}."
     bind(name, cast)
 
 

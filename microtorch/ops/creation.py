@@ -84,8 +84,8 @@ def _unwrapped(data: Any) -> Any:
 
 
 def _dtype_of(leaf: Any) -> dtypes.dtype:
-    if isinstance(leaf, np.generic | np.ndarray) and leaf.dtype.newbyteorder("=") in dtypes.BY_NUMPY:
-        return dtypes.BY_NUMPY[leaf.dtype.newbyteorder("=")]
+    if isinstance(leaf, np.generic | np.ndarray) and leaf.dtype.name in dtypes.BY_NAME:
+        return dtypes.named(leaf.dtype.name)
     if isinstance(leaf, Tensor | int | float | complex):
         return result_type(leaf)
     raise TypeError(f"tensor: cannot make a tensor from {getattr(leaf, 'dtype', type(leaf).__name__)}")
@@ -119,7 +119,8 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
 
 def as_tensor(data: Any, dtype: dtypes.dtype | None = None, device: DeviceLike = None) -> Tensor:
     """Return `data` as a tensor, sharing a tensor's or an array's memory where dtype and device allow."""
-    if isinstance(data, np.ndarray) and data.dtype in dtypes.BY_NUMPY and data.flags.aligned:
+    shareable = isinstance(data, np.ndarray) and data.dtype.isnative and data.flags.aligned
+    if shareable and data.dtype.name in dtypes.BY_NAME:
         data = wrap(data.view(np.ndarray), CPU)
     return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype=dtype, device=device)
 

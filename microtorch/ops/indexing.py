@@ -45,13 +45,13 @@ slice_view: Primitive = Primitive(
     view=True,
     x=lambda grad, index, x_shape: _unslice(grad, index, x_shape),
 )
-_unslice = Primitive("Unslice", _padded, x=lambda grad, index: slice_view(grad, index))
+_unslice: Primitive = Primitive("Unslice", _padded, x=lambda grad, index: slice_view(grad, index))
 _gather: Primitive = Primitive(
     "Index",
     lambda backend, x, *indices: x[indices],
     x=lambda grad, indices, x_shape: _scatter(grad, x_shape, *indices),
 )
-_scatter = Primitive("IndexAdd", _scattered, values=lambda grad, indices: _gather(grad, *indices))
+_scatter: Primitive = Primitive("IndexAdd", _scattered, values=lambda grad, indices: _gather(grad, *indices))
 _put: Primitive = Primitive(
     "IndexPut",
     _replaced,

@@ -124,7 +124,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Return the cross-entropy of logits `(N, C, ...)` with labels `(N, ...)`, or with probabilities like the logits."""
+    """Return the cross-entropy of logits `(N, C, ...)` with labels `(N, ...)` or probabilities `(N, C, ...)`."""
     check_floating("cross_entropy", input)
     if not isinstance(target, Tensor):
         check_tensors("cross_entropy", target=target)

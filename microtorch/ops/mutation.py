@@ -78,7 +78,7 @@ def _written(backend: Backend, base: Array, values: Array, window: Window) -> Ar
 
 
 _spread_window: Primitive = Primitive("Spread", _spread, values=lambda grad, window: _read_window(grad, window))
-_read_window = Primitive("Window", _read, base=lambda grad, window: _spread_window(grad, window))
+_read_window: Primitive = Primitive("Window", _read, base=lambda grad, window: _spread_window(grad, window))
 _window = Primitive(
     "Window", lambda backend, base, view, window: view, base=lambda grad, window: _spread_window(grad, window)
 )
@@ -95,6 +95,7 @@ _note_copy = Primitive(
 
 @method
 def _replay_view(self: Tensor) -> None:
+    assert self._base is not None
     with enable_grad():
         self._take_history(_window(self._base, self._array, Window.of(self, self._base)))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from microtorch.backends.arrays import widen
+from microtorch.backends.reference.arrays import widen
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor
 from microtorch.ops.binding import method
@@ -16,7 +16,7 @@ PROFILES: dict[str, dict[str, Any]] = {
     "short": {"precision": 2, "threshold": 1000, "edgeitems": 2, "linewidth": 80},
     "full": {"precision": 4, "threshold": float("inf"), "edgeitems": 3, "linewidth": 80},
 }
-_options = {**PROFILES["default"], "sci_mode": None}
+_options: dict[str, Any] = {**PROFILES["default"], "sci_mode": None}
 
 
 def set_printoptions(

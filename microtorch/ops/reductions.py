@@ -4,7 +4,7 @@ import functools
 import math
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.arrays import widen
+from microtorch.backends.reference.arrays import widen
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe

@@ -104,7 +104,7 @@ def _draw(op: str, shape: Shape, generator: Generator | None, options: Options) 
             return sample(source_of(generator), shape, dtype)
         values = sample(source_of(generator), shape, np.dtype(np.float32))
         if op == "rand":  # cut to the digits that the dtype has, so that nothing rounds up to 1
-            step = dtypes.finfo(dtypes.BY_NUMPY[dtype]).eps / 2
+            step = dtypes.finfo(dtypes.of_array(dtype)).eps / 2
             values = values // step * step
         return values.astype(dtype)
 

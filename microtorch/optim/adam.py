@@ -10,7 +10,8 @@ class Adam(Optimizer):
     """A step is `p -= lr * m / (sqrt(v) + eps)`: `m` and `v` are unbiased running means of the gradient and its square.
 
     `weight_decay * p` is added to the gradient. `amsgrad` uses the largest `v` so far. Each step is one pass of a
-    compiled kernel, and its count lives on the parameter's device, so `foreach`, `fused` and `capturable` change nothing.
+    compiled kernel, and its count lives on the parameter's device, so `foreach`, `fused` and `capturable`
+    change nothing.
     """
 
     def __init__(

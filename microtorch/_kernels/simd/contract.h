@@ -50,8 +50,8 @@ typedef void (*PackKernel)(char *panels, const char *from, const ptrdiff_t *lane
 typedef struct {
     int itemsize, lanes, vectors;             /* a full tile is `vectors` vectors of `lanes` elements wide */
     TileKernel tile[TILE_ROWS][MOST_VECTORS]; /* by rows - 1 and vectors - 1 */
-    TileKernel dots[TILE_ROWS];               /* one column, with k adjacent in both operands; plain sums only */
+    TileKernel dots[TILE_ROWS];               /* one column, with k adjacent in both operands; may be null */
     PackKernel pack[3];                       /* by storage */
     void (*finish)(const Staged *);
-    void (*accumulate)(char *total, const char *part, ptrdiff_t count);
+    void (*accumulate)(char *total, const char *part, ptrdiff_t count); /* null: K is never sliced */
 } GemmKernels;

@@ -95,7 +95,7 @@ class Module(Registry):
 
     @no_grad
     def to(self, *args: Any, device: DeviceLike = None, dtype: Any = None, non_blocking: bool = False) -> Self:
-        """Move the parameters and buffers to a device, and cast the floating-point ones. Parameters keep their identity."""
+        """Move parameters and buffers to a device, and cast the floating-point ones. Parameters stay themselves."""
         backend, dtype = parse_to(args, device, dtype)
         if dtype is not None and dtype._category < dtypes.FLOATING:
             raise TypeError(f"{type(self).__name__}.to: expected a floating-point or complex dtype, got {dtype}")

@@ -32,9 +32,8 @@ class Registry:
         if table not in self.__dict__:
             raise AttributeError(f"{owner}: cannot assign {name!r} before Module.__init__() is called")
         if value is not None and not isinstance(value, kind):
-            raise TypeError(
-                f"{owner}: {name!r} must be a {kind.__name__.replace('Registry', 'Module')} or None, not {type(value).__name__}"
-            )
+            expected = "Module" if kind is Registry else kind.__name__
+            raise TypeError(f"{owner}: {name!r} must be a {expected} or None, not {type(value).__name__}")
         if not isinstance(name, str):
             raise TypeError(f"{owner}: a member's name must be a string, not {type(name).__name__}")
         if not name or "." in name:

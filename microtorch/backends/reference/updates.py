@@ -1,6 +1,6 @@
 """Optimiser steps in reference form. A row is one parameter's arrays: the parameter, its gradient, then its state."""
 
-from microtorch.backends.arrays import Array, Arrays, widen
+from microtorch.backends.reference.arrays import Array, Arrays, widen
 
 
 def real_parts(array: Array) -> list[Array]:

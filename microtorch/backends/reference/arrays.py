@@ -3,25 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from microtorch.backends.formulas import FORMULAS, Formula
+from microtorch.backends.reference.formulas import FORMULAS, Formula
 
 Array = Any  # a NumPy or a CuPy array
 Shape = tuple[int, ...]
 FLOAT32 = np.dtype(np.float32)
-HALVES = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
+
+
+def is_half(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
 def widen(value: Any) -> Any:
     """A 16-bit float array as float32, which is what it is computed in. Anything else is left alone."""
-    return value.astype(FLOAT32) if getattr(value, "dtype", None) in HALVES else value
+    return value.astype(FLOAT32) if hasattr(value, "dtype") and is_half(value.dtype) else value
 
 
 def narrow(result: Array, like: Array) -> Array:
     """Undo `widen(like)` on a result computed from it."""
-    return result.astype(like.dtype) if result.dtype == FLOAT32 and like.dtype in HALVES else result
+    return result.astype(like.dtype) if result.dtype == FLOAT32 and is_half(like.dtype) else result
 
 
 class Arrays:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from microtorch.backends.arrays import Array, Arrays, Shape, narrow, widen
+from microtorch.backends.reference.arrays import Array, Arrays, Shape, narrow, widen
 
 
 class Reductions(Arrays):

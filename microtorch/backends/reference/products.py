@@ -1,6 +1,6 @@
 """Dense products in reference form."""
 
-from microtorch.backends.arrays import Array, Arrays, Shape, narrow, widen
+from microtorch.backends.reference.arrays import Array, Arrays, Shape, narrow, widen
 
 
 class Products(Arrays):

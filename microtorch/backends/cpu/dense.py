@@ -1,4 +1,4 @@
-"""The CPU backend: the reference, with compiled kernels in front wherever they apply."""
+"""Elementwise functions, products, sums, softmax and optimiser steps on the CPU's kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from microtorch._kernels import elementwise, products, softmax, sums, updates
-from microtorch.backends.arrays import Array, Shape, widen
-from microtorch.backends.formulas import Formula
 from microtorch.backends.reference import Backend
+from microtorch.backends.reference.arrays import Array, Shape, widen
+from microtorch.backends.reference.formulas import Formula
 
 
-class Cpu(Backend):
+class Dense(Backend):
     def elementwise(self, name: str, formula: Formula) -> Callable[..., Array]:
         reference = super().elementwise(name, formula)
         return elementwise.Elementwise(name, reference) if name in elementwise.NAMES else reference
@@ -59,11 +59,11 @@ class Cpu(Backend):
             return softmax.cross_entropy(logits, labels, ignore_index, mean)
         return super().cross_entropy(logits, labels, ignore_index, mean)
 
-    def sgd(self, rows: list[list[Array]], *settings: Any) -> None:  # type: ignore[override]
+    def sgd(self, rows: list[list[Array]], *settings: Any) -> None:
         if left := updates.sgd(rows, *settings):
             super().sgd(left, *settings)
 
-    def adam(self, rows: list[list[Array]], *settings: Any) -> None:  # type: ignore[override]
+    def adam(self, rows: list[list[Array]], *settings: Any) -> None:
         if left := updates.adam(rows, *settings):
             super().adam(left, *settings)
 
@@ -78,6 +78,3 @@ def _by_parts(product: Callable[[Array, Array], Array], a: Array, b: Array) -> A
     result.real -= product(a.imag, b.imag)
     result.imag = product(a.real, b.imag) + product(a.imag, b.real)
     return result
-
-
-CPU = Cpu(np, "cpu", None)

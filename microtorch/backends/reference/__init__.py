@@ -6,11 +6,11 @@ It is the test oracle for the kernels. A device subclasses it and overrides what
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from microtorch.backends.arrays import Array
-from microtorch.backends.products import Products
-from microtorch.backends.reductions import Reductions
-from microtorch.backends.sampling import Sampling
-from microtorch.backends.updates import Updates
+from microtorch.backends.reference.arrays import Array
+from microtorch.backends.reference.products import Products
+from microtorch.backends.reference.reductions import Reductions
+from microtorch.backends.reference.sampling import Sampling
+from microtorch.backends.reference.updates import Updates
 
 __all__ = ["Array", "Backend"]
 

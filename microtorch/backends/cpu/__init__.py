@@ -1,0 +1,14 @@
+"""The CPU backend: the reference, with compiled kernels in front wherever they apply."""
+
+import numpy as np
+
+from microtorch.backends.cpu.dense import Dense
+
+
+class Cpu(
+    Dense,
+):
+    """One base for each family of kernels."""
+
+
+CPU = Cpu(np, "cpu", None)
