@@ -1,0 +1,158 @@
+"""The elementwise, sum and softmax kernels, against their reference forms in double precision."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_gemm import LAYOUTS, REFERENCE, operand, seeds
+
+import microtorch
+from microtorch._kernels import elementwise, memory
+from microtorch.backends import CPU
+
+REALS = ["float32", "float64"]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1e-30,
+    -1e-30,
+    1e-3,
+    0.5,
+    -1,
+    20,
+    -20,
+    88,
+    -87,
+    89,
+    -104,
+    700,
+    -745,
+    1e30,
+    np.inf,
+    -np.inf,
+    np.nan,
+]
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def arity(name):
+    for count in (1, 2, 3):
+        try:
+            getattr(CPU, name)(*[np.ones(1)] * count)
+        except TypeError:
+            continue
+        return count
+
+
+def at_each_thread_count(function):
+    results = []
+    for threads in (1, 2, 5):
+        microtorch.set_num_threads(threads)
+        results.append(function())
+    assert len({np.asarray(result).tobytes() for result in results}) == 1
+    return results[0]
+
+
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "sqrt", "relu"])
+def test_elementary_functions_are_good_to_a_few_units_everywhere(instruction_set, name, dtype):
+    sizes = np.geomspace(1e-20, 800, 20_000)
+    x = np.concatenate([SPECIAL, sizes, -sizes]).astype(dtype)
+    expected, limits = getattr(REFERENCE, name)(x.astype(np.longdouble)).astype(dtype), np.finfo(dtype)
+    np.testing.assert_allclose(getattr(CPU, name)(x), expected, 4 * limits.eps, limits.tiny)
+
+
+def test_gelu_keeps_its_relative_accuracy_in_the_tail(instruction_set):
+    x = np.linspace(-12, 12, 20_001, dtype=np.float32)
+    error = np.abs(CPU.gelu(x) / REFERENCE.gelu(x.astype(np.float64)) - 1)[x != 0]
+    assert (error < 1e-7 * (8 + x * x / 2)[x != 0]).all()  # rounding x * x costs what rounding x does
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(elementwise.NAMES),
+    st.lists(st.sampled_from([0, 1, 3, 17, 40]), max_size=3),
+    st.sampled_from(REALS),
+    st.lists(st.sampled_from([*LAYOUTS, "number", "row"]), min_size=3, max_size=3),
+    seeds,
+)
+def test_maps_take_any_layout_at_any_thread_count(instruction_set, name, shape, dtype, layouts, seed):
+    rng, shape = np.random.default_rng(seed), tuple(shape)
+    operands = [operand(rng, shape, dtype, layouts[0])] + [
+        0.75 if layout == "number" else operand(rng, shape[-1:] if layout == "row" else shape, dtype, layout)
+        for layout in layouts[1 : arity(name)]
+    ]
+    result = at_each_thread_count(lambda: getattr(CPU, name)(*operands))
+    expected = getattr(REFERENCE, name)(*(np.asarray(x, np.float64) for x in operands))
+    assert result.dtype == dtype and result.shape == shape
+    np.testing.assert_allclose(result, expected, *[40 * np.finfo(dtype).eps] * 2)
+    out = np.zeros((*shape, 2), dtype)
+    getattr(CPU, name)(*operands, out=out[..., 0])
+    np.testing.assert_array_equal(out, np.stack([result, np.zeros_like(result)], -1))
+
+
+@given(st.lists(st.sampled_from([1, 2, 19, 600]), min_size=1, max_size=3), st.sampled_from(REALS), seeds)
+def test_sums_along_any_axes_at_any_thread_count(instruction_set, shape, dtype, seed):
+    rng = np.random.default_rng(seed)
+    x = operand(rng, tuple(shape[: 2 if np.prod(shape) > 1e6 else 3]), dtype)
+    axes = tuple(axis for axis in range(x.ndim) if rng.random() < 0.6)
+    result = at_each_thread_count(lambda: CPU.sum(x, axes, False))
+    assert (np.abs(result - x.sum(axes, np.longdouble)) <= 8 * np.finfo(dtype).eps * np.abs(x).sum(axes)).all()
+
+
+def test_tens_of_millions_of_float32_values_add_up_accurately():
+    x, tenth = microtorch.full((30_000_000,), 0.1), float(np.float32(0.1))
+    for values, dim in [(x, 0), (x.view(-1, 2), 0), (x.view(-1, 2).T, 1), (x[::3], 0)]:
+        np.testing.assert_allclose(values.sum(dim).numpy(), tenth * values.shape[dim], 1e-6)
+        np.testing.assert_allclose(values.mean(dim).numpy(), tenth, 1e-6)
+
+
+@given(
+    st.sampled_from([1, 7, 300]), st.sampled_from([1, 5, 16, 37, 1100]), st.sampled_from(REALS), st.booleans(), seeds
+)
+def test_softmax_and_cross_entropy(instruction_set, rows, classes, dtype, flag, seed):
+    rng = np.random.default_rng(seed)
+    x, grad = (operand(rng, (rows, classes), dtype) * scale for scale in (10, 1))
+    x[0, 1:3], labels = -np.inf, np.where(rng.random(rows) < 0.2, -100, rng.integers(classes, size=rows))
+    tolerances = 200 * np.finfo(dtype).eps, 200 * np.finfo(dtype).eps
+    y = at_each_thread_count(lambda: CPU.softmax(x, 1, flag))
+    np.testing.assert_allclose(y, REFERENCE.softmax(x.astype(float), 1, flag), *tolerances)
+    expected = REFERENCE.softmax_backward(grad.astype(float), y.astype(float), 1, flag)
+    np.testing.assert_allclose(CPU.softmax_backward(grad, y, 1, flag), expected, *tolerances)
+    for got, wanted in zip(
+        CPU.cross_entropy(x, labels, -100, flag), REFERENCE.cross_entropy(x.astype(float), labels, -100, flag)
+    ):
+        np.testing.assert_allclose(got, wanted, *tolerances)
+
+
+def test_a_nan_spoils_its_own_row_of_a_softmax(instruction_set):
+    result = microtorch.tensor([[0, np.nan, 1], [0, 0, -np.inf]]).softmax(1)
+    assert result[0].isnan().all() and result[1].tolist() == [0.5, 0.5, 0]
+
+
+def test_the_cache_of_memory_is_bounded_by_what_was_needed():
+    base, _, _ = memory.usage()
+    for size in range(1, 60):
+        microtorch.empty(size * 250_000)
+    in_use, most, cached = memory.usage()
+    assert in_use <= base and cached <= 1.25 * most + 2**24
+
+
+def test_numpy_is_left_as_the_user_set_it():
+    with np.errstate(all="raise"):
+        assert (microtorch.zeros(1).log() / 0).item() == -np.inf
+        assert np.geterr()["divide"] == "raise"
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda: microtorch.empty(2**50),
+        lambda: microtorch.zeros(2**40, 2**40),
+        lambda: microtorch.ones(1).expand(2**25, 1) @ microtorch.ones(1).expand(1, 2**25),
+        lambda: microtorch.ones(1).expand(2**25, 1) + microtorch.ones(1).expand(2**25),
+    ],
+)
+def test_an_allocation_too_large_is_a_runtime_error(attempt):
+    with pytest.raises(RuntimeError, match="out of memory|too big"):
+        attempt()
