@@ -40,6 +40,8 @@ __version__ = "0.1.0"
 half, float, double, cfloat, cdouble = float16, float32, float64, complex64, complex128
 short, int, long = int16, int32, int64
 strided = layout.strided
+sparse_coo, sparse_csr, sparse_csc = layout.sparse_coo, layout.sparse_csr, layout.sparse_csc
+sparse_bsr, sparse_bsc = layout.sparse_bsr, layout.sparse_bsc
 contiguous_format, preserve_format = memory_format.contiguous_format, memory_format.preserve_format
 
 # Subpackages that load on first use, to keep `import microtorch` quick.

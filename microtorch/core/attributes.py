@@ -75,6 +75,11 @@ class layout(_Named):
     """How a tensor's elements are stored."""
 
     strided = 0
+    sparse_coo = 1
+    sparse_csr = 2
+    sparse_csc = 3
+    sparse_bsr = 4
+    sparse_bsc = 5
 
 
 class memory_format(_Named):

@@ -20,6 +20,7 @@ class Primitive:
         outputs: int | None = 1,
         view: bool = False,
         moves: bool = False,
+        sparse: bool = False,
         **rules: Callable[..., Any],
     ) -> None: ...
     def gradient(self, *names: str) -> Callable[[F], F]: ...

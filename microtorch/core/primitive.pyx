@@ -80,8 +80,8 @@ cdef class Primitive:
 
     The engine sums a gradient over broadcast axes and casts it. `forward` may return a tuple, of which the first
     `outputs` are differentiable (all, for None). With `view`, results share the first argument's memory; otherwise
-    they must be new. With `moves`, they belong to the backend that is the last argument. A primitive without rules
-    records nothing.
+    they must be new. With `moves`, they belong to the backend that is the last argument. With `sparse`, `forward`
+    takes sparse storage too. A primitive without rules records nothing.
     """
 
     cdef readonly str name
@@ -90,11 +90,13 @@ cdef class Primitive:
     cdef list rules
     cdef dict places
     cdef int outputs
-    cdef bint view, moves
+    cdef bint view, moves, sparse
 
-    def __cinit__(self, str name not None, forward, /, *, outputs=1, bint view=False, bint moves=False, **rules):
+    def __cinit__(
+        self, str name not None, forward, /, *, outputs=1, bint view=False, bint moves=False, bint sparse=False, **rules
+    ):
         self.name, self.forward, self.view, self.moves, self.rules = name, forward, view, moves, []
-        self.outputs = -1 if outputs is None else outputs
+        self.outputs, self.sparse = -1 if outputs is None else outputs, sparse
         code = forward.__code__
         self.places = {key: i for i, key in enumerate(code.co_varnames[1:code.co_argcount])}
         if code.co_flags & VARIADIC:
@@ -163,7 +165,7 @@ cdef class Primitive:
         if not together:
             devices = dict.fromkeys([str(x.device) for x in arguments if isinstance(x, TensorBase)])
             raise RuntimeError(f"{self.name}: expected all tensors on one device, but found {' and '.join(devices)}")
-        if not dense:
+        if not dense and not self.sparse:
             if self.sparse_form is None:
                 raise explain(self.name, NotImplementedError("not implemented for sparse tensors"), arguments)
             return self.sparse_form(*arguments)
@@ -411,7 +413,10 @@ def update_in_place(str name not None, list rows not None, *settings):
                 tensor._shape != parameter._shape and (len(arrays) < 2 or tensor._shape)
             ):
                 raise explain(name, ValueError("the gradient or the state does not match the parameter"), tuple(row))
-            arrays.append(tensor._array)
+            if tensor.layout is STRIDED and parameter.layout is STRIDED:
+                arrays.append(tensor._array)
+            else:
+                arrays.append(tensor._stepped_with(parameter, name, len(arrays) == 1))
         by_backend.setdefault(parameter._backend, []).append(arrays)
     for row in rows:
         (<TensorBase>row[0]).version.count += 1

@@ -102,11 +102,13 @@ cdef class TensorBase:
         if type(array) is cnp.ndarray:
             dense = <cnp.ndarray>array
             stored_as, shape = dense.descr, PyArray_IntTupleFromIntp(dense.ndim, dense.shape)
+            stored_layout = STRIDED
         else:
-            stored_as, shape = array.dtype, array.shape
+            stored_as, shape, stored_layout = array.dtype, array.shape, getattr(array, "layout", STRIDED)
         dtype = FLOAT32 if stored_as is FLOAT32_NUMPY else DTYPES.get(stored_as) or of_array(stored_as)
         self.category_is_float = dtype is FLOAT32 or dtype.is_floating_point or dtype.is_complex
         self._array, self._backend, self.dtype, self._shape, self.size_object = array, backend, dtype, shape, None
+        self.layout = stored_layout
         return 0
 
     cdef bint needs_grad(self) except -1:
@@ -212,7 +214,7 @@ cdef class TensorBase:
         if value._array is self._array:
             return
         self.hold(value._array, value._backend)
-        self.layout, self._base = value.layout, None
+        self._base = None
         if self.edge is not None and type(self.edge.node) is AccumulateGrad:
             tracked = self.tracked
             self.attach(self.edge.node, 0)
@@ -257,7 +259,7 @@ cdef class TensorBase:
     def _share(self, TensorBase source not None):
         """Take another tensor's memory and version. This is how a new tensor of a subclass gets its contents."""
         self.hold(source._array, source._backend)
-        self.layout, self.version = source.layout, source.version
+        self.version = source.version
 
     def _take_history(self, TensorBase source not None):
         """Become, as far as autograd knows, the result of the op that made `source`."""
@@ -293,7 +295,8 @@ cpdef TensorBase wrap(array, backend):
 def describe(TensorBase tensor not None):
     """A tensor's dtype, shape and device, for error messages."""
     where = "" if tensor._backend.kind == "cpu" else f" on {tensor.device}"
-    return f"{tensor.dtype._name} {tensor._shape}{where}"
+    how = "" if tensor.layout is STRIDED else f"{tensor.layout.name} "
+    return f"{how}{tensor.dtype._name} {tensor._shape}{where}"
 
 
 def is_grad_enabled():
