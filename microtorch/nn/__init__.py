@@ -6,4 +6,5 @@ from microtorch.nn.modules.containers import *
 from microtorch.nn.modules.linear import *
 from microtorch.nn.modules.losses import *
 from microtorch.nn.modules.module import Module as Module
+from microtorch.nn.modules.normalization import *
 from microtorch.nn.parameter import Parameter as Parameter

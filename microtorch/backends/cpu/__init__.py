@@ -3,9 +3,11 @@
 import numpy as np
 
 from microtorch.backends.cpu.dense import Dense
+from microtorch.backends.cpu.normalization import FusedNormalization
 
 
 class Cpu(
+    FusedNormalization,
     Dense,
 ):
     """One base for each family of kernels."""
