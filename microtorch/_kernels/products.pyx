@@ -20,6 +20,11 @@ cdef extern from "simd/gemm.h":
 cdef double SMALL = 1 << 22  # multiply-adds below which acquiring memoryviews shows in the time
 
 
+cdef const GemmKernels* kernels_for(int accumulator) noexcept nogil:
+    """The sum-of-products kernels for F32, F64, I32 or I64, so that other modules need not compile them again."""
+    return gemm_kernels[instruction_set()][accumulator]
+
+
 cdef int set_scalar(Scalar* scalar, int accumulator, value) except -1:
     if accumulator == F32:
         scalar.f32 = <float><double>value
@@ -45,7 +50,7 @@ cdef bint start_product(Product* p, cnp.ndarray a, cnp.ndarray b, cnp.ndarray ad
         accumulator = I32 if cnp.PyArray_ITEMSIZE(a) == 4 else I64
     elif accumulator < 0:
         return False
-    clear_product(p, gemm_kernels[instruction_set()][accumulator])
+    clear_product(p, kernels_for(accumulator))
     p.storage = storage
     set_scalar(&p.alpha, accumulator, alpha)
     set_scalar(&p.beta, accumulator, beta)
