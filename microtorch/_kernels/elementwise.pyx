@@ -155,6 +155,24 @@ cdef int describe(Job* job, tuple operands, cnp.ndarray out) except -1:
     return 0
 
 
+cdef bint describe_flat(Axis* axis, tuple operands, cnp.ndarray first) noexcept:
+    """The usual case, where each operand is one value or is C-ordered in one shape, is a single axis."""
+    cdef int i
+    cdef cnp.ndarray array
+    axis.extent = 1
+    for i in range(first.ndim):
+        axis.extent *= first.shape[i]
+    axis.stride[<int>OUT] = cnp.PyArray_ITEMSIZE(first)
+    for i in range(OUT):
+        axis.stride[i] = 0
+        if i < len(operands) and type(operands[i]) is cnp.ndarray and (<cnp.ndarray>operands[i]).ndim:
+            array = <cnp.ndarray>operands[i]
+            if not cnp.PyArray_IS_C_CONTIGUOUS(array) or not (array is first or cnp.PyArray_SAMESHAPE(array, first)):
+                return False
+            axis.stride[i] = axis.stride[<int>OUT]
+    return True
+
+
 cdef class Elementwise:
     """The kernel of this name in simd/maps.h. What it cannot take goes to `fallback`, with the same arguments."""
 
@@ -195,10 +213,15 @@ cdef class Elementwise:
                 (<float*>job.data[i])[0] = <float><double>operands[i]
             else:
                 job.numbers[i] = operands[i]
-        if out is None:
-            out = new_result(operands, first)
+        cdef Axis axis
+        if out is None and describe_flat(&axis, operands, first):
+            out = new_array(first.ndim, <Py_ssize_t*>first.shape, first)
+            clear_axes(&job.axes)
+            add_axis(&job.axes, &axis)
+        else:
+            out = new_result(operands, first) if out is None else out
+            describe(&job, operands, out)
         job.data[<int>OUT] = out.data
-        describe(&job, operands, out)
         cdef int threads = threads_for(job.axes.size * job.itemsize * (job.map.cost + 1) / 64.0)
         job.share = round_up(ceil_div(job.axes.size, threads), WIDEST_VECTOR)
         if job.axes.size:

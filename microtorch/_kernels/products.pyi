@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import numpy as np
 
 def matmul(
@@ -18,3 +20,4 @@ def contract(
     alpha: complex = 1,
     beta: complex = 1,
 ) -> np.ndarray | None: ...
+def in_front_of(fallback: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]: ...

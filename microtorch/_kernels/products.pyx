@@ -17,6 +17,7 @@ cnp.import_array()
 cdef extern from "simd/gemm.h":
     const GemmKernels* gemm_kernels[3][4]
 
+cdef object ONE = 1
 cdef double SMALL = 1 << 22  # multiply-adds below which acquiring memoryviews shows in the time
 
 
@@ -27,9 +28,9 @@ cdef const GemmKernels* kernels_for(int accumulator) noexcept nogil:
 
 cdef int set_scalar(Scalar* scalar, int accumulator, value) except -1:
     if accumulator == F32:
-        scalar.f32 = <float><double>value
+        scalar.f32 = 1 if value is ONE else <float><double>value
     elif accumulator == F64:
-        scalar.f64 = value
+        scalar.f64 = 1 if value is ONE else <double>value
     elif accumulator == I32:
         scalar.i32 = <unsigned int><long long>value
     else:
@@ -37,9 +38,13 @@ cdef int set_scalar(Scalar* scalar, int accumulator, value) except -1:
     return 0
 
 
+cdef inline bint same_dtype(cnp.ndarray a, cnp.ndarray b) noexcept:
+    return a.descr is b.descr or cnp.PyArray_EquivArrTypes(a, b)
+
+
 cdef bint start_product(Product* p, cnp.ndarray a, cnp.ndarray b, cnp.ndarray addend, alpha, beta) except -1:
     """Fill in all but the axes and the result. Return False for a dtype that has no kernels."""
-    if not cnp.PyArray_EquivArrTypes(a, b) or not (addend is None or cnp.PyArray_EquivArrTypes(a, addend)):
+    if not same_dtype(a, b) or not (addend is None or same_dtype(a, addend)):
         raise ValueError("operands must have the same dtype")
     cdef int accumulator = real_type(a), storage = NATIVE
     if cnp.PyArray_ITEMSIZE(a) == 2:
@@ -102,19 +107,19 @@ cdef void add_matrices(
     add(&p.k, a.shape[1], a.strides[1], b.strides[0], c, addend, 0)
 
 
-def matmul(
-    cnp.ndarray a not None, cnp.ndarray b not None, bint trans_a=False, bint trans_b=False, tuple batch=None,
+cpdef cnp.ndarray matmul(
+    cnp.ndarray a, cnp.ndarray b, bint trans_a=False, bint trans_b=False, tuple batch=None,
     cnp.ndarray addend=None, alpha=1, beta=1,
 ):
     """Return `alpha * a' @ b' + beta * addend` for operands of rank 2 or more; None if the dtype has no kernels.
 
     `batch` is the shape of the result's batch axes. The products are summed over those that it lacks.
     """
+    if a is None or b is None or a.ndim < 2 or b.ndim < 2:
+        raise ValueError("expected matrices")
     cdef Product p
     if not start_product(&p, a, b, addend, alpha, beta):
         return None
-    if a.ndim < 2 or b.ndim < 2:
-        raise ValueError("expected matrices")
     cdef int a_rows = 1 if trans_a else 2, b_columns = 2 if trans_b else 1, back
     cdef Py_ssize_t m = extent_from_end(a, a_rows), k = extent_from_end(a, 3 - a_rows)
     cdef Py_ssize_t n = extent_from_end(b, b_columns)
@@ -150,6 +155,16 @@ def matmul(
     return c
 
 
+def in_front_of(fallback):
+    """A backend's `gemm`, which takes matrices straight to the driver and leaves the rest to `fallback`."""
+
+    def gemm(cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray c, alpha, beta, trans_a, trans_b, batch, /):
+        result = matmul(a, b, trans_a, trans_b, batch, c, alpha, beta) if a.ndim > 1 and b.ndim > 1 else None
+        return fallback(a, b, c, alpha, beta, trans_a, trans_b, batch) if result is None else result
+
+    return gemm
+
+
 def contract(
     cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray out not None, cnp.ndarray addend=None, alpha=1, beta=1
 ):
@@ -162,7 +177,7 @@ def contract(
     cdef Product p
     if not start_product(&p, a, b, addend, alpha, beta):
         return None
-    if not cnp.PyArray_EquivArrTypes(a, out) or not cnp.PyArray_ISWRITEABLE(out):
+    if not same_dtype(a, out) or not cnp.PyArray_ISWRITEABLE(out):
         raise ValueError("the result must be writable, and have the operands' dtype")
     check_addend(addend, out)
     p.data[<int>C] = out.data

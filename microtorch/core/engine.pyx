@@ -3,6 +3,7 @@
 from functools import partial
 
 cimport cython
+cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM
 from cpython.ref cimport PyObject
 
@@ -12,11 +13,14 @@ from microtorch.core.tensor import describe
 from microtorch.core.primitive cimport quietly
 from microtorch.core.tensor cimport AccumulateGrad, Edge, Node, TensorBase, ThreadState, thread_state, wrap
 
+cnp.import_array()
+
 
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(PyObject* value)
 
 cdef object STRIDED = layout.strided
+cdef cython.pymutex accumulating  # threads may share parameters, and kernels release the GIL
 
 
 @cython.final
@@ -109,6 +113,10 @@ cdef TensorBase conform(value, Edge edge, Node source):
     return grad
 
 
+cdef inline bint is_contiguous(array) except -1:
+    return cnp.PyArray_IS_C_CONTIGUOUS(array) if type(array) is cnp.ndarray else array.flags.c_contiguous
+
+
 cdef int add_into(TensorBase total, TensorBase more) except -1:
     quietly(total._backend.add, (total._array, more._array), {"out": total._array})
     total.version.count += 1
@@ -136,7 +144,7 @@ cdef int accumulate(TensorBase tensor, list grads, int output) except -1:
             add_into(total, grad)
         else:
             tensor.gradient = total + grad
-    elif spare and grad._array.flags.c_contiguous:
+    elif spare and is_contiguous(grad._array):
         tensor.gradient = grad
     elif grad.tracked or grad.layout is not STRIDED:
         tensor.gradient = grad.clone()
@@ -168,7 +176,8 @@ cdef int store(Task task) except -1:
         sink = <AccumulateGrad>task.node
         leaf = sink.leaf()
         if leaf is not None and task.grads[0] is not None and (<TensorBase>leaf).tracked:
-            accumulate(leaf, task.grads, 0)
+            with accumulating:
+                accumulate(leaf, task.grads, 0)
             for hook in list(sink.after_hooks.values()) if sink.after_hooks else ():
                 hook(leaf)
     elif task.node.retained:

@@ -8,13 +8,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Primitive:
     name: str
-    forward: Callable[..., Any]
     differentiable: bool
     sparse_form: Callable[..., Any] | None
     def __init__(
         self,
         name: str,
-        forward: Callable[..., Any],
+        forward: Callable[..., Any] | str,
         /,
         *,
         outputs: int | None = 1,
@@ -24,6 +23,7 @@ class Primitive:
         **rules: Callable[..., Any],
     ) -> None: ...
     def gradient(self, *names: str) -> Callable[[F], F]: ...
+    def as_operator(self, general: F, *rest: Any) -> F: ...
     def __call__(self, *arguments: Any) -> Any: ...
 
 class PythonNode(Node):

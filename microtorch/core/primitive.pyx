@@ -1,6 +1,8 @@
 """Primitives: functions of arrays that run on tensors and record their gradient rules."""
 
 import contextvars
+import re
+import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -32,15 +34,19 @@ cdef object STRIDED = layout.strided
 cdef object ARRAY_CONTEXT = contextvars.Context()
 ARRAY_CONTEXT.run(np.seterr, all="ignore")
 ARRAY_CONTEXT.run(memory.use_for_arrays)
+cdef object idle_context = None
 
 
 cdef object quietly(function, tuple arguments, dict keywords):
-    context = PyContext_Copy(ARRAY_CONTEXT)
+    global idle_context
+    context = PyContext_Copy(ARRAY_CONTEXT) if idle_context is None else idle_context  # it cannot be entered twice
+    idle_context = None
     PyContext_Enter(context)
     try:
         return PyObject_Call(function, arguments, keywords) if keywords else function(*arguments)
     finally:
         PyContext_Exit(context)
+        idle_context = context
 
 
 cdef object explain(str name, error, tuple arguments):
@@ -70,6 +76,8 @@ cdef class Rule:
 cdef class Primitive:
     """An op that is computed on arrays: `forward(backend, *arguments)`, with each tensor replaced by its array.
 
+    Where that would only call a method of the backend, write it as `"method(a, b)"`, which spares a Python call.
+
     Each keyword gives the gradient rule for the argument of that name; `gradient` adds one as a decorator.
     A rule is written with ops, and its parameters say by name what it needs. Only those things are kept:
 
@@ -85,7 +93,8 @@ cdef class Primitive:
     """
 
     cdef readonly str name
-    cdef readonly object forward
+    cdef object forward
+    cdef str method
     cdef public object sparse_form  # called in place of the primitive when an operand is not strided
     cdef list rules
     cdef dict places
@@ -97,10 +106,14 @@ cdef class Primitive:
     ):
         self.name, self.forward, self.view, self.moves, self.rules = name, forward, view, moves, []
         self.outputs, self.sparse = -1 if outputs is None else outputs, sparse
-        code = forward.__code__
-        self.places = {key: i for i, key in enumerate(code.co_varnames[1:code.co_argcount])}
-        if code.co_flags & VARIADIC:
-            self.places[code.co_varnames[code.co_argcount]] = slice(code.co_argcount - 1, None)
+        if isinstance(forward, str):
+            method, *keys = re.findall(r"\w+", forward)
+            self.method, self.places = sys.intern(method), {key: i for i, key in enumerate(keys)}
+        else:
+            code = forward.__code__
+            self.places = {key: i for i, key in enumerate(code.co_varnames[1:code.co_argcount])}
+            if code.co_flags & VARIADIC:
+                self.places[code.co_varnames[code.co_argcount]] = slice(code.co_argcount - 1, None)
         for key, function in rules.items():
             self.gradient(key)(function)
 
@@ -129,7 +142,25 @@ cdef class Primitive:
 
         return register
 
+    def as_operator(self, general, *rest):
+        """A method for `x + y` and its like, which calls the primitive with `rest` where nothing needs promoting."""
+
+        def operator(TensorBase x not None, y, /):
+            if x.category_is_float and (
+                (<TensorBase>y).dtype is x.dtype and (<TensorBase>y)._backend is x._backend
+                if isinstance(y, TensorBase)
+                else not rest and (type(y) is float or type(y) is int)
+            ):
+                return self.call((x, y) + rest)
+            return general(x, y)
+
+        operator.__wrapped__ = general
+        return operator
+
     def __call__(self, *arguments):
+        return self.call(arguments)
+
+    cdef object call(self, tuple arguments):
         cdef ThreadState* state = thread_state()
         cdef void* innermost = state.interceptor
         if innermost == NULL:
@@ -142,7 +173,8 @@ cdef class Primitive:
             state.interceptor = innermost
 
     cdef object apply(self, tuple arguments, bint recording):
-        cdef tuple arrays = PyTuple_New(len(arguments) + 1)
+        cdef Py_ssize_t start = self.method is None  # a function takes the backend first
+        cdef tuple arrays = PyTuple_New(start + len(arguments))
         cdef TensorBase tensor, first = None
         cdef bint tracked = False, dense = True, together = True
         cdef Py_ssize_t i
@@ -156,10 +188,11 @@ cdef class Primitive:
                 dense &= tensor.layout is STRIDED
                 value = tensor._array
             Py_INCREF(value)
-            PyTuple_SET_ITEM(arrays, i + 1, value)
-        value = first._backend if first is not None else None
-        Py_INCREF(value)
-        PyTuple_SET_ITEM(arrays, 0, value)
+            PyTuple_SET_ITEM(arrays, start + i, value)
+        if start:
+            value = first._backend if first is not None else None
+            Py_INCREF(value)
+            PyTuple_SET_ITEM(arrays, 0, value)
         if first is None or first._backend is None:
             raise TypeError(f"{self.name}: expected a Tensor, got {type(arguments[0]).__name__}")
         if not together:
@@ -174,7 +207,7 @@ cdef class Primitive:
                 tracked |= isinstance(value, TensorBase) and (<TensorBase>value).needs_grad()
 
         try:
-            result = quietly(self.forward, arrays, None)
+            result = quietly(self.forward if start else getattr(first._backend, self.method), arrays, None)
         except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
             raise explain(self.name, error, arguments) from None
 

@@ -12,41 +12,37 @@ from microtorch.ops.binding import op
 
 __all__ = ["log_softmax", "relu", "sigmoid", "softmax", "tanh"]
 
-_relu = Primitive("Relu", lambda backend, x: backend.relu(x), x=lambda grad, result: _relu_backward(grad, result))
+_relu = Primitive("Relu", "relu(x)", x=lambda grad, result: _relu_backward(grad, result))
 _relu_backward: Primitive = Primitive(
     "ReluBackward",
-    lambda backend, g, y: backend.relu_backward(g, y),
+    "relu_backward(g, y)",
     g=lambda grad, y: _relu_backward(grad, y),
     y=lambda: None,
 )
-_tanh = Primitive(
-    "Tanh", lambda backend, x: backend.tanh(x), x=lambda grad, result: _tanh_backward(grad, conjugate(result))
-)
+_tanh = Primitive("Tanh", "tanh(x)", x=lambda grad, result: _tanh_backward(grad, conjugate(result)))
 _tanh_backward: Primitive = Primitive(
     "TanhBackward",
-    lambda backend, g, y: backend.tanh_backward(g, y),
+    "tanh_backward(g, y)",
     g=lambda grad, y: _tanh_backward(grad, conjugate(y)),
     y=lambda grad, g, y: grad * conjugate(g * y) * -2,
 )
-_sigmoid = Primitive(
-    "Sigmoid", lambda backend, x: backend.sigmoid(x), x=lambda grad, result: _sigmoid_backward(grad, conjugate(result))
-)
+_sigmoid = Primitive("Sigmoid", "sigmoid(x)", x=lambda grad, result: _sigmoid_backward(grad, conjugate(result)))
 _sigmoid_backward: Primitive = Primitive(
     "SigmoidBackward",
-    lambda backend, g, y: backend.sigmoid_backward(g, y),
+    "sigmoid_backward(g, y)",
     g=lambda grad, y: _sigmoid_backward(grad, conjugate(y)),
     y=lambda grad, g, y: grad * conjugate(g * (1 - 2 * y)),
 )
-_gelu = Primitive("Gelu", lambda backend, x: backend.gelu(x), x=lambda grad, x: _gelu_backward(grad, x))
+_gelu = Primitive("Gelu", "gelu(x)", x=lambda grad, x: _gelu_backward(grad, x))
 _gelu_backward: Primitive = Primitive(
     "GeluBackward",
-    lambda backend, g, x: backend.gelu_backward(g, x),
+    "gelu_backward(g, x)",
     g=lambda grad, x: _gelu_backward(grad, x),
     x=lambda grad, g, x: grad * g * (2 - x * x) * (-0.5 * x * x).exp() / math.sqrt(2 * math.pi),
 )
 _softmax = Primitive(
     "Softmax",
-    lambda backend, x, axis, log: backend.softmax(x, axis, log),
+    "softmax(x, axis, log)",
     x=lambda grad, result, axis, log: _softmax_gradient(grad, result, axis, log),
 )
 _softmax_backward = Primitive(

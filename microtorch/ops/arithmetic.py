@@ -23,37 +23,33 @@ def conjugate(x: Any) -> Any:
     return x.conjugate()
 
 
-_add = Primitive("Add", lambda backend, a, b: backend.add(a, b), a=lambda grad: grad, b=lambda grad: grad)
-_sub = Primitive("Sub", lambda backend, a, b: backend.sub(a, b), a=lambda grad: grad, b=lambda grad: _neg(grad))
-_neg: Primitive = Primitive("Neg", lambda backend, x: backend.neg(x), x=lambda grad: _neg(grad))
+_add = Primitive("Add", "add(a, b)", a=lambda grad: grad, b=lambda grad: grad)
+_sub = Primitive("Sub", "sub(a, b)", a=lambda grad: grad, b=lambda grad: _neg(grad))
+_neg: Primitive = Primitive("Neg", "neg(x)", x=lambda grad: _neg(grad))
 _mul: Primitive = Primitive(
     "Mul",
-    lambda backend, a, b: backend.mul(a, b),
+    "mul(a, b)",
     a=lambda grad, b: _mul(grad, conjugate(b)),
     b=lambda grad, a: _mul(grad, conjugate(a)),
 )
 _div: Primitive = Primitive(
     "Div",
-    lambda backend, a, b: backend.div(a, b),
+    "div(a, b)",
     a=lambda grad, b: _div(grad, conjugate(b)),
     b=lambda grad, a, b: -grad * conjugate(a / b / b),
 )
-_floor_divide = Primitive(
-    "FloorDivide", lambda backend, a, b: backend.floor_divide(a, b), a=lambda grad: grad * 0, b=lambda grad: grad * 0
-)
-_trunc = Primitive("Trunc", lambda backend, x: backend.trunc(x), x=lambda grad: grad * 0)
+_floor_divide = Primitive("FloorDivide", "floor_divide(a, b)", a=lambda grad: grad * 0, b=lambda grad: grad * 0)
+_trunc = Primitive("Trunc", "trunc(x)", x=lambda grad: grad * 0)
 _remainder = Primitive(
     "Remainder",
-    lambda backend, a, b: backend.remainder(a, b),
+    "remainder(a, b)",
     a=lambda grad: grad,
     b=lambda grad, a, b: -grad * _floor_divide(a, b),
 )
-_fmod = Primitive(
-    "Fmod", lambda backend, a, b: backend.fmod(a, b), a=lambda grad: grad, b=lambda grad, a, b: -grad * _trunc(a / b)
-)
-_abs = Primitive("Abs", lambda backend, x: backend.abs(x), x=lambda grad, x: grad * _sgn(x))
-_sgn: Primitive = Primitive("Sgn", lambda backend, x: backend.sgn(x))
-_pow = Primitive("Pow", lambda backend, a, b: backend.pow(a, b))
+_fmod = Primitive("Fmod", "fmod(a, b)", a=lambda grad: grad, b=lambda grad, a, b: -grad * _trunc(a / b))
+_abs = Primitive("Abs", "abs(x)", x=lambda grad, x: grad * _sgn(x))
+_sgn: Primitive = Primitive("Sgn", "sgn(x)")
+_pow = Primitive("Pow", "pow(a, b)")
 
 
 @_sgn.gradient("x")
@@ -216,3 +212,5 @@ bind("__neg__", BOUND["neg"])
 bind("__abs__", BOUND["abs"])
 for _names in (("add", "add"), ("sub", "sub"), ("mul", "mul"), ("div", "truediv")):
     _without_temporary(*_names)
+for _operator, _primitive in (("add", _add), ("sub", _sub), ("mul", _mul), ("truediv", _div)):
+    bind(f"__{_operator}__", _primitive.as_operator(BOUND[f"__{_operator}__"]))

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from microtorch.backends import Array, Backend
 from microtorch.core.dtypes import FLOATING, can_cast
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import result_type
@@ -12,32 +11,6 @@ from microtorch.ops.arithmetic import conjugate
 from microtorch.ops.binding import bind, op
 
 __all__ = ["addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "gemm", "matmul", "mm", "mv", "outer"]
-
-
-def _multiply(
-    backend: Backend,
-    a: Array,
-    b: Array,
-    c: Array,
-    alpha: Number,
-    beta: Number,
-    trans_a: bool,
-    trans_b: bool,
-    batch: Shape | None,
-) -> Array:
-    """`alpha * a' @ b' + beta * c`, summed over the batch axes that `batch` lacks. A vector has no transpose."""
-    if a.ndim > 1 and b.ndim > 1:
-        return backend.matmul(a, b, trans_a, trans_b, batch, c, alpha, beta)
-    if not a.ndim or not b.ndim:
-        raise ValueError("both operands need at least one dimension")
-    rank = max(a.ndim, b.ndim) - 1
-    if c is not None and c.ndim > rank:
-        raise ValueError(f"cannot broadcast {c.shape} to a result with {rank} dimensions")
-    if b.ndim == 1:
-        c = None if c is None else c[..., None]
-        return _multiply(backend, a, b[:, None], c, alpha, beta, trans_a, False, batch)[..., 0]
-    c = c[..., None, :] if c is not None and c.ndim else c
-    return _multiply(backend, a[None], b, c, alpha, beta, False, trans_b, batch)[..., 0, :]
 
 
 def _as_matrices(grad: Tensor, a_is_vector: bool, b_is_vector: bool) -> Tensor:
@@ -71,8 +44,9 @@ def _gradient_of_c(grad: Tensor, beta: Number) -> Tensor:
     return grad if beta == 1 else grad * conjugate(beta)
 
 
-_matmul = Primitive("MatMul", _multiply, a=_gradient_of_a, b=_gradient_of_b, c=_gradient_of_c)
-_gemm = Primitive("Gemm", _multiply, a=_gradient_of_a, b=_gradient_of_b, c=_gradient_of_c)
+GEMM = "gemm(a, b, c, alpha, beta, trans_a, trans_b, batch)"
+_matmul = Primitive("MatMul", GEMM, a=_gradient_of_a, b=_gradient_of_b, c=_gradient_of_c)
+_gemm = Primitive("Gemm", GEMM, a=_gradient_of_a, b=_gradient_of_b, c=_gradient_of_c)
 
 
 @op()
@@ -87,10 +61,10 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _matmul_operator(self: Tensor, other: Tensor) -> Tensor:
-    return _matmul(self, other, None, 1, 1, False, False, None) if isinstance(other, Tensor) else NotImplemented
+    return matmul(self, other) if isinstance(other, Tensor) else NotImplemented
 
 
-bind("__matmul__", _matmul_operator)
+bind("__matmul__", _matmul.as_operator(_matmul_operator, None, 1, 1, False, False, None))
 
 
 def _scaled_product(

@@ -29,7 +29,7 @@ def _average(backend: Backend, x: Array, axes: Shape, keepdim: bool) -> Array:
 
 _sum = Primitive(
     "Sum",
-    lambda backend, x, axes, keepdim: backend.sum(x, axes, keepdim),
+    "sum(x, axes, keepdim)",
     x=lambda grad, axes, x_shape: spread(grad, axes, x_shape),
 )
 _mean = Primitive(

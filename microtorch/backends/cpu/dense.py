@@ -1,6 +1,7 @@
 """Elementwise functions, products, sums, softmax and optimiser steps on the CPU's kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from microtorch.backends.reference.formulas import Formula
 
 
 class Dense(Backend):
+    def __init__(self, xp: Any, kind: str, index: int | None) -> None:
+        super().__init__(xp, kind, index)
+        self.gemm = products.in_front_of(super().gemm)  # type: ignore[method-assign]
+
     def elementwise(self, name: str, formula: Formula) -> Callable[..., Array]:
         reference = super().elementwise(name, formula)
         return elementwise.Elementwise(name, reference) if name in elementwise.NAMES else reference
@@ -30,7 +35,7 @@ class Dense(Backend):
         result = products.matmul(a, b, trans_a, trans_b, batch, addend, alpha, beta)
         if result is not None:
             return result
-        result = _by_parts(lambda x, y: products.matmul(x, y, trans_a, trans_b, batch), a, b)
+        result = _by_parts(partial(products.matmul, trans_a=trans_a, trans_b=trans_b, batch=batch), a, b)
         return self._scale_and_add(result, addend, alpha, beta).astype(a.dtype, copy=False)
 
     def contract(

@@ -23,6 +23,31 @@ class Products(Arrays):
             product = self._sum_to(product, shape)
         return narrow(self._scale_and_add(product, addend, alpha, beta), a)
 
+    def gemm(
+        self,
+        a: Array,
+        b: Array,
+        c: Array,
+        alpha: complex,
+        beta: complex,
+        trans_a: bool,
+        trans_b: bool,
+        batch: Shape | None,
+    ) -> Array:
+        """`matmul` at any rank. A vector is promoted and its axis dropped again, and it has no transpose."""
+        if a.ndim > 1 and b.ndim > 1:
+            return self.matmul(a, b, trans_a, trans_b, batch, c, alpha, beta)
+        if not a.ndim or not b.ndim:
+            raise ValueError("both operands need at least one dimension")
+        rank = max(a.ndim, b.ndim) - 1
+        if c is not None and c.ndim > rank:
+            raise ValueError(f"cannot broadcast {c.shape} to a result with {rank} dimensions")
+        if b.ndim == 1:
+            c = None if c is None else c[..., None]
+            return self.gemm(a, b[:, None], c, alpha, beta, trans_a, False, batch)[..., 0]
+        c = c[..., None, :] if c is not None and c.ndim else c
+        return self.gemm(a[None], b, c, alpha, beta, False, trans_b, batch)[..., 0, :]
+
     def contract(
         self, a: Array, b: Array, out: Array, addend: Array = None, alpha: complex = 1, beta: complex = 1
     ) -> Array:
