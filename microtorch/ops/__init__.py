@@ -8,9 +8,15 @@ from microtorch.ops.complex_parts import *
 from microtorch.ops.creation import *
 from microtorch.ops.elementary import *
 from microtorch.ops.exchange import *
+from microtorch.ops.extrema import *
+from microtorch.ops.gathering import *
+from microtorch.ops.joining import *
 from microtorch.ops.printing import *
 from microtorch.ops.products import *
 from microtorch.ops.protocols import *
+from microtorch.ops.rearranging import *
 from microtorch.ops.reductions import *
 from microtorch.ops.sampling import *
+from microtorch.ops.scans import *
+from microtorch.ops.statistics import *
 from microtorch.ops.views import *

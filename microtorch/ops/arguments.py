@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor, describe
 
 Number = int | float | complex
@@ -58,3 +59,14 @@ def check_floating(op: str, input: Tensor) -> None:
 def check_real(op: str, *operands: Operand) -> None:
     if any(x.dtype.is_complex if isinstance(x, Tensor) else isinstance(x, complex) for x in operands):
         raise NotImplementedError(f"{op}: not implemented for complex numbers")
+
+
+def check_index(op: str, index: Tensor) -> None:
+    check_tensors(op, index=index)
+    if index.dtype not in (dtypes.int64, dtypes.int32):
+        raise RuntimeError(f"{op}: expected an int64 or int32 index, got {describe(index)}")
+
+
+def widened(input: Tensor) -> Tensor:
+    """A 16-bit float tensor as float32, for an op of several steps that should round once."""
+    return input.float() if input.dtype.is_floating_point and input.dtype.itemsize == 2 else input

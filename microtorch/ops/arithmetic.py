@@ -8,12 +8,15 @@ from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive, compute
 from microtorch.core.promotion import promote, result_type
 from microtorch.core.tensor import Tensor
-from microtorch.ops.arguments import Number, Operand, check_real
+from microtorch.ops.arguments import Number, Operand, check_floating, check_real, widened
 from microtorch.ops.binding import BOUND, bind, bind_operator, method, op
 from microtorch.ops.comparison import where
 from microtorch.ops.mutation import check_writable, is_recorded
 
-__all__ = ["abs", "add", "div", "floor_divide", "fmod", "mul", "neg", "pow", "remainder", "sgn", "sub"]
+__all__ = [
+    "abs", "add", "addcdiv", "addcmul", "ceil", "div", "floor", "floor_divide", "fmod", "frac", "lerp", "mul", "neg",
+    "pow", "reciprocal", "remainder", "round", "sgn", "sign", "square", "sub", "trunc",
+]  # fmt: skip
 
 
 def conjugate(x: Any) -> Any:
@@ -23,6 +26,12 @@ def conjugate(x: Any) -> Any:
     return x.conjugate()
 
 
+def _zeros_like(grad: Tensor) -> Tensor:
+    """The gradient of a step function, even where `grad` is infinite."""
+    return _zeros(grad)
+
+
+_zeros = Primitive("Zeros", lambda backend, x: backend.xp.zeros(x.shape, x.dtype), x=_zeros_like)
 _add = Primitive("Add", "add(a, b)", a=lambda grad: grad, b=lambda grad: grad)
 _sub = Primitive("Sub", "sub(a, b)", a=lambda grad: grad, b=lambda grad: _neg(grad))
 _neg: Primitive = Primitive("Neg", "neg(x)", x=lambda grad: _neg(grad))
@@ -38,8 +47,11 @@ _div: Primitive = Primitive(
     a=lambda grad, b: _div(grad, conjugate(b)),
     b=lambda grad, a, b: -grad * conjugate(a / b / b),
 )
-_floor_divide = Primitive("FloorDivide", "floor_divide(a, b)", a=lambda grad: grad * 0, b=lambda grad: grad * 0)
-_trunc = Primitive("Trunc", "trunc(x)", x=lambda grad: grad * 0)
+_floor_divide = Primitive("FloorDivide", "floor_divide(a, b)", a=_zeros_like, b=_zeros_like)
+_trunc = Primitive("Trunc", "trunc(x)", x=_zeros_like)
+_floor = Primitive("Floor", "floor(x)", x=_zeros_like)
+_ceil = Primitive("Ceil", "ceil(x)", x=_zeros_like)
+_round = Primitive("Round", "round(x)", x=_zeros_like)
 _remainder = Primitive(
     "Remainder",
     "remainder(a, b)",
@@ -55,7 +67,7 @@ _pow = Primitive("Pow", "pow(a, b)")
 @_sgn.gradient("x")
 def _(grad: Tensor, x: Tensor, result: Tensor) -> Tensor:
     if not x.dtype.is_complex:
-        return grad * 0
+        return _zeros_like(grad)
     return where(x == 0, 0, (grad - result * result * grad.conj()) / (2 * x.abs()))
 
 
@@ -63,7 +75,7 @@ def _(grad: Tensor, x: Tensor, result: Tensor) -> Tensor:
 def _(grad: Tensor, a: Tensor, b: Operand) -> Tensor:
     if isinstance(b, Tensor):
         return where(b == 0, 0, grad * conjugate(b * a ** (b - 1)))
-    return grad * conjugate(b * (a if b == 2 else a ** (b - 1))) if b != 0 else grad * 0
+    return grad * conjugate(b * (a if b == 2 else a ** (b - 1))) if b != 0 else _zeros_like(grad)
 
 
 @_pow.gradient("b")
@@ -168,6 +180,86 @@ def abs(input: Tensor) -> Tensor:
 def sgn(input: Tensor) -> Tensor:
     """Return each element divided by its magnitude, or zero where that is zero."""
     return input.clone() if input.dtype is dtypes.bool_ else _sgn(input)
+
+
+@op(in_place=True)
+def sign(input: Tensor) -> Tensor:
+    """Return -1, 0 or 1 for each real element."""
+    check_real("sign", input)
+    return sgn(input)
+
+
+@op(in_place=True)
+def square(input: Tensor) -> Tensor:
+    """Return `input ** 2`."""
+    return pow(input, 2)
+
+
+@op(in_place=True)
+def reciprocal(input: Tensor) -> Tensor:
+    """Return `1 / input`."""
+    return div(1, input)
+
+
+@op(in_place=True)
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """Return `input + value * tensor1 * tensor2`."""
+    return add(input, mul(tensor1 if value == 1 else mul(tensor1, value), tensor2))
+
+
+@op(in_place=True)
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """Return `input + value * tensor1 / tensor2`."""
+    return add(input, div(tensor1 if value == 1 else mul(tensor1, value), tensor2))
+
+
+@op(in_place=True)
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """Return `input + weight * (end - input)`, from the nearer end, so that both ends are exact."""
+    step = sub(end, input)
+    if isinstance(weight, Tensor):
+        return where(weight.abs() < 0.5, input + weight * step, end - (1 - weight) * step)
+    return input + weight * step if weight.__abs__() < 0.5 else end - (1 - weight) * step
+
+
+def _whole(primitive: Primitive, input: Tensor) -> Tensor:
+    check_real(primitive.name.lower(), input)
+    return primitive(input) if input.dtype.is_floating_point else input.clone()
+
+
+@op("fix", in_place=True)
+def trunc(input: Tensor) -> Tensor:
+    """Round towards zero."""
+    return _whole(_trunc, input)
+
+
+@op(in_place=True)
+def floor(input: Tensor) -> Tensor:
+    """Round down."""
+    return _whole(_floor, input)
+
+
+@op(in_place=True)
+def ceil(input: Tensor) -> Tensor:
+    """Round up."""
+    return _whole(_ceil, input)
+
+
+@op(in_place=True)
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """Round to the nearest number with this many decimals. A tie goes to the even one."""
+    if not decimals:
+        return _whole(_round, input)
+    check_floating("round", input)
+    wide, scale = widened(input), 10.0 ** max(decimals, -decimals)
+    return (_round(wide * scale) / scale if decimals > 0 else _round(wide / scale) * scale).to(input.dtype)
+
+
+@op(in_place=True)
+def frac(input: Tensor) -> Tensor:
+    """Return what `trunc` takes away."""
+    check_floating("frac", input)
+    return input - _trunc(input)
 
 
 @method

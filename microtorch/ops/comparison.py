@@ -17,7 +17,7 @@ __all__ = [
 
 
 def _binary(name: str, operator: str, symbol: str) -> Callable[[Operand, Operand], Tensor]:
-    primitive = Primitive(name, lambda backend, a, b: getattr(backend, name)(a, b))
+    primitive = Primitive(name, f"{name}(a, b)")
 
     def function(input: Operand, other: Operand) -> Tensor:
         if symbol[0] in "<>":
@@ -39,8 +39,8 @@ bitwise_and = _binary("bitwise_and", "and", "&")
 bitwise_or = _binary("bitwise_or", "or", "|")
 bitwise_xor = _binary("bitwise_xor", "xor", "^")
 
-_not = Primitive("bitwise_not", lambda backend, x: backend.bitwise_not(x))
-_isfinite = Primitive("isfinite", lambda backend, x: backend.isfinite(x))
+_not = Primitive("bitwise_not", "bitwise_not(x)")
+_isfinite = Primitive("isfinite", "isfinite(x)")
 
 
 @op(in_place=True)

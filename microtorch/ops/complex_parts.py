@@ -6,7 +6,7 @@ from microtorch.ops.binding import attribute, op
 
 __all__ = ["conj", "imag", "real"]
 
-_conj: Primitive = Primitive("Conj", lambda backend, x: backend.conj(x), x=lambda grad: _conj(grad))
+_conj: Primitive = Primitive("Conj", "conj(x)", x=lambda grad: _conj(grad))
 _real = Primitive("Real", lambda backend, x: x.real, view=True, x=lambda grad: grad)
 _imag = Primitive("Imag", lambda backend, x: x.imag, view=True, x=lambda grad: grad * 1j)
 

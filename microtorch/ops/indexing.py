@@ -32,6 +32,12 @@ def _scattered(backend: Backend, values: Array, shape: Shape, *indices: Any) -> 
     return whole
 
 
+def _slices_spread(backend: Backend, values: Array, axis: int, index: Array, wraps: bool, shape: Shape) -> Array:
+    whole = backend.xp.zeros(shape, values.dtype)
+    backend.add_slices(whole, axis, index, values, wraps)
+    return whole
+
+
 def _replaced(backend: Backend, x: Array, values: Array, *indices: Any) -> Array:
     whole = backend.copy(x)
     whole[indices] = values
@@ -46,6 +52,14 @@ slice_view: Primitive = Primitive(
     x=lambda grad, index, x_shape: _unslice(grad, index, x_shape),
 )
 _unslice: Primitive = Primitive("Unslice", _padded, x=lambda grad, index: slice_view(grad, index))
+take_slices: Primitive = Primitive(
+    "IndexSelect",
+    "take(x, axis, index, wraps)",
+    x=lambda grad, axis, index, wraps, x_shape: _spread_slices(grad, axis, index, wraps, x_shape),
+)
+_spread_slices: Primitive = Primitive(
+    "IndexAdd", _slices_spread, values=lambda grad, axis, index, wraps: take_slices(grad, axis, index, wraps)
+)
 _gather: Primitive = Primitive(
     "Index",
     lambda backend, x, *indices: x[indices],

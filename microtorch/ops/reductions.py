@@ -22,6 +22,13 @@ def spread(grad: Tensor, axes: Shape, shape: Shape) -> Tensor:
     return expand_to(grad, shape)
 
 
+def accumulating(input: Tensor, dtype: dtypes.dtype | None) -> Tensor:
+    """The tensor in the dtype of its sum or product."""
+    if dtype is not None:
+        return input.to(dtype)
+    return input.long() if input.dtype._category < dtypes.FLOATING else input
+
+
 def _average(backend: Backend, x: Array, axes: Shape, keepdim: bool) -> Array:
     total = backend.sum(widen(x), axes, keepdim)
     return backend.div(total, math.prod(x.shape[axis] for axis in axes)).astype(x.dtype, copy=False)
@@ -44,11 +51,7 @@ _argmin = Primitive("argmin", lambda backend, x, axis, keepdim: widen(x).argmin(
 @op()
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
     """Sum along `dim`, or over everything. Integers and booleans add up as int64."""
-    if dtype is not None:
-        input = input.to(dtype)
-    elif input.dtype._category < dtypes.FLOATING:
-        input = input.to(dtypes.int64)
-    return _sum(input, axes_of("sum", dim, input.ndim), keepdim)
+    return _sum(accumulating(input, dtype), axes_of("sum", dim, input.ndim), keepdim)
 
 
 @op()

@@ -11,6 +11,9 @@ PAIRS = [call(x(2, 3), x(2, 3)), call(x(3, 1, 2), x(4, 1)), call(x(), x(3)), cal
 QUOTIENTS = [call(x(2, 3), positive(2, 3)), call(x(3, 1), positive(4)), call(x(5), 2), call(x(5), -3)]
 MISMATCH = [(call(x(2, 3), x(4)), RuntimeError, r"\(2, 3\).*\(4,\)"), (call(x(2), "two"), TypeError, "str")]
 BY_ZERO = [(call(np.array([1]), np.array([0])), RuntimeError, "ZeroDivisionError")]
+WITHIN_ONE = [call(x(3, 4, low=-0.8, high=0.8))]
+TRIPLES = [call(x(2, 3), x(3), positive(2, 1)), call(x(3), x(3), positive(3), value=-2)]
+SPECIAL = np.array([1, np.nan, -np.inf, np.inf, 0])
 MASK = np.array([[True, False, True], [False, False, True]])
 
 
@@ -63,6 +66,48 @@ ROWS = [
     Row("exp", np.exp, UNARY, NUMBERS),
     Row("log", np.log, POSITIVE, NUMBERS),
     Row("sqrt", np.sqrt, POSITIVE, NUMBERS),
+    *(Row(name, getattr(np, name), UNARY, NUMBERS) for name in ("expm1", "sin", "cos", "sinh", "cosh", "square")),
+    *(Row(name, getattr(np, name), POSITIVE, NUMBERS) for name in ("log1p", "log2", "log10")),
+    *(Row(name, getattr(np, name), WITHIN_ONE, FLOATS + COMPLEX) for name in ("tan", "asin", "acos", "atan", "atanh")),
+    Row("asinh", np.asinh, POSITIVE, NUMBERS),
+    Row("acosh", np.acosh, [call(x(5, low=1.2))], NUMBERS),
+    Row("atan2", np.atan2, PAIRS[:-1], REALS),
+    Row("exp2", np.exp2, UNARY, REALS),
+    Row("rsqrt", lambda a: 1 / np.sqrt(a), POSITIVE, NUMBERS),
+    Row("reciprocal", lambda a: 1 / a, POSITIVE, NUMBERS),
+    *(Row(name, getattr(special, name), UNARY, REALS) for name in ("erf", "erfc")),
+    Row("erfinv", special.erfinv, WITHIN_ONE),
+    Row(
+        "logit",
+        lambda a, eps=0: special.logit(a.clip(eps, 1 - eps)),
+        [call(x(5, low=0.2, high=0.8)), call(x(9), 0.25)],
+    ),
+    Row("xlogy", special.xlogy, [call(x(2, 3), positive(3)), call(x(3), 2), call(np.zeros(5), SPECIAL)]),
+    *(Row(name, getattr(np, name), UNARY, REALS) for name in ("sign", "trunc", "floor", "ceil")),
+    Row(
+        "round", np.round, [*UNARY, call(x(9), decimals=1), call(np.arange(4) + 0.5), call(x(9, high=99), decimals=-1)]
+    ),
+    Row("frac", lambda a: a - np.trunc(a), UNARY),
+    Row("addcmul", lambda a, b, c, value=1: a + value * b * c, TRIPLES, NUMBERS),
+    Row("addcdiv", lambda a, b, c, value=1: a + value * b / c, TRIPLES, FLOATS + COMPLEX),
+    Row("lerp", lambda a, b, w: a + w * (b - a), [call(x(2, 3), x(3), w) for w in (0.25, 0.75, x(2, 3))]),
+    *(Row(name, getattr(np, name), PAIRS[:-1], REALS, MISMATCH) for name in ("maximum", "minimum")),
+    Row("logaddexp", np.logaddexp, PAIRS[:-1]),
+    Row(
+        "clamp",
+        lambda a, min=None, max=None: np.clip(a, min, max),
+        [call(x(9), -1, 1), call(x(9), min=0), call(x(9), max=0.5), call(x(4, 3), x(3), x(4, 1)), call(SPECIAL, 0, 2)],
+        REALS,
+        [(call(x(2)), RuntimeError, "min and max")],
+    ),
+    Row("clamp_min", np.maximum, PAIRS, REALS),
+    Row("clamp_max", np.minimum, PAIRS, REALS),
+    Row(
+        "nan_to_num",
+        lambda a, *values: np.nan_to_num(a, True, *values),
+        [call(x(3)), call(SPECIAL), call(SPECIAL, 1, 2, 3)],
+        REALS,
+    ),
     Row("tanh", np.tanh, UNARY, NUMBERS),
     Row("sigmoid", lambda a: 1 / (1 + np.exp(-a)), UNARY, NUMBERS),
     Row("relu", lambda a: np.maximum(a, 0), UNARY, REALS),

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import special
 
-from table.row import COMPLEX, FLOATS, NUMBERS, REALS, Row, call, x
+from table.row import COMPLEX, FLOATS, NUMBERS, REALS, Row, call, positive, x
 
 ONE_DIM = [call(x(2, 3)), call(x()), call(x(2, 3, 4), 1), call(x(2, 3), -1, True), call(x(3, 2), dim=0, keepdim=True)]
 SEVERAL_DIMS = [*ONE_DIM, call(x(2, 3, 2), (0, 2)), call(x(2, 3, 2), (2, 1), True)]
@@ -18,7 +18,61 @@ def sum_to_size(a, *size):
     return a.sum(tuple(axis for axis, n in enumerate(padded) if n == 1)).reshape(size)
 
 
+def variance(a, dim=None, unbiased=True, keepdim=False, correction=None):
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    return np.var(a, dim, ddof=int(unbiased) if correction is None else correction, keepdims=keepdim)
+
+
+def with_mean(spread):
+    return lambda a, dim=None: (spread(a, dim, ddof=1), a.mean(dim))
+
+
+def vector_norm(a, p=2, dim=None, keepdim=False):
+    return np.linalg.vector_norm(a, ord=2 if p == "fro" else p, axis=dim, keepdims=keepdim)
+
+
+def extreme(name):
+    def reference(a, dim=None, keepdim=False):
+        if isinstance(dim, np.ndarray):
+            return getattr(np, f"{name}imum")(a, dim)
+        values = along(getattr(np, name))(a, dim, keepdim)
+        return values if dim is None else (values, along(getattr(np, f"arg{name}"))(a, dim, keepdim))
+
+    return reference
+
+
+VARIANCES = [
+    call(x(2, 3)), call(x(5), False), call(x(2, 3, 4), 1), call(x(3, 4), -1, False, True),
+    call(x(2, 3, 2), (0, 2), correction=2, keepdim=True),
+]  # fmt: skip
+NORMS = [
+    call(x(2, 3)),
+    *(call(x(2, 3, 2), p, dim, p == 1) for p in (2, 1, 0, 3, np.inf, -np.inf) for dim in (None, 1, (0, 2))),
+    *(call(positive(2, 3), p, 1) for p in (0.5, -1.5)),
+]
+SCANS = [call(x(5), 0), call(x(2, 3, 2), 1), call(x(2, 0), -1), call(x(3, 2), dim=-2)]
+
 ROWS = [
+    Row("var", variance, VARIANCES, FLOATS + COMPLEX, [*OUT_OF_RANGE, (call(np.arange(3)), RuntimeError, "int64")]),
+    Row("std", lambda *args, **kwargs: np.sqrt(variance(*args, **kwargs)), VARIANCES, FLOATS + COMPLEX, OUT_OF_RANGE),
+    Row("var_mean", with_mean(np.var), [call(x(5)), call(x(2, 3), 1)]),
+    Row("std_mean", with_mean(np.std), [call(x(5)), call(x(2, 3), 1)]),
+    Row("norm", vector_norm, [*NORMS, call(x(2, 3), "fro")], bad=[(call(np.arange(3)), RuntimeError, "int64")]),
+    Row("norm", vector_norm, NORMS[:2], COMPLEX, variant="complex"),
+    Row("dist", lambda a, b, p=2: vector_norm(a - b, p), [call(x(2, 3), x(3)), call(x(3), x(3), 1)]),
+    Row("logsumexp", along(special.logsumexp), SEVERAL_DIMS[2:], REALS, OUT_OF_RANGE),
+    *(
+        Row(name, along(getattr(np, name)), SEVERAL_DIMS, REALS, [*OUT_OF_RANGE, (call(x(0), 0), IndexError, "empty")])
+        for name in ("amax", "amin")
+    ),
+    *(
+        Row(name, extreme(name), [*ONE_DIM, call(x(2, 3), x(3))], REALS, [(call(x(0)), RuntimeError, "empty")])
+        for name in ("max", "min")
+    ),
+    Row("prod", along(np.prod), [*ONE_DIM, call(x(0, 2), 0)], NUMBERS, OUT_OF_RANGE),
+    Row("cumsum", lambda a, dim: a.cumsum(dim), SCANS, NUMBERS, OUT_OF_RANGE),
+    Row("cumprod", lambda a, dim: a.cumprod(dim), SCANS, NUMBERS, OUT_OF_RANGE),
+    Row("diff", np.diff, [call(x(5)), call(x(4, 2), 2, 0), call(x(2, 3), prepend=x(2, 1), append=x(2, 2))], NUMBERS),
     Row(
         "sum",
         along(np.sum),

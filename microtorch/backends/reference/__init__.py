@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from microtorch.backends.reference.arrays import Array
+from microtorch.backends.reference.moving import Moving
 from microtorch.backends.reference.normalization import Normalization
 from microtorch.backends.reference.products import Products
 from microtorch.backends.reference.reductions import Reductions
@@ -18,6 +19,7 @@ __all__ = ["Array", "Backend"]
 
 class Backend(
     Normalization,
+    Moving,
     Products,
     Reductions,
     Sampling,

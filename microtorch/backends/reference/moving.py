@@ -1,0 +1,44 @@
+"""Joining, gathering and scattering in reference form."""
+
+from collections.abc import Sequence
+
+from microtorch.backends.reference.arrays import Array, Arrays
+
+
+def along(axis: int, index: object) -> tuple[object, ...]:
+    """The index that applies to one axis."""
+    return (*[slice(None)] * axis, index)
+
+
+class Moving(Arrays):
+    def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
+        """Join arrays of one dtype into a contiguous one."""
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return self.xp.concatenate(parts, axis, out=self.xp.empty(shape, parts[0].dtype))
+
+    def check_indices(self, index: Array, size: int, wraps: bool = False) -> None:
+        """With `wraps`, a negative index counts from the end. CuPy checks nothing by itself."""
+        if index.size:
+            for extreme in (int(index.min()), int(index.max())):
+                if not (-size if wraps else 0) <= extreme < size:
+                    raise IndexError(f"index {extreme} is out of bounds for a dimension of size {size}")
+
+    def take(self, x: Array, axis: int, index: Array, wraps: bool = False) -> Array:
+        """The slices of `x` that `index` names. Its axes take the place of `axis`."""
+        self.check_indices(index, x.shape[axis], wraps)
+        return self.xp.ascontiguousarray(x[along(axis, index)])
+
+    def add_slices(self, destination: Array, axis: int, index: Array, values: Array, wraps: bool = False) -> None:
+        """Add `values`, shaped as `take` gives them, to the slices that `index` names."""
+        self.check_indices(index, destination.shape[axis], wraps)
+        self.scatter_add(destination, along(axis, index), values)
+
+    def places(self, index: Array, axis: int, size: int) -> tuple[Array, ...]:
+        """The advanced index of each element's own position, but for `index` along `axis`."""
+        try:
+            self.check_indices(index, size)
+        except IndexError as error:
+            raise ValueError(error) from None  # where PyTorch raises a RuntimeError
+        grid = self.xp.indices(index.shape, sparse=True)
+        return (*grid[:axis], index, *grid[axis + 1 :])
