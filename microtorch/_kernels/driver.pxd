@@ -42,6 +42,8 @@ cdef struct Product:
     Scalar alpha, beta, one
     const Source* sources[2]  # for A and B. With a source or a sink, the axes are used as they are given
     const Sink* sink  # takes the place of C, ADDEND, alpha and beta
+    const void* context  # handed to each tile
+    Py_ssize_t step_size  # elements of B, and so of work, in a step of K: more than 1 where a step is a whole group
 
 cdef void clear_product(Product* product, const GemmKernels* kernels) noexcept nogil
 cdef int multiply(Product* product) except -1

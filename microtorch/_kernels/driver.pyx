@@ -69,6 +69,7 @@ cdef void clear_product(Product* p, const GemmKernels* kernels) noexcept nogil:
     clear_axes(&p.k)
     p.data[<int>A] = p.data[<int>B] = p.data[<int>C] = p.data[<int>ADDEND] = NULL
     p.kernels, p.storage, p.sources[0], p.sources[1], p.sink = kernels, NATIVE, NULL, NULL, NULL
+    p.context, p.step_size = NULL, 1
 
 
 cdef inline bint has_source(const Product* p) noexcept nogil:
@@ -159,7 +160,7 @@ cdef void share_out(Plan* plan, int threads) noexcept nogil:
     cdef const Product* p = plan.product
     cdef Py_ssize_t m = plan.rows.size, n = plan.columns.size, itemsize = p.kernels.itemsize
     cdef Py_ssize_t panels = ceil_div(n, plan.width), items = p.batch.size * plan.slices
-    cdef Py_ssize_t fitting = min(<Py_ssize_t>MOST_COLUMNS, cache_bytes() // 2 // (plan.depth * itemsize))
+    cdef Py_ssize_t fitting = min(<Py_ssize_t>MOST_COLUMNS, cache_bytes() // 2 // (plan.depth * p.step_size * itemsize))
     cdef Py_ssize_t fewest_across = ceil_div(panels, max(1, fitting // plan.width))
     cdef Py_ssize_t fewest_down = ceil_div(m, STAGED_ROWS) if plan.staged else 1
     cdef Py_ssize_t down, across, rows, columns
@@ -258,7 +259,7 @@ cdef void multiply_block(
     cdef char* c = block.sums if plan.staged else block.data[<int>C]
     cdef const char* addend = c if not first else NULL if plan.staged else block.data[<int>ADDEND]
     cdef Tile tile
-    tile.depth = depth
+    tile.depth, tile.context = depth, p.context
     tile.alpha = &p.one if plan.staged else &p.alpha
     tile.beta = &p.beta if first else &p.one
     tile.addend_repeats = first and inner_stride(plan.columns, ADDEND) == 0
@@ -408,7 +409,7 @@ cdef int multiply(Product* p) except -1:
     if not plan.staged and plan.columns.rank > 1:
         peel_columns(p, <Axes*>plan.columns)
     choose_blocks(&plan)
-    cdef double steps = <double>p.batch.size * (plan.rows.size + 4) * (p.k.size + 4)
+    cdef double steps = <double>p.batch.size * (plan.rows.size + 4) * (p.k.size * p.step_size + 4)
     cdef int threads = threads_for(steps * ceil_div(plan.columns.size, p.kernels.lanes) / 3)
     share_out(&plan, threads)
 

@@ -21,6 +21,7 @@ cdef extern from "simd/contract.h" nogil:
         bint addend_repeats
         const void* alpha
         const void* beta
+        const void* context
 
     ctypedef struct Staged:
         Py_ssize_t rows, columns, pitch

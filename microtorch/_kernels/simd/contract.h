@@ -26,6 +26,7 @@ typedef struct {
     const ptrdiff_t *addend_rows;
     int addend_repeats; /* one value a row, not one a column */
     const void *alpha, *beta;
+    const void *context; /* the product's, for tiles that need to know more */
 } Tile;
 
 /* A block of sums, `pitch` bytes a row, and where alpha * sums + beta * addend is to be stored. */
