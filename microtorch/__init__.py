@@ -30,7 +30,7 @@ from microtorch.core.dtypes import (
     uint8,
 )
 from microtorch.core.dtypes import bool_ as bool
-from microtorch.core.grad_mode import enable_grad, no_grad, set_grad_enabled
+from microtorch.core.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
 from microtorch.core.promotion import result_type
 from microtorch.core.tensor import Tensor, is_grad_enabled
 from microtorch.ops import *

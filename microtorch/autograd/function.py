@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from microtorch.autograd.anomaly import users_line, watch
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.primitive import PythonNode
 from microtorch.core.tensor import Tensor
@@ -131,4 +132,6 @@ class Function:
                 cls.setup_context(ctx, args, result)
         if not any(ctx.needs_input_grad):
             return result
+        if watch.observer:
+            ctx.metadata["line"] = users_line()
         return ctx._record(args, result) if isinstance(result, tuple) else ctx._record(args, (result,))[0]

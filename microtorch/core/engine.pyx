@@ -20,6 +20,7 @@ cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(PyObject* value)
 
 cdef object STRIDED = layout.strided
+cdef list NO_TARGETS = []
 cdef cython.pymutex accumulating  # threads may share parameters, and kernels release the GIL
 
 
@@ -56,8 +57,8 @@ cdef list schedule(dict tasks, list roots):
     cdef list starts = stack[:]
     while stack:
         task = stack.pop()
-        task.targets = []
-        for edge in task.node.edges or ():
+        task.targets = [] if task.node.edges else NO_TARGETS
+        for edge in task.node.edges or NO_TARGETS:
             target = None if edge is None else task_for(tasks, edge.node, stack)
             task.targets.append(target)
             if target is not None:
@@ -70,7 +71,7 @@ cdef list schedule(dict tasks, list roots):
             if target is not None:
                 target.waiting -= 1
                 if not target.waiting:
-                    (stack if target.node.edges else order).append(target)
+                    (<list>stack if target.node.edges else <list>order).append(target)
     return order
 
 
@@ -91,12 +92,18 @@ cdef bint is_spare(list holder, Py_ssize_t index) except -1:
     )
 
 
-cdef bint broadcasts(tuple shape, tuple to) except -1:
-    cdef Py_ssize_t i, extra = len(to) - len(shape)
-    for i in range(len(shape) if extra >= 0 else 0):
-        if shape[i] != to[extra + i] and shape[i] != 1:
-            return False
-    return extra >= 0
+cdef TensorBase unbroadcast(TensorBase grad, tuple shape, Node source):
+    cdef Py_ssize_t i, extra = len(grad._shape) - len(shape)
+    cdef list axes = []
+    cdef bint fits = extra >= 0
+    for i in range(len(grad._shape) if fits else 0):
+        if i < extra or shape[i - extra] != grad._shape[i]:
+            axes.append(i)
+            fits &= i < extra or shape[i - extra] == 1
+    if not fits:
+        raise RuntimeError(f"{source.name()}: gave a gradient that is {describe(grad)} for shape {shape}")
+    grad = grad._sum_over(tuple(axes), extra == 0)
+    return grad if grad._shape == shape else grad.reshape(shape)
 
 
 cdef TensorBase conform(value, Edge edge, Node source):
@@ -105,9 +112,7 @@ cdef TensorBase conform(value, Edge edge, Node source):
         raise TypeError(f"{source.name()}: a gradient must be a Tensor or None, not {type(value).__name__}")
     cdef TensorBase grad = <TensorBase>value
     if grad._shape != edge.shape:
-        if not broadcasts(edge.shape, grad._shape):
-            raise RuntimeError(f"{source.name()}: gave a gradient that is {describe(grad)} for shape {edge.shape}")
-        grad = grad.sum_to_size(edge.shape)
+        grad = unbroadcast(grad, edge.shape, source)
     if grad.dtype is not edge.dtype or grad._backend is not edge.backend:
         grad = grad.to(device(edge.backend.kind, edge.backend.index), edge.dtype)
     return grad

@@ -70,6 +70,17 @@ class enable_grad(_FixedMode):
     mode = True
 
 
+class inference_mode(_GradMode):
+    """`no_grad`, under the name that PyTorch gives its stricter form. The results are ordinary tensors."""
+
+    def __new__(cls, mode: Any = True) -> Any:
+        return cls()(mode) if callable(mode) else super().__new__(cls)
+
+    def __init__(self, mode: bool = True) -> None:
+        super().__init__()
+        self.mode = not mode
+
+
 class set_grad_enabled(_GradMode):
     """Set the mode now. As a context manager or a decorator, set it for that block or function alone."""
 

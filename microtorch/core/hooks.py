@@ -1,6 +1,5 @@
 """Handles that remove hooks."""
 
-from collections.abc import Callable
 from itertools import count
 from typing import Any, Self
 
@@ -10,9 +9,12 @@ class RemovableHandle:
 
     _ids = count()
 
-    def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
+    def __init__(self, hooks: dict[int, Any], hook: Any, prepend: bool = False) -> None:
         self._hooks, self.id = hooks, next(self._ids)
+        others = list(hooks) if prepend else []
         hooks[self.id] = hook
+        for key in others:
+            hooks[key] = hooks.pop(key)
 
     def remove(self) -> None:
         self._hooks.pop(self.id, None)

@@ -2,10 +2,19 @@
 
 # ruff: noqa: F401
 from microtorch.nn.stateless import log_softmax, relu, softmax
-from microtorch.ops.activations import gelu, sigmoid, tanh
+from microtorch.ops.activations import elu, gelu, leaky_relu, logsigmoid, sigmoid, silu, softplus, tanh
 from microtorch.ops.gathering import one_hot
-from microtorch.ops.losses import cross_entropy, mse_loss
+from microtorch.ops.losses import cross_entropy, nll_loss
 from microtorch.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
+from microtorch.ops.pointwise_losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    mse_loss,
+    smooth_l1_loss,
+)
 from microtorch.ops.products import linear
 from microtorch.ops.rearranging import pad
 from microtorch.ops.sampling import dropout

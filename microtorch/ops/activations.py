@@ -9,6 +9,7 @@ from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import axis_of, check_floating
 from microtorch.ops.arithmetic import conjugate
 from microtorch.ops.binding import op
+from microtorch.ops.comparison import where
 
 __all__ = ["log_softmax", "relu", "sigmoid", "softmax", "tanh"]
 
@@ -40,6 +41,28 @@ _gelu_backward: Primitive = Primitive(
     g=lambda grad, x: _gelu_backward(grad, x),
     x=lambda grad, g, x: grad * g * (2 - x * x) * (-0.5 * x * x).exp() / math.sqrt(2 * math.pi),
 )
+_silu = Primitive("Silu", "silu(x)", x=lambda grad, x: _silu_backward(grad, x))
+_silu_backward: Primitive = Primitive(
+    "SiluBackward",
+    "silu_backward(g, x)",
+    g=lambda grad, x: _silu_backward(grad, x),
+    x=lambda grad, g, x: _sigmoid_backward(grad * g, _sigmoid(x)) * (2 - x * _tanh(x / 2)),
+)
+_leaky_relu = Primitive("LeakyRelu", "leaky_relu(x, slope)", x=lambda grad, x, slope: _leaky_backward(grad, x, slope))
+_leaky_backward: Primitive = Primitive(
+    "LeakyReluBackward",
+    "leaky_relu_backward(g, x, slope)",
+    g=lambda grad, x, slope: _leaky_backward(grad, x, slope),
+    x=lambda: None,
+)
+_elu = Primitive("Elu", "elu(x, alpha)", x=lambda grad, x, alpha: _elu_backward(grad, x, alpha))
+_elu_backward: Primitive = Primitive(
+    "EluBackward",
+    "elu_backward(g, x, alpha)",
+    g=lambda grad, x, alpha: _elu_backward(grad, x, alpha),
+    x=lambda grad, g, x, alpha: _elu_backward(grad * g, x, alpha) * (x <= 0),
+)
+log_one_plus_exp = Primitive("Softplus", "softplus(x)", x=lambda grad, x: grad * _sigmoid(x))
 _softmax = Primitive(
     "Softmax",
     "softmax(x, axis, log)",
@@ -86,6 +109,40 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate != "tanh":
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     return input * sigmoid(input * (1 + 0.044715 * input * input) * math.sqrt(8 / math.pi))
+
+
+def _apply(op: str, input: Tensor, inplace: bool, primitive: Primitive, *settings: float) -> Tensor:
+    check_floating(op, input)
+    return input._change(op, primitive, settings, {}) if inplace else primitive(input, *settings)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """Return `input * sigmoid(input)`."""
+    return _apply("silu", input, inplace, _silu)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """Return `input` where it is positive, and `negative_slope * input` elsewhere."""
+    return _apply("leaky_relu", input, inplace, _leaky_relu, float(negative_slope))
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """Return `input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
+    return _apply("elu", input, inplace, _elu, float(alpha))
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """Return `log(1 + exp(beta * input)) / beta`, or `input` itself where `beta * input` passes `threshold`."""
+    check_floating("softplus", input)
+    scaled = input if beta == 1 else input * beta
+    smooth = log_one_plus_exp(scaled)
+    return where(scaled > threshold, input, smooth if beta == 1 else smooth / beta)
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    """Return the logarithm of `sigmoid`, computed stably."""
+    check_floating("logsigmoid", input)
+    return -log_one_plus_exp(-input)
 
 
 def _normalised(op: str, input: Tensor, dim: int, dtype: dtypes.dtype | None, log: bool) -> Tensor:

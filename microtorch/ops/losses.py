@@ -1,6 +1,4 @@
-"""Loss functions."""
-
-import warnings
+"""Losses over classes, and the reductions that all losses share."""
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
@@ -11,40 +9,17 @@ from microtorch.ops.comparison import where
 from microtorch.ops.creation import arange
 
 
-def reduction_of(op: str, size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+def reduction_of(op: str, size_average: bool | None, reduce: bool | None, reduction: str, *others: str) -> str:
     """The reduction asked for, in either PyTorch's present spelling or its older one."""
     if size_average is not None or reduce is not None:
         return "none" if reduce is False else "sum" if size_average is False else "mean"
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if reduction not in (known := ("mean", "sum", "none", *others)):
+        raise ValueError(f"{op}: reduction must be one of {known}, not {reduction!r}")
     return reduction
 
 
 def reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
-
-
-def mse_loss(
-    input: Tensor,
-    target: Tensor,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    weight: Tensor | None = None,
-) -> Tensor:
-    """Return the squared error. With `weight`, a mean is divided by the sum of the weights."""
-    check_tensors("mse_loss", input=input, target=target)
-    reduction = reduction_of("mse_loss", size_average, reduce, reduction)
-    if input._shape != target._shape:
-        warnings.warn(
-            f"mse_loss: broadcasting a target of {target._shape} with an input of {input._shape}", stacklevel=2
-        )
-    losses = (input - target) ** 2
-    if weight is None:
-        return reduced(losses, reduction)
-    if weight._shape != input._shape:
-        raise ValueError(f"mse_loss: weight is {describe(weight)}, but input is {describe(input)}")
-    return (losses * weight).sum() / weight.sum() if reduction == "mean" else reduced(losses * weight, reduction)
 
 
 def _fused(backend: Backend, logits: Array, labels: Array, ignore_index: int, reduction: str) -> tuple[Array, Array]:
@@ -153,3 +128,21 @@ def cross_entropy(
             logs = rows.log_softmax(1)
             loss = picked_loss("cross_entropy", logs, labels, weight, ignore_index, reduction, label_smoothing)
     return loss.view(shape[:1] + shape[2:] if len(shape) > 1 else ()) if reduction == "none" else loss
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Return minus the log-probability, from `input` `(N, C, ...)`, of each label in `target` `(N, ...)`."""
+    check_floating("nll_loss", input)
+    check_tensors("nll_loss", target=target)
+    reduction = reduction_of("nll_loss", size_average, reduce, reduction)
+    check_labels("nll_loss", input, target, weight)
+    loss = picked_loss("nll_loss", as_rows(input), target.long().flatten(), weight, ignore_index, reduction)
+    return loss.view(target._shape if input.ndim > 1 else ()) if reduction == "none" else loss

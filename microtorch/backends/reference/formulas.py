@@ -90,14 +90,21 @@ FORMULAS: dict[str, Formula] = {
     "bitwise_and": ufunc("bitwise_and"),
     "bitwise_or": ufunc("bitwise_or"),
     "bitwise_xor": ufunc("bitwise_xor"),
-    # Activations. A gradient takes the incoming gradient, then the result or (for GELU) the input.
+    # Activations. A gradient takes the incoming gradient, then the result (ReLU, tanh, sigmoid) or the input.
     "relu": lambda xp, x: xp.maximum(x, 0),
     "relu_backward": lambda xp, grad, y: xp.where(y <= 0, 0, grad),
     "tanh": ufunc("tanh"),
     "tanh_backward": lambda xp, grad, y: grad * (1 - y * y),
     "sigmoid": lambda xp, x: 1 / (1 + xp.exp(-x)),
     "sigmoid_backward": lambda xp, grad, y: grad * (1 - y) * y,
-    "normal_cdf": normal_cdf,
+    "silu": lambda xp, x: x / (1 + xp.exp(-x)),
+    "silu_backward": lambda xp, grad, x: grad * (1 + x / (1 + xp.exp(x))) / (1 + xp.exp(-x)),
+    "leaky_relu": lambda xp, x, slope: xp.where(x > 0, x, x * slope),
+    "leaky_relu_backward": lambda xp, grad, x, slope: xp.where(x > 0, grad, grad * slope),
+    "elu": lambda xp, x, alpha: xp.where(x > 0, x, alpha * xp.expm1(x)),
+    "elu_backward": lambda xp, grad, x, alpha: xp.where(x > 0, grad, grad * alpha * xp.exp(x)),
+    "softplus": lambda xp, x: xp.maximum(x, 0) + xp.log1p(xp.exp(-abs(x))),
+    "binary_cross_entropy": lambda xp, p, y: (y - 1) * xp.maximum(xp.log1p(-p), -100) - y * xp.maximum(xp.log(p), -100),
     "gelu": lambda xp, x: x * normal_cdf(xp, x),
     "gelu_backward": lambda xp, grad, x: grad * (normal_cdf(xp, x) + x * normal_density(xp, x)),
 }

@@ -30,6 +30,11 @@ class Reductions(Arrays):
         if wrong.size:
             raise IndexError(f"target {wrong[0]} is out of bounds for {classes} classes")
 
+    def check_probabilities(self, x: Array) -> None:
+        wrong = x[~((x >= 0) & (x <= 1))]
+        if wrong.size:
+            raise ValueError(f"expected probabilities between 0 and 1, got {wrong[0]}")
+
     def cross_entropy(self, logits: Array, labels: Array, ignore_index: int, mean: bool) -> tuple[Array, Array]:
         """Each row's loss and its gradient, in float32 at least. `mean` divides both by the rows not ignored."""
         xp = self.xp

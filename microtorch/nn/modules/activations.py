@@ -4,21 +4,92 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn import functional
 from microtorch.nn.modules.module import Module
 
-__all__ = ["GELU", "Dropout", "LogSoftmax", "ReLU", "Sigmoid", "Softmax", "Tanh"]
+__all__ = [
+    "ELU",
+    "GELU",
+    "Dropout",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "ReLU",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+]
 
 
-class ReLU(Module):
-    """`max(x, 0)`."""
+class _MayBeInPlace(Module):
+    _shown: tuple[str, ...] = ()
 
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
         self.inplace = inplace
 
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in self._shown + ("inplace",) * self.inplace)
+
+
+class ReLU(_MayBeInPlace):
+    """`max(x, 0)`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return functional.relu(input, self.inplace)
 
+
+class SiLU(_MayBeInPlace):
+    """`x * sigmoid(x)`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.silu(input, self.inplace)
+
+
+class LeakyReLU(_MayBeInPlace):
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+
+    _shown = ("negative_slope",)
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.negative_slope = negative_slope
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class ELU(_MayBeInPlace):
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    _shown = ("alpha",)
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.alpha = alpha
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.elu(input, self.alpha, self.inplace)
+
+
+class Softplus(Module):
+    """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` passes `threshold`."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        super().__init__()
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.softplus(input, self.beta, self.threshold)
+
     def extra_repr(self) -> str:
-        return "inplace=True" if self.inplace else ""
+        return f"beta={self.beta}, threshold={self.threshold}"
+
+
+class LogSigmoid(Module):
+    """The logarithm of `Sigmoid`, computed stably."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.logsigmoid(input)
 
 
 class Tanh(Module):

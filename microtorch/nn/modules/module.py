@@ -30,8 +30,8 @@ class Module(Registry):
     """Subclass this, set parameters and other modules as attributes, and define `forward`."""
 
     training: bool
-    _forward_pre_hooks: dict[int, Callable[..., Any]]
-    _forward_hooks: dict[int, Callable[..., Any]]
+    _forward_pre_hooks: dict[int, tuple[Callable[..., Any], bool]]
+    _forward_hooks: dict[int, tuple[Callable[..., Any], bool]]
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,22 +45,36 @@ class Module(Registry):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not (self._forward_pre_hooks or self._forward_hooks):
             return self.forward(*args, **kwargs)
-        for hook in list(self._forward_pre_hooks.values()):
-            if (changed := hook(self, args)) is not None:
-                args = changed if isinstance(changed, tuple) else (changed,)
+        for hook, with_kwargs in list(self._forward_pre_hooks.values()):
+            changed = hook(self, args, kwargs) if with_kwargs else hook(self, args)
+            if changed is not None:
+                args, kwargs = (
+                    changed if with_kwargs else (changed if isinstance(changed, tuple) else (changed,), kwargs)
+                )
         result = self.forward(*args, **kwargs)
-        for hook in list(self._forward_hooks.values()):
-            if (changed := hook(self, args, result)) is not None:
+        for hook, with_kwargs in list(self._forward_hooks.values()):
+            changed = hook(self, args, kwargs, result) if with_kwargs else hook(self, args, result)
+            if changed is not None:
                 result = changed
         return result
 
-    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """Call `hook(module, args)` before each `forward`. What it returns, unless None, replaces the arguments."""
-        return RemovableHandle(self._forward_pre_hooks, hook)
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before each `forward`. What it returns, unless None, replaces the arguments.
 
-    def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """Call `hook(module, args, result)` after each `forward`. What it returns, unless None, replaces the result."""
-        return RemovableHandle(self._forward_hooks, hook)
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and returns both or None.
+        """
+        return RemovableHandle(self._forward_pre_hooks, (hook, with_kwargs), prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args, result)` after each `forward`. What it returns, unless None, replaces the result.
+
+        With `with_kwargs` it is `hook(module, args, kwargs, result)`.
+        """
+        return RemovableHandle(self._forward_hooks, (hook, with_kwargs), prepend)
 
     def train(self, mode: bool = True) -> Self:
         """Put this module and all below it in training mode, or with False in evaluation mode."""

@@ -1,0 +1,189 @@
+"""Module's bookkeeping, the containers, and the simple layers."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import microtorch
+from microtorch import nn
+
+
+def build(t):
+    class Net(t.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = t.nn.Parameter(t.ones(1))
+            self.register_buffer("count", t.zeros((), dtype=t.int64))
+            self.register_buffer("cache", t.zeros(2), persistent=False)
+            self.body = t.nn.Sequential(t.nn.Linear(3, 3), t.nn.LeakyReLU(0.2), t.nn.Dropout(0.1), t.nn.GELU())
+            self.heads = t.nn.ModuleDict({"a": t.nn.Linear(3, 3, bias=False), "b": t.nn.ModuleList([t.nn.Flatten()])})
+            self.heads["a"].weight = self.body[0].weight
+            self.again = self.body
+
+    return Net()
+
+
+def test_names_and_repr_are_pytorchs(torch):
+    ours, theirs = build(microtorch), build(torch)
+    assert repr(ours) == repr(theirs)
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    for listing in ("named_parameters", "named_buffers", "named_modules", "named_children"):
+        assert [name for name, _ in getattr(ours, listing)()] == [name for name, _ in getattr(theirs, listing)()]
+
+
+def test_ties_count_once_and_survive_conversion_and_copying(device):
+    model = build(microtorch)
+    before = list(model.parameters())
+    (model.body[0].weight * 2).sum().backward()
+    model.to(device, microtorch.float64)
+    assert len(before) == 3 and all(a is b for a, b in zip(before, model.parameters()))
+    assert {p.dtype for p in before} == {model.cache.dtype, model.body[0].weight.grad.dtype} == {microtorch.float64}
+    assert model.count.dtype is microtorch.int64
+    for twin in (copy.deepcopy(model.body), pickle.loads(pickle.dumps(model.body))):
+        assert twin[0].weight is next(twin.parameters()) and isinstance(twin[0].weight, nn.Parameter)
+        assert (
+            twin[0].weight.tolist() == model.body[0].weight.tolist()
+            and twin[0].weight.data_ptr() != before[1].data_ptr()
+        )
+    twin = copy.deepcopy(model)
+    assert twin.heads["a"].weight is twin.body[0].weight
+
+
+def test_members_can_be_replaced_and_removed():
+    model = build(microtorch)
+    model.count, model.scale = microtorch.ones(()), None
+    del model.again, model.heads["b"]
+    assert list(model.state_dict()) == ["count", "body.0.weight", "body.0.bias", "heads.a.weight"]
+    assert model.state_dict()["count"].item() == 1
+    with pytest.raises(TypeError, match="'weight' must be a Parameter"):
+        model.body[0].weight = microtorch.ones(3, 3)
+
+
+def test_a_forgotten_base_init_is_named():
+    class Forgetful(nn.Module):
+        def __init__(self):
+            self.layer = nn.Linear(1, 1)
+
+    with pytest.raises(AttributeError, match=r"before Module.__init__\(\)"):
+        Forgetful()
+
+
+def test_containers_behave_as_lists():
+    a, b, c = nn.ReLU(), nn.Tanh(), nn.Sigmoid()
+    for modules in (nn.Sequential(a, b), nn.ModuleList([a, b])):
+        modules.insert(1, c)
+        assert (list(modules), list(modules[1:]), modules[-1]) == ([a, c, b], [c, b], b)
+        assert modules.pop(0) is a and list(modules.append(a).children()) == [c, b, a]
+        with pytest.raises(IndexError, match="3"):
+            modules[3]
+    assert list(nn.ParameterList([microtorch.ones(1), nn.Parameter(microtorch.ones(2))]).state_dict()) == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("change", "pattern"),
+    [
+        ({"1.bias": microtorch.ones(5)}, r"size mismatch for 1.bias.*\(5,\).*\(2,\)"),
+        ({"extra": microtorch.ones(1)}, "Unexpected.*extra"),
+        ({"1.bias": [0, 0]}, "list"),
+    ],
+)
+def test_a_failed_load_changes_nothing(change, pattern):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    before = [p.tolist() for p in model.parameters()]
+    with pytest.raises(RuntimeError, match=pattern):
+        model.load_state_dict({key: value * 0 for key, value in model.state_dict().items()} | change)
+    assert [p.tolist() for p in model.parameters()] == before
+
+
+def test_loading_copies_even_from_the_module_itself():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    state, before = model.state_dict(), [layer.bias.tolist() for layer in model]
+    keys = model.load_state_dict({"0.bias": state["1.bias"], "1.bias": state["0.bias"]}, strict=False)
+    assert keys.missing_keys == ["0.weight", "1.weight"] and [layer.bias.tolist() for layer in model] == before[::-1]
+
+
+def test_forward_hooks_see_and_replace_values():
+    layer, x = nn.Identity(), microtorch.ones(())
+    layer.register_forward_pre_hook(lambda module, args: args[0] + 1)
+    layer.register_forward_hook(lambda module, args, result: result * 10)
+    with layer.register_forward_hook(lambda module, args, kwargs, result: result + 3, prepend=True, with_kwargs=True):
+        assert layer(x).item() == 50
+    assert layer(x).item() == 20
+
+
+def test_dropout_keeps_the_mean_and_only_acts_in_training(device):
+    layer, x = nn.Dropout(0.25), microtorch.ones(100_000, device=device, requires_grad=True)
+    y = layer(x)
+    y.sum().backward()
+    assert (y == 0).float().mean().item() == pytest.approx(0.25, abs=0.01) and y.mean().item() == pytest.approx(1, 0.02)
+    assert microtorch.equal(x.grad, y) and not microtorch.equal(y, layer(x))
+    assert layer.eval()(x) is x and not nn.Dropout(1)(x).any()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("xavier_uniform_", {"gain": 2}),
+        ("xavier_normal_", {}),
+        ("kaiming_uniform_", {"a": 5**0.5}),
+        ("kaiming_normal_", {"mode": "fan_out", "nonlinearity": "relu"}),
+        ("trunc_normal_", {"mean": 1, "std": 2}),
+        ("orthogonal_", {"gain": 3}),
+        ("uniform_", {"a": -1, "b": 3}),
+        ("normal_", {"mean": 2, "std": 0.5}),
+    ],
+)
+def test_initialisers_draw_from_pytorchs_distributions(torch, name, options):
+    torch.manual_seed(0)
+    ours, theirs = (getattr(t.nn.init, name)(t.empty(300, 40, 5), **options).numpy() for t in (microtorch, torch))
+    levels = [0.02, 0.2, 0.5, 0.8, 0.98]
+    np.testing.assert_allclose(np.quantile(ours, levels), np.quantile(theirs, levels), atol=0.06 * theirs.std())
+
+
+def test_linear_starts_within_its_bound():
+    for parameter in nn.Linear(100, 900).parameters():
+        assert 0.099 < np.abs(parameter.detach().numpy()).max() <= 0.1
+
+
+LAYERS = [
+    ("ReLU", (True,)), ("Tanh", ()), ("Sigmoid", ()), ("GELU", ("tanh",)), ("SiLU", ()), ("ELU", (0.5,)),
+    ("LeakyReLU", (0.3, True)), ("Softplus", (2, 1)), ("LogSigmoid", ()), ("Softmax", (0,)), ("LogSoftmax", (1,)),
+    ("Flatten", (0, 1)),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("name", "args"), LAYERS)
+def test_simple_layers_match_pytorch(torch, name, args):
+    x = np.random.default_rng(0).standard_normal((3, 4, 2))
+    ours, theirs = (getattr(t.nn, name)(*args) for t in (microtorch, torch))
+    assert repr(ours) == repr(theirs)
+    np.testing.assert_allclose(ours(microtorch.tensor(x)).numpy(), theirs(torch.tensor(x)).numpy(), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("MSELoss", {"size_average": False}),
+        ("L1Loss", {"reduction": "none"}),
+        ("HuberLoss", {"delta": 0.2}),
+        ("SmoothL1Loss", {"beta": 0.2}),
+        ("KLDivLoss", {"reduction": "batchmean", "log_target": True}),
+        ("BCELoss", {"weight": [1.0, 2, 3]}),
+        ("BCEWithLogitsLoss", {"weight": [1.0, 2, 3], "pos_weight": [3.0, 1, 2]}),
+        ("NLLLoss", {"weight": [1.0, 2, 3], "ignore_index": 0}),
+        ("CrossEntropyLoss", {"weight": [1.0, 2, 3], "ignore_index": 0, "label_smoothing": 0.1}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:size_average")
+def test_loss_modules_match_pytorch(torch, name, options):
+    x, y = np.random.default_rng(0).random((2, 4, 3), np.float32)
+    target = y.argmax(1) if "ignore_index" in options else y
+    ours, theirs = (
+        getattr(t.nn, name)(**{key: t.tensor(v) if isinstance(v, list) else v for key, v in options.items()})(
+            t.tensor(x), t.tensor(target)
+        )
+        for t in (microtorch, torch)
+    )
+    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-5)
