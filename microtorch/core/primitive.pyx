@@ -25,7 +25,7 @@ cdef extern from "Python.h":
     int PyContext_Exit(object context) except -1
 
 cdef enum:  # what a parameter of a gradient rule asks for
-    GRAD, RESULT, NEEDS, ARGUMENT, SHAPE
+    GRAD, RESULT, EXTRAS, NEEDS, ARGUMENT, SHAPE
 
 cdef int VARIADIC = 0x04  # in a code object's flags
 cdef object STRIDED = layout.strided
@@ -83,6 +83,7 @@ cdef class Primitive:
 
     - `grad`: the result's gradient. With several `outputs` it is a tuple, where None stands for zeros.
     - `result`, or any argument of `forward`: the value. A tensor is guarded against in-place changes.
+    - `extras`: the results past the differentiable `outputs`, which are then neither kept nor guarded.
     - `x_shape`: the shape of argument `x`.
     - `needs`: in a rule for several arguments, which of their gradients are wanted.
 
@@ -130,7 +131,7 @@ cdef class Primitive:
         def register(function):
             cdef Rule rule = Rule.__new__(Rule)
             rule.function, rule.targets = function, [self.places[name] for name in names]
-            special = {"grad": GRAD, "result": RESULT, "needs": NEEDS}
+            special = {"grad": GRAD, "result": RESULT, "extras": EXTRAS, "needs": NEEDS}
             rule.wants = [
                 (special[key], None) if key in special
                 else (ARGUMENT, self.places[key]) if key in self.places
@@ -364,6 +365,9 @@ cdef int record(Primitive primitive, tuple arguments, result) except -1:
             kind, value = want[0], None
             if kind == ARGUMENT:
                 value = arguments[want[1]]
+                node.guard(value)
+            elif kind == EXTRAS:
+                value = results[node.outputs:]
                 node.guard(value)
             elif kind == SHAPE:
                 value = shape_of(arguments[want[1]])
