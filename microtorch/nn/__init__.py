@@ -3,8 +3,10 @@
 from microtorch.nn import functional, init
 from microtorch.nn.modules.activations import *
 from microtorch.nn.modules.containers import *
+from microtorch.nn.modules.convolution import *
 from microtorch.nn.modules.linear import *
 from microtorch.nn.modules.losses import *
 from microtorch.nn.modules.module import Module as Module
 from microtorch.nn.modules.normalization import *
+from microtorch.nn.modules.pooling import *
 from microtorch.nn.parameter import Parameter as Parameter

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from microtorch.nn.stateless import log_softmax, relu, softmax
 from microtorch.ops.activations import elu, gelu, leaky_relu, logsigmoid, sigmoid, silu, softplus, tanh
+from microtorch.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from microtorch.ops.gathering import one_hot
 from microtorch.ops.losses import cross_entropy, nll_loss
 from microtorch.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
@@ -14,6 +15,16 @@ from microtorch.ops.pointwise_losses import (
     l1_loss,
     mse_loss,
     smooth_l1_loss,
+)
+from microtorch.ops.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
 )
 from microtorch.ops.products import linear
 from microtorch.ops.rearranging import pad

@@ -5,6 +5,7 @@ from microtorch.ops.activations import *
 from microtorch.ops.arithmetic import *
 from microtorch.ops.comparison import *
 from microtorch.ops.complex_parts import *
+from microtorch.ops.convolution import *
 from microtorch.ops.creation import *
 from microtorch.ops.elementary import *
 from microtorch.ops.exchange import *

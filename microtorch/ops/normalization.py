@@ -9,7 +9,7 @@ from microtorch.backends.reference.normalization import Grouping
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import Shape, check_floating, check_tensors, integers_of
+from microtorch.ops.arguments import Shape, check_floating, check_tensors, integers_of, widened
 
 
 def _affine(backend: Backend, values: Array, default: int, x: Array, grouping: Grouping) -> Array:
@@ -53,16 +53,12 @@ def _composed_backward(
     def centred(values: Tensor) -> Tensor:
         return values - values.mean(grouping.axes, True) if grouping.centred else values
 
-    grad, deviation = _widened(grad).reshape(grouping.shape), centred(_widened(x).reshape(grouping.shape))
+    grad, deviation = widened(grad).reshape(grouping.shape), centred(widened(x).reshape(grouping.shape))
     spread = ((deviation * deviation).mean(grouping.axes, True) + grouping.eps).sqrt()
     standard, weighted = deviation / spread, grad if weight is None else grad * weight.reshape(grouping.affine_shape)
     slope = (centred(weighted) - standard * (weighted * standard).mean(grouping.axes, True)) / spread
     weight_grad, bias_grad = (part.sum_to_size(grouping.affine_shape) for part in (grad * standard, grad))
     return slope.reshape(x.shape), weight_grad.reshape(shape), bias_grad.reshape(shape)
-
-
-def _widened(input: Tensor) -> Tensor:
-    return input.float() if input.dtype.itemsize == 2 else input
 
 
 def _check_parameters(op: str, input: Tensor, shape: Shape, **parameters: Tensor | None) -> None:
@@ -159,7 +155,7 @@ def batch_norm(
     if not training:
         if running_mean is None or running_var is None:
             raise RuntimeError("batch_norm: running_mean and running_var are needed outside training")
-        scale = (1 if weight is None else weight) / (_widened(running_var) + eps).sqrt()
+        scale = (1 if weight is None else weight) / (widened(running_var) + eps).sqrt()
         shift = (0 if bias is None else bias) - running_mean.clone() * scale  # training may yet change the original
         shape = (channels,) + (1,) * (input.ndim - 2)
         return (input * scale.view(shape) + shift.view(shape)).to(input.dtype)

@@ -4,9 +4,11 @@ import numpy as np
 
 from microtorch.backends.cpu.dense import Dense
 from microtorch.backends.cpu.normalization import FusedNormalization
+from microtorch.backends.cpu.planes import Planes
 
 
 class Cpu(
+    Planes,
     FusedNormalization,
     Dense,
 ):

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from microtorch.backends.reference.arrays import Array
+from microtorch.backends.reference.convolution import Convolution
 from microtorch.backends.reference.moving import Moving
 from microtorch.backends.reference.normalization import Normalization
+from microtorch.backends.reference.pooling import Pooling
 from microtorch.backends.reference.products import Products
 from microtorch.backends.reference.reductions import Reductions
 from microtorch.backends.reference.sampling import Sampling
@@ -18,6 +20,8 @@ __all__ = ["Array", "Backend"]
 
 
 class Backend(
+    Convolution,
+    Pooling,
     Normalization,
     Moving,
     Products,

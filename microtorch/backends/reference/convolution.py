@@ -1,0 +1,97 @@
+"""Convolution in any number of dimensions, and its two gradients: each is `contract` over windows.
+
+The axes are named n (samples), g (groups), o and c (a group's output and input channels), p (positions in the
+output) and k (positions in the kernel). The weight is always `(g * o, c, *k)`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from microtorch.backends.reference.arrays import Array, Shape
+from microtorch.backends.reference.products import Products
+from microtorch.backends.reference.windows import Slide, Windows
+
+# Samples go in batches of about this many window elements. That keeps padded copies small, and bounds the memory
+# of a `contract` that copies its operands.
+MOST_WINDOW_ELEMENTS = 1 << 25
+
+
+class Geometry(NamedTuple):
+    extents: Shape  # of the input
+    slides: tuple[Slide, ...]
+    groups: int = 1
+
+
+def _batches(samples: int, channels: int, slides: tuple[Slide, ...]) -> Iterator[slice]:
+    elements = samples * channels * math.prod(s.windows * s.size for s in slides)
+    count = max(1, min(samples, -(-elements // MOST_WINDOW_ELEMENTS)))
+    return (slice(i * samples // count, (i + 1) * samples // count) for i in range(count))
+
+
+def _phases(extent: int, slide: Slide) -> Iterator[tuple[slice, slice, Slide]]:
+    """Split the input's positions by their remainder modulo the stride, since each kind meets its own taps.
+
+    Give the positions, the taps (last first), and the windows over the output's gradient that match them.
+    """
+    common = math.gcd(slide.stride, slide.dilation)
+    period = slide.stride // common
+    for first in range(min(period, slide.size)):
+        taps = range(first, slide.size, period)
+        offset = taps[-1] * slide.dilation - slide.padding
+        start = offset % slide.stride
+        count = len(range(start, extent, slide.stride))
+        windows = Slide(count, len(taps), 1, slide.dilation // common, offset // slide.stride)
+        yield slice(start, None, slide.stride), slice(taps[-1], None, -period), windows
+
+
+class Convolution(Products, Windows):
+    def convolve(self, x: Array, weight: Array, bias: Array, geometry: Geometry) -> Array:
+        out = self.xp.empty((len(x), len(weight), *(s.windows for s in geometry.slides)), x.dtype)
+        self._correlate(x, _split(weight, 0, geometry.groups), bias, geometry.slides, out)
+        return out
+
+    def convolve_transposed(self, grad: Array, weight: Array, bias: Array, geometry: Geometry) -> Array:
+        """The gradient of `convolve` for its input, plus a bias. No product with an inserted zero is formed."""
+        rank = len(geometry.slides)
+        out = self.xp.empty((len(grad), geometry.groups * weight.shape[1], *geometry.extents), grad.dtype)
+        phases = list(itertools.product(*map(_phases, geometry.extents, geometry.slides)))
+        if len(phases) < math.prod(s.stride for s in geometry.slides):  # some positions meet no tap
+            out[...] = 0 if bias is None else bias.reshape(-1, *[1] * rank)
+        channels_last = self.xp.moveaxis(_split(weight, 0, geometry.groups), 2, -1)
+        for phase in phases:
+            positions, taps, slides = zip(*phase)
+            kernel = self.xp.moveaxis(self.contiguous_copy(channels_last[:, :, *taps]), -1, 1)
+            self._correlate(grad, kernel, bias, slides, out[:, :, *positions])
+        return out
+
+    def convolve_weight(self, x: Array, grad: Array, geometry: Geometry) -> Array:
+        """The gradient of `convolve` for its weight."""
+        groups, slides, rank = geometry.groups, geometry.slides, len(geometry.slides)
+        out = self.xp.empty((grad.shape[1], x.shape[1] // groups, *(s.size for s in slides)), x.dtype)
+        total, earlier = _split(out, 0, groups)[:, :, :, *[None] * rank], None
+        grad = _split(grad, 1, groups)[:, :, :, None, ..., *[None] * rank]
+        for batch in _batches(len(x), x.shape[1], slides):
+            earlier = self.contract(self._grouped_windows(x[batch], slides, groups), grad[batch], total, earlier)
+        return out
+
+    def _grouped_windows(self, x: Array, slides: tuple[Slide, ...], groups: int) -> Array:
+        """(n, g, 1, c, *p, *k)"""
+        return self.windows(_split(x, 1, groups), slides)[:, :, None]
+
+    def _correlate(self, x: Array, kernel: Array, bias: Array, slides: tuple[Slide, ...], out: Array) -> None:
+        """Fill `out`, which may be a view, from a `kernel` of shape (g, o, c, *k)."""
+        groups, rank = len(kernel), len(slides)
+        if bias is not None:
+            bias = bias.reshape(*kernel.shape[:2], *[1] * (1 + 2 * rank))
+        kernel = kernel[:, :, :, *[None] * rank]
+        out = _split(out, 1, groups)[:, :, :, None, ..., *[None] * rank]
+        for batch in _batches(len(x), x.shape[1], slides):
+            self.contract(self._grouped_windows(x[batch], slides, groups), kernel, out[batch], bias)
+
+
+def _split(array: Array, axis: int, groups: int) -> Array:
+    """A view with the channels of one axis in groups."""
+    shape = array.shape
+    return array.reshape(*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
