@@ -24,6 +24,7 @@ cdef enum:
     MOST_COLUMNS = 1024  # of a block of N
     BAND_ROWS = 48  # rows of A addressed or packed at once: a multiple of TILE_ROWS and of every vector length
     STAGED_ROWS = 10 * BAND_ROWS
+    TALL_ENOUGH = 512  # rows of a block at which packing its columns costs about one part in a hundred
     LEVEL1_BYTES = 32 * 1024
     MOST_SLICES = 16
 
@@ -174,10 +175,12 @@ cdef void share_out(Plan* plan, int threads) noexcept nogil:
             cost *= (rows + (8.0 if plan.packs_right else 1.0)) * (columns + (24.0 if plan.packs_left else 12.0))
             if best < 0 or cost < best:
                 best, plan.row_block, plan.column_block = cost, rows, columns
+    if threads > 1 and plan.row_block >= 2 * TALL_ENOUGH:  # more blocks let a quick thread relieve a slow one
+        plan.row_block = round_up(ceil_div(plan.row_block, plan.row_block // TALL_ENOUGH), BAND_ROWS)
     plan.row_blocks = ceil_div(m, plan.row_block)
     plan.column_blocks = ceil_div(n, plan.column_block)
     # A task takes a run of batch items, so that small matrices share one set of offset tables.
-    plan.batch_blocks = p.batch.size if p.batch.size < 16 * threads else threads
+    plan.batch_blocks = p.batch.size if p.batch.size < 16 * threads else 4 * threads
     plan.batch_block = ceil_div(p.batch.size, plan.batch_blocks)
 
     plan.pitch = round_up(n if plan.slices > 1 else plan.column_block, p.kernels.lanes) * itemsize

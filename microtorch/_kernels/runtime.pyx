@@ -4,7 +4,7 @@ import math
 import os
 from pathlib import Path
 
-from cython.parallel cimport prange, threadid
+from cython.parallel cimport prange
 from libc.stdint cimport uint64_t
 
 
@@ -21,9 +21,26 @@ cdef extern from "Python.h":
     void* PyEval_SaveThread()
     void PyEval_RestoreThread(void* state)
 
+
+cdef extern from * nogil:
+    const int RELAXED "__ATOMIC_RELAXED"
+    Py_ssize_t peek "__atomic_load_n"(Py_ssize_t* place, int order)
+    Py_ssize_t fetch_and_add "__atomic_fetch_add"(Py_ssize_t* place, Py_ssize_t amount, int order)
+
 cdef enum:
     MOST_THREADS = 1024
     WORTH_THREADS = 6000  # nanoseconds of work: a few times the cost of starting and joining a team
+
+cdef struct Share:
+    Py_ssize_t next, end
+    char apart[48]  # each on a cache line of its own
+
+cdef struct Team:
+    Task task
+    void* job
+    Share* shares
+    int size
+    uint64_t control  # the caller's floating-point mode
 
 INSTRUCTION_SETS = (BASELINE_NAME.decode(), "avx2", "avx512")[:count_instruction_sets()]
 OPENMP = OPENMP_VERSION
@@ -50,24 +67,43 @@ cdef int threads_for(double nanoseconds) noexcept nogil:
     return 1 if serial_only or nanoseconds < WORTH_THREADS else thread_count
 
 
+cdef void work(const Team* team, int worker) noexcept nogil:
+    """Do this worker's share, then whatever is left of the others'.
+
+    A share of its own keeps the same part of an array in the same core's cache from one kernel to the next.
+    """
+    cdef int turn
+    cdef Py_ssize_t index
+    cdef Share* share
+    if get_float_control() != team.control:
+        set_float_control(team.control)
+    for turn in range(team.size):
+        share = &team.shares[(worker + turn) % team.size]
+        while peek(&share.next, RELAXED) < share.end:
+            index = fetch_and_add(&share.next, 1, RELAXED)
+            if index < share.end:
+                team.task(team.job, index, worker)
+
+
 cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept:
     """Call `task` for each index below `count`, without the GIL unless the job is brief: our one parallel loop."""
     cdef Py_ssize_t index
-    cdef uint64_t control
     cdef void* state
-    if threads == 1:  # either brief, or the only thread allowed
-        state = PyEval_SaveThread() if serial_only or thread_count == 1 else NULL
+    if threads == 1 or count <= 1:
+        state = PyEval_SaveThread() if threads > 1 or serial_only or thread_count == 1 else NULL
         for index in range(count):
             task(job, index, 0)
         if state != NULL:
             PyEval_RestoreThread(state)
         return
-    control = get_float_control()
-    # Static shares keep the same part of an array in the same core's cache from one kernel to the next.
-    for index in prange(count, nogil=True, schedule="static", num_threads=threads):
-        if get_float_control() != control:
-            set_float_control(control)
-        task(job, index, threadid())
+    cdef Share shares[MOST_THREADS]
+    cdef Team team = Team(task, job, &shares[0], threads, get_float_control())
+    cdef int worker
+    for worker in range(threads):
+        shares[worker].next = (count * worker + threads - 1) // threads
+        shares[worker].end = (count * (worker + 1) + threads - 1) // threads
+    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
+        work(&team, worker)
 
 
 def set_num_threads(int count, /):
