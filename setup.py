@@ -72,6 +72,7 @@ def extensions(folder: Path, directives: dict[str, object]) -> list[Extension]:
 
 
 setup(
-    ext_modules=extensions(KERNELS, {**DIRECTIVES, **UNCHECKED}) + extensions(Path("microtorch/core"), DIRECTIVES),
+    ext_modules=extensions(KERNELS, {**DIRECTIVES, **UNCHECKED})
+    + extensions(Path("microtorch/core"), {**DIRECTIVES, "nonecheck": True}),
     cmdclass={"build_ext": BuildWithOpenMP},
 )

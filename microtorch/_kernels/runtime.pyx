@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cython.parallel cimport prange
 from libc.stdint cimport uint64_t
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 
 cdef extern from "simd/cpu.h" nogil:
@@ -23,13 +24,14 @@ cdef extern from "Python.h":
 
 
 cdef extern from * nogil:
+    void* on_stack "__builtin_alloca"(size_t size)
     const int RELAXED "__ATOMIC_RELAXED"
     Py_ssize_t peek "__atomic_load_n"(Py_ssize_t* place, int order)
     Py_ssize_t fetch_and_add "__atomic_fetch_add"(Py_ssize_t* place, Py_ssize_t amount, int order)
 
 cdef enum:
     MOST_THREADS = 1024
-    WORTH_THREADS = 6000  # nanoseconds of work: a few times the cost of starting and joining a team
+    WORTH_THREADS = 10000  # nanoseconds of work: a few times the cost of starting and joining a team
 
 cdef struct Share:
     Py_ssize_t next, end
@@ -41,14 +43,16 @@ cdef struct Team:
     Share* shares
     int size
     uint64_t control  # the caller's floating-point mode
+    double caller_finished
 
 INSTRUCTION_SETS = (BASELINE_NAME.decode(), "avx2", "avx512")[:count_instruction_sets()]
 OPENMP = OPENMP_VERSION
 
 cdef int chosen_set = 0
-cdef int thread_count = 1
+cdef int thread_count = 1, core_count = 1
 cdef Py_ssize_t level2 = level2_cache_bytes()
 cdef bint serial_only = OPENMP_VERSION == 0
+cdef double lost = 0, lost_at = 0  # seconds recently spent on stalled threads, and when that was counted
 
 
 cdef int instruction_set() noexcept nogil:
@@ -67,7 +71,27 @@ cdef int threads_for(double nanoseconds) noexcept nogil:
     return 1 if serial_only or nanoseconds < WORTH_THREADS else thread_count
 
 
-cdef void work(const Team* team, int worker) noexcept nogil:
+cdef double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + 1e-9 * time.tv_nsec
+
+
+cdef void count_stall(double started, double finished, double joined) noexcept:
+    """Stop using threads for a while if they keep us waiting, as they do when another program has their cores.
+
+    A thread that has lost its core stalls the team for a whole time slice, which is many times a kernel's own time.
+    Stalls may take a fifth of the time, and 20 ms beyond that. Past it, `lost_at` moves into the future.
+    """
+    global lost, lost_at
+    cdef double stall = joined - finished
+    if stall > 5e-4 and stall > 2 * (finished - started):
+        lost = max(0.0, lost - max(0.0, joined - lost_at) / 5) + stall
+        lost_at = joined + (min(0.25, 25 * stall) if lost > 0.02 else 0)
+        lost = min(lost, 0.025)
+
+
+cdef void work(Team* team, int worker) noexcept nogil:
     """Do this worker's share, then whatever is left of the others'.
 
     A share of its own keeps the same part of an array in the same core's cache from one kernel to the next.
@@ -83,35 +107,46 @@ cdef void work(const Team* team, int worker) noexcept nogil:
             index = fetch_and_add(&share.next, 1, RELAXED)
             if index < share.end:
                 team.task(team.job, index, worker)
+    if worker == 0:
+        team.caller_finished = now()
 
 
 cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept:
     """Call `task` for each index below `count`, without the GIL unless the job is brief: our one parallel loop."""
     cdef Py_ssize_t index
     cdef void* state
-    if threads == 1 or count <= 1:
+    cdef int size = min(threads, core_count)
+    cdef double started = now() if size > 1 else 0
+    if size == 1 or count <= 1 or started < lost_at:
         state = PyEval_SaveThread() if threads > 1 or serial_only or thread_count == 1 else NULL
         for index in range(count):
             task(job, index, 0)
         if state != NULL:
             PyEval_RestoreThread(state)
         return
-    cdef Share shares[MOST_THREADS]
-    cdef Team team = Team(task, job, &shares[0], threads, get_float_control())
+    cdef Share* shares = <Share*>on_stack(size * sizeof(Share))
+    cdef Team team = Team(task, job, shares, size, get_float_control(), 0)
     cdef int worker
-    for worker in range(threads):
-        shares[worker].next = (count * worker + threads - 1) // threads
-        shares[worker].end = (count * (worker + 1) + threads - 1) // threads
-    for worker in prange(threads, nogil=True, schedule="static", num_threads=threads):
-        work(&team, worker)
+    cdef double joined
+    for worker in range(size):
+        shares[worker].next = (count * worker + size - 1) // size
+        shares[worker].end = (count * (worker + 1) + size - 1) // size
+    with nogil:
+        for worker in prange(size, schedule="static", num_threads=size):
+            work(&team, worker)
+        joined = now()
+    count_stall(started, team.caller_finished, joined)
 
 
 def set_num_threads(int count, /):
-    """Set how many threads the CPU kernels use. Results are the same, bit for bit, at any count."""
-    global thread_count
+    """Set how many threads the CPU kernels use. Results are the same, bit for bit, at any count.
+
+    Work is divided that many ways, but no more threads run than the process has cores.
+    """
+    global thread_count, core_count
     if not 1 <= count <= MOST_THREADS:
         raise RuntimeError(f"set_num_threads: expected 1 to {<int>MOST_THREADS} threads, got {count}")
-    thread_count = count
+    thread_count, core_count = count, usable_cores()
 
 
 def get_num_threads():
@@ -146,11 +181,15 @@ def cgroup_cores(root=Path("/sys/fs/cgroup")):
     return None
 
 
+cdef int usable_cores() except -1:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_thread_count():
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if asked.isdigit() and int(asked) > 0:
         return min(int(asked), <int>MOST_THREADS)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     return min(cores, cgroup_cores() or cores, <int>MOST_THREADS)
 
 
