@@ -18,14 +18,14 @@ cnp.import_array()
 cdef extern from "simd/updates.h" nogil:
     ctypedef struct Settings:
         double lr, sign, weight_decay, shrink, beta1, beta2, eps, unbias
-        bint nesterov
+        bint nesterov, centered
 
     ctypedef void (*UpdateKernel)(char**, Py_ssize_t, Py_ssize_t, const Settings*) noexcept nogil
 
-    ctypedef struct UpdateKernels:
-        UpdateKernel sgd, adam
+    enum:
+        SGD, ADAM, RMSPROP, ADAGRAD, ADADELTA
 
-    const UpdateKernels* update_kernels[3][2]
+    const UpdateKernel* update_kernels[3][2]
 
 cdef enum:
     MOST_ARRAYS = 5
@@ -74,26 +74,29 @@ cdef float* step_counter(cnp.ndarray step) except? NULL:
     return <float*>step.data if usable else NULL
 
 
-cdef list update(list rows, const Settings* settings, bint is_adam):
+cdef list update(list rows, const Settings* settings, int rule, int fewest, int most):
+    """Each row has `fewest` to `most` arrays. But for SGD, the last is the step count."""
     cdef list arrays, left = []
-    cdef const UpdateKernels* kernels
+    cdef bint counts = rule != SGD
     cdef Row* row
     cdef float* step
     cdef Py_ssize_t size = 0
     cdef Job job = Job(<Row*>allocate(len(rows) * sizeof(Row)), 0, 1)
     try:
         for arrays in rows:
-            if not (5 <= len(arrays) <= 6 if is_adam else 2 <= len(arrays) <= 3):
+            if not fewest <= len(arrays) <= most:
                 raise ValueError(f"a row cannot have {len(arrays)} arrays")
             row = &job.rows[job.count]
-            step = step_counter(<cnp.ndarray?>arrays[len(arrays) - 1]) if is_adam else NULL
-            if not describe(row, arrays, len(arrays) - is_adam) or (is_adam and step == NULL):
+            step = step_counter(<cnp.ndarray?>arrays[len(arrays) - 1]) if counts else NULL
+            if not describe(row, arrays, len(arrays) - counts) or (counts and step == NULL):
                 left.append(arrays)
                 continue
-            kernels = update_kernels[instruction_set()][real_type(arrays[0])]
-            row.kernel, row.settings = kernels.adam if is_adam else kernels.sgd, settings[0]
-            if is_adam:
+            row.kernel, row.settings = update_kernels[instruction_set()][real_type(arrays[0])][rule], settings[0]
+            if rule == ADAGRAD:
+                row.settings.lr /= 1 + step[0] * settings.beta1
+            if counts:
                 step[0] += 1
+            if rule == ADAM:
                 row.settings.lr /= 1 - pow(settings.beta1, step[0])
                 row.settings.unbias = 1 / sqrt(1 - pow(settings.beta2, step[0]))
             size += row.size
@@ -109,9 +112,9 @@ def sgd(list rows not None, double lr, double momentum, double dampening, double
         bint maximize):
     """Rows are (parameter, gradient), with the velocity third where there is momentum."""
     cdef Settings settings = Settings(
-        lr, -1 if maximize else 1, weight_decay, 1, momentum, 1 - dampening, 0, 1, nesterov
+        lr, -1 if maximize else 1, weight_decay, 1, momentum, 1 - dampening, 0, 1, nesterov, False
     )
-    return update(rows, &settings, False)
+    return update(rows, &settings, SGD, 2, 3)
 
 
 def adam(list rows not None, double lr, double beta1, double beta2, double eps, double weight_decay, bint decoupled,
@@ -119,6 +122,28 @@ def adam(list rows not None, double lr, double beta1, double beta2, double eps, 
     """Rows are (parameter, gradient, mean, mean square, [largest mean square,] step count)."""
     cdef Settings settings = Settings(
         lr, -1 if maximize else 1, 0 if decoupled else weight_decay, 1 - lr * weight_decay if decoupled else 1,
-        beta1, beta2, eps, 1, False,
+        beta1, beta2, eps, 1, False, False,
     )
-    return update(rows, &settings, True)
+    return update(rows, &settings, ADAM, 5, 6)
+
+
+def rmsprop(list rows not None, double lr, double alpha, double eps, double weight_decay, double momentum,
+            bint centered, bint maximize):
+    """Rows are (parameter, gradient, mean square, [velocity,] [mean,] step count)."""
+    cdef Settings settings = Settings(
+        lr, -1 if maximize else 1, weight_decay, 1, momentum, alpha, eps, 1, False, centered
+    )
+    cdef int length = 4 + (momentum != 0) + centered
+    return update(rows, &settings, RMSPROP, length, length)
+
+
+def adagrad(list rows not None, double lr, double lr_decay, double eps, double weight_decay, bint maximize):
+    """Rows are (parameter, gradient, sum of squares, step count)."""
+    cdef Settings settings = Settings(lr, -1 if maximize else 1, weight_decay, 1, lr_decay, 0, eps, 1, False, False)
+    return update(rows, &settings, ADAGRAD, 4, 4)
+
+
+def adadelta(list rows not None, double lr, double rho, double eps, double weight_decay, bint maximize):
+    """Rows are (parameter, gradient, mean square, mean square change, step count)."""
+    cdef Settings settings = Settings(lr, -1 if maximize else 1, weight_decay, 1, 0, rho, eps, 1, False, False)
+    return update(rows, &settings, ADADELTA, 5, 5)

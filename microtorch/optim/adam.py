@@ -1,8 +1,6 @@
 """Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
 
-from microtorch.core import dtypes
 from microtorch.core.primitive import update_in_place
-from microtorch.ops.creation import zeros, zeros_like
 from microtorch.optim.optimizer import Group, Optimizer, Parameters
 
 
@@ -40,20 +38,11 @@ class Adam(Optimizer):
         self._check_range(group, "lr", "eps", "weight_decay")
         self._check_range(group, "betas", below=1)
 
+    def _moments(self, group: Group) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
+
     def _update(self, group: Group) -> None:
-        amsgrad, rows = group["amsgrad"], []
-        for parameter in group["params"]:
-            if (grad := parameter.grad) is None:
-                continue
-            state = self.state[parameter]
-            if not state:
-                state["step"] = zeros((), dtype=dtypes.float32, device=parameter.device)
-                state.update(
-                    {key: zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad]}
-                )
-            rows.append([parameter, grad, state["exp_avg"], state["exp_avg_sq"], state["step"]])
-            if amsgrad:
-                rows[-1].insert(4, state["max_exp_avg_sq"])
+        rows = self._rows(group)
         beta1, beta2 = group["betas"]
         decay, decoupled = group["weight_decay"], group["decoupled_weight_decay"]
         update_in_place(

@@ -1,14 +1,30 @@
 """What all optimisers share: parameter groups, state, and the outline of a step."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any
 
+from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.tensor import Tensor, describe
+from microtorch.ops.creation import tensor, zeros_like
 
 Group = dict[str, Any]
 Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+
+def _copied_for(parameter: Tensor, value: Any, key: Any = None) -> Any:
+    """A copy of saved state, on the parameter's device and, but for integers and the step count, in its dtype."""
+    if isinstance(value, Tensor):
+        follows = key != "step" and value.dtype.is_floating_point and parameter.dtype.is_floating_point
+        return value.detach().to(parameter.device, parameter.dtype if follows else None, copy=True)
+    if isinstance(value, dict):
+        return {name: _copied_for(parameter, item, name) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_copied_for(parameter, item) for item in value)
+    return copy.deepcopy(value)
 
 
 class Optimizer:
@@ -59,6 +75,30 @@ class Optimizer:
                 if not 0 <= value < below:
                     raise ValueError(f"{type(self).__name__}: invalid {name}, {value}: expected it in [0, {below})")
 
+    def _moments(self, group: Group) -> tuple[str, ...]:
+        """The keys of the state that has each parameter's shape."""
+        return ()
+
+    def _rows(self, group: Group, start: float = 0) -> list[list[Tensor]]:
+        """For each parameter with a gradient: the two, its moments, which begin at `start`, and its step count."""
+        keys, rows = (*self._moments(group), "step"), []
+        fetch = itemgetter(*keys)
+        for parameter in group["params"]:
+            if (grad := parameter.grad) is None:
+                continue
+            state = self.state[parameter]
+            try:
+                rows.append([parameter, grad, *fetch(state)])
+            except KeyError:
+                state.setdefault("step", tensor(0, dtype=dtypes.float32, device=parameter.device))
+                for key in keys:
+                    if key not in state:
+                        state[key] = zeros_like(parameter)
+                        if start:
+                            state[key].fill_(complex(start, start) if parameter.dtype.is_complex else start)
+                rows.append([parameter, grad, *fetch(state)])
+        return rows
+
     def _update(self, group: Group) -> None:
         """Step the parameters of one group."""
         raise NotImplementedError(f"{type(self).__name__} has no step()")
@@ -75,6 +115,46 @@ class Optimizer:
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.detach().zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the settings and the state, with parameters as numbers. The state's tensors are not copied."""
+        numbers: dict[Tensor, int] = {}
+        groups = [
+            {**group, "params": [numbers.setdefault(parameter, len(numbers)) for parameter in group["params"]]}
+            for group in self.param_groups
+        ]
+        state = {numbers.get(key, key): copy.copy(value) for key, value in self.state.items()}
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copy in what `state_dict` returned, here or in PyTorch. If it does not fit, nothing changes."""
+        name, saved = f"{type(self).__name__}.load_state_dict", state_dict["param_groups"]
+        theirs, ours = ([len(group["params"]) for group in groups] for groups in (saved, self.param_groups))
+        if theirs != ours:
+            raise ValueError(f"{name}: the state is for groups of {theirs} parameters, and these have {ours}")
+        groups, state, left = [], defaultdict[Tensor, dict[str, Any]](dict), dict(state_dict["state"])
+        for own, given in zip(self.param_groups, saved):
+            groups.append(group := {**own, **copy.deepcopy(given), "params": own["params"]})
+            self._check(group)
+            for parameter, number in zip(own["params"], given["params"]):
+                if entry := left.pop(number, None):
+                    state[parameter] = self._restored(name, group, parameter, _copied_for(parameter, entry))
+        state.update(copy.deepcopy(left))  # what a subclass keeps under keys of its own
+        self.__setstate__({"state": state, "param_groups": groups})
+
+    def _restored(self, op: str, group: Group, parameter: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
+        for key in self._moments(group):
+            value = entry.get(key)
+            if not isinstance(value, Tensor) or value.shape != parameter.shape:
+                got = describe(value) if isinstance(value, Tensor) else value
+                raise ValueError(f"{op}: expected {key!r} to fit its parameter, {describe(parameter)}, got {got}")
+        if self._moments(group) and "step" in entry:  # older versions of PyTorch count with an int
+            entry["step"] = tensor(entry["step"], dtype=dtypes.float32, device=parameter.device)
+        return entry
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Loading and unpickling both end here, where a subclass can bring an old state up to date."""
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]

@@ -35,6 +35,9 @@ class SGD(Optimizer):
         if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"]):
             raise ValueError("SGD: Nesterov momentum needs a momentum, and no dampening")
 
+    def _moments(self, group: Group) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group["momentum"] else ()
+
     def _update(self, group: Group) -> None:
         momentum, rows, first_rows = group["momentum"], [], []
         for parameter in group["params"]:

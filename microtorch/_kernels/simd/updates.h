@@ -6,19 +6,18 @@ typedef struct {
     double lr, sign, weight_decay; /* sign is -1 to maximise; weight_decay adds to the gradient */
     double shrink;                 /* decoupled decay: multiplies the parameter */
     double beta1, beta2, eps;      /* SGD: beta1 is the momentum, and beta2 the share of the gradient that it takes */
+                                   /* The rest: beta1 is the momentum or Adagrad's lr_decay, and beta2 alpha or rho */
     double unbias;                 /* Adam: 1 / sqrt(1 - beta2**step) */
-    int nesterov;
+    int nesterov, centered;
 } Settings;
 
 /* arrays: the parameter, its gradient, then its state, where an absent one is null. */
 typedef void (*UpdateKernel)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *);
-typedef struct {
-    UpdateKernel sgd, adam;
-} UpdateKernels;
+enum { SGD, ADAM, RMSPROP, ADAGRAD, ADADELTA }; /* places in a list of kernels */
 
 #define TEMPLATE "updates.h"
 #include "variants.h"
-static const UpdateKernels *const update_kernels[][2] = VARIANTS(&kernels);
+static const UpdateKernel *const update_kernels[][2] = VARIANTS(kernels);
 
 #else
 #define GET(array) vload_n(array + i, stop - i)
@@ -60,5 +59,54 @@ KERNEL void NAME(adam)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, con
     }
 }
 
-static const UpdateKernels NAME(kernels) = {NAME(sgd), NAME(adam)};
+KERNEL void NAME(rmsprop)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *s) {
+    T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *square = (T *)arrays[2];
+    T *velocity = s->beta1 != 0 ? (T *)arrays[3] : NULL, *mean = s->centered ? (T *)arrays[velocity ? 4 : 3] : NULL;
+    const T lr = s->lr, sign = s->sign, decay = s->weight_decay, eps = s->eps;
+    const T momentum = s->beta1, alpha = s->beta2, rest = 1 - s->beta2;
+    for (ptrdiff_t i = start; i < stop; i += W) {
+        V p = GET(parameter), g = GET(gradient) * sign;
+        if (decay != 0) g = vfma(splat(decay), p, g);
+        V v = vfma(g * rest, g, GET(square) * alpha);
+        PUT(square, v);
+        if (mean) {
+            V m = vfma(g - GET(mean), splat(rest), GET(mean));
+            PUT(mean, m);
+            v = vfma(-m, m, v);
+        }
+        g = g / (vsqrt(v) + eps);
+        if (velocity) {
+            g = vfma(splat(momentum), GET(velocity), g);
+            PUT(velocity, g);
+        }
+        PUT(parameter, vfma(splat(-lr), g, p));
+    }
+}
+
+KERNEL void NAME(adagrad)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *s) {
+    T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *total = (T *)arrays[2];
+    const T lr = s->lr, sign = s->sign, decay = s->weight_decay, eps = s->eps;
+    for (ptrdiff_t i = start; i < stop; i += W) {
+        V p = GET(parameter), g = GET(gradient) * sign;
+        if (decay != 0) g = vfma(splat(decay), p, g);
+        V v = vfma(g, g, GET(total));
+        PUT(total, v);
+        PUT(parameter, p - g * lr / (vsqrt(v) + eps));
+    }
+}
+
+KERNEL void NAME(adadelta)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *s) {
+    T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *square = (T *)arrays[2], *change = (T *)arrays[3];
+    const T lr = s->lr, sign = s->sign, decay = s->weight_decay, eps = s->eps, rho = s->beta2, rest = 1 - s->beta2;
+    for (ptrdiff_t i = start; i < stop; i += W) {
+        V p = GET(parameter), g = GET(gradient) * sign, u = GET(change);
+        if (decay != 0) g = vfma(splat(decay), p, g);
+        V v = vfma(g * rest, g, GET(square) * rho), delta = g * vsqrt((u + eps) / (v + eps));
+        PUT(square, v);
+        PUT(change, vfma(delta * rest, delta, u * rho));
+        PUT(parameter, vfma(splat(-lr), delta, p));
+    }
+}
+
+static const UpdateKernel NAME(kernels)[] = {NAME(sgd), NAME(adam), NAME(rmsprop), NAME(adagrad), NAME(adadelta)};
 #endif

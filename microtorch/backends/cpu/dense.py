@@ -72,6 +72,18 @@ class Dense(Backend):
         if left := updates.adam(rows, *settings):
             super().adam(left, *settings)
 
+    def rmsprop(self, rows: list[list[Array]], *settings: Any) -> None:
+        if left := updates.rmsprop(rows, *settings):
+            super().rmsprop(left, *settings)
+
+    def adagrad(self, rows: list[list[Array]], *settings: Any) -> None:
+        if left := updates.adagrad(rows, *settings):
+            super().adagrad(left, *settings)
+
+    def adadelta(self, rows: list[list[Array]], *settings: Any) -> None:
+        if left := updates.adadelta(rows, *settings):
+            super().adadelta(left, *settings)
+
 
 def _by_parts(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """A product in a dtype that has no kernels: four real ones for complex numbers, int32 for narrow integers."""

@@ -8,6 +8,12 @@ def real_parts(array: Array) -> list[Array]:
     return [array.real, array.imag] if array.dtype.kind == "c" else [array]
 
 
+def _decayed(parameter: Array, gradient: Array, weight_decay: float, maximize: bool) -> tuple[Array, Array]:
+    """The parameter, and the gradient to descend, in the dtype that they are computed in."""
+    p, g = widen(parameter), widen(-gradient if maximize else gradient)
+    return p, g + weight_decay * p if weight_decay else g
+
+
 class Updates(Arrays):
     def sgd(
         self,
@@ -20,9 +26,7 @@ class Updates(Arrays):
         maximize: bool,
     ) -> None:
         for parameter, gradient, *velocity in rows:
-            p, g = widen(parameter), widen(-gradient if maximize else gradient)
-            if weight_decay:
-                g = g + weight_decay * p
+            p, g = _decayed(parameter, gradient, weight_decay, maximize)
             if velocity:
                 v = velocity[0][...] = momentum * widen(velocity[0]) + (1 - dampening) * g
                 g = g + momentum * v if nesterov else v
@@ -43,13 +47,58 @@ class Updates(Arrays):
             step += 1
             unbias1, unbias2 = (1 - beta ** step.astype("float64") for beta in (beta1, beta2))
             for parameter, gradient, mean, square, *largest in zip(*map(real_parts, arrays)):
-                p, g = widen(parameter), widen(-gradient if maximize else gradient)
+                p, g = _decayed(parameter, gradient, 0 if decoupled else weight_decay, maximize)
                 if decoupled:
                     p = p * (1 - lr * weight_decay)
-                elif weight_decay:
-                    g = g + weight_decay * p
                 m = mean[...] = beta1 * widen(mean) + (1 - beta1) * g
                 v = square[...] = beta2 * widen(square) + (1 - beta2) * g * g
                 if largest:
                     v = largest[0][...] = self.xp.maximum(widen(largest[0]), v)
                 parameter[...] = p - lr / unbias1 * m / (self.xp.sqrt(v / unbias2) + eps)
+
+    def rmsprop(
+        self,
+        rows: list[list[Array]],
+        lr: float,
+        alpha: float,
+        eps: float,
+        weight_decay: float,
+        momentum: float,
+        centered: bool,
+        maximize: bool,
+    ) -> None:
+        for *arrays, step in rows:
+            step += 1
+            for parameter, gradient, square, *rest in zip(*map(real_parts, arrays)):
+                p, g = _decayed(parameter, gradient, weight_decay, maximize)
+                v = square[...] = alpha * widen(square) + (1 - alpha) * g * g
+                if centered:
+                    m = rest[-1][...] = alpha * widen(rest[-1]) + (1 - alpha) * g
+                    v = v - m * m
+                g = g / (self.xp.sqrt(v) + eps)
+                if momentum:
+                    g = rest[0][...] = momentum * widen(rest[0]) + g
+                parameter[...] = p - lr * g
+
+    def adagrad(
+        self, rows: list[list[Array]], lr: float, lr_decay: float, eps: float, weight_decay: float, maximize: bool
+    ) -> None:
+        for *arrays, step in rows:
+            rate = lr / (1 + step.astype("float64") * lr_decay)
+            step += 1
+            for parameter, gradient, total in zip(*map(real_parts, arrays)):
+                p, g = _decayed(parameter, gradient, weight_decay, maximize)
+                v = total[...] = widen(total) + g * g
+                parameter[...] = p - rate * g / (self.xp.sqrt(v) + eps)
+
+    def adadelta(
+        self, rows: list[list[Array]], lr: float, rho: float, eps: float, weight_decay: float, maximize: bool
+    ) -> None:
+        for *arrays, step in rows:
+            step += 1
+            for parameter, gradient, square, change in zip(*map(real_parts, arrays)):
+                p, g = _decayed(parameter, gradient, weight_decay, maximize)
+                v = square[...] = rho * widen(square) + (1 - rho) * g * g
+                delta = g * self.xp.sqrt((widen(change) + eps) / (v + eps))
+                change[...] = rho * widen(change) + (1 - rho) * delta * delta
+                parameter[...] = p - lr * delta

@@ -1,0 +1,46 @@
+"""Limiting the size of gradients."""
+
+from collections.abc import Iterable
+
+from microtorch.core.grad_mode import no_grad
+from microtorch.core.tensor import Tensor
+from microtorch.ops import stack, tensor
+
+
+def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in _listed(parameters) if parameter.grad is not None]
+
+
+@no_grad
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients down so that their norm, all taken as one vector, is at most `max_norm`.
+
+    Returns the norm that they had. Only `error_if_nonfinite` makes the host wait for a GPU.
+    """
+    grads, order = _gradients(parameters), float(norm_type)
+    if not grads:
+        return tensor(0.0)
+    total = stack([grad.norm(order).to(grads[0].device) for grad in grads]).norm(order)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(f"clip_grad_norm_: the gradients' norm of order {order} is non-finite, {total.item()}")
+    factor = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
+    for grad in grads:
+        grad.mul_(factor.to(grad.device))
+    return total
+
+
+@no_grad
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None) -> None:
+    """Clamp each element of the gradients to [-clip_value, clip_value]."""
+    for grad in _gradients(parameters):
+        grad.clamp_(-float(clip_value), float(clip_value))

@@ -1,0 +1,116 @@
+"""RMSprop (Hinton, 2012), Adagrad (Duchi, Hazan and Singer, 2011) and Adadelta (Zeiler, 2012).
+
+In each, `g = grad + weight_decay * p`. A step is one pass of a kernel, so `foreach`, `fused` and `capturable` change
+nothing.
+"""
+
+from microtorch.core.primitive import update_in_place
+from microtorch.optim.optimizer import Group, Optimizer, Parameters
+
+
+class RMSprop(Optimizer):
+    """A step is `p -= lr * g / (sqrt(v) + eps)`, where `v` is a running mean of `g**2` that decays by `alpha`.
+
+    `centered` takes the square of the running mean of `g` from `v`. `momentum` applies to the divided gradient.
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr, "momentum": momentum, "alpha": alpha, "eps": eps, "centered": centered,
+            "weight_decay": weight_decay, "capturable": capturable, "foreach": foreach, "maximize": maximize,
+        }  # fmt: skip
+        super().__init__(params, defaults)
+
+    def _check(self, group: Group) -> None:
+        self._check_range(group, "lr", "alpha", "eps", "weight_decay", "momentum")
+
+    def _moments(self, group: Group) -> tuple[str, ...]:
+        return ("square_avg",) + ("momentum_buffer",) * bool(group["momentum"]) + ("grad_avg",) * group["centered"]
+
+    def _update(self, group: Group) -> None:
+        settings = (group[key] for key in ("alpha", "eps", "weight_decay", "momentum", "centered", "maximize"))
+        update_in_place("rmsprop", self._rows(group), float(group["lr"]), *settings)
+
+
+class Adagrad(Optimizer):
+    """Step `n`, counted from 0, is `p -= lr / (1 + n * lr_decay) * g / (sqrt(s) + eps)`, where `s` sums `g**2`."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        defaults = {
+            "lr": lr, "lr_decay": lr_decay, "eps": eps, "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value, "foreach": foreach, "maximize": maximize,
+            "fused": fused,
+        }  # fmt: skip
+        super().__init__(params, defaults)
+
+    def _check(self, group: Group) -> None:
+        self._check_range(group, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
+
+    def _moments(self, group: Group) -> tuple[str, ...]:
+        return ("sum",)
+
+    def _update(self, group: Group) -> None:
+        rows = self._rows(group, group["initial_accumulator_value"])
+        settings = (group[key] for key in ("lr_decay", "eps", "weight_decay", "maximize"))
+        update_in_place("adagrad", rows, float(group["lr"]), *settings)
+
+
+class Adadelta(Optimizer):
+    """A step is `p -= lr * d`, with `d = g * sqrt((u + eps) / (v + eps))`.
+
+    `u` and `v` are running means of `d**2` and `g**2`, which decay by `rho`.
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay, "maximize": maximize,
+            "capturable": capturable, "foreach": foreach,
+        }  # fmt: skip
+        super().__init__(params, defaults)
+
+    def _check(self, group: Group) -> None:
+        self._check_range(group, "lr", "eps", "weight_decay")
+        if not 0 <= group["rho"] <= 1:
+            raise ValueError(f"Adadelta: invalid rho, {group['rho']}: expected it in [0, 1]")
+
+    def _moments(self, group: Group) -> tuple[str, ...]:
+        return ("square_avg", "acc_delta")
+
+    def _update(self, group: Group) -> None:
+        settings = (group[key] for key in ("rho", "eps", "weight_decay", "maximize"))
+        update_in_place("adadelta", self._rows(group), float(group["lr"]), *settings)

@@ -1,0 +1,404 @@
+"""Learning-rate schedules. Call a scheduler's `step()` after the optimiser's."""
+
+import bisect
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
+from typing import Any
+
+from microtorch.optim.optimizer import Optimizer
+
+__all__ = [
+    "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "ExponentialLR", "LRScheduler", "LambdaLR",
+    "LinearLR", "MultiStepLR", "OneCycleLR", "ReduceLROnPlateau", "SequentialLR", "StepLR",
+]  # fmt: skip
+
+PerGroup = float | Sequence[float]
+
+
+def _cosine(start: float, end: float, fraction: float) -> float:
+    return end + (start - end) / 2 * (1 + math.cos(math.pi * fraction))
+
+
+class LRScheduler:
+    """The base class of schedules. A subclass overrides `get_lr`, which reads `last_epoch`, the count of steps.
+
+    Schedules that scale the current rate, such as `StepLR`, can be applied together and respect changes made by hand.
+    """
+
+    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        self._attach(optimizer)
+        for group in optimizer.param_groups:
+            if last_epoch == -1:
+                group.setdefault("initial_lr", float(group["lr"]))
+            elif "initial_lr" not in group:
+                raise KeyError(f"{type(self).__name__}: to resume from last_epoch, each group needs an 'initial_lr'")
+        self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+        self.last_epoch = last_epoch
+        self._start()
+
+    def _attach(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"{type(self).__name__}: expected an Optimizer, got {type(optimizer).__name__}")
+        self.optimizer = optimizer
+
+    def _start(self) -> None:
+        self._step_count = 0
+        self.step()
+
+    def _expect(self, holds: bool, what: str, got: object) -> None:
+        if not holds:
+            raise ValueError(f"{type(self).__name__}: expected {what}, got {got!r}")
+
+    def _per_group(self, name: str, value: Any) -> list[Any]:
+        count = len(self.optimizer.param_groups)
+        values = list(value) if isinstance(value, list | tuple) else [value] * count
+        self._expect(len(values) == count, f"one {name} for each of {count} parameter groups", value)
+        return values
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def _scaled(self, factor: float) -> list[float]:
+        """The current rates times a factor. On starting or resuming they are right as they are."""
+        return [lr * factor if self._step_count > 1 else lr for lr in self._rates()]
+
+    def _apply(self, rates: Iterable[float]) -> None:
+        for group, lr in zip(self.optimizer.param_groups, rates):
+            group["lr"] = float(lr)
+        self._last_lr = self._rates()
+
+    def get_lr(self) -> list[float]:
+        """Compute each group's rate for `last_epoch`. To read the rates, use `get_last_lr`."""
+        raise NotImplementedError(f"{type(self).__name__} has no get_lr()")
+
+    def get_last_lr(self) -> list[float]:
+        """Return each group's rate as this scheduler last set it."""
+        return self._last_lr
+
+    def step(self) -> None:
+        """Advance by one, and set the optimiser's rates."""
+        self._step_count += 1
+        self.last_epoch += 1
+        self._apply(self.get_lr())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the settings and the position. The current rates belong to the optimiser's state."""
+        return {key: value for key, value in vars(self).items() if key != "optimizer"}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copy in a state that `state_dict` returned. If it is another kind of scheduler's, nothing changes."""
+        self._check_state(state_dict)
+        vars(self).update(copy.deepcopy(dict(state_dict)))
+
+    def _check_state(self, state_dict: dict[str, Any]) -> None:
+        if missing := [key for key in self.state_dict() if key not in state_dict and not key.startswith("_")]:
+            raise ValueError(f"{type(self).__name__}.load_state_dict: the state lacks {', '.join(missing)}")
+
+
+_LRScheduler = LRScheduler  # the name that many scripts still subclass
+
+
+class LambdaLR(LRScheduler):
+    """The rate is the initial one times `lr_lambda(epoch)`. A list gives each group its own function."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        lr_lambda: Callable[[int], float] | Sequence[Callable[[int], float]],
+        last_epoch: int = -1,
+    ) -> None:
+        self._attach(optimizer)
+        self.lr_lambdas = self._per_group("lr_lambda", lr_lambda)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return [lr * function(self.last_epoch) for lr, function in zip(self.base_lrs, self.lr_lambdas)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Functions are not saved. The attributes of a callable object are."""
+        kept = [None if isinstance(f, FunctionType) else dict(getattr(f, "__dict__", {})) for f in self.lr_lambdas]
+        return {**super().state_dict(), "lr_lambdas": kept}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        functions = self.lr_lambdas
+        super().load_state_dict(state_dict)
+        kept, self.lr_lambdas = self.lr_lambdas, functions
+        for function, attributes in zip(functions, kept):
+            if attributes:
+                vars(function).update(attributes)
+
+
+class StepLR(LRScheduler):
+    """Multiply the rate by `gamma` every `step_size` epochs."""
+
+    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
+        self._expect(step_size > 0, "a positive step_size", step_size)
+        self.step_size, self.gamma = step_size, gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        due = self.last_epoch and not self.last_epoch % self.step_size
+        return [lr * self.gamma if due else lr for lr in self._rates()]
+
+
+class MultiStepLR(LRScheduler):
+    """Multiply the rate by `gamma` at each epoch in `milestones`."""
+
+    def __init__(
+        self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
+    ) -> None:
+        self.milestones, self.gamma = dict(Counter(milestones)), gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return [lr * self.gamma ** self.milestones.get(self.last_epoch, 0) for lr in self._rates()]
+
+
+class ExponentialLR(LRScheduler):
+    """Multiply the rate by `gamma` every epoch."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
+        self.gamma = gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return self._scaled(self.gamma)
+
+
+class ConstantLR(LRScheduler):
+    """Multiply the rate by `factor` for the first `total_iters` epochs."""
+
+    def __init__(self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1) -> None:
+        self._expect(0 < factor <= 1, "factor in (0, 1]", factor)
+        self.factor, self.total_iters = factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        factor = {self.total_iters: 1 / self.factor, 0: self.factor}.get(self.last_epoch, 1)
+        return [lr * factor for lr in self._rates()]
+
+
+class LinearLR(LRScheduler):
+    """Multiply the rate by a factor that goes evenly from `start_factor` to `end_factor` in `total_iters` epochs."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        self._expect(0 < start_factor <= 1, "start_factor in (0, 1]", start_factor)
+        self._expect(0 <= end_factor <= 1, "end_factor in [0, 1]", end_factor)
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        if not self.last_epoch:
+            return [lr * self.start_factor for lr in self._rates()]
+        if self.last_epoch > self.total_iters:
+            return self._rates()
+        rise = self.end_factor - self.start_factor
+        return self._scaled(1 + rise / (self.total_iters * self.start_factor + (self.last_epoch - 1) * rise))
+
+
+class CosineAnnealingLR(LRScheduler):
+    """Take the rate down to `eta_min` along half a cosine wave of `T_max` epochs. After that the wave rises again."""
+
+    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
+        self._expect(T_max > 0, "a positive T_max", T_max)
+        self.T_max, self.eta_min = T_max, eta_min
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        epoch, floor = self.last_epoch, self.eta_min
+        if self._step_count == 1:
+            return self._rates()
+        before, now = (_cosine(1, 0, n / self.T_max) for n in (epoch - 1, epoch))
+        if not before:  # no factor lifts the rate off the floor
+            return [lr + (base - floor) * now for lr, base in zip(self._rates(), self.base_lrs)]
+        return [floor + (lr - floor) * (now / before) for lr in self._rates()]
+
+
+class CosineAnnealingWarmRestarts(LRScheduler):
+    """Half cosine waves down to `eta_min`: the first lasts `T_0` epochs, and each next one `T_mult` times as long."""
+
+    def __init__(
+        self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
+    ) -> None:
+        self._expect(T_0 >= 1 and T_mult >= 1, "T_0 and T_mult of 1 or more", (T_0, T_mult))
+        self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
+        super().__init__(optimizer, last_epoch)
+
+    def _rates_at(self, epoch: float) -> list[float]:
+        period = self.T_0
+        while self.T_mult > 1 and epoch >= period:
+            epoch, period = epoch - period, period * self.T_mult
+        return [_cosine(base, self.eta_min, epoch % period / period) for base in self.base_lrs]
+
+    def get_lr(self) -> list[float]:
+        return self._rates_at(self.last_epoch)
+
+    def step(self, epoch: float | None = None) -> None:
+        """Advance by one, or go to `epoch`, which may be fractional."""
+        if epoch is None:
+            return super().step()
+        self._expect(epoch >= 0, "an epoch that is not negative", epoch)
+        self.last_epoch = math.floor(epoch)
+        self._apply(self._rates_at(epoch))
+
+
+class OneCycleLR(LRScheduler):
+    """Raise the rate from `max_lr / div_factor` to `max_lr`, then lower it to that start over `final_div_factor`.
+
+    It steps once a batch. The momentum, or Adam's first beta, moves the opposite way. With `three_phase` the rate
+    comes back down to its start as quickly as it rose, before it falls the rest of the way.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: PerGroup,
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: PerGroup = 0.85,
+        max_momentum: PerGroup = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
+    ) -> None:
+        self._attach(optimizer)
+        counts: list[Any] = [epochs, steps_per_epoch] if total_steps is None else [total_steps]
+        whole = all(isinstance(n, int) and n > 0 for n in counts)
+        self._expect(whole, "total_steps, or epochs and steps_per_epoch, as positive integers", counts)
+        self._expect(0 <= pct_start <= 1, "pct_start in [0, 1]", pct_start)
+        self._expect(anneal_strategy in ("cos", "linear"), "anneal_strategy 'cos' or 'linear'", anneal_strategy)
+        has_momentum = "momentum" in optimizer.defaults or "betas" in optimizer.defaults
+        self._expect(has_momentum or not cycle_momentum, "an optimiser with a momentum to cycle", type(optimizer))
+        self.total_steps, self.cycle_momentum = math.prod(counts), cycle_momentum
+        self._anneal_func_type, peak = anneal_strategy, pct_start * self.total_steps - 1
+        # Each turn of the schedule: its step, and the groups' keys for the rate and the momentum there.
+        self._turns = [
+            (0, "initial_lr", "max_momentum"),
+            (peak, "max_lr", "base_momentum"),
+            *([(2 * peak, "initial_lr", "max_momentum")] if three_phase else []),
+            (self.total_steps - 1, "min_lr", "max_momentum"),
+        ]
+        given = {"max_lr": max_lr, "base_momentum": base_momentum, "max_momentum": max_momentum}
+        columns = [self._per_group(name, value) for name, value in given.items()]
+        for group, top, low, high in zip(optimizer.param_groups, *columns) if last_epoch == -1 else ():
+            group.update(initial_lr=top / div_factor, max_lr=top, min_lr=top / div_factor / final_div_factor)
+            if cycle_momentum:
+                group.update(base_momentum=low, max_momentum=high)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        step = self.last_epoch
+        self._expect(step <= self.total_steps, f"at most {self.total_steps} steps", step)
+        turn = next((i for i, (at, *_) in enumerate(self._turns) if i and step <= at), len(self._turns) - 1)
+        start, end = self._turns[turn - 1], self._turns[turn]
+        fraction = (step - start[0]) / (end[0] - start[0]) if end[0] != start[0] else 1
+        anneal = _cosine if self._anneal_func_type == "cos" else lambda a, b, part: a + (b - a) * part
+        for group in self.optimizer.param_groups if self.cycle_momentum else ():
+            momentum = anneal(group[start[2]], group[end[2]], fraction)
+            group.update({"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum})
+        return [anneal(group[start[1]], group[end[1]], fraction) for group in self.optimizer.param_groups]
+
+
+class SequentialLR(LRScheduler):
+    """Follow one scheduler after another, such as a warm-up and then a decay. The next starts at each milestone."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
+    ) -> None:
+        self._attach(optimizer)
+        self._expect(len(schedulers) == len(milestones) + 1, "one milestone fewer than schedulers", milestones)
+        for scheduler in schedulers:
+            usable = scheduler.optimizer is optimizer and not isinstance(scheduler, ReduceLROnPlateau)
+            self._expect(usable, "schedulers of this optimiser that need no metric", scheduler)
+        self._expect(last_epoch == -1, "last_epoch=-1 (resume with load_state_dict)", last_epoch)
+        self._schedulers, self._milestones = list(schedulers), list(milestones)
+        super().__init__(optimizer)
+
+    def step(self) -> None:
+        self.last_epoch += 1
+        scheduler = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
+        if self.last_epoch in (0, *self._milestones):
+            self._apply(self.base_lrs)
+            scheduler.last_epoch = -1
+            scheduler._start()
+        else:
+            scheduler.step()
+        self._last_lr = self._rates()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "_schedulers": [scheduler.state_dict() for scheduler in self._schedulers]}
+
+    def _check_state(self, state_dict: dict[str, Any]) -> None:
+        states = state_dict.get("_schedulers", ())
+        self._expect(len(states) == len(self._schedulers), f"{len(self._schedulers)} schedulers' states", len(states))
+        for scheduler, state in zip(self._schedulers, states):
+            scheduler._check_state(state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        schedulers = self._schedulers
+        super().load_state_dict(state_dict)
+        self._schedulers = schedulers
+        for scheduler, state in zip(schedulers, state_dict["_schedulers"]):
+            scheduler.load_state_dict(state)
+
+
+class ReduceLROnPlateau(LRScheduler):
+    """Multiply the rate by `factor` when the metric given to `step` has not improved for more than `patience` steps.
+
+    An improvement must pass `threshold`, relatively or absolutely. `cooldown` steps after a cut are not counted.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: PerGroup = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        self._attach(optimizer)
+        self._expect(factor < 1, "a factor below 1", factor)
+        self._expect(mode in ("min", "max"), "mode 'min' or 'max'", mode)
+        self._expect(threshold_mode in ("rel", "abs"), "threshold_mode 'rel' or 'abs'", threshold_mode)
+        self._per_group("min_lr", min_lr)
+        self.mode, self.factor, self.patience, self.cooldown, self.eps = mode, factor, patience, cooldown, eps
+        self.threshold, self.threshold_mode, self._min_lr = threshold, threshold_mode, min_lr
+        self.best = math.inf if mode == "min" else -math.inf
+        self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
+        self._last_lr = self._rates()
+
+    def step(self, metrics: Any) -> None:  # type: ignore[override]
+        """Note the latest value of the metric."""
+        value, sign, rates = float(metrics), 1 if self.mode == "max" else -1, self._rates()
+        margin = sign * self.threshold
+        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        self.last_epoch += 1
+        self.num_bad_epochs += 1
+        if sign * value > sign * bar:
+            self.best, self.num_bad_epochs = value, 0
+        if self.cooldown_counter > 0:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        if self.num_bad_epochs > self.patience:
+            cut = [max(lr * self.factor, least) for lr, least in zip(rates, self._per_group("min_lr", self._min_lr))]
+            rates = [new if old - new > self.eps else old for old, new in zip(rates, cut)]
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+        self._apply(rates)

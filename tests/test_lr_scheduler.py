@@ -1,0 +1,151 @@
+import math
+
+import numpy as np
+import pytest
+
+import microtorch as mt
+from microtorch.optim import lr_scheduler
+
+EPOCHS = 20
+METRICS = [5, 4, 4, 4, 4.1, 3.9, 3.9, 3.89, math.nan, 6, 7, 7, 7, -1, -1, -1.01, -1, 0, 0, 0]
+
+
+def warm_then_cosine(s, o):
+    parts = [s.LinearLR(o, 0.1, total_iters=4), s.ConstantLR(o, 0.5, 2), s.CosineAnnealingLR(o, 12)]
+    return s.SequentialLR(o, parts, [4, 8])
+
+
+SCHEDULES = {
+    "step": lambda s, o: s.StepLR(o, 3, 0.5),
+    "multi-step": lambda s, o: s.MultiStepLR(o, [0, 4, 4, 9], 0.5),
+    "exponential": lambda s, o: s.ExponentialLR(o, 0.9),
+    "constant": lambda s, o: s.ConstantLR(o, 0.25, 4),
+    "linear": lambda s, o: s.LinearLR(o, 0.8, 0.2, 6),
+    "cosine": lambda s, o: s.CosineAnnealingLR(o, 6, 0.01),
+    "restarts": lambda s, o: s.CosineAnnealingWarmRestarts(o, 3, eta_min=0.01),
+    "growing restarts": lambda s, o: s.CosineAnnealingWarmRestarts(o, 2, 2),
+    "lambda": lambda s, o: s.LambdaLR(o, lambda n: 1 / (1 + n)),
+    "lambdas": lambda s, o: s.LambdaLR(o, [lambda n: 0.5**n, lambda n: n + 2]),
+    "one cycle": lambda s, o: s.OneCycleLR(o, [1, 2], EPOCHS),
+    "three phases": lambda s, o: s.OneCycleLR(
+        o, 1, None, 4, 5, 0.22, "linear", True, [0.1, 0.2], 0.7, 10, 100, three_phase=True
+    ),
+    "no momentum": lambda s, o: s.OneCycleLR(o, 1, EPOCHS, cycle_momentum=False),
+    "sequence": warm_then_cosine,
+    "plateau": lambda s, o: s.ReduceLROnPlateau(o, patience=1, factor=0.5),
+    "plateau up": lambda s, o: s.ReduceLROnPlateau(o, "max", 0.5, 0, 1.5, "abs", cooldown=2, min_lr=[0.02, 0]),
+    "plateau eps": lambda s, o: s.ReduceLROnPlateau(o, patience=0, threshold=0.05, eps=0.005),
+}
+
+
+def optimiser_of(t, kind="SGD"):
+    groups = [{"params": [t.zeros(1, requires_grad=True)], "lr": lr} for lr in (0.1, 0.4)]
+    return getattr(t.optim, kind)(groups)
+
+
+def follow(optimiser, schedulers, epochs=range(EPOCHS)):
+    seen = []
+    for n in epochs:
+        groups = optimiser.param_groups
+        assert schedulers[-1].get_last_lr() == [group["lr"] for group in groups]
+        seen.append([x for g in groups for x in (g["lr"], g.get("momentum", 0), *g.get("betas", ()))])
+        optimiser.step()
+        for scheduler in schedulers:
+            scheduler.step(*[METRICS[n]] * ("Plateau" in type(scheduler).__name__))
+    return np.array(seen)
+
+
+@pytest.mark.parametrize("kind", ["SGD", "Adam"])
+@pytest.mark.parametrize("names", [*SCHEDULES, "step+exponential", "cosine+multi-step", "linear+plateau"])
+def test_matches_pytorch(names, kind, torch):
+    found = []
+    for t in mt, torch:
+        optimiser = optimiser_of(t, kind)
+        found.append(follow(optimiser, [SCHEDULES[name](t.optim.lr_scheduler, optimiser) for name in names.split("+")]))
+    np.testing.assert_allclose(*found, rtol=1e-12, atol=1e-15)
+
+
+N = np.arange(EPOCHS)
+RATES = {
+    "step": 0.1 * 0.5 ** (N // 3),
+    "multi-step": 0.05 * 0.25 ** (N >= 4) * 0.5 ** (N >= 9),
+    "exponential": 0.1 * 0.9**N,
+    "constant": np.where(N < 4, 0.025, 0.1),
+    "linear": np.interp(N, [0, 6], [0.08, 0.02]),
+    "cosine": 0.01 + 0.045 * (1 + np.cos(np.pi * N / 6)),
+    "restarts": 0.01 + 0.045 * (1 + np.cos(np.pi * (N % 3) / 3)),
+    "lambda": 0.1 / (1 + N),
+    "three phases": np.interp(N, [0, 3.4, 6.8, 19], [0.1, 1, 0.1, 0.001]),
+    "plateau": 0.1 * 0.5 ** np.searchsorted([3, 9, 11, 17, 19], N),
+}
+
+
+@pytest.mark.parametrize("name", RATES)
+def test_matches_its_formula(name):
+    optimiser = optimiser_of(mt)
+    np.testing.assert_allclose(follow(optimiser, [SCHEDULES[name](lr_scheduler, optimiser)])[:, 0], RATES[name])
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_resumes_exactly_and_shares_nothing(name):
+    first, second = optimiser_of(mt), optimiser_of(mt)
+    scheduler, twin = (SCHEDULES[name](lr_scheduler, optimiser) for optimiser in (first, second))
+    follow(first, [scheduler], range(5))
+    second.load_state_dict(first.state_dict())
+    twin.load_state_dict(scheduler.state_dict())
+    assert twin.get_last_lr() is not scheduler.get_last_lr()
+    assert (follow(second, [twin], range(5, EPOCHS)) == follow(first, [scheduler], range(5, EPOCHS))).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("StepLR", (2,)), ("ExponentialLR", (0.5,)), ("CosineAnnealingLR", (9,)), ("LinearLR", ()), ("ConstantLR", ())],
+)
+def test_last_epoch_matches_pytorch(name, arguments, torch):
+    found = []
+    for t in mt, torch:
+        optimiser, kind = optimiser_of(t), getattr(t.optim.lr_scheduler, name)
+        with pytest.raises(KeyError, match="initial_lr"):
+            kind(optimiser, *arguments, last_epoch=3)
+        follow(optimiser, [kind(optimiser, *arguments)], range(3))
+        found.append(follow(optimiser, [kind(optimiser, *arguments, last_epoch=3)]))
+    np.testing.assert_allclose(*found, rtol=1e-12, atol=1e-15)
+
+
+def test_restarts_at_a_fractional_epoch():
+    scheduler = lr_scheduler.CosineAnnealingWarmRestarts(optimiser_of(mt), 1, 3)
+    scheduler.step(2.5)
+    assert scheduler.get_last_lr() == pytest.approx([0.05, 0.2])
+
+
+def test_a_callable_object_keeps_its_attributes():
+    class Decay:
+        def __init__(self, rate):
+            self.rate = rate
+
+        def __call__(self, epoch):
+            return self.rate**epoch
+
+    scheduler, twin = (lr_scheduler.LambdaLR(optimiser_of(mt), Decay(rate)) for rate in (0.5, 1))
+    twin.load_state_dict(scheduler.state_dict())
+    twin.step()
+    assert twin.get_last_lr() == [0.05, 0.2]
+
+
+def test_bad_input():
+    optimiser = optimiser_of(mt)
+    for make, message in [
+        (lambda: lr_scheduler.StepLR(optimiser, 0), "step_size"),
+        (lambda: lr_scheduler.LambdaLR(optimiser, [abs]), "each of 2"),
+        (lambda: lr_scheduler.OneCycleLR(optimiser, 1), "total_steps"),
+        (lambda: lr_scheduler.OneCycleLR(optimiser_of(mt, "Adagrad"), 1, 5), "momentum"),
+        (lambda: lr_scheduler.ReduceLROnPlateau(optimiser, "least"), "mode"),
+        (lambda: follow(optimiser, [lr_scheduler.OneCycleLR(optimiser, 1, 5)]), "at most 5 steps"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            make()
+    scheduler = lr_scheduler.StepLR(optimiser, 2)
+    before = scheduler.state_dict()
+    with pytest.raises(ValueError, match="lacks step_size"):
+        scheduler.load_state_dict(lr_scheduler.ExponentialLR(optimiser_of(mt), 0.5).state_dict())
+    assert scheduler.state_dict() == before
