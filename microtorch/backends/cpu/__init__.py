@@ -5,12 +5,14 @@ import numpy as np
 from microtorch.backends.cpu.dense import Dense
 from microtorch.backends.cpu.normalization import FusedNormalization
 from microtorch.backends.cpu.planes import Planes
+from microtorch.backends.cpu.sparse import Sparse
 
 
 class Cpu(
     Planes,
     FusedNormalization,
     Dense,
+    Sparse,
 ):
     """One base for each family of kernels."""
 

@@ -14,6 +14,7 @@ from microtorch.backends.reference.pooling import Pooling
 from microtorch.backends.reference.products import Products
 from microtorch.backends.reference.reductions import Reductions
 from microtorch.backends.reference.sampling import Sampling
+from microtorch.backends.reference.sparse import Sparse
 from microtorch.backends.reference.updates import Updates
 
 __all__ = ["Array", "Backend"]
@@ -24,6 +25,7 @@ class Backend(
     Pooling,
     Normalization,
     Moving,
+    Sparse,
     Products,
     Reductions,
     Sampling,

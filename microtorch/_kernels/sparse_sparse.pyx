@@ -1,0 +1,320 @@
+"""CSR matrices with one another: transposition, the union of two patterns, and products.
+
+Where a result's size is unknown, one pass counts each row's entries and a second fills them in.
+"""
+
+cimport numpy as cnp
+from libc.stdint cimport int32_t, int64_t, uint64_t
+
+from microtorch._kernels.arrays cimport round_up
+from microtorch._kernels.csr cimport Csr, new_vector, number, read_matrix, read_structure, share_start
+from microtorch._kernels.runtime cimport run_tasks, threads_for
+
+cnp.import_array()
+
+
+cdef extern from * nogil:
+    int lowest_bit "__builtin_ctzll"(uint64_t word)
+
+cdef enum:
+    SPILL = 8  # list_bits may write this far past its last item
+    FEW = 8  # items, which insertion sorts fastest
+
+cdef struct Workspace:  # one thread's, with an element for each column; all zeros at first
+    char* sums
+    int32_t* seen  # one more than the last row that met this column
+    int32_t* items
+    uint64_t* bits
+
+cdef struct Job
+ctypedef void (*Pass)(const Job*, Py_ssize_t, Py_ssize_t, Workspace*) noexcept nogil
+
+cdef struct Job:
+    Csr a, b, mask
+    Pass run
+    int type_number, parts
+    Py_ssize_t count, width, workspace_bytes
+    const int64_t* work  # running totals over the rows
+    char* workspaces
+    int64_t* pointers
+    int32_t* indices
+    char* values
+    int64_t* a_places
+    int64_t* b_places
+
+
+cdef cnp.ndarray zeros(Py_ssize_t length, int type_number):
+    return cnp.PyArray_ZEROS(1, <cnp.npy_intp*>&length, type_number, 0)
+
+
+cdef void accumulate(int64_t* counts, Py_ssize_t length) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(length):
+        counts[i + 1] += counts[i]
+
+
+def transpose(rows):
+    """The pointers and indices of the transpose, and for each of its entries the one that it was."""
+    cdef Csr a
+    read_structure(&a, rows)
+    cdef cnp.ndarray pointers = zeros(a.width + 2, cnp.NPY_INT64)
+    cdef cnp.ndarray indices = new_vector(a.entries, cnp.NPY_INT32), order = new_vector(a.entries, cnp.NPY_INT64)
+    cdef int64_t* cursors = <int64_t*>pointers.data + 1  # each runs from its row's start to its end
+    cdef Py_ssize_t i, p, place
+    with nogil:
+        for p in range(a.entries):
+            cursors[a.indices[p] + 1] += 1
+        accumulate(cursors, a.width)
+        for i in range(a.count):
+            for p in range(a.pointers[i], a.pointers[i + 1]):
+                place = cursors[a.indices[p]]
+                cursors[a.indices[p]] = place + 1
+                (<int32_t*>indices.data)[place], (<int64_t*>order.data)[place] = i, p
+    return pointers[:a.width + 1], indices, order
+
+
+cdef void pass_task(void* argument, Py_ssize_t part, int _worker) noexcept nogil:
+    cdef const Job* job = <Job*>argument
+    cdef Workspace space
+    space.bits = <uint64_t*>(job.workspaces + part * job.workspace_bytes)
+    space.seen = <int32_t*>space.bits + job.width // 8
+    space.items = space.seen + job.width
+    space.sums = <char*>(space.items + 2 * job.width)
+    job.run(
+        job,
+        share_start(job.work, job.count, part, job.parts),
+        share_start(job.work, job.count, part + 1, job.parts),
+        &space,
+    )
+
+
+cdef int run_pass(Job* job, Pass run, Py_ssize_t width, Py_ssize_t itemsize) except -1:
+    """Share the rows by their work, giving each thread a workspace for `width` columns."""
+    job.run, job.width = run, round_up(width + 8 * SPILL, 128)
+    job.workspace_bytes = job.width // 2 + job.width * (3 * sizeof(int32_t) + itemsize)
+    job.parts = threads_for(2.0 * (job.work[job.count] + job.count) - width)
+    cdef cnp.ndarray workspaces = zeros(job.parts * job.workspace_bytes, cnp.NPY_UINT8)
+    job.workspaces = workspaces.data
+    run_tasks(pass_task, job, job.parts, job.parts)
+    return 0
+
+
+cdef cnp.ndarray count_entries(Job* job, Pass count, Py_ssize_t width):
+    cdef cnp.ndarray pointers = zeros(job.count + 1, cnp.NPY_INT64)
+    job.pointers = <int64_t*>pointers.data
+    run_pass(job, count, width, 0)
+    accumulate(job.pointers, job.count)
+    return pointers
+
+
+cdef inline void merge(const Job* job, Py_ssize_t first, Py_ssize_t last, bint fills) noexcept nogil:
+    cdef Csr a = job.a, b = job.b
+    cdef Py_ssize_t i, p, q, place
+    cdef int32_t left, right
+    for i in range(first, last):
+        p, q, place = a.pointers[i], b.pointers[i], job.pointers[i] if fills else 0
+        while p < a.pointers[i + 1] and q < b.pointers[i + 1]:
+            left, right = a.indices[p], b.indices[q]
+            if fills:  # the place of the larger is written again later
+                job.indices[place], job.a_places[p], job.b_places[q] = min(left, right), place, place
+            p, q, place = p + (left <= right), q + (right <= left), place + 1
+        if not fills:
+            job.pointers[i + 1] = place + a.pointers[i + 1] - p + b.pointers[i + 1] - q
+            continue
+        for p in range(p, a.pointers[i + 1]):
+            job.indices[place], job.a_places[p], place = a.indices[p], place, place + 1
+        for q in range(q, b.pointers[i + 1]):
+            job.indices[place], job.b_places[q], place = b.indices[q], place, place + 1
+
+
+cdef void count_union(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* _space) noexcept nogil:
+    merge(job, first, last, False)
+
+
+cdef void fill_union(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* _space) noexcept nogil:
+    merge(job, first, last, True)
+
+
+def union(a, b):
+    """The pointers and indices of the entries that are in either matrix, and where each one's entries are in them."""
+    cdef Job job
+    read_structure(&job.a, a)
+    read_structure(&job.b, b)
+    if job.a.count != job.b.count:
+        raise ValueError("the matrices differ in shape")
+    cdef cnp.ndarray work = a.pointers + b.pointers
+    job.count, job.work = job.a.count, <int64_t*>work.data
+    pointers = count_entries(&job, count_union, 0)
+    cdef cnp.ndarray indices = new_vector(job.pointers[job.count], cnp.NPY_INT32)
+    cdef cnp.ndarray a_places = new_vector(job.a.entries, cnp.NPY_INT64)
+    cdef cnp.ndarray b_places = new_vector(job.b.entries, cnp.NPY_INT64)
+    job.indices, job.a_places, job.b_places = <int32_t*>indices.data, <int64_t*>a_places.data, <int64_t*>b_places.data
+    run_pass(&job, fill_union, 0, 0)
+    return pointers, indices, a_places, b_places
+
+
+cdef inline int32_t* list_bits(uint64_t* bits, Py_ssize_t index, int32_t* out) noexcept nogil:
+    """Append the positions of one word's set bits, and clear it. Four at a time, to branch less."""
+    cdef uint64_t word = bits[index]
+    cdef int _
+    bits[index] = 0
+    while word:
+        for _ in range(4):
+            out[0] = index * 64 + lowest_bit(word | (<uint64_t>1 << 63))
+            out += word != 0
+            word &= word - 1
+    return out
+
+
+cdef void sort_distinct(int32_t* items, Py_ssize_t count, Py_ssize_t limit, uint64_t* bits) noexcept nogil:
+    """Sort distinct numbers below `limit` in linear time: set their bits, and read the words back in order.
+
+    Where most words stay empty, those that do not are listed after the items, and sorted in the same way.
+    """
+    cdef Py_ssize_t words = limit // 64 + 1, used = 0, i, j
+    cdef int32_t* listed = items + count + SPILL
+    cdef int32_t item
+    if count <= FEW:
+        for i in range(1, count):
+            item, j = items[i], i
+            while j and items[j - 1] > item:
+                items[j], j = items[j - 1], j - 1
+            items[j] = item
+    elif words <= 2 * count:
+        for i in range(count):
+            bits[items[i] >> 6] |= <uint64_t>1 << (items[i] & 63)
+        for i in range(words):
+            items = list_bits(bits, i, items)
+    else:
+        for i in range(count):
+            listed[used] = items[i] >> 6
+            used += bits[items[i] >> 6] == 0
+            bits[items[i] >> 6] |= <uint64_t>1 << (items[i] & 63)
+        sort_distinct(listed, used, words, bits + words)
+        for i in range(used):
+            items = list_bits(bits, listed[i], items)
+
+
+cdef void count_product(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space) noexcept nogil:
+    cdef Csr a = job.a, b = job.b
+    cdef int32_t* seen = space.seen
+    cdef Py_ssize_t i, p, q, count
+    cdef int32_t column
+    for i in range(first, last):
+        count = 0
+        for p in range(a.pointers[i], a.pointers[i + 1]):
+            for q in range(b.pointers[a.indices[p]], b.pointers[a.indices[p] + 1]):
+                column = b.indices[q]
+                count += seen[column] <= i
+                seen[column] = i + 1
+        job.pointers[i + 1] = count
+
+
+cdef void multiply_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
+    """Gustavson's algorithm: each row is a sum of rows of B, collected in a dense one."""
+    cdef Csr a = job.a, b = job.b
+    cdef number* sums = <number*>space.sums
+    cdef int32_t* seen = space.seen
+    cdef int32_t* items = space.items
+    cdef int32_t* indices = job.indices
+    cdef Py_ssize_t i, p, q, count, start
+    cdef int32_t column
+    cdef number factor
+    for i in range(first, last):
+        count = 0
+        for p in range(a.pointers[i], a.pointers[i + 1]):
+            factor = (<number*>a.values)[p]
+            for q in range(b.pointers[a.indices[p]], b.pointers[a.indices[p] + 1]):
+                column = items[count] = b.indices[q]
+                count += seen[column] <= i
+                seen[column] = i + 1
+                sums[column] += factor * (<number*>b.values)[q]
+        sort_distinct(items, count, b.width, space.bits)
+        start = job.pointers[i]
+        for p in range(count):
+            column = indices[start + p] = items[p]
+            out[start + p], sums[column] = sums[column], 0
+
+
+cdef void mask_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
+    """Spread a row of A into a dense one, and take its dot product with each row of B that the mask names."""
+    cdef Csr a = job.a, b = job.b, mask = job.mask
+    cdef number* row = <number*>space.sums
+    cdef Py_ssize_t i, p, q
+    cdef number total
+    for i in range(first, last):
+        for p in range(a.pointers[i], a.pointers[i + 1]):
+            row[a.indices[p]], space.seen[a.indices[p]] = (<number*>a.values)[p], i + 1
+        for p in range(mask.pointers[i], mask.pointers[i + 1]):
+            total = 0
+            for q in range(b.pointers[mask.indices[p]], b.pointers[mask.indices[p] + 1]):
+                if space.seen[b.indices[q]] > i:
+                    total = total + row[b.indices[q]] * (<number*>b.values)[q]
+            out[p] = total
+
+
+cdef void fill_values(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
+    if job.mask.pointers == NULL:
+        multiply_rows(job, first, last, space, out)
+    else:
+        mask_rows(job, first, last, space, out)
+
+
+cdef void fill_product(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space) noexcept nogil:
+    if job.type_number == cnp.NPY_FLOAT32:
+        fill_values(job, first, last, space, <float*>job.values)
+    elif job.type_number == cnp.NPY_FLOAT64:
+        fill_values(job, first, last, space, <double*>job.values)
+    elif job.type_number == cnp.NPY_COMPLEX64:
+        fill_values(job, first, last, space, <float complex*>job.values)
+    else:
+        fill_values(job, first, last, space, <double complex*>job.values)
+
+
+cdef cnp.ndarray count_work(Job* job, const Csr* choices):
+    """Count the multiplications for each row of `choices`, whose indices name rows of B."""
+    cdef cnp.ndarray work = new_vector(choices.count + 1, cnp.NPY_INT64)
+    cdef int64_t* totals = <int64_t*>work.data
+    cdef Py_ssize_t i, p, total = 0
+    totals[0] = 0
+    for i in range(choices.count):
+        for p in range(choices.pointers[i], choices.pointers[i + 1]):
+            total += 1 + job.b.pointers[choices.indices[p] + 1] - job.b.pointers[choices.indices[p]]
+        totals[i + 1] = total
+    job.count, job.work = choices.count, totals
+    return work
+
+
+cdef int read_factors(Job* job, a, cnp.ndarray a_values, b, cnp.ndarray b_values) except -1:
+    job.type_number, job.mask.pointers = cnp.PyArray_TYPE(a_values), NULL
+    read_matrix(&job.a, a, a_values, job.type_number)
+    return read_matrix(&job.b, b, b_values, job.type_number)
+
+
+def multiply(a, cnp.ndarray a_values not None, b, cnp.ndarray b_values):
+    """The pointers, indices and values of `A @ B`."""
+    cdef Job job
+    read_factors(&job, a, a_values, b, b_values)
+    if job.a.width != job.b.count:
+        raise ValueError("the inner dimensions differ")
+    _work = count_work(&job, &job.a)
+    pointers = count_entries(&job, count_product, job.b.width)
+    cdef cnp.ndarray indices = new_vector(job.pointers[job.count], cnp.NPY_INT32)
+    cdef cnp.ndarray values = new_vector(job.pointers[job.count], job.type_number)
+    job.indices, job.values = <int32_t*>indices.data, values.data
+    run_pass(&job, fill_product, job.b.width, cnp.PyArray_ITEMSIZE(values))
+    return pointers, indices, values
+
+
+def masked_product(a, cnp.ndarray a_values not None, b, cnp.ndarray b_values, mask):
+    """The elements of `A @ B.T` at the mask's entries."""
+    cdef Job job
+    read_factors(&job, a, a_values, b, b_values)
+    read_structure(&job.mask, mask)
+    if job.a.width != job.b.width or job.mask.count != job.a.count or job.mask.width != job.b.count:
+        raise ValueError("the shapes do not match")
+    _work = count_work(&job, &job.mask)
+    cdef cnp.ndarray values = new_vector(job.mask.entries, job.type_number)
+    job.values = values.data
+    run_pass(&job, fill_product, job.a.width, cnp.PyArray_ITEMSIZE(values))
+    return values

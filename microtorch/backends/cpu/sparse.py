@@ -1,0 +1,111 @@
+"""Sparse matrices on the CPU's kernels. Those with a dimension of 2**31 or more are left to the reference."""
+
+import numpy as np
+
+from microtorch._kernels import sparse_dense, sparse_sparse
+from microtorch.backends.reference import Backend
+from microtorch.backends.reference.arrays import Array
+from microtorch.backends.reference.sparse import Rows
+
+LONG_ROW = 16384  # entries
+
+
+class Sparse(Backend):
+    def reorder(self, values: Array, order: Array) -> Array:
+        return sparse_dense.reorder(np.ascontiguousarray(values), order)
+
+    def _transpose(self, rows: Rows) -> tuple[Rows, Array]:
+        if not rows.fits_int32:
+            return super()._transpose(rows)
+        pointers, indices, order = sparse_sparse.transpose(rows)
+        return Rows(pointers, indices, rows.count), order
+
+    def sparse_union(self, a: Rows, b: Rows) -> tuple[Rows, Array, Array]:
+        if not a.fits_int32:
+            return super().sparse_union(a, b)
+        pointers, indices, a_places, b_places = sparse_sparse.union(a, b)
+        return Rows(pointers, indices, a.width), a_places, b_places
+
+    def sparse_product(
+        self, rows: Rows, values: Array, transposed: bool, dense: Array, addend: Array, alpha: complex, beta: complex
+    ) -> Array:
+        if not rows.fits_int32:
+            return super().sparse_product(rows, values, transposed, dense, addend, alpha, beta)
+        is_vector, is_complex = dense.shape[1] == 1, dense.dtype.kind == "c"
+        if not dense.flags.c_contiguous:
+            dense = self.contiguous_copy(dense)
+        if transposed and (is_complex or not is_vector):
+            rows, order = self.transposed(rows)
+            values, transposed = self.reorder(values, order), False
+        values = np.ascontiguousarray(values)
+        if transposed:
+            product = self.sum(sparse_dense.transposed_vector_product(rows, values, dense), (0,), False)[:, None]
+        elif is_complex:  # a real matrix multiplies both parts of the other at once
+            pairs = dense.view(values.real.dtype)
+            product, turned = (
+                self.sparse_product(rows, part, False, pairs, None, 1, 1).view(dense.dtype)
+                for part in (values.real, values.imag)
+            )
+            product.real -= turned.imag
+            product.imag += turned.real
+        elif len(values) > LONG_ROW and (split := _split_long_rows(rows)):
+            pieces, joins = split
+            partial = sparse_dense.product(pieces, values, dense, None, 1, 1)
+            product = sparse_dense.product(joins, np.ones(joins.width, dense.dtype), partial, None, 1, 1)
+        elif is_vector:
+            product = sparse_dense.product(rows, values, dense, None, 1, 1)
+        else:
+            if addend is not None:
+                addend = np.broadcast_to(addend, (rows.count, dense.shape[1]))
+                addend = self._adjacent(addend if addend.strides[1] else addend[:, :1]) if beta != 0 else None
+            return sparse_dense.product(rows, values, dense, addend, alpha, beta)
+        return self._scale_and_add(product, addend, alpha, beta)
+
+    def sampled_product(self, rows: Rows, left: Array, right: Array) -> Array:
+        if not rows.fits_int32:
+            return super().sampled_product(rows, left, right)
+        if left.dtype.kind != "c":
+            return sparse_dense.sample(rows, self._adjacent(left), self._adjacent(right))
+        result, real = np.empty(len(rows.indices), left.dtype), left.real.dtype
+        turned = np.empty(left.shape, left.dtype)
+        turned.real, turned.imag = left.imag, left.real
+        result.real, result.imag = (
+            sparse_dense.sample(rows, np.ascontiguousarray(part).view(real), np.ascontiguousarray(right).view(real))
+            for part in (left.conj(), turned)
+        )
+        return result
+
+    def sparse_multiply(self, a: Rows, a_values: Array, b: Rows, b_values: Array) -> tuple[Rows, Array]:
+        if not (a.fits_int32 and b.fits_int32):
+            return super().sparse_multiply(a, a_values, b, b_values)
+        a_values, b_values = np.ascontiguousarray(a_values), np.ascontiguousarray(b_values)
+        pointers, indices, values = sparse_sparse.multiply(a, a_values, b, b_values)
+        return Rows(pointers, indices, b.width), values
+
+    def masked_product(self, a: Rows, a_values: Array, b: Rows, b_values: Array, mask: Rows) -> Array:
+        if not (a.fits_int32 and b.fits_int32):
+            return super().masked_product(a, a_values, b, b_values, mask)
+        return sparse_sparse.masked_product(a, np.ascontiguousarray(a_values), b, np.ascontiguousarray(b_values), mask)
+
+    def sparse_solve(self, rows: Rows, values: Array, dense: Array, upper: bool, unit: bool) -> Array:
+        if not rows.fits_int32:
+            return super().sparse_solve(rows, values, dense, upper, unit)
+        return sparse_dense.solve(rows, np.ascontiguousarray(values), self._adjacent(dense), upper, unit)
+
+    def _adjacent(self, matrix: Array) -> Array:
+        """The matrix with each row's elements next to one another."""
+        size = matrix.itemsize
+        usable = matrix.strides[0] % size == 0 and (matrix.shape[1] == 1 or matrix.strides[1] == size)
+        return matrix if usable else self.contiguous_copy(matrix)
+
+
+def _split_long_rows(rows: Rows) -> tuple[Rows, Rows] | None:
+    """If one row holds much of the matrix: the rows cut into pieces that threads can share, and how to rejoin them."""
+    if "split" not in rows.derived:
+        split = None
+        if np.diff(rows.pointers).max() > max(LONG_ROW, len(rows.indices) // 64):
+            cuts = np.union1d(rows.pointers, np.arange(0, len(rows.indices), LONG_ROW // 4))
+            joins = Rows(np.searchsorted(cuts, rows.pointers), np.arange(len(cuts) - 1), len(cuts) - 1)
+            split = Rows(cuts, rows.indices, rows.width), joins
+        rows.derived["split"] = split
+    return rows.derived["split"]
