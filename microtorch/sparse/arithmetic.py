@@ -1,0 +1,114 @@
+"""Sums, scaling, and the elementwise functions that leave zeros alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+from microtorch.core import dtypes
+from microtorch.core.primitive import Primitive, compute
+from microtorch.core.tensor import Tensor, describe
+from microtorch.ops import activations, arithmetic, complex_parts, conversion, reductions, views
+from microtorch.ops.arguments import Dims, Operand, Shape
+from microtorch.sparse.entries import (
+    STRIDED,
+    assemble,
+    assemble_flat,
+    check_sparse,
+    collect,
+    flat_values,
+    pattern_of,
+    place,
+    placed_on,
+    unite,
+    values_of,
+    values_on,
+)
+from microtorch.sparse.storage import COO, CSC, CSR
+
+
+def _is_sparse(x: Operand) -> bool:
+    return isinstance(x, Tensor) and x.layout is not STRIDED
+
+
+def check_fits(op: str, other: Tensor, shape: Shape) -> None:
+    """A strided tensor may broadcast to a shape. A sparse one must have it."""
+    extra = len(shape) - other.ndim
+    broadcasts = extra >= 0 and all(n in (1, m) for n, m in zip(other._shape, shape[extra:]))
+    if other._shape != shape and (other.layout is not STRIDED or not broadcasts):
+        raise RuntimeError(f"{op}: cannot broadcast {describe(other)} to {shape}")
+
+
+def _added(a: Any, b: Any) -> Tensor:
+    """Two sparse tensors give one in the layout of the first. With a strided one, the result is strided."""
+    a, b = (a, b) if _is_sparse(a) else (b, a)
+    pattern = pattern_of(a)
+    if not isinstance(b, Tensor):
+        if b != 0:  # where Python's sum() starts
+            raise NotImplementedError(f"add: adding a number would fill {describe(a)}; call to_dense() first")
+        return a.clone()
+    check_fits("add", b, a._shape)
+    if b.layout is STRIDED:
+        return place(flat_values(a), compute("add", pattern.coordinates), a._shape, b)
+    if pattern.matches(pattern_of(b)):
+        return assemble(values_of(a) + values_of(b), pattern)
+    union, a_places, b_places = compute("add", unite, pattern, pattern_of(b))
+    return assemble_flat(placed_on(flat_values(b), b_places, union, placed_on(flat_values(a), a_places, union)), union)
+
+
+def _multiplied(a: Any, b: Any) -> Tensor:
+    """The result has the pattern of the first sparse operand."""
+    a, b = (a, b) if _is_sparse(a) else (b, a)
+    if isinstance(b, Tensor):
+        check_fits("mul", b, a._shape)
+        b = values_on(b, pattern_of(a))
+    return assemble(values_of(a) * b, pattern_of(a))
+
+
+def _divided(a: Any, b: Any) -> Tensor:
+    if isinstance(b, Tensor) and b.ndim:
+        raise NotImplementedError(f"div: with sparse tensors, the divisor must be a number, not {describe(b)}")
+    return assemble(values_of(a) / b, pattern_of(a))
+
+
+def _raised(a: Any, b: Any) -> Tensor:
+    if not isinstance(b, int | float) or not b > 0:
+        raise NotImplementedError("pow: with sparse tensors, the exponent must be a positive number")
+    return assemble(values_of(a) ** b, pattern_of(a))
+
+
+def _summed(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
+    pattern, values = pattern_of(x), flat_values(x)
+    kept = [axis for axis in range(x.ndim) if keepdim or axis not in axes]
+    if not kept:
+        return reductions._sum(values, (0,), False)
+    at = compute("sum", pattern.coordinates)
+    return collect(
+        "sum",
+        values.clone(),
+        tuple(at[axis] * 0 if axis in axes else at[axis] for axis in kept),
+        tuple(1 if axis in axes else x._shape[axis] for axis in kept),
+        x.layout if keepdim and x.layout in (CSR, CSC) else COO,
+        pattern.index_dtype,
+    )
+
+
+def sum(input: Tensor, dim: Dims = None, dtype: dtypes.dtype | None = None) -> Tensor:
+    """Sum a sparse tensor along `dim`. The result is COO, or strided if no dimension is left."""
+    check_sparse("sparse.sum", input)
+    return input.sum(dim, dtype=dtype)
+
+
+def _on_values(primitive: Primitive) -> Callable[..., Tensor]:
+    return lambda x, *settings: assemble(primitive(values_of(x), *settings), pattern_of(x))
+
+
+arithmetic._add.sparse_form = _added
+arithmetic._sub.sparse_form = lambda a, b: _added(a, -b)
+arithmetic._mul.sparse_form = _multiplied
+arithmetic._div.sparse_form = _divided
+arithmetic._pow.sparse_form = _raised
+reductions._sum.sparse_form = _summed
+for _primitive in (
+    *(arithmetic._neg, arithmetic._abs, arithmetic._sgn, arithmetic._square, activations._relu, activations._tanh),
+    *(complex_parts._conj, complex_parts._real, complex_parts._imag, conversion._cast, views._clone),
+):
+    _primitive.sparse_form = _on_values(_primitive)

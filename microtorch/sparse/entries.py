@@ -1,0 +1,151 @@
+"""The differentiable steps between a sparse tensor and its values, from which the other ops are composed."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from microtorch.backends import Array, Backend
+from microtorch.backends.reference.sparse import Rows
+from microtorch.core.attributes import layout
+from microtorch.core.primitive import Primitive, compute
+from microtorch.core.tensor import Tensor, describe
+from microtorch.ops.arguments import Shape, check_tensors
+from microtorch.ops.binding import BOUND, bind
+from microtorch.sparse.storage import COO, CSC, CSR, Pattern, SparseArray, arrange, flat_positions, spread
+
+STRIDED = layout.strided
+Index = tuple[Array, ...]
+
+
+def _placed(backend: Backend, values: Array, index: Index, shape: Shape, base: Array) -> Array:
+    """Zeros, or a broadcast copy of `base`, with `values` added at `index`."""
+    xp = backend.xp
+    whole = xp.zeros(shape, values.dtype) if base is None else backend.contiguous_copy(xp.broadcast_to(base, shape))
+    backend.scatter_add(whole.reshape(-1), flat_positions(index, shape), values)
+    return whole
+
+
+_values: Primitive = Primitive(
+    "Values",
+    lambda backend, x, pattern: x.values,
+    view=True,
+    sparse=True,
+    x=lambda grad, pattern: assemble(grad, pattern),
+)
+assemble: Primitive = Primitive(
+    "Sparse",
+    lambda backend, values, pattern: SparseArray(pattern, values),
+    view=True,
+    values=lambda grad, pattern: values_on(grad, pattern),
+)
+take: Primitive = Primitive(
+    "Take", lambda backend, x, index: x[index], x=lambda grad, index, x_shape: place(grad, index, x_shape, None)
+)
+place: Primitive = Primitive("Place", _placed, values=lambda grad, index: take(grad, index), base=lambda grad: grad)
+reorder = Primitive("Take", "reorder(x, order)", x=lambda grad, order: place(grad, (order,), grad._shape, None))
+
+
+def check_sparse(op: str, input: Tensor) -> Pattern:
+    check_tensors(op, input=input)
+    if input.layout is STRIDED:
+        raise RuntimeError(f"{op}: expected a sparse tensor, got a strided one, {describe(input)}")
+    return input._array.pattern
+
+
+def pattern_of(x: Tensor) -> Pattern:
+    return x._array.pattern
+
+
+def values_of(x: Tensor) -> Tensor:
+    return _values(x, x._array.pattern)
+
+
+def flat_values(x: Tensor) -> Tensor:
+    values = values_of(x)
+    return values.reshape(-1) if values.ndim > 1 else values
+
+
+def assemble_flat(values: Tensor, pattern: Pattern) -> Tensor:
+    return assemble(values.reshape(pattern.value_shape) if pattern.block else values, pattern)
+
+
+def placed_on(values: Tensor, places: Array, pattern: Pattern, base: Tensor | None = None) -> Tensor:
+    """The flattened values of a pattern, where each of these adds up at its place."""
+    return values if places is None else place(values, (places,), (math.prod(pattern.value_shape),), base)
+
+
+def collect(
+    op: str, values: Tensor, at: Index, shape: Shape, layout: layout, index_dtype: np.dtype, block: Shape = ()
+) -> Tensor:
+    """The sparse tensor with these values at these coordinates, which may repeat and come in any order."""
+    pattern, places = compute(op, arrange, values._backend, at, shape, layout, index_dtype, block)
+    return assemble_flat(placed_on(values, places, pattern), pattern)
+
+
+def unite(a: Pattern, b: Pattern) -> tuple[Pattern, Array, Array]:
+    """A pattern like `a` that covers both, and the places in it of the flattened values of each."""
+    backend, index_dtype = a.backend, np.promote_types(a.index_dtype, b.index_dtype)
+    if a.layout is not COO and (a.layout, a.block) == (b.layout, b.block):
+        rows, *places = backend.sparse_union(a.structure, b.structure)
+        a_places, b_places = (spread(backend, part, math.prod(a.block)) for part in places)
+        return Pattern(backend, a.layout, a.shape, rows, index_dtype, a.block), a_places, b_places
+    if {a.layout, b.layout} == {CSR, CSC}:
+        turned, order = backend.transposed(b.structure)
+        rows, a_places, turned_places = backend.sparse_union(a.structure, turned)
+        b_places = backend.xp.empty_like(turned_places)
+        b_places[order] = turned_places
+        return Pattern(backend, a.layout, a.shape, rows, index_dtype), a_places, b_places
+    both = tuple(backend.xp.concatenate(pair) for pair in zip(a.coordinates(), b.coordinates()))
+    union, found = arrange(backend, both, a.shape, a.layout, index_dtype, a.block)
+    found, count = backend.xp.arange(union.count) if found is None else found, math.prod(a.value_shape)
+    return union, found[:count], found[count:]
+
+
+def values_on(x: Tensor, pattern: Pattern) -> Tensor:
+    """The elements of any tensor at a pattern's entries. A strided one may broadcast to the pattern's shape."""
+    if x.layout is STRIDED:
+        if not x.ndim:
+            return x.expand(pattern.value_shape)
+        at = compute("Take", pattern.coordinates)[-x.ndim :]
+        values = take(x, tuple(along * 0 if n == 1 else along for along, n in zip(at, x._shape)))
+    elif pattern.matches(pattern_of(x)):
+        return values_of(x)
+    else:
+        union, wanted, given = compute("Take", unite, pattern, pattern_of(x))
+        values = take(placed_on(flat_values(x), given, union), (wanted,))
+    return values.reshape(pattern.value_shape) if pattern.block else values
+
+
+def as_rows(x: Tensor) -> tuple[Rows, Tensor, bool]:
+    """A sparse matrix as compressed rows and their values, and whether those describe its transpose."""
+    pattern = x._array.pattern
+    (rows, order), values = pattern.rows(), _values(x, pattern)
+    if order is not None:
+        values = reorder((values.mT if pattern.by_columns else values).reshape(-1), order)
+    return rows, values, pattern.by_columns
+
+
+def oriented(rows: Rows, values: Tensor, transposed: bool) -> tuple[Rows, Tensor]:
+    """The rows and values of a matrix, or of its transpose."""
+    if not transposed:
+        return rows, values
+    rows, order = compute("Transpose", values._backend.transposed, rows)
+    return rows, reorder(values, order)
+
+
+def for_sparse(name: str) -> Callable[[Callable[..., Any]], None]:
+    """Let the decorated function stand in for one of Tensor's methods when the tensor is sparse."""
+
+    def override(sparse_method: Callable[..., Any]) -> None:
+        dense_method = BOUND[name]
+
+        @functools.wraps(dense_method)
+        def either(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            return (dense_method if self.layout is STRIDED else sparse_method)(self, *args, **kwargs)
+
+        bind(name, either)
+
+    return override

@@ -1,0 +1,96 @@
+"""A sparse tensor as a Python object and as a parameter: printing, pickling, and changes in place."""
+
+from typing import Any
+
+from microtorch.backends import Array
+from microtorch.core.attributes import layout
+from microtorch.core.tensor import Tensor, describe
+from microtorch.ops.arguments import Operand
+from microtorch.ops.binding import method
+from microtorch.ops.mutation import check_writable, is_recorded
+from microtorch.ops.printing import format_notes, format_values
+from microtorch.ops.protocols import _rebuild
+from microtorch.sparse.construction import from_parts
+from microtorch.sparse.conversion import convert
+from microtorch.sparse.entries import STRIDED, assemble, for_sparse, pattern_of, values_on
+from microtorch.sparse.storage import INDEX_NAMES
+
+
+@for_sparse("__repr__")
+def _(self: Tensor) -> str:
+    parts = {name: getattr(self, name)() for name in INDEX_NAMES[self.layout]} | {"values": self._values()}
+    lines = [f"{name}=tensor({format_values(part, f'tensor({name}=tensor(')})" for name, part in parts.items()]
+    notes = [f"size={self._shape}", f"nnz={self._nnz()}", f"layout={self.layout}", *format_notes(self)]
+    return "tensor(" + ",\n       ".join([*lines, ", ".join(dict.fromkeys(notes))]) + ")"
+
+
+def _rebuild_sparse(
+    kind: type[Tensor], name: str, indices: list[Any], values: Tensor, shape: Any, requires_grad: bool
+) -> Tensor:
+    return _rebuild(kind, from_parts(layout[name], indices, values, shape), "", requires_grad)
+
+
+@for_sparse("__reduce__")
+def _(self: Tensor) -> tuple[Any, ...]:
+    indices = [self._backend.to_host(array) for array in pattern_of(self).index_arrays()]
+    parts = type(self), self.layout.name, indices, self._values(), self._shape, self.requires_grad
+    return _rebuild_sparse, parts, self.__dict__ or None
+
+
+@for_sparse("data_ptr")
+def _(self: Tensor) -> int:
+    return self._values().data_ptr()
+
+
+@for_sparse("is_contiguous")
+def _(self: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return False
+
+
+@for_sparse("fill_")
+def _(self: Tensor, value: Operand) -> Tensor:
+    check_writable("fill_", self, is_recorded(self, value))
+    self._values().fill_(value)
+    return self
+
+
+@for_sparse("zero_")
+def _(self: Tensor) -> Tensor:
+    return self.fill_(0)
+
+
+@method
+def _with_values(self: Tensor, values: Tensor) -> Tensor:
+    """A tensor with this one's pattern."""
+    pattern = pattern_of(self)
+    return assemble(values, pattern if values._backend is self._backend else pattern.moved(values._backend))
+
+
+@method
+def _write_sparse(self: Tensor, op: str, source: Tensor) -> Tensor:
+    """Take another sparse tensor's values, and its pattern too if that differs."""
+    if source.layout is STRIDED or source._shape != self._shape:
+        raise RuntimeError(f"{op}: cannot write {describe(source)} into {describe(self)}")
+    storage = self._array
+    source = convert(op, source, self.layout, storage.pattern.block or None)
+    if storage.pattern.matches(pattern_of(source)):
+        self._values().copy_(source._values())
+    else:
+        storage.pattern, storage.values = pattern_of(source), source._values().to(self.dtype, copy=True)._array
+        self._count_change()
+    return self
+
+
+@method
+def _stepped_with(self: Tensor, parameter: Tensor, op: str, is_gradient: bool) -> Array:
+    """The array that an optimiser's kernel takes for this part of a row in which something is sparse."""
+    if not self.ndim:
+        return self._array
+    if parameter.layout is STRIDED:
+        if is_gradient:
+            return self.detach().to_dense()._array
+    elif is_gradient:
+        return values_on(self.detach(), pattern_of(parameter))._array
+    elif self.layout is not STRIDED and pattern_of(self).matches(pattern_of(parameter)):
+        return self._array.values
+    raise RuntimeError(f"{op}: the state, {describe(self)}, does not have the pattern of {describe(parameter)}")

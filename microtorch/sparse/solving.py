@@ -1,0 +1,63 @@
+"""Triangular systems."""
+
+import math
+from typing import NamedTuple
+
+from microtorch.backends.reference.sparse import Rows
+from microtorch.core.primitive import Primitive
+from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.ops.arguments import check_tensors
+from microtorch.ops.arithmetic import conjugate
+from microtorch.ops.binding import op
+from microtorch.ops.comparison import where
+from microtorch.sparse.entries import STRIDED, as_rows, oriented
+from microtorch.sparse.products import as_columns, from_columns, is_narrow, sample
+
+
+class TriangularSolution(NamedTuple):
+    solution: Tensor
+    cloned_coefficient: Tensor
+
+
+_solve = Primitive("TriangularSolve", "sparse_solve(rows, values, b, upper, unit)")
+
+
+@_solve.gradient("values", "b")
+def _(
+    grad: Tensor, rows: Rows, values: Tensor, upper: bool, unit: bool, result: Tensor, needs: list[bool]
+) -> tuple[Tensor | None, Tensor]:
+    of_b = _solve(*oriented(rows, conjugate(values), True), grad, not upper, unit)
+    if not needs[0]:
+        return None, of_b
+    beyond_diagonal = (rows.indices - grad._backend.row_numbers(rows)) * (1 if upper else -1)
+    used = wrap(beyond_diagonal >= int(unit), grad._backend)
+    return where(used, -sample(rows, of_b, conjugate(result)), 0), of_b
+
+
+def _solution(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool) -> Tensor:
+    if is_narrow("triangular_solve", b, a):
+        return _solution(b.float(), a.float(), upper, transpose, unit).to(b.dtype)
+    if a.layout is STRIDED:
+        a = a.sparse_mask(a.new_ones(a._shape).to_sparse_csr())
+    rows, values, by_columns = as_rows(a)
+    rows, values = oriented(rows, values, by_columns != transpose)
+    x = from_columns(_solve(rows, values, as_columns(b), upper != transpose, unit), b._shape)
+    return x if len(values) or unit else x * math.nan
+
+
+@op()
+def triangular_solve(
+    input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> TriangularSolution:
+    """Solve `A @ X = input`, or with `transpose` `A.T @ X = input`. `input` is a vector, a matrix or a batch of them.
+
+    Only the triangle of `A` that `upper` names is read, and with `unitriangular` its diagonal is taken as ones.
+    Otherwise an absent diagonal entry divides as a zero does, and a matrix without entries gives NaN.
+    """
+    check_tensors("triangular_solve", A=A)
+    both = f"{describe(A)} and {describe(input)}"
+    if A.ndim > 2 or input.layout is not STRIDED:
+        raise NotImplementedError(f"triangular_solve: expected one matrix and a strided right-hand side, got {both}")
+    if not input.ndim or A._shape != (input._shape[max(input.ndim - 2, 0)],) * 2:
+        raise RuntimeError(f"triangular_solve: A must be square, with as many rows as the right-hand side; got {both}")
+    return TriangularSolution(_solution(input, A, bool(upper), bool(transpose), bool(unitriangular)), A.clone())
