@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import Any as _Any
 
-from microtorch import autograd, nn, optim
+from microtorch import autograd, nn, optim, sparse
 from microtorch._kernels.runtime import get_num_threads, set_flush_denormal, set_num_threads
 from microtorch.config import show_config
 from microtorch.core.attributes import Size, device, layout, memory_format
@@ -34,6 +34,9 @@ from microtorch.core.grad_mode import enable_grad, inference_mode, no_grad, set_
 from microtorch.core.promotion import result_type
 from microtorch.core.tensor import Tensor, is_grad_enabled
 from microtorch.ops import *
+from microtorch.sparse.construction import *
+from microtorch.sparse.products import spmm
+from microtorch.sparse.solving import triangular_solve
 
 __version__ = "0.1.0"
 

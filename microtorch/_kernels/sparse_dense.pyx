@@ -5,8 +5,16 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from microtorch._kernels.arrays cimport ceil_div, new_array, real_type, round_up
-from microtorch._kernels.csr cimport Csr, SparseJob, new_vector, number, read_matrix, read_structure, share_start
-from microtorch._kernels.csr cimport vector_data
+from microtorch._kernels.csr cimport (
+    Csr,
+    SparseJob,
+    new_vector,
+    number,
+    read_matrix,
+    read_structure,
+    share_start,
+    vector_data,
+)
 from microtorch._kernels.runtime cimport cache_bytes, instruction_set, run_tasks, threads_for
 
 cnp.import_array()
@@ -31,12 +39,13 @@ cdef struct Job:
     int type_number
 
 
+cdef inline Py_ssize_t first_row(const Job* job, Py_ssize_t part) noexcept nogil:
+    return share_start(job.on.a.pointers, job.on.a.count, part, job.parts)
+
+
 cdef void rows_task(void* argument, Py_ssize_t part, int _worker) noexcept nogil:
     cdef const Job* job = <Job*>argument
-    cdef const Csr* a = &job.on.a
-    job.kernel(
-        &job.on, share_start(a.pointers, a.count, part, job.parts), share_start(a.pointers, a.count, part + 1, job.parts)
-    )
+    job.kernel(&job.on, first_row(job, part), first_row(job, part + 1))
 
 
 cdef void range_task(void* argument, Py_ssize_t part, int _worker) noexcept nogil:
@@ -109,7 +118,7 @@ cdef void scatter(const Job* job, Py_ssize_t part, number* sums) noexcept nogil:
     cdef number factor
     sums += part * a.width
     memset(sums, 0, a.width * sizeof(number))
-    for i in range(share_start(a.pointers, a.count, part, job.parts), share_start(a.pointers, a.count, part + 1, job.parts)):
+    for i in range(first_row(job, part), first_row(job, part + 1)):
         factor = (<number*>job.on.b)[i * job.on.b_pitch]
         for p in range(a.pointers[i], a.pointers[i + 1]):
             sums[a.indices[p]] += (<number*>a.values)[p] * factor

@@ -210,7 +210,7 @@ cdef void count_product(const Job* job, Py_ssize_t first, Py_ssize_t last, Works
         job.pointers[i + 1] = count
 
 
-cdef void multiply_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
+cdef void sum_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
     """Gustavson's algorithm: each row is a sum of rows of B, collected in a dense one."""
     cdef Csr a = job.a, b = job.b
     cdef number* sums = <number*>space.sums
@@ -255,7 +255,7 @@ cdef void mask_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace
 
 cdef void fill_values(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
     if job.mask.pointers == NULL:
-        multiply_rows(job, first, last, space, out)
+        sum_rows(job, first, last, space, out)
     else:
         mask_rows(job, first, last, space, out)
 

@@ -227,7 +227,8 @@ cdef class Primitive:
             return None
         cdef TensorBase tensor = wrap(array, first._backend)
         if self.view:
-            tensor._base = first if first._base is None or (first.tracked and first.is_leaf) else first._base
+            if tensor.layout is STRIDED:  # a sparse tensor is no window onto a base, and shares only the version
+                tensor._base = first if first._base is None or (first.tracked and first.is_leaf) else first._base
             tensor.version, tensor.history_version = first.version, first.version.count
             tensor.untracked_view = not recording or not self.rules or (first.untracked_view and tensor._base is not first)
         return tensor

@@ -9,4 +9,5 @@ from microtorch.nn.modules.losses import *
 from microtorch.nn.modules.module import Module as Module
 from microtorch.nn.modules.normalization import *
 from microtorch.nn.modules.pooling import *
+from microtorch.nn.modules.sparse_linear import *
 from microtorch.nn.parameter import Parameter as Parameter

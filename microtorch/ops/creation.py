@@ -180,7 +180,10 @@ def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    """Return zeros with the shape, dtype and device of `input`."""
+    """Return zeros with the shape, dtype and device of `input`, and its pattern if it is sparse."""
+    if isinstance(input, Tensor) and layout.strided is not input.layout is (options.get("layout") or input.layout):
+        values = full_like(input._values(), 0, **(options | {"layout": None, "requires_grad": False}))
+        return input._with_values(values).requires_grad_(options.get("requires_grad", False))
     return full_like(input, 0, **options)
 
 

@@ -96,6 +96,8 @@ _note_copy = Primitive(
 @method
 def _replay_view(self: Tensor) -> None:
     assert self._base is not None
+    if self._base.layout is not layout.strided:
+        return  # its history never changes in place
     with enable_grad():
         self._take_history(_window(self._base, self._array, Window.of(self, self._base)))
 
@@ -106,8 +108,10 @@ def is_recorded(destination: Tensor, *sources: Any) -> bool:
 
 def check_writable(op: str, destination: Tensor, recorded: bool) -> None:
     array, base = destination._array, destination._base
+    if recorded and (destination if base is None else base).layout is not layout.strided:
+        raise RuntimeError(f"{op}: a sparse tensor's values cannot be changed in place while history is recorded")
     if destination.layout is not layout.strided:
-        raise NotImplementedError(f"{op}: not implemented for sparse tensors")
+        array = array.values
     if array.size and 0 in array.strides and any(n > 1 and not s for n, s in zip(array.shape, array.strides)):
         raise RuntimeError(f"{op}: several elements of {describe(destination)} share one memory location; clone() it")
     if not getattr(array.flags, "writeable", True):
@@ -131,6 +135,8 @@ def write(op: str, destination: Tensor, values: Tensor, history_is_whole: bool =
     check_writable(op, destination, recorded)
     if values._backend is not destination._backend:
         values = values.to(destination.device)
+    if destination.layout is not layout.strided:
+        return destination._write_sparse(op, values)
     if values.layout is not layout.strided:
         values = values.to_dense()
     if values.ndim > destination.ndim or any(

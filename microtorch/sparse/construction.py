@@ -43,7 +43,8 @@ def _read_values(op: str, values: Any, rank: int, options: Options) -> Tensor:
         raise RuntimeError(f"{op}: values must be a strided {rank}-D tensor, got {describe(values)}")
     if values.ndim > rank:
         raise NotImplementedError(f"{op}: batch and dense dimensions are not supported; values is {describe(values)}")
-    return values
+    # A computed tensor may later gain history in place, which a sparse tensor that shared it would miss.
+    return values if values.is_leaf else values.clone()
 
 
 def _read_indices(op: str, name: str, given: Any, rank: int, values: Tensor) -> tuple[Array, np.dtype]:
@@ -140,8 +141,8 @@ def sparse_csr_tensor(
 ) -> Tensor:
     """Return a matrix whose row `i` has the columns and values from `crow_indices[i]` up to `crow_indices[i + 1]`.
 
-    The indices are copied. The values are shared, unless some columns are out of order or repeated: those are sorted,
-    and their values summed. Gradients flow back to `values`.
+    The indices are copied. The values are shared, unless they have history, or some columns are out of order or
+    repeated: those are sorted, and their values summed. Gradients flow back to `values`.
     """
     return _compressed("sparse_csr_tensor", CSR, crow_indices, col_indices, values, size, options)
 

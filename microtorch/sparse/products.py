@@ -47,7 +47,7 @@ _product: Primitive = Primitive(
     ),
     addend=lambda grad, beta: _times(grad, conjugate(beta)),
 )
-sample = Primitive(
+sample: Primitive = Primitive(
     "SampledMatMul",
     "sampled_product(rows, left, right)",
     left=lambda grad, rows, right: _product(rows, grad, False, conjugate(right), None, 1, 1),
