@@ -3,7 +3,9 @@
 # ruff: noqa: F401
 from microtorch.nn.stateless import log_softmax, relu, softmax
 from microtorch.ops.activations import elu, gelu, leaky_relu, logsigmoid, sigmoid, silu, softplus, tanh
+from microtorch.ops.attention import scaled_dot_product_attention
 from microtorch.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from microtorch.ops.embedding import embedding
 from microtorch.ops.gathering import one_hot
 from microtorch.ops.losses import cross_entropy, nll_loss
 from microtorch.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm

@@ -5,11 +5,13 @@ import numpy as np
 from microtorch.backends.cpu.dense import Dense
 from microtorch.backends.cpu.normalization import FusedNormalization
 from microtorch.backends.cpu.planes import Planes
+from microtorch.backends.cpu.sequences import Sequences
 from microtorch.backends.cpu.sparse import Sparse
 
 
 class Cpu(
     Planes,
+    Sequences,
     FusedNormalization,
     Dense,
     Sparse,

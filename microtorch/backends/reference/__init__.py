@@ -7,11 +7,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from microtorch.backends.reference.arrays import Array
+from microtorch.backends.reference.attention import Attention
 from microtorch.backends.reference.convolution import Convolution
+from microtorch.backends.reference.embedding import Lookups
 from microtorch.backends.reference.moving import Moving
 from microtorch.backends.reference.normalization import Normalization
 from microtorch.backends.reference.pooling import Pooling
 from microtorch.backends.reference.products import Products
+from microtorch.backends.reference.recurrent import Recurrent
 from microtorch.backends.reference.reductions import Reductions
 from microtorch.backends.reference.sampling import Sampling
 from microtorch.backends.reference.sparse import Sparse
@@ -23,6 +26,9 @@ __all__ = ["Array", "Backend"]
 class Backend(
     Convolution,
     Pooling,
+    Attention,
+    Lookups,
+    Recurrent,
     Normalization,
     Moving,
     Sparse,
