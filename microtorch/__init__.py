@@ -6,6 +6,7 @@ from typing import Any as _Any
 from microtorch import autograd, nn, optim, sparse
 from microtorch._kernels.runtime import get_num_threads, set_flush_denormal, set_num_threads
 from microtorch.config import show_config
+from microtorch.contraction import einsum, tensordot
 from microtorch.core.attributes import Size, device, layout, memory_format
 from microtorch.core.dtypes import (
     bfloat16,

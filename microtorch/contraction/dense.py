@@ -1,0 +1,73 @@
+"""The steps of a contraction, for tensors: views, sums, and sums of products."""
+
+from microtorch.backends import Array, Backend
+from microtorch.backends.reference.arrays import narrow, widen
+from microtorch.contraction.layout import lay_out
+from microtorch.contraction.spec import among
+from microtorch.core.primitive import Primitive
+from microtorch.core.tensor import Tensor
+from microtorch.ops.arguments import Shape
+
+Inputs = tuple[str, str]
+
+
+def _relabelled(backend: Backend, x: Array, labels: str, output: str) -> Array:
+    """A view with these axes. Axes that share a label give their diagonal; those left out must have size 1."""
+    shape = [x.shape[labels.index(label)] for label in output]
+    strides = [sum(stride for own, stride in zip(labels, x.strides) if own == label) for label in output]
+    return backend.strided(x, shape, strides)
+
+
+def _embedded(backend: Backend, x: Array, labels: str, output: str, shape: Shape) -> Array:
+    whole = backend.xp.zeros(shape, x.dtype)
+    backend.assign(_relabelled(backend, whole, labels, output), x)
+    return whole
+
+
+def _gradient_of_view(grad: Tensor, labels: str, output: str, x_shape: Shape) -> Tensor:
+    return relabel(grad, output, labels) if len(labels) == len(output) else _embed(grad, labels, output, x_shape)
+
+
+relabel: Primitive = Primitive("Relabel", _relabelled, view=True, x=_gradient_of_view)
+_embed: Primitive = Primitive("Embed", _embedded, x=lambda grad, labels, output: relabel(grad, labels, output))
+
+
+def aligned(x: Tensor, labels: str, output: str) -> Tensor:
+    """A view that broadcasts against a tensor labelled `output`, which has all of `labels`."""
+    if labels == output:
+        return x
+    extents = dict(zip(labels, x._shape))
+    return relabel(x, labels, among(output, labels)).reshape([extents.get(label, 1) for label in output])
+
+
+def sum_labels(x: Tensor, labels: str, output: str) -> Tensor:
+    kept = among(labels, output)
+    if kept != labels:
+        x = x.sum([axis for axis, label in enumerate(labels) if label not in output], dtype=x.dtype)
+    return relabel(x, kept, output)
+
+
+def _multiplied(backend: Backend, a: Array, b: Array, inputs: Inputs, output: str) -> Array:
+    layout = lay_out(inputs, output, a.shape, a.strides, b.shape, b.strides)
+    a, b = layout.left.of(a), layout.right.of(b)
+    if layout.route != "elementwise":
+        stored = backend.contract(a, b, layout.allocate(backend, a.dtype))
+    elif layout.summed:  # the products are no more than an operand's elements
+        stored = narrow(backend.sum(backend.mul(widen(a), widen(b)), layout.summed, True), a)
+    else:
+        stored = backend.mul(a, b, out=layout.allocate(backend, a.dtype))
+    return layout.result.of(stored)
+
+
+def gradient_of_factor(grad: Tensor, other: Tensor, inputs: Inputs, output: str) -> Tensor:
+    """For the first of two factors, labelled `inputs`."""
+    return sum_products(grad, other.conj() if other.dtype.is_complex else other, (output, inputs[1]), inputs[0])
+
+
+# Each label is in two of the three terms at least, so that the gradients are contractions of the same kind.
+sum_products: Primitive = Primitive(
+    "Contract",
+    _multiplied,
+    a=lambda grad, b, inputs, output: gradient_of_factor(grad, b, inputs, output),
+    b=lambda grad, a, inputs, output: gradient_of_factor(grad, a, inputs[::-1], output),
+)
