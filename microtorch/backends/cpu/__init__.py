@@ -3,6 +3,7 @@
 import numpy as np
 
 from microtorch.backends.cpu.dense import Dense
+from microtorch.backends.cpu.fused import Fused
 from microtorch.backends.cpu.normalization import FusedNormalization
 from microtorch.backends.cpu.planes import Planes
 from microtorch.backends.cpu.sequences import Sequences
@@ -10,6 +11,7 @@ from microtorch.backends.cpu.sparse import Sparse
 
 
 class Cpu(
+    Fused,
     Planes,
     Sequences,
     FusedNormalization,

@@ -10,6 +10,7 @@ from microtorch.backends.reference.arrays import Array
 from microtorch.backends.reference.attention import Attention
 from microtorch.backends.reference.convolution import Convolution
 from microtorch.backends.reference.embedding import Lookups
+from microtorch.backends.reference.fused import FusedProducts
 from microtorch.backends.reference.moving import Moving
 from microtorch.backends.reference.normalization import Normalization
 from microtorch.backends.reference.pooling import Pooling
@@ -24,6 +25,7 @@ __all__ = ["Array", "Backend"]
 
 
 class Backend(
+    FusedProducts,
     Convolution,
     Pooling,
     Attention,

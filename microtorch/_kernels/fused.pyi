@@ -1,0 +1,9 @@
+from typing import Any
+
+import numpy as np
+
+def multiply(a: np.ndarray, b: np.ndarray, finish: Any) -> tuple[np.ndarray, np.ndarray | None]: ...
+
+class FloatPanels:
+    def __init__(self, weights: np.ndarray) -> None: ...
+    def multiply(self, a: np.ndarray, finish: Any) -> tuple[np.ndarray, np.ndarray | None]: ...

@@ -1,0 +1,21 @@
+from typing import Any
+
+import numpy as np
+
+class Records:
+    def __init__(
+        self,
+        codes: np.ndarray,
+        form: Any,
+        shape: tuple[int, ...],
+        packed_axis: int,
+        group: int,
+        scale: np.ndarray | None,
+        zero: np.ndarray | None,
+        integers: bool,
+        with_sums: bool,
+    ) -> None: ...
+    def multiply_integers(
+        self, a: np.ndarray, scale: np.ndarray | None, zero: np.ndarray | None, finish: Any
+    ) -> tuple[np.ndarray, np.ndarray | None]: ...
+    def multiply(self, a: np.ndarray, turned: bool, finish: Any) -> tuple[np.ndarray, np.ndarray | None]: ...

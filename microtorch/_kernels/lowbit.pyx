@@ -1,0 +1,407 @@
+"""Weights of 8 or 4 bits, packed into the records that simd/lowbit.h describes, and their products."""
+
+import numpy as np
+
+cimport numpy as cnp
+from libc.stdint cimport int32_t, uint8_t, uint32_t
+from libc.string cimport memcpy, memset
+
+from microtorch._kernels.arrays cimport (
+    F32, F64, I32, OPERANDS, Axes, Axis, add_axis, ceil_div, clear_axes, extent_from_end, locate, real_type,
+    round_up, stride_from_end,
+)
+from microtorch._kernels.driver cimport B, Panels, Product, Source, clear_product
+from microtorch._kernels.epilogue cimport multiply_and_finish
+from microtorch._kernels.fused cimport Packed, describe, read_packed, start_real, weights_of
+from microtorch._kernels.micro cimport NATIVE, GemmKernels
+from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
+
+cnp.import_array()
+
+
+cdef extern from "simd/lowbit.h" nogil:
+    enum:
+        INTEGERS
+        MINIFLOATS
+        TABLE
+
+    ctypedef struct Layout:
+        Py_ssize_t group, words, rows, zero_row, sum_row
+        int bits, kind, exact
+        int32_t zero, mantissa, finite
+        float least_binade, overflow
+        float table[16]
+
+    ctypedef struct Header:
+        int32_t minus_sum, minus_zero, start
+        float scale
+
+    ctypedef struct LowBitKernels:
+        GemmKernels integer[2]
+        GemmKernels real[2][3]
+        int field_bits[2]
+        int32_t (*copy_codes)(char*, const char*, Py_ssize_t, Py_ssize_t, int, int) noexcept nogil
+        int32_t (*round_codes)(char*, const float*, Py_ssize_t, Py_ssize_t, int, float*) noexcept nogil
+        void (*dequantise)(float*, Py_ssize_t, const char*, const Layout*, Py_ssize_t, Py_ssize_t) noexcept nogil
+
+    const LowBitKernels* choose_lowbit_kernels(int instruction_set, bint integers)
+
+cdef enum:
+    MOST_WIDTH = 64
+    FEW_ROWS = 4  # the most that the tiles which decode in registers take
+
+cdef struct Weights:
+    const LowBitKernels* kernels
+    Layout layout
+    Py_ssize_t k, n, groups, width, panel_bytes
+    int field_bits  # of the source's codes, or 0 where the source is float
+    double values[256]  # of each stored code
+
+cdef struct Packing:
+    const Weights* weights
+    const uint8_t* codes
+    Axes batch
+    Py_ssize_t k_stride, n_stride
+    bint k_pairs, n_pairs  # along which axis two codes share a byte
+    uint32_t flip
+    char* panels
+
+cdef struct Table:  # a value for each row and group of the source, or none
+    const char* data
+    Py_ssize_t row_stride, group_stride
+
+cdef struct Laying:
+    const Weights* weights
+    const char* source
+    char* records
+    Py_ssize_t rows, share, source_pitch, pitch, record_bytes
+    bint rounds, is_unsigned
+    Table scale, zero
+
+cdef struct Reading:  # the context of the sources that dequantise
+    const Product* product
+    const Weights* weights
+    bint turned
+
+
+cdef inline uint32_t read_word(
+    const Packing* job, const uint8_t* column, int half, Py_ssize_t k, int count
+) noexcept nogil:
+    """`count` codes from step `k`, the first in the lowest bits, then zeros. `half` picks a nibble of each byte."""
+    cdef int bits = job.weights.layout.bits, i
+    cdef Py_ssize_t stride = job.k_stride
+    cdef uint32_t word = 0, code
+    if count * bits == 32 and not job.n_pairs and not (job.k_pairs and k & 1):
+        column += (k >> job.k_pairs) * stride
+        word = column[0] | column[stride] << 8 | column[2 * stride] << 16 | <uint32_t>column[3 * stride] << 24
+        return word ^ job.flip
+    for i in range(count):
+        code = column[((k + i) >> job.k_pairs) * stride] >> 4 * ((k + i) & 1 if job.k_pairs else half)
+        word |= ((code ^ job.flip) & ((1 << bits) - 1)) << i * bits
+    return word
+
+
+cdef inline uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) noexcept nogil:
+    cdef uint32_t moved = (word ^ (word >> distance)) & mask
+    return word ^ moved ^ (moved << distance)
+
+
+cdef inline uint32_t into_fields(uint32_t word, int bits, int field_bits) noexcept nogil:
+    """Order a word's codes so that each shift and mask of an integer tile brings out consecutive steps."""
+    if bits == 8:
+        return swap_bits(word, 0x0000FF00, 8) if field_bits == 16 else word
+    if field_bits == 8:
+        return swap_bits(swap_bits(word, 0x0000FF00, 8), 0x00F000F0, 4)
+    return swap_bits(swap_bits(word, 0x00F000F0, 4), 0x0000FF00, 8)
+
+
+cdef inline uint32_t sum_codes(uint32_t word, int bits) noexcept nogil:
+    if bits == 4:
+        word = (word & 0x0F0F0F0F) + (word >> 4 & 0x0F0F0F0F)
+    word = (word & 0x00FF00FF) + (word >> 8 & 0x00FF00FF)
+    return (word & 0xFFFF) + (word >> 16)
+
+
+cdef void pack_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
+    cdef const Packing* job = <Packing*>argument
+    cdef const Weights* w = job.weights
+    cdef Layout layout = w.layout
+    cdef Py_ssize_t offsets[OPERANDS]
+    cdef Py_ssize_t panels = ceil_div(w.n, w.width), first = task % panels * w.width, width = w.width, g, row, j, k
+    cdef int per_word = 32 // layout.bits, field_bits = w.field_bits, count
+    cdef uint32_t* record = <uint32_t*>(job.panels + task * w.panel_bytes)
+    cdef uint32_t word
+    locate(&job.batch, task // panels, offsets)
+    cdef const uint8_t* codes = job.codes + offsets[0]
+    for g in range(w.groups):
+        for row in range(layout.words):
+            k = g * layout.group + row * per_word
+            count = max(0, min(per_word, min((g + 1) * layout.group, w.k) - k))
+            for j in range(first, min(first + width, w.n)):
+                word = read_word(job, codes + (j >> job.n_pairs) * job.n_stride, j & job.n_pairs, k, count)
+                record[row * width + j - first] = into_fields(word, layout.bits, field_bits) if field_bits else word
+                if layout.sum_row:
+                    record[layout.sum_row * width + j - first] += sum_codes(word, layout.bits)
+        record += layout.rows * width
+
+
+cdef inline const char* entry(Table table, Py_ssize_t row, Py_ssize_t group) noexcept nogil:
+    return table.data + row * table.row_stride + group * table.group_stride
+
+
+cdef void lay_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
+    """Lay rows of the source out in records: floats as they are, or a header and signed codes."""
+    cdef const Laying* job = <Laying*>argument
+    cdef const Weights* w = job.weights
+    cdef Py_ssize_t group = w.layout.group, padded = w.layout.words * 32 // w.layout.bits, i, g, count
+    cdef const char* row
+    cdef char* record
+    cdef Header* header
+    for i in range(task * job.share, min((task + 1) * job.share, job.rows)):
+        row, record = job.source + i * job.source_pitch, job.records + i * job.pitch
+        for g in range(w.groups):
+            count, header = min(group, w.k - g * group), <Header*>record
+            if not w.field_bits:
+                memcpy(record, row + 4 * g * group, 4 * count)
+                memset(record + 4 * count, 0, 4 * (padded - count))
+            elif job.rounds:
+                header.minus_zero, header.minus_sum = 0, -w.kernels.round_codes(
+                    <char*>(header + 1), <const float*>row + g * group, count, padded, w.field_bits, &header.scale
+                )
+            else:
+                header.minus_sum = -w.kernels.copy_codes(
+                    <char*>(header + 1), row + g * group, count, padded, w.field_bits, 128 * job.is_unsigned
+                )
+                header.minus_zero = 128 * job.is_unsigned
+                if job.zero.data:
+                    header.minus_zero -= (<int32_t*>entry(job.zero, i, g))[0]
+                header.scale = (<float*>entry(job.scale, i, g))[0] if job.scale.data else 1
+            if w.field_bits:
+                header.start = <uint32_t>header.minus_sum * <uint32_t>w.layout.zero
+            record += job.record_bytes
+
+
+cdef Panels read_floats(
+    void* context, char* scratch, Py_ssize_t item, Py_ssize_t first, Py_ssize_t count, Py_ssize_t step,
+    Py_ssize_t depth, Py_ssize_t width,
+) noexcept nogil:
+    """Dequantise a block to float32. For the weights' transpose, that goes a square at a time through a turn."""
+    cdef const Reading* reading = <Reading*>context
+    cdef const Weights* w = reading.weights
+    cdef const char* panels = weights_of(reading.product, item)
+    cdef float square[MOST_WIDTH * MOST_WIDTH]
+    cdef Py_ssize_t lanes[MOST_WIDTH]
+    cdef Py_ssize_t steps[MOST_WIDTH]
+    cdef Py_ssize_t i, j, k, run, columns
+    cdef float* to
+    for i in range(MOST_WIDTH):
+        lanes[i], steps[i] = 4 * i * w.width, 4 * i
+    for i in range(ceil_div(count, width)):
+        j, to, k = first + i * width, <float*>scratch + i * width * depth, step
+        if not reading.turned:
+            w.kernels.dequantise(to, width, panels + j // w.width * w.panel_bytes, &w.layout, step, depth)
+            continue
+        columns = min(width, first + count - j)
+        while k < step + depth:
+            run = min(w.width - k % w.width, step + depth - k)
+            w.kernels.dequantise(square, w.width, panels + k // w.width * w.panel_bytes, &w.layout, j, columns)
+            reading.product.kernels.pack[<int>NATIVE](
+                <char*>(to + (k - step) * width), <char*>(square + k % w.width), lanes, columns, steps, run, width
+            )
+            k += run
+    return Panels(scratch, 4 * width * depth)
+
+
+cdef inline double weight_at(const Weights* w, const char* panels, Py_ssize_t k, Py_ssize_t n) noexcept nogil:
+    cdef const Layout* layout = &w.layout
+    cdef const uint32_t* record = <const uint32_t*>(panels + n // w.width * w.panel_bytes) + n % w.width
+    record += k // layout.group * layout.rows * w.width
+    cdef Py_ssize_t bit = k % layout.group * layout.bits
+    cdef double value = w.values[record[(bit >> 5) * w.width] >> (bit & 31) & ((1 << layout.bits) - 1)]
+    value -= <int32_t>record[layout.zero_row * w.width] if layout.zero_row else layout.zero
+    return value * (<const float*>record)[layout.words * w.width]
+
+
+cdef Panels read_doubles(
+    void* context, char* scratch, Py_ssize_t item, Py_ssize_t first, Py_ssize_t count, Py_ssize_t step,
+    Py_ssize_t depth, Py_ssize_t width,
+) noexcept nogil:
+    cdef const Reading* reading = <Reading*>context
+    cdef const char* panels = weights_of(reading.product, item)
+    cdef Py_ssize_t j, k
+    cdef double* to
+    for j in range(round_up(count, reading.product.kernels.lanes)):
+        to = <double*>scratch + j // width * width * depth + j % width
+        for k in range(depth):
+            if j >= count:
+                to[k * width] = 0
+            elif reading.turned:
+                to[k * width] = weight_at(reading.weights, panels, first + j, step + k)
+            else:
+                to[k * width] = weight_at(reading.weights, panels, step + k, first + j)
+    return Panels(scratch, 8 * width * depth)
+
+
+cdef Table table_of(cnp.ndarray values, int type_number, Py_ssize_t rows, Py_ssize_t groups) except *:
+    if values is None:
+        return Table(NULL, 0, 0)
+    if (
+        cnp.PyArray_TYPE(values) != type_number or values.ndim > 2
+        or extent_from_end(values, 2) not in (1, rows) or extent_from_end(values, 1) not in (1, groups)
+    ):
+        raise ValueError("expected float32 scales and int32 zero points, by row and group")
+    return Table(values.data, stride_from_end(values, 2), stride_from_end(values, 1))
+
+
+cdef class Records:
+    """Weights of shape (*batch, K, N), packed for the instruction set in use.
+
+    `codes` are bytes, in which 4-bit codes lie in pairs along `packed_axis`. `scale` and `zero` broadcast to
+    (*batch, groups, N). With `integers` the source will be integers; if those have zero points, or are unsigned,
+    the records need to be `with_sums`.
+    """
+
+    cdef Weights weights
+    cdef cnp.ndarray panels  # (*batch, panel, group, row, column)
+    cdef bint scaled
+
+    def __cinit__(
+        self, cnp.ndarray codes not None, form, tuple shape not None, int packed_axis, Py_ssize_t group, scale, zero,
+        bint integers, bint with_sums,
+    ):
+        cdef Weights* w = &self.weights
+        cdef Layout* layout = &w.layout
+        cdef Packing job
+        *batch, w.k, w.n = shape
+        layout.bits, layout.group = form.bits, group
+        job.k_pairs, job.n_pairs = layout.bits == 4 and packed_axis == -2, layout.bits == 4 and packed_axis != -2
+        if (
+            layout.bits not in (4, 8) or not 1 <= group <= max(1, w.k) or cnp.PyArray_ITEMSIZE(codes) != 1
+            or (<object>codes).shape != (*batch, ceil_div(w.k, 1 + job.k_pairs), ceil_div(w.n, 1 + job.n_pairs))
+        ):
+            raise ValueError(f"{(<object>codes).shape} bytes do not hold {form.name} weights of shape {shape}")
+        w.kernels = choose_lowbit_kernels(instruction_set(), integers)
+        w.width, w.groups = w.kernels.integer[0].lanes, ceil_div(w.k, group)
+        w.field_bits = w.kernels.field_bits[layout.bits == 8] if integers else 0
+        offset = -int(form.lowest) if form.is_integer else 0
+        job.flip = offset * (0x01010101 if layout.bits == 8 else 0x11111111)
+        zero = np.minimum(np.asarray(0 if zero is None else zero, np.int64) + offset, 2**31 - 1).astype(np.int32)
+        self.choose_layout(form, zero, with_sums)
+        w.panel_bytes = w.groups * layout.rows * w.width * 4
+        self.panels = np.zeros((*batch, ceil_div(w.n, w.width), w.groups, layout.rows, w.width), np.int32)
+        self.scaled = scale is not None
+        self.fill(layout.words, np.asarray(1 if scale is None else scale, np.float32).view(np.int32))
+        if layout.zero_row:
+            self.fill(layout.zero_row, zero)
+        if layout.sum_row:
+            self.fill(layout.sum_row, -zero * np.minimum(group, w.k - group * np.arange(w.groups))[:, None])
+
+        cdef int d
+        cdef Axis axis
+        clear_axes(&job.batch)
+        for d in range(codes.ndim - 2):
+            axis = Axis(codes.shape[d], [codes.strides[d], 0, 0, 0])
+            add_axis(&job.batch, &axis)
+        job.weights, job.codes, job.panels = w, <uint8_t*>codes.data, self.panels.data
+        job.k_stride, job.n_stride = stride_from_end(codes, 2), stride_from_end(codes, 1)
+        run_tasks(pack_task, &job, job.batch.size * ceil_div(w.n, w.width), threads_for(cnp.PyArray_SIZE(self.panels)))
+
+    cdef int choose_layout(self, form, zero, bint with_sums) except -1:
+        cdef Layout* layout = &self.weights.layout
+        cdef bint one_zero = zero.size and (zero == zero.flat[0]).all()
+        cdef int code
+        layout.zero = zero.flat[0] if one_zero else 0
+        layout.words = ceil_div(layout.group * layout.bits, 32)
+        layout.zero_row = 0 if one_zero else layout.words + 1
+        layout.rows = layout.words + 1 + (not one_zero) + with_sums
+        layout.sum_row = layout.rows - 1 if with_sums else 0
+        layout.kind, layout.mantissa, layout.least_binade = INTEGERS, form.mantissa, form.least_binade
+        for code in range(1 << layout.bits):
+            self.weights.values[code] = code
+        if not form.is_integer:
+            for code, value in enumerate(form.values.tolist()):
+                self.weights.values[code] = value
+            layout.kind, layout.finite = MINIFLOATS, np.isfinite(form.values).sum() // 2
+            layout.overflow = self.weights.values[layout.finite]
+        if layout.bits == 4 and one_zero and self.weights.kernels.real[0][<int>TABLE].tile[0][0] != NULL:
+            layout.kind = TABLE
+            for code in range(16):
+                layout.table[code] = self.weights.values[code] - layout.zero
+        return 0
+
+    cdef int fill(self, Py_ssize_t row, values) except -1:
+        """Set one row of every record."""
+        *batch, panels, groups, _, width = (<object>self.panels).shape
+        padded = np.zeros((*batch, groups, panels * width), np.int32)
+        padded[..., :self.weights.n] = values
+        self.panels[..., row, :] = padded.reshape(*batch, groups, panels, width).swapaxes(-2, -3)
+        return 0
+
+    cdef tuple multiply_records(self, cnp.ndarray a, cnp.ndarray scale, cnp.ndarray zero, finish):
+        """Multiply in tiles that read the records as they lie."""
+        cdef const Weights* w = &self.weights
+        cdef Layout layout = w.layout
+        cdef tuple shape = finish[0]
+        if a.ndim < 2 or extent_from_end(a, 1) != w.k or shape[len(shape) - 1] != w.n:
+            raise ValueError("the packed weights do not suit the source or the result")
+        cdef Laying job
+        cdef Py_ssize_t padded = layout.words * 32 // layout.bits
+        cdef int d
+        a, job.rows = cnp.PyArray_GETCONTIGUOUS(a), 1
+        for d in range(a.ndim - 1):
+            job.rows *= a.shape[d]
+        job.weights, job.source, job.source_pitch = w, a.data, w.k * cnp.PyArray_ITEMSIZE(a)
+        job.rounds, job.is_unsigned = real_type(a) == F32, cnp.PyArray_ISUNSIGNED(a)
+        job.scale = table_of(scale, cnp.NPY_FLOAT32, job.rows, w.groups)
+        job.zero = table_of(zero, cnp.NPY_INT32, job.rows, w.groups)
+        job.record_bytes = sizeof(Header) + padded * w.field_bits // 8 if w.field_bits else 4 * padded
+        job.pitch = round_up(w.groups * job.record_bytes, 64) + 64
+        cdef cnp.ndarray records = np.empty((*(<object>a).shape[:a.ndim - 1], job.pitch), np.uint8)
+        cdef int threads = threads_for(job.rows * (w.k / 8.0 + 10 * w.groups)) if job.rows > 1 else 1
+        job.records, job.share = records.data, max(1, ceil_div(job.rows, threads))
+        run_tasks(lay_task, &job, ceil_div(job.rows, job.share), threads)
+
+        cdef Product p
+        cdef bint bytewide = layout.bits == 8
+        if w.field_bits:
+            clear_product(&p, &w.kernels.integer[bytewide])
+        else:
+            clear_product(&p, &w.kernels.real[bytewide][layout.kind])
+        layout.exact = not (job.rounds or self.scaled or scale is not None)
+        p.context, p.step_size = &layout, layout.rows
+        describe(&p, shape, records, self.panels, 4, w.groups, job.record_bytes)
+        cdef Packed packed = Packed(&p, w.panel_bytes, layout.rows * w.width * 4)
+        cdef Source source = Source(read_packed, &packed)
+        p.sources[<int>B] = &source
+        return multiply_and_finish(&p, I32 if layout.exact else F32, finish)
+
+    def multiply_integers(self, cnp.ndarray a not None, cnp.ndarray scale, cnp.ndarray zero, finish):
+        """Return the finished product and its dropout mask, for 8-bit integers or for float32 to be rounded to them.
+
+        `scale` and `zero` have a value for each of the source's rows, counted through its batch, and each group.
+        """
+        if not self.weights.field_bits or not (real_type(a) == F32 or cnp.PyArray_ITEMSIZE(a) == 1):
+            raise ValueError("expected bytes or float32, and weights packed for them")
+        return self.multiply_records(a, scale, zero, finish)
+
+    def multiply(self, cnp.ndarray a not None, bint turned, finish):
+        """Return the finished product of floats and these weights or their transpose, and its dropout mask."""
+        cdef const Weights* w = &self.weights
+        cdef Product p
+        cdef int sums = start_real(&p, a)
+        cdef tuple shape = finish[0]
+        cdef Py_ssize_t k = w.n if turned else w.k, n = w.k if turned else w.n
+        if (
+            w.field_bits or w.kernels != choose_lowbit_kernels(instruction_set(), False)
+            or extent_from_end(a, 1) != k or shape[len(shape) - 1] != n
+        ):
+            raise ValueError("the packed weights do not suit the source or the result")
+        describe(&p, shape, a, self.panels, 4, k, stride_from_end(a, 1))
+        if p.m.size <= FEW_ROWS and sums == F32 and not turned:
+            return self.multiply_records(a if p.storage == NATIVE else a.astype(np.float32), None, None, finish)
+        cdef Reading reading = Reading(&p, w, turned)
+        cdef Source source = Source(read_floats, &reading)
+        if sums == F64:
+            source.read = read_doubles
+        p.sources[<int>B] = &source
+        return multiply_and_finish(&p, sums, finish)

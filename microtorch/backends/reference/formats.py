@@ -1,0 +1,200 @@
+"""The number formats of fused products, and operands that are stored in them with scales and zero points."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from microtorch.backends.reference.arrays import Array, Arrays, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """A binade is the span from one power of two to the next. Integers count as having one, with no mantissa."""
+
+    name: str
+    bits: int
+    lowest: float
+    highest: float
+    mantissa: int = 0
+    least_binade: float = 1
+    is_integer: bool = False
+    has_infinity: bool = False
+    has_nan: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return format_named, (self.name,)
+
+    @cached_property
+    def last_binade(self) -> float:
+        return 1.0 if self.is_integer else 2.0 ** (math.frexp(self.highest)[1] - 1)
+
+    @cached_property
+    def storage(self) -> np.dtype:
+        """The dtype of an array with one number to an element. A 4-bit one is in the low half of a byte."""
+        if self.bits == 4:
+            return np.dtype(np.uint8)
+        return np.dtype(getattr(np if hasattr(np, self.name) else import_module("ml_dtypes"), self.name))
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """What each code means, in a format of 8 bits or fewer."""
+        codes = np.arange(1 << self.bits)
+        if self.is_integer:
+            return np.where(codes > self.highest, codes - len(codes), codes).astype(np.float32)
+        exponent, fraction = np.divmod(codes[: len(codes) // 2] / (1 << self.mantissa), 1)
+        sizes = np.where(exponent, (1 + fraction) * 2 ** (exponent - 1), fraction) * self.least_binade
+        finite = int((sizes <= self.highest).sum())
+        sizes[finite:] = np.nan
+        sizes[finite : finite + self.has_infinity] = np.inf
+        return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+def _float(name: str, bits: int, mantissa: int, least_exponent: int, highest: float, specials: int) -> Format:
+    return Format(name, bits, -highest, highest, mantissa, 2.0**least_exponent, False, specials > 1, specials > 0)
+
+
+FORMATS = {
+    form.name: form
+    for form in (
+        _float("float64", 64, 52, -1022, float(np.finfo(np.float64).max), 2),
+        _float("float32", 32, 23, -126, float(np.finfo(np.float32).max), 2),
+        _float("float16", 16, 10, -14, 65504, 2),
+        _float("bfloat16", 16, 7, -126, 255 * 2.0**120, 2),
+        _float("float8_e5m2", 8, 2, -14, 57344, 2),
+        _float("float8_e4m3fn", 8, 3, -6, 448, 1),
+        _float("float4_e2m1", 4, 1, 0, 6, 0),
+        _float("float4_e3m0", 4, 0, -2, 16, 0),
+        Format("int32", 32, -(2**31), 2**31 - 1, is_integer=True),
+        Format("int8", 8, -128, 127, is_integer=True),
+        Format("uint8", 8, 0, 255, is_integer=True),
+        Format("int4", 4, -8, 7, is_integer=True),
+        Format("uint4", 4, 0, 15, is_integer=True),
+    )
+}
+
+
+def format_named(name: str) -> Format:
+    return FORMATS[name]
+
+
+class Grouped(NamedTuple):
+    """Scales or zero points: matrices with a value for each block of `sizes` rows and columns, 0 being all of them."""
+
+    values: Array
+    sizes: tuple[int, int]
+
+    @property
+    def mT(self) -> "Grouped":
+        return Grouped(self.values.swapaxes(-1, -2), self.sizes[::-1])
+
+
+@dataclass(eq=False)
+class Operand:
+    """Matrices of `(codes - zero) * scale`. Codes of 4 bits lie in pairs along `packed_axis`."""
+
+    codes: Array
+    format: Format
+    shape: Shape
+    packed_axis: int = -1
+    scale: Grouped | None = None
+    zero: Grouped | None = None
+    kept: dict[Any, Any] | None = None  # where a device may keep what it packs, if these weights will be used again
+    flipped: bool = False  # whether this is the transpose of the operand that `kept` came with
+
+    @property
+    def mT(self) -> "Operand":
+        return replace(
+            self,
+            codes=self.codes.swapaxes(-1, -2),
+            shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]),
+            packed_axis=-3 - self.packed_axis,
+            scale=self.scale and self.scale.mT,
+            zero=self.zero and self.zero.mT,
+            flipped=not self.flipped,
+        )
+
+    def group(self, axis: int) -> int:
+        """The length of the runs along axis -1 or -2 that share a scale and a zero point, or 0 for the whole axis."""
+        return math.gcd(self.scale.sizes[axis] if self.scale else 0, self.zero.sizes[axis] if self.zero else 0)
+
+    @cached_property
+    def reach(self) -> int:
+        """A bound on the distance of an integer code from its zero point."""
+        low = high = 0
+        if self.zero and self.zero.values.size:
+            zero = self.zero.values
+            if zero.itemsize > 1:
+                low, high = int(zero.min()), int(zero.max())
+            else:
+                low, high = (0, 255) if zero.dtype.kind == "u" else (-128, 127)
+        return int(max(self.format.highest - low, high - self.format.lowest))
+
+
+def plain(array: Array) -> Operand:
+    return Operand(array, FORMATS[array.dtype.type.__name__], array.shape)
+
+
+class Formats(Arrays):
+    def pack_pairs(self, codes: Array) -> Array:
+        """Put the low 4 bits of integers two to a byte along the last axis, the even index in the low half."""
+        codes = codes.astype(np.uint8) & 15
+        packed = codes[..., ::2].copy()
+        packed[..., : codes.shape[-1] // 2] |= codes[..., 1::2] << 4
+        return packed
+
+    def decode(self, x: Operand, dtype: Any) -> Array:
+        """The numbers that an operand's codes stand for, before zero points and scales."""
+        if x.format.bits > 8 or (x.format.bits == 8 and x.format.is_integer):
+            return x.codes.astype(dtype, copy=False)
+        codes = x.codes.view(np.uint8)
+        if x.format.bits == 4:
+            codes = codes.swapaxes(x.packed_axis, -1)
+            codes = self.xp.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+            codes = codes[..., : x.shape[x.packed_axis]].swapaxes(x.packed_axis, -1)
+        return self.from_host(x.format.values.astype(dtype))[codes]
+
+    def spread(self, grouped: Grouped, shape: Shape, unit: tuple[int, int] = (1, 1)) -> Array:
+        """Values that broadcast to one for each `unit` of rows and columns, in matrices of this shape."""
+        values = grouped.values
+        for axis in (-2, -1):
+            if grouped.sizes[axis] not in (0, unit[axis]):
+                values = values.take(self.xp.arange(0, shape[axis], unit[axis]) // grouped.sizes[axis], axis)
+        return values
+
+    def dequantize(self, x: Operand, dtype: Any) -> Array:
+        """An operand's values as float32 or float64. They may be its codes themselves."""
+        values = self.decode(x, dtype)
+        if x.zero:
+            values = values - self.spread(x.zero, x.shape).astype(dtype)
+        return values * self.spread(x.scale, x.shape).astype(dtype) if x.scale else values
+
+    def round_to(self, x: Array, form: Format, noise: Array = None) -> Array:
+        """Round to a narrower format's values: to nearest even, or given uniform noise, up as often as is fair.
+
+        What is too large becomes infinite if it can, and else saturates. NaN becomes 0 where it has no code.
+        """
+        xp = self.xp
+        binade = xp.clip(xp.ldexp(xp.full_like(x, 0.5), xp.frexp(x)[1]), form.least_binade, form.last_binade)
+        exact = x / binade * 2**form.mantissa
+        whole = xp.rint(exact) if noise is None else xp.floor(exact) + (noise < exact - xp.floor(exact))
+        x = whole / 2**form.mantissa * binade
+        if form.has_infinity:
+            return xp.where(abs(x) > form.highest, x * math.inf, x)
+        x = xp.clip(x, form.lowest, form.highest)
+        return x if form.has_nan else xp.where(x == x, x, 0)
+
+    def encode(self, x: Array, form: Format) -> Array:
+        """The array of `form.storage` that holds these values of the format."""
+        xp = self.xp
+        if form.is_integer:
+            return x.astype(np.int32).astype(form.storage)
+        if form.bits > 8:
+            return x.astype(form.storage)
+        sign = 1 << (form.bits - 1)
+        sizes = form.values[:sign]
+        codes = xp.searchsorted(self.from_host(sizes[sizes == sizes].astype(x.dtype)), abs(x)) + sign * xp.signbit(x)
+        return xp.where(x == x, codes, sign - 1).astype(np.uint8).view(form.storage)

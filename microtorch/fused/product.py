@@ -1,0 +1,78 @@
+"""The fused product as a primitive, and its gradients."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from microtorch.backends import Array, Backend
+from microtorch.backends.reference.arrays import Shape
+from microtorch.backends.reference.formats import FORMATS, Format, Operand, plain
+from microtorch.backends.reference.fused import Finish, Step
+from microtorch.core import dtypes
+from microtorch.core.primitive import Primitive
+from microtorch.core.tensor import Tensor
+from microtorch.fused.operands import dequantize
+from microtorch.fused.post_ops import COMPOSED
+from microtorch.ops.products import _matmul
+
+ADD: Step = ("add", 0, 0)
+
+
+class Job(NamedTuple):
+    """All of a product but its tensors. `src` and `weights` describe those that are more than plain arrays."""
+
+    src: Operand | None
+    weights: Operand | None
+    shape: Shape
+    format: Format
+    steps: Sequence[Step] = ()
+    seed: int = 0
+    stochastic: bool = False
+    round_src: bool = False
+
+
+def _multiply(backend: Backend, job: Job, src: Array, weights: Array, *operands: Array) -> Any:
+    a, b, shape, form, steps, seed, stochastic, round_src = job
+    finish = Finish(shape, form, steps, operands, seed, stochastic)
+    result, mask = backend.fused_matmul(a or plain(src), b or plain(weights), finish, round_src)
+    return backend.pack_pairs(result) if form.bits == 4 else result, mask
+
+
+def _widened(grad: Tensor) -> Tensor:
+    return grad if grad.dtype is dtypes.float64 else grad.float()
+
+
+def _gradient_of_src(grad: Tensor, job: Job, weights: Tensor, src_shape: Shape) -> Tensor:
+    grad = _widened(grad)
+    if job.weights is None or (job.weights.format.bits > 8 and not job.weights.scale):
+        return _matmul(grad, weights.to(grad.dtype), None, 1, 1, False, True, src_shape[:-2])
+    turned = Job(None, job.weights.mT, (*job.shape[:-1], src_shape[-1]), FORMATS[grad.dtype._name])
+    return product(turned, grad, weights)[0]
+
+
+def _gradient_of_weights(grad: Tensor, job: Job, src: Tensor, weights_shape: Shape) -> Tensor:
+    grad = _widened(grad)
+    values = src.to(grad.dtype) if job.src is None else dequantize(src, job.src, grad.dtype)
+    return _matmul(values, grad, None, 1, 1, True, False, weights_shape[:-2])
+
+
+# Gives the result and the dropout mask. Its gradients are right only where the steps are no more than a bias.
+product = Primitive("Gemm", _multiply, src=_gradient_of_src, weights=_gradient_of_weights, operands=lambda grad: [grad])
+
+
+def recorded_product(job: Job, src: Tensor, weights: Tensor, operands: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+    """The same result and mask, with each step after the bias as ops of its own, which keep what gradients need."""
+    fused = int(bool(job.steps) and job.steps[0] == ADD)
+    types = (src.dtype._name, weights.dtype._name, job.format.name)
+    work = FORMATS["float64" if "float64" in types else "float32"]
+    first = job._replace(format=work, steps=job.steps[:fused])
+    x, mask = product(first, src, weights, *operands[:fused])[0], None
+    # The kernel's dropout and rounding are reached through a product that sums nothing.
+    nothing = x.new_empty((*x.shape[:-1], 0)), x.new_empty((0, x.shape[-1]))
+    job = job._replace(src=None, weights=None, round_src=False)
+    for step, operand in zip(job.steps[fused:], operands[fused:]):
+        if step[0] == "dropout":
+            operand = mask = product(job._replace(format=work, steps=[step]), *nothing, None)[1]
+        x = COMPOSED[step[0]](x, None if operand is None else operand.to(x.dtype), *step[1:])
+    if job.format is not work:
+        x = product(job._replace(steps=[ADD]), *nothing, x)[0]
+    return x, mask

@@ -1,0 +1,132 @@
+"""The quantised linear layer, and turning a model's layers into it."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+from microtorch.core import dtypes
+from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.fused import Plan, QuantizedTensor, Spec
+from microtorch.fused.operands import TypeLike, stored
+from microtorch.nn.modules.linear import Linear
+from microtorch.nn.modules.module import Module
+from microtorch.nn.parameter import Parameter
+from microtorch.quant.weights import group_length, low_bit_format, quantize_as
+
+
+class QuantizedLinear(Module):
+    """`Linear` with a frozen weight of shape (out_features, in_features), as `quantize` gives it.
+
+    With `quantize_inputs`, each input is rounded to int8 and the product is one of integers. Gradients reach the
+    input and the bias. The names in its state give the type and the group size, so no other kind of layer loads it.
+    """
+
+    bias: Parameter | None
+
+    def __init__(self, weight: QuantizedTensor, bias: Tensor | None = None, quantize_inputs: bool = False) -> None:
+        super().__init__()
+        if not isinstance(weight, QuantizedTensor):
+            raise TypeError(f"QuantizedLinear: weight must be a QuantizedTensor, not {type(weight).__name__}")
+        form, group, zero = low_bit_format("QuantizedLinear", weight.dtype), weight.group_size[1], weight.zero_point
+        if (
+            (weight.ndim, weight.scale is None, isinstance(zero, QuantizedTensor)) != (2, False, False)
+            or not weight.group_size == weight.zero_point_group_size == (1, group)
+            or (form.bits == 4 and weight.packed_axis != -1)
+        ):
+            raise ValueError(f"QuantizedLinear: expected a matrix with scales in groups along its rows, got {weight}")
+        self.out_features, self.in_features = weight.shape
+        if bias is not None and bias.shape != (self.out_features,):
+            raise ValueError(f"QuantizedLinear: bias is {describe(bias)}, for {self.out_features} output features")
+        if quantize_inputs and not form.is_integer:
+            raise NotImplementedError(f"QuantizedLinear: quantize_inputs needs integer weights, not {form.name}")
+        self.weight_dtype, self.group_size, self.quantize_inputs = form.name, group, quantize_inputs
+        self._names = f"weight_{form.name}", f"scale_{group}", f"zero_point_{group}"
+        # 8-bit floats are held as bytes, or casting the module would change them.
+        codes = weight.data if form.is_integer else wrap(weight.data._array.view("uint8"), weight.data._backend)
+        for name, tensor in zip(self._names, (codes, weight.scale, stored(zero))):
+            self.register_buffer(name, tensor)
+        self.register_parameter("bias", bias if bias is None or isinstance(bias, Parameter) else Parameter(bias))
+        self._plan: tuple[Any, ...] = (None, None)  # what it was made for, and the plan
+
+    @property
+    def quantized_weight(self) -> QuantizedTensor:
+        """The weight's codes, scales and zero points."""
+        codes, scale, zero_point = (self._buffers[name] for name in self._names)
+        scale = scale.float() if scale.dtype is dtypes.float64 else scale
+        shape = self.out_features, self.in_features
+        return QuantizedTensor(
+            codes, scale, zero_point, dtype=self.weight_dtype, shape=shape, group_size=self.group_size
+        )
+
+    @property
+    def weight(self) -> Tensor:
+        """A dequantised copy, for a parent that reads its layer's weight instead of calling the layer."""
+        return self.quantized_weight.dequantize(self._buffers[self._names[1]].dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise TypeError(f"QuantizedLinear: input must be a Tensor, not {type(input).__name__}")
+        if input._shape[-1:] != (self.in_features,) or not input.dtype.is_floating_point:
+            raise RuntimeError(
+                f"QuantizedLinear: expected floats with {self.in_features} features, got {describe(input)}"
+            )
+        if input.ndim == 1:
+            return self.forward(input[None])[0]
+        # The plan holds these tensors, so their ids stay theirs.
+        held = [self.bias, *self._buffers.values()]
+        state = (
+            input.dtype,
+            self.quantize_inputs,
+            [x is None or (id(x), id(x._array), x._version) for x in held[1:]],
+            id(self.bias),
+        )
+        known, plan = self._plan[:2]
+        if state != known:
+            src = Spec((..., self.in_features), input.dtype)
+            plan = Plan(src, self.quantized_weight.mT, self.bias, quantize_src=self.quantize_inputs)
+            self._plan = state, plan, held
+        return plan(input)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_plan": (None, None)}
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"dtype={self.weight_dtype!r}, group_size={self.group_size}, quantize_inputs={self.quantize_inputs}"
+        )
+
+
+def quantize_model(
+    model: Module,
+    dtype: TypeLike,
+    group_size: int | None = None,
+    *,
+    quantize_inputs: bool = False,
+    skip: Collection[str] = (),
+) -> Module:
+    """Return a copy of a model in which each `Linear` is a `QuantizedLinear`. The model itself is not changed.
+
+    `dtype` and `group_size` are as for `quantize`. Layers at or below the names in `skip` stay as they are, and so
+    do subclasses of `Linear`, whose `forward` may differ.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"quantize_model: model must be a Module, not {type(model).__name__}")
+    low_bit_format("quantize_model", dtype)
+    group_length("quantize_model", group_size, 1)
+    named = dict(model.named_modules(remove_duplicate=False))
+    skip = [skip] if isinstance(skip, str) else skip
+    if unknown := [name for name in skip if name not in named]:
+        raise ValueError(f"quantize_model: skip names {unknown[0]!r}, which is not in the model")
+    skipped = {layer for name in skip for layer in named[name].modules()}
+    layers = {layer: name for name, layer in named.items() if type(layer) is Linear and layer not in skipped}
+
+    # Told that these layers have copies already, deepcopy puts them wherever the originals are, and copies no weight.
+    copies: dict[int, Any] = {}
+    for layer, name in layers.items():
+        weight = quantize_as(f"quantize_model: {name or 'model'}.weight", layer.weight, dtype, group_size)
+        copies[id(layer)] = QuantizedLinear(weight, copy.deepcopy(layer.bias, copies), quantize_inputs)
+    for layer in layers:
+        for name in ("training", *(name for name in vars(layer) if name.endswith("_hooks"))):
+            setattr(copies[id(layer)], name, copy.deepcopy(getattr(layer, name), copies))
+    return copy.deepcopy(model, copies)
