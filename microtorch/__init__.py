@@ -49,10 +49,12 @@ sparse_bsr, sparse_bsc = layout.sparse_bsr, layout.sparse_bsc
 contiguous_format, preserve_format = memory_format.contiguous_format, memory_format.preserve_format
 
 # Subpackages that load on first use, to keep `import microtorch` quick.
-_LAZY = {"fused", "quant"}
+_LAZY = {"fused", "quant", "serialization", "utils"}
 
 
 def __getattr__(name: str) -> _Any:
+    if name in ("save", "load"):
+        return getattr(_import_module("microtorch.serialization"), name)
     if name in _LAZY:
         return _import_module(f"microtorch.{name}")
     raise AttributeError(f"module 'microtorch' has no attribute {name!r}")

@@ -78,7 +78,7 @@ class LBFGS(Optimizer):
         return direction
 
     @no_grad
-    def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any]) -> Any:
         """Iterate, and return the loss from before the first iteration."""
         (group,) = self.param_groups
         parameters, closure, calls = group["params"], enable_grad()(closure), 0

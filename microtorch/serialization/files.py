@@ -1,0 +1,99 @@
+"""`save` and `load`: opening files, replacing them atomically, and telling their formats apart."""
+
+import io
+import os
+import pickle
+import secrets
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from microtorch.serialization import container, pytorch, tree
+from microtorch.serialization.tensors import MapLocation, placer
+
+File = str | os.PathLike[str] | IO[bytes]
+
+# What reading a file that is not as its format says can raise.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, EOFError, RuntimeError)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A new file, which takes the place of `path` once all of it is on the disk."""
+    if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+        with path.open("wb") as file:
+            yield file
+        return
+    path = path.resolve()
+    draft = path.with_name(f".microtorch-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save(obj: Any, f: File) -> None:
+    """Save nested dictionaries, lists and tuples of tensors and plain values, at a path or in a binary file.
+
+    A file at the path is replaced only once the new one is whole.
+    """
+    entries, metadata = tree.flatten(obj)
+    pieces = container.encode(entries, metadata)
+    if not isinstance(f, str | os.PathLike):
+        return container.write(f, pieces)
+    with _replacing(Path(f)) as file:
+        container.write(file, pieces)
+
+
+def load(f: File, map_location: MapLocation = None, *, weights_only: bool | None = None, mmap: bool = False) -> Any:
+    """Read what `save` wrote, any other safetensors file, or the zip file that PyTorch's `save` writes.
+
+    Tensors go to the device that they were saved from, or to `map_location`: a device, a dictionary from saved devices
+    to new ones, or a function of a CPU tensor and its saved device. Nothing in the file is run, whatever
+    `weights_only` says, and tensors are read into memory, whatever `mmap` says.
+    """
+    place = placer(map_location)
+    if isinstance(f, str | os.PathLike):
+        with open(f, "rb") as file:
+            return _read(file, repr(os.fspath(f)), place)
+    if isinstance(f, io.TextIOBase) or not hasattr(f, "readinto"):
+        raise TypeError(f"load: expected a path or a file opened in binary mode, got {type(f).__name__}")
+    return _read(f, "the file", place)
+
+
+def _read(file: IO[bytes], name: str, place: Any) -> Any:
+    file = file if file.seekable() else io.BytesIO(file.read())
+    start, opening, end = file.tell(), file.read(16), file.seek(0, os.SEEK_END)
+    file.seek(start)
+    try:
+        if opening[8:9] == b"{":
+            reader = container.Reader(file, end - start)
+            value = tree.rebuild(reader, place)
+            file.seek(reader.end)
+            return value
+        if opening.startswith(b"PK\x03\x04"):
+            return pytorch.read(file, end - start, place)
+        if len(opening) < 9:
+            raise ValueError(f"it is truncated: it has only {len(opening)} bytes")
+        if opening.startswith(b"\x80"):
+            raise ValueError("it is a pickle, or in PyTorch's format from before 1.6; save it again with PyTorch")
+        raise ValueError(f"it is neither a safetensors file nor a PyTorch zip file: it starts with {opening!r}")
+    except pickle.UnpicklingError as error:
+        raise pickle.UnpicklingError(f"load: cannot read {name}: {error}") from None
+    except zipfile.BadZipFile as error:
+        raise RuntimeError(f"load: cannot read {name}: the zip archive is truncated or damaged: {error}") from None
+    except MALFORMED as error:
+        reason = error if type(error) in (ValueError, RuntimeError) else f"it is damaged: {error!r}"
+        raise RuntimeError(f"load: cannot read {name}: {str(reason)[:500]}") from error

@@ -1,0 +1,184 @@
+"""The loader: batches from a data set, made here or by worker processes."""
+
+import multiprocessing
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from microtorch.core.attributes import layout
+from microtorch.core.tensor import Tensor
+from microtorch.ops.exchange import from_numpy
+from microtorch.ops.sampling import Generator, source_of
+from microtorch.utils.data.collate import default_collate, default_convert
+from microtorch.utils.data.dataset import IterableDataset, Subset, TensorDataset
+from microtorch.utils.data.sampler import (
+    BatchSampler,
+    RandomSampler,
+    SequentialSampler,
+    batched,
+    check_positive,
+    count_batches,
+)
+from microtorch.utils.data.workers import NewPass, Pool
+
+T = TypeVar("T", covariant=True)
+
+
+class End:
+    """What a stream gives once it has run out."""
+
+
+def _behaves_as(dataset: Any, kind: Any) -> bool:
+    """A subclass that fetches in its own way must be asked for each sample."""
+    return getattr(type(dataset), "__getitem__", None) is kind.__getitem__ and not hasattr(dataset, "__getitems__")
+
+
+class Fetcher:
+    """Makes one batch, given its indices. A stream needs none."""
+
+    def __init__(self, loader: "DataLoader[Any]") -> None:
+        self.dataset = loader.dataset
+        self.collate: Callable[[Any], Any] = loader.collate_fn
+        self.batch_size, self.drop_last = loader.batch_size, loader.drop_last
+        self.batches = loader.batch_sampler is not None
+        self.stream: Iterator[Any] | None = None
+        self.subsets, self.source = [], self.dataset
+        while self.batches and _behaves_as(self.source, Subset):
+            self.subsets.append(self.source)
+            self.source = self.source.dataset
+        columns = self.source.tensors if _behaves_as(self.source, TensorDataset) else [self.source]
+        in_memory = all(isinstance(column, Tensor) and column.layout is layout.strided for column in columns)
+        self.gathers = in_memory and self.batches and self.collate is default_collate
+
+    def __call__(self, indices: Any) -> Any:
+        if isinstance(self.dataset, IterableDataset):
+            if self.stream is None:
+                samples = iter(self.dataset)
+                self.stream = batched(samples, self.batch_size, self.drop_last) if self.batch_size else samples
+            return End if (batch := next(self.stream, End)) is End else self.collate(batch)
+        if not self.batches:
+            return self.collate(self.dataset[indices])
+        for subset in self.subsets:
+            indices = [subset.indices[i] for i in indices]
+        if self.gathers and all(type(i) is int or isinstance(i, np.integer | Tensor) for i in indices):
+            rows = self.source[from_numpy(np.array(indices, np.int64))]
+            return rows if isinstance(rows, Tensor) else list(rows)
+        fetch = getattr(self.source, "__getitems__", None)
+        return self.collate(fetch(indices) if fetch else [self.source[i] for i in indices])
+
+
+class DataLoader(Generic[T]):
+    """Iterates over a data set in batches: `batch_size` samples in the order of `sampler`, joined by `collate_fn`.
+
+    Tensors in memory (a `TensorDataset`, or subsets of one) are gathered a whole batch at a time, with no need of
+    workers. Otherwise `num_workers` processes each stay `prefetch_factor` batches ahead, and batches keep their order,
+    whatever `in_order` says. A worker's error or death is raised here, as is a wait of more than `timeout` seconds.
+    `pin_memory` changes nothing.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], Any] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        in_order: bool = True,
+    ) -> None:
+        streams, ordered = isinstance(dataset, IterableDataset), bool(shuffle) or sampler is not None
+        for wrong, reason in [
+            (num_workers < 0 or timeout < 0, "num_workers and timeout must not be negative"),
+            (streams and (ordered or batch_sampler is not None), "an IterableDataset takes no shuffle or sampler"),
+            (shuffle and sampler is not None, "sampler is mutually exclusive with shuffle"),
+            (
+                batch_sampler is not None and (batch_size != 1 or ordered or drop_last),
+                "batch_sampler is mutually exclusive with batch_size, shuffle, sampler and drop_last",
+            ),
+            (batch_size is None and drop_last, "batch_size=None is mutually exclusive with drop_last"),
+            (
+                not num_workers and (persistent_workers or prefetch_factor is not None),
+                "persistent_workers and prefetch_factor need num_workers",
+            ),
+        ]:
+            if wrong:
+                raise ValueError(f"DataLoader: {reason}")
+        self.prefetch_factor = 2 if prefetch_factor is None else prefetch_factor
+        check_positive(self, "prefetch_factor", self.prefetch_factor)
+        if sampler is None:
+            sampler = RandomSampler(dataset, generator=generator) if shuffle else SequentialSampler(dataset)
+        if batch_sampler is not None:
+            batch_size = None
+        elif batch_size is not None:
+            batch_sampler = BatchSampler(sampler, batch_size, drop_last)
+        if multiprocessing_context is None or isinstance(multiprocessing_context, str):
+            multiprocessing_context = multiprocessing.get_context(multiprocessing_context) if num_workers else None
+        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
+        self.sampler, self.batch_sampler, self.generator = sampler, batch_sampler, generator
+        self.collate_fn = collate_fn or (default_convert if batch_sampler is None else default_collate)
+        self.num_workers, self.timeout, self.worker_init_fn = num_workers, timeout, worker_init_fn
+        self.multiprocessing_context, self.persistent_workers = multiprocessing_context, persistent_workers
+        self.pin_memory = pin_memory
+        self._idle: Pool | None = None
+
+    def __len__(self) -> int:
+        if isinstance(self.dataset, IterableDataset):
+            return count_batches(len(self.dataset), self.batch_size or 1, self.drop_last)  # type: ignore[arg-type]
+        return len(self.sampler if self.batch_sampler is None else self.batch_sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        seed = int(source_of(self.generator).integers(2**62))  # always, so that workers do not change the shuffle
+        fetcher, tasks = Fetcher(self), self.sampler if self.batch_sampler is None else self.batch_sampler
+        tasks = repeat(None) if isinstance(self.dataset, IterableDataset) else iter(tasks)
+        if self.num_workers and not (fetcher.gathers and self.worker_init_fn is None):
+            return self._from_workers(fetcher, tasks, seed)
+        return self._from_here(fetcher, tasks)
+
+    @staticmethod
+    def _from_here(fetcher: Fetcher, tasks: Iterable[Any]) -> Iterator[Any]:
+        for task in tasks:
+            if (batch := fetcher(task)) is End:
+                return
+            yield batch
+
+    def _from_workers(self, fetcher: Fetcher, tasks: Iterator[Any], seed: int) -> Iterator[Any]:
+        """Workers take turns. Each gets a new task as it hands in a batch, until the tasks or its stream run out."""
+        pool, self._idle = self._idle, None
+        pool = pool or Pool(self.multiprocessing_context, self.num_workers, fetcher, self.worker_init_fn)
+        turns = deque[int]()
+
+        def assign(number: int) -> None:
+            if (task := next(tasks, End)) is not End:
+                pool.send(number, task)
+                turns.append(number)
+
+        try:
+            for number in range(self.num_workers):
+                pool.send(number, NewPass(seed + number))
+            for number in list(range(self.num_workers)) * self.prefetch_factor:
+                assign(number)
+            while turns:
+                number = turns.popleft()
+                if (batch := pool.receive(number, self.timeout)) is not End:
+                    assign(number)
+                    yield batch
+        except BaseException:
+            pool.abandon()
+            raise
+        if self.persistent_workers:
+            self._idle = pool
+        else:
+            pool.close()

@@ -1,0 +1,167 @@
+"""Processes that load batches. Each has a pipe of its own, so no lock is shared, and one that dies is noticed."""
+
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from microtorch._kernels.runtime import set_num_threads
+from microtorch.ops.sampling import manual_seed
+
+
+class WorkerInfo(NamedTuple):
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+class NewPass(NamedTuple):
+    seed: int
+
+
+class Failure(NamedTuple):
+    """An exception on its way to the parent. Not every one can be pickled, so its text goes too."""
+
+    pickled: bytes
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        text = "".join(traceback.format_exception(error))
+        try:
+            return cls(pickle.dumps(error), text)
+        except Exception:
+            return cls(b"", text)
+
+    def exception(self, number: int) -> BaseException:
+        note = f"Raised in DataLoader worker {number}:\n{self.text}"
+        try:
+            error = pickle.loads(self.pickled)
+        except Exception:
+            error = None
+        if not isinstance(error, Exception):  # a worker's sys.exit() must not end the parent quietly
+            return RuntimeError(note)
+        error.add_note(note)
+        return error
+
+
+_info: WorkerInfo | None = None
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """In a loader's worker, return its `id`, `num_workers`, `seed` and `dataset`. Elsewhere, return None."""
+    return _info
+
+
+def _seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    manual_seed(seed)
+    if pytorch := sys.modules.get("torch"):  # torchvision's transforms draw from it
+        pytorch.manual_seed(seed)
+        pytorch.set_num_threads(1)
+
+
+def _serve(pipe: Connection, number: int, count: int, fetcher: Any, initialise: Callable[[int], Any] | None) -> None:
+    """A worker's life. Threads tend the pipe, so that neither side ever blocks on a write that the other ignores."""
+    global _info
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends us
+    set_num_threads(1)
+    tasks, replies, parent = SimpleQueue[bytes](), SimpleQueue[bytes](), multiprocessing.parent_process()
+    assert parent is not None
+
+    def receive() -> None:
+        with suppress(EOFError, OSError):
+            while parent.sentinel not in wait([pipe, parent.sentinel]):
+                tasks.put(pipe.recv_bytes())
+        os._exit(0)  # the parent is gone
+
+    def send() -> None:
+        with suppress(OSError):
+            while True:
+                pipe.send_bytes(replies.get())
+
+    for job in receive, send:
+        Thread(target=job, daemon=True).start()
+    while message := tasks.get():
+        try:
+            if not isinstance(task := pickle.loads(message), NewPass):
+                replies.put(pickle.dumps(fetcher(task), pickle.HIGHEST_PROTOCOL))
+                continue
+            _info = WorkerInfo(number, count, task.seed, fetcher.dataset)
+            _seed_everything(task.seed)
+            if initialise is not None:
+                initialise(number)
+            initialise, fetcher.stream = None, None
+        except BaseException as error:
+            replies.put(pickle.dumps(Failure.of(error)))
+
+
+def _end(owner: int, processes: list[Any], pipes: list[Connection], patience: float) -> None:
+    if os.getpid() != owner:  # a later fork inherited the pool
+        return
+    for pipe in pipes:
+        with suppress(OSError):
+            pipe.send_bytes(b"")
+    for process, pipe in zip(processes, pipes):
+        process.join(patience)
+        process.kill()
+        process.join()
+        pipe.close()
+
+
+class Pool:
+    """Workers that each answer their tasks in order. They end when the pool is closed or dropped."""
+
+    def __init__(self, context: Any, count: int, fetcher: Any, initialise: Callable[[int], Any] | None) -> None:
+        self.processes: list[Any] = []
+        self.pipes: list[Connection] = []
+        self.abandon = weakref.finalize(self, _end, os.getpid(), self.processes, self.pipes, 0)
+        for number in range(count):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, number, count, fetcher, initialise), daemon=True)
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def close(self) -> None:
+        """Let idle workers exit by themselves, which flushes what they have printed."""
+        _end(os.getpid(), self.processes, self.pipes, 1)
+        self.abandon.detach()
+
+    def send(self, number: int, task: Any) -> None:
+        with suppress(ConnectionError):  # `receive` reports the death
+            self.pipes[number].send(task)
+
+    def receive(self, number: int, timeout: float) -> Any:
+        pipe = self.pipes[number]
+        ready = wait([pipe, *(process.sentinel for process in self.processes)], timeout or None)
+        if not ready:
+            raise RuntimeError(f"DataLoader timed out after {timeout} seconds")
+        try:
+            message = pipe.recv_bytes() if pipe in ready else None
+        except (EOFError, OSError):
+            message = None
+        if message is None:
+            dead = number if pipe in ready else [process.sentinel for process in self.processes].index(ready[0])
+            self.processes[dead].join(1)
+            raise RuntimeError(
+                f"DataLoader worker {dead} exited unexpectedly, with code {self.processes[dead].exitcode}"
+            )
+        if isinstance(reply := pickle.loads(message), Failure):
+            raise reply.exception(number)
+        return reply
