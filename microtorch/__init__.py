@@ -1,9 +1,11 @@
 """microtorch: a small, fast deep-learning framework with PyTorch's API."""
 
 from importlib import import_module as _import_module
+from math import e, inf, nan, pi
+from types import ModuleType as _ModuleType
 from typing import Any as _Any
 
-from microtorch import autograd, nn, optim, sparse
+from microtorch import autograd, linalg, missing, nn, optim, sparse, testing
 from microtorch._kernels.runtime import get_num_threads, set_flush_denormal, set_num_threads
 from microtorch.config import show_config
 from microtorch.contraction import einsum, tensordot
@@ -35,12 +37,21 @@ from microtorch.core.grad_mode import enable_grad, inference_mode, no_grad, set_
 from microtorch.core.promotion import result_type
 from microtorch.core.tensor import Tensor, is_grad_enabled
 from microtorch.ops import *
+from microtorch.passing import *
 from microtorch.sparse.construction import *
 from microtorch.sparse.products import spmm
 from microtorch.sparse.solving import triangular_solve
 
 __version__ = "0.1.0"
 
+missing.point_to_the_table(
+    Tensor, autograd, linalg, nn, nn.functional, nn.init, optim, optim.lr_scheduler, sparse, testing
+)
+for _name, _value in list(globals().items()):  # the star above also brings the files of `ops`, which are not public
+    if isinstance(_value, _ModuleType) and _value.__name__.startswith("microtorch.ops."):
+        del globals()[_name]
+
+newaxis = None
 half, float, double, cfloat, cdouble = float16, float32, float64, complex64, complex128
 short, int, long = int16, int32, int64
 strided = layout.strided
@@ -57,4 +68,4 @@ def __getattr__(name: str) -> _Any:
         return getattr(_import_module("microtorch.serialization"), name)
     if name in _LAZY:
         return _import_module(f"microtorch.{name}")
-    raise AttributeError(f"module 'microtorch' has no attribute {name!r}")
+    raise missing.error("module 'microtorch'", name)

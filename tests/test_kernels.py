@@ -54,7 +54,7 @@ def at_each_thread_count(function):
 
 
 @pytest.mark.parametrize("dtype", REALS)
-@pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "sqrt", "relu"])
+@pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "sqrt", "relu", "rsqrt", "log", "sin", "cos", "abs", "sgn"])
 def test_elementary_functions_are_good_to_a_few_units_everywhere(instruction_set, name, dtype):
     sizes = np.geomspace(1e-20, 800, 20_000)
     x = np.concatenate([SPECIAL, sizes, -sizes]).astype(dtype)

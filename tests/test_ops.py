@@ -195,7 +195,7 @@ def test_pytorch_raises_the_same_type(row, torch):
 
 def test_every_op_has_a_row():
     """An op is a public function whose first argument is a tensor, and whose result is not random."""
-    untabled_modules = ("creation", "sampling", "protocols", "exchange")
+    untabled_modules = ("creation", "sampling", "distributions", "protocols", "exchange")
     named = {row.name for row in ROWS}
     tabled = {id(row.bind(microtorch)) for row in ROWS if row.function is None}
     missing = [

@@ -4,9 +4,10 @@ from microtorch.autograd.anomaly import detect_anomaly, is_anomaly_enabled, set_
 from microtorch.autograd.checking import GradcheckError, gradcheck, gradgradcheck
 from microtorch.autograd.function import Function
 from microtorch.autograd.gradients import backward, grad
+from microtorch.autograd.variable import Variable
 from microtorch.core.grad_mode import enable_grad, no_grad, set_grad_enabled
 
 __all__ = [
-    "Function", "GradcheckError", "backward", "detect_anomaly", "enable_grad", "grad", "gradcheck", "gradgradcheck",
-    "is_anomaly_enabled", "no_grad", "set_detect_anomaly", "set_grad_enabled",
+    "Function", "GradcheckError", "Variable", "backward", "detect_anomaly", "enable_grad", "grad", "gradcheck",
+    "gradgradcheck", "is_anomaly_enabled", "no_grad", "set_detect_anomaly", "set_grad_enabled",
 ]  # fmt: skip

@@ -1,8 +1,10 @@
 """Broadcasting arithmetic."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
+from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive, compute
@@ -72,7 +74,7 @@ def _(grad: Tensor, x: Tensor, result: Tensor) -> Tensor:
 
 
 @_pow.gradient("a")
-def _(grad: Tensor, a: Tensor, b: Operand) -> Tensor:
+def _gradient_of_base(grad: Tensor, a: Tensor, b: Operand) -> Tensor:
     if isinstance(b, Tensor):
         return where(b == 0, 0, grad * conjugate(b * a ** (b - 1)))
     return grad * conjugate(b * (a if b == 2 else a ** (b - 1))) if b != 0 else _zeros_like(grad)
@@ -118,7 +120,7 @@ def _for_rounding(op: str, input: Operand, other: Operand) -> tuple[Any, ...]:
     return a, b
 
 
-@op("divide", in_place=True, operator="truediv")
+@op("divide", "true_divide", in_place=True, operator="truediv")
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """Return `input / other`, rounded to a whole number if `rounding_mode` is "floor" or "trunc"."""
     if rounding_mode is None:
@@ -152,12 +154,26 @@ def fmod(input: Operand, other: Operand) -> Tensor:
 _square: Primitive = Primitive("Pow", lambda backend, x: backend.mul(x, x), x=lambda grad, x: grad * conjugate(x + x))
 
 
+SHORT_POWERS: dict[float, Callable[[Backend, Array], Array]] = {  # far quicker than the general power
+    1: lambda backend, x: backend.copy(x),
+    3: lambda backend, x: backend.mul(backend.mul(x, x), x),
+    4: lambda backend, x: backend.mul(square := backend.mul(x, x), square),
+    0.5: lambda backend, x: backend.sqrt(x),
+    -0.5: lambda backend, x: backend.rsqrt(x),
+    -1: lambda backend, x: backend.div(1, x),
+    -2: lambda backend, x: backend.div(1, backend.mul(x, x)),
+}
+_short_power = Primitive("Pow", lambda backend, a, b: SHORT_POWERS[b](backend, a), a=_gradient_of_base)
+
+
 @op(in_place=True, operator="pow")
 def pow(input: Operand, exponent: Operand) -> Tensor:
     """Return `input ** exponent`."""
     a, b = promote("pow", input, exponent)
     if not isinstance(b, Tensor) and b == 2:
         return _square(a)
+    if not isinstance(b, Tensor | complex) and b in SHORT_POWERS and a.dtype in (dtypes.float32, dtypes.float64):
+        return _short_power(a, b)
     if isinstance(b, Tensor) and dtypes.can_cast(b.dtype, dtypes.int64) and b.dtype.is_signed:
         # NumPy refuses negative integer powers. They round to zero, unless the base is 1 or -1.
         return where((b < 0) & (a != 1) & (a != -1), 0, _pow(a, b.abs()))

@@ -1,22 +1,46 @@
 """Comparisons, logic, and choosing between values."""
 
+import math
 from collections.abc import Callable
+from typing import Any, overload
 
-from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
-from microtorch.core.promotion import promote, result_type
+from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Operand, check_real, check_tensors
 from microtorch.ops.binding import BOUND, bind, op
 
 __all__ = [
-    "allclose", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "eq", "equal", "ge", "gt", "isclose",
-    "isfinite", "isnan", "le", "lt", "ne", "where",
+    "allclose",
+    "bitwise_and",
+    "bitwise_left_shift",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "eq",
+    "equal",
+    "ge",
+    "gt",
+    "isclose",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "isneginf",
+    "isposinf",
+    "le",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "lt",
+    "ne",
+    "where",
 ]  # fmt: skip
 
 
-def _binary(name: str, operator: str, symbol: str) -> Callable[[Operand, Operand], Tensor]:
+def _binary(name: str, operator: str, symbol: str, *aliases: str) -> Callable[[Operand, Operand], Tensor]:
     primitive = Primitive(name, f"{name}(a, b)")
 
     def function(input: Operand, other: Operand) -> Tensor:
@@ -26,18 +50,20 @@ def _binary(name: str, operator: str, symbol: str) -> Callable[[Operand, Operand
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Return `input {symbol} other`, element by element."
-    return op(in_place=True, operator=operator)(function)
+    return op(*aliases, in_place=True, operator=operator)(function)
 
 
 eq = _binary("eq", "eq", "==")
-ne = _binary("ne", "ne", "!=")
-lt = _binary("lt", "lt", "<")
-le = _binary("le", "le", "<=")
-gt = _binary("gt", "gt", ">")
-ge = _binary("ge", "ge", ">=")
+ne = _binary("ne", "ne", "!=", "not_equal")
+lt = _binary("lt", "lt", "<", "less")
+le = _binary("le", "le", "<=", "less_equal")
+gt = _binary("gt", "gt", ">", "greater")
+ge = _binary("ge", "ge", ">=", "greater_equal")
 bitwise_and = _binary("bitwise_and", "and", "&")
 bitwise_or = _binary("bitwise_or", "or", "|")
 bitwise_xor = _binary("bitwise_xor", "xor", "^")
+bitwise_left_shift = _binary("bitwise_left_shift", "lshift", "<<")
+bitwise_right_shift = _binary("bitwise_right_shift", "rshift", ">>")
 
 _not = Primitive("bitwise_not", "bitwise_not(x)")
 _isfinite = Primitive("isfinite", "isfinite(x)")
@@ -50,6 +76,45 @@ def bitwise_not(input: Tensor) -> Tensor:
 
 
 bind("__invert__", BOUND["bitwise_not"])
+
+
+def _logical(name: str, bitwise: Callable[[Operand, Operand], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    def function(input: Tensor, other: Tensor) -> Tensor:
+        check_tensors(function.__name__, other=other)
+        return bitwise(input.bool(), other.bool())
+
+    function.__name__ = function.__qualname__ = f"logical_{name}"
+    function.__doc__ = f"Return `input {name} other`, element by element, where all but zero is true."
+    return op(in_place=True)(function)
+
+
+logical_and = _logical("and", bitwise_and)
+logical_or = _logical("or", bitwise_or)
+logical_xor = _logical("xor", bitwise_xor)
+
+
+@op(in_place=True)
+def logical_not(input: Tensor) -> Tensor:
+    """Return where the elements are zero."""
+    return _not(input.bool())
+
+
+@op()
+def isposinf(input: Tensor) -> Tensor:
+    """Return where the elements are plus infinity."""
+    return eq(input, math.inf)
+
+
+@op()
+def isneginf(input: Tensor) -> Tensor:
+    """Return where the elements are minus infinity."""
+    return eq(input, -math.inf)
+
+
+@op()
+def isinf(input: Tensor) -> Tensor:
+    """Return where the elements are infinite."""
+    return isposinf(input.abs())
 
 
 @op()
@@ -89,24 +154,40 @@ def equal(input: Tensor, other: Tensor) -> bool:
     return input._shape == other._shape and bool(eq(input, other).all())
 
 
-def _choose(backend: Backend, condition: Array, a: Array, b: Array, dtype: dtypes.dtype) -> Array:
-    a, b = (x if hasattr(x, "dtype") else backend.xp.full((), x, dtype._numpy) for x in (a, b))
-    return backend.xp.where(condition, a, b)
-
-
 _where: Primitive = Primitive(
     "Where",
-    _choose,
-    a=lambda grad, condition: _where(condition, grad, 0, grad.dtype),
-    b=lambda grad, condition: _where(condition, 0, grad, grad.dtype),
+    "where(condition, a, b, dtype)",
+    a=lambda grad, condition: _where(condition, grad, 0, grad.dtype._numpy),
+    b=lambda grad, condition: _where(condition, 0, grad, grad.dtype._numpy),
 )
 
 
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
 @op(is_method=False)
-def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
-    """Return `input` where `condition` holds, and `other` elsewhere."""
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    """Return `input` where `condition` holds, and `other` elsewhere. Given neither, return its `nonzero` indices."""
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
     if condition.dtype is not dtypes.bool_:
         raise RuntimeError(f"where: expected a boolean condition, got {describe(condition)}")
     a, b = promote("where", input, other)
-    a, b = (x.to(condition.device) if isinstance(x, Tensor) and not x.ndim else x for x in (a, b))
-    return _where(condition, a, b, result_type(input, other))
+    dtype = (a if isinstance(a, Tensor) else b).dtype
+    return _where(condition, _beside(condition, a), _beside(condition, b), dtype._numpy)
+
+
+def _beside(condition: Tensor, x: Operand) -> Operand:
+    """A tensor without dimensions follows the condition to its device."""
+    return (
+        x.to(condition.device) if isinstance(x, Tensor) and x._backend is not condition._backend and not x.ndim else x
+    )
+
+
+def _where_method(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
+    """Return this tensor where `condition` holds, and `other` elsewhere."""
+    return where(condition, self, other)
+
+
+bind("where", _where_method)

@@ -72,6 +72,20 @@ def to_dense(self: Tensor) -> Tensor:
 
 
 @method
+def pin_memory(self: Tensor) -> Tensor:
+    """Return this CPU tensor itself: no memory is pinned, and every copy to a GPU is complete when it returns."""
+    if self._backend is not CPU:
+        raise RuntimeError(f"pin_memory: expected a tensor on the CPU, got one on {self.device}")
+    return self
+
+
+@method
+def is_pinned(self: Tensor) -> bool:
+    """Return False: no memory is pinned."""
+    return False
+
+
+@method
 def type_as(self: Tensor, other: Tensor) -> Tensor:
     """Return the tensor with another's dtype and device."""
     return to(self, other)

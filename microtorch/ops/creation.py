@@ -17,8 +17,8 @@ from microtorch.ops.arguments import Number, Shape, check_tensors, integers_of
 from microtorch.ops.binding import method
 
 __all__ = [
-    "arange", "as_tensor", "empty", "empty_like", "eye", "full", "full_like", "linspace", "ones", "ones_like",
-    "tensor", "zeros", "zeros_like",
+    "arange", "as_tensor", "empty", "empty_like", "eye", "full", "full_like", "linspace", "logspace", "ones",
+    "ones_like", "tensor", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -125,16 +125,27 @@ def as_tensor(data: Any, dtype: dtypes.dtype | None = None, device: DeviceLike =
     return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype=dtype, device=device)
 
 
+def construct(data: tuple[Any, ...], dtype: dtypes.dtype, device: DeviceLike) -> Tensor:
+    """What the older constructors make: sizes give an unset tensor, and anything else is data."""
+    if len(data) == 1 and not isinstance(data[0], int | np.integer | Size):
+        return as_tensor(data[0], dtype, device)
+    return empty(*data or (0,), dtype=dtype, device=device)
+
+
+@method
+def new(self: Tensor, *data: Any, device: DeviceLike = None) -> Tensor:
+    """`Tensor(...)`, with this tensor's dtype and device."""
+    return construct(data, self.dtype, device or self.device)
+
+
 @method
 def __init__(self: Tensor, *data: Any, device: DeviceLike = None) -> None:
     """`Tensor(2, 3)` is uninitialised, and `Tensor([1, 2])` holds data. Both have the default dtype."""
     if len(data) == 1 and isinstance(data[0], Tensor):
         self._share(data[0])
         self._take_history(data[0].view(data[0].shape))
-    elif len(data) == 1 and not isinstance(data[0], int | np.integer | Size):
-        self._share(tensor(data[0], dtype=dtypes.get_default_dtype(), device=device))
     else:
-        self._share(empty(*data or (0,), device=device))
+        self._share(construct(data, dtypes.get_default_dtype(), device))
 
 
 def _filled(op: str, shape: Shape, value: Any, default: dtypes.dtype | None, options: Options) -> Tensor:
@@ -250,6 +261,16 @@ def linspace(start: Any, end: Any, steps: int, **options: Unpack[Options]) -> Te
     return create(
         "linspace", lambda backend, dtype: backend.xp.linspace(start, end, steps).astype(dtype), default, options
     )
+
+
+def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Unpack[Options]) -> Tensor:
+    """Return `base` to the power of `linspace(start, end, steps)`."""
+    start, end = (x.item() if isinstance(x, Tensor) else x for x in (start, end))
+
+    def make(backend: Backend, dtype: np.dtype) -> Array:
+        return (base ** backend.xp.linspace(start, end, steps)).astype(dtype)
+
+    return create("logspace", make, result_type(start, end, 1.0), options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:

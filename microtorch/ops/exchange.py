@@ -46,6 +46,12 @@ def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.n
 
 
 @method
+def __array_wrap__(self: Tensor, array: np.ndarray, context: Any = None, return_scalar: bool = False) -> Tensor:
+    """A NumPy function of a tensor gives a tensor."""
+    return from_numpy(np.asarray(array))
+
+
+@method
 def __dlpack__(self: Tensor, **options: Any) -> Any:
     if self.requires_grad:
         raise BufferError("__dlpack__: the tensor requires grad; call detach() on it first")

@@ -19,10 +19,6 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _gathered(backend: Backend, x: Array, axis: int, index: Array) -> Array:
-    return backend.xp.ascontiguousarray(x[backend.places(index, axis, x.shape[axis])])
-
-
 def _scattered(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
     whole = backend.copy(x)
     whole[backend.places(index, axis, x.shape[axis])] = values
@@ -31,7 +27,7 @@ def _scattered(backend: Backend, x: Array, axis: int, index: Array, values: Arra
 
 def _scatter_added(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
     whole = backend.contiguous_copy(x)
-    backend.scatter_add(whole, backend.places(index, axis, x.shape[axis]), values)
+    backend.add_elements(whole, axis, index, values)
     return whole
 
 
@@ -45,7 +41,7 @@ def _gather_gradient(grad: Tensor, axis: int, index: Tensor, x_shape: Shape) -> 
     return _scatter_add(grad.new_zeros(()).expand(x_shape), axis, index, grad)
 
 
-_gather = Primitive("Gather", _gathered, x=_gather_gradient)
+_gather = Primitive("Gather", "gather(x, axis, index)", x=_gather_gradient)
 _scatter: Primitive = Primitive(
     "Scatter",
     _scattered,

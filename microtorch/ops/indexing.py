@@ -4,6 +4,7 @@ Integers, slices, None and Ellipsis are applied first, and give a view. Index te
 """
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,15 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive, compute
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Operand, Shape
-from microtorch.ops.binding import method
+from microtorch.ops.binding import method, op
 from microtorch.ops.creation import tensor
 from microtorch.ops.mutation import check_writable, is_recorded, write
 
+__all__ = ["index_put"]
+
 ALL = slice(None)
+PLAIN = (int, type(None))
+BASIC = {*PLAIN, slice, type(...)}
 
 
 def _padded(backend: Backend, x: Array, index: tuple[Any, ...], shape: Shape) -> Array:
@@ -55,9 +60,9 @@ _unslice: Primitive = Primitive("Unslice", _padded, x=lambda grad, index: slice_
 take_slices: Primitive = Primitive(
     "IndexSelect",
     "take(x, axis, index, wraps)",
-    x=lambda grad, axis, index, wraps, x_shape: _spread_slices(grad, axis, index, wraps, x_shape),
+    x=lambda grad, axis, index, wraps, x_shape: spread_slices(grad, axis, index, wraps, x_shape),
 )
-_spread_slices: Primitive = Primitive(
+spread_slices: Primitive = Primitive(
     "IndexAdd", _slices_spread, values=lambda grad, axis, index, wraps: take_slices(grad, axis, index, wraps)
 )
 _gather: Primitive = Primitive(
@@ -79,6 +84,8 @@ def _read_item(source: Tensor, item: Any) -> Any:
     if item is None or item is ... or type(item) is int:
         return item
     if type(item) is slice:
+        if item.step is None and type(item.start) in PLAIN and type(item.stop) in PLAIN:
+            return item
         if item.step is not None and item.step <= 0:
             raise ValueError(f"index: a slice's step must be greater than zero, got {item.step}; use flip()")
         return slice(*(None if n is None else operator.index(n) for n in (item.start, item.stop, item.step)))
@@ -101,8 +108,8 @@ def _read_item(source: Tensor, item: Any) -> Any:
 def _split(source: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
     """Apply the basic parts of an index. Return that view, and what is left to gather from it."""
     items = [_read_item(source, item) for item in (index if isinstance(index, tuple) else (index,))]
-    if not any(isinstance(item, Tensor) for item in items):
-        return slice_view(source, tuple(items) if any(item is ... for item in items) else (*items, ...)), []
+    if BASIC.issuperset(map(type, items)):
+        return slice_view(source, tuple(items) if ... in items else (*items, ...)), []
     basic: list[Any] = []
     gathering = []
     for item in items:
@@ -121,8 +128,17 @@ def _split(source: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
 def __getitem__(self: Tensor, index: Any) -> Tensor:
     if type(index) is int:
         return slice_view(self, (index, ...))
+    if type(index) is Tensor and index.dtype is dtypes.int64 and index._shape and self._shape:
+        return take_slices(self, 0, _read_item(self, index), True)
     view, gathering = _split(self, index)
-    return _gather(view, *gathering) if gathering else view
+    if not gathering:
+        return view
+    places = [i for i, item in enumerate(gathering) if isinstance(item, Tensor)]
+    only, ellipses = gathering[places[0]], sum(item is ... for item in gathering)
+    if len(places) > 1 or only.dtype is dtypes.bool_ or ellipses > 1 or len(gathering) - ellipses > view.ndim:
+        return _gather(view, *gathering)
+    after_ellipsis = any(item is ... for item in gathering[: places[0]])
+    return take_slices(view, places[0] + (view.ndim - len(gathering)) * after_ellipsis, only, True)
 
 
 @method
@@ -142,3 +158,14 @@ def __setitem__(self: Tensor, index: Any, value: Operand) -> None:
     arrays = tuple(item._array if isinstance(item, Tensor) else item for item in gathering)
     compute("setitem", operator.setitem, view._array, arrays, values._array)
     view._count_change()
+
+
+@op(in_place=True)
+def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """Return a copy with `values` assigned at `indices` or, with `accumulate`, added each time that one is named."""
+    if accumulate:
+        places = [_read_item(input, item) for item in indices]
+        return input + _scatter(values.to(input), input._shape, *places)
+    result = input.clone()
+    result[tuple(indices)] = values
+    return result

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from microtorch.backends.reference.arrays import widen
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor
 from microtorch.ops.binding import method
@@ -35,39 +34,51 @@ def set_printoptions(
     _options.update({key: value for key, value in given.items() if value is not None})
 
 
-def _formatter(shown: np.ndarray) -> dict[str, Any]:
-    """One notation and one width for all the numbers that will be shown."""
-    parts = np.concatenate([shown.real.ravel(), shown.imag.ravel()]).astype(np.float64)
-    sizes = np.abs(parts[np.isfinite(parts) & (parts != 0)])
-    whole = bool((sizes == np.ceil(sizes)).all())
-    scientific = _options["sci_mode"]
+def _notation(shown: np.ndarray) -> tuple[str, int]:
+    """One format and one width for all the real numbers that will be shown."""
+    if shown.dtype.kind != "f":
+        return "", max(len(str(x)) for x in shown.flat)
+    counted = shown[np.isfinite(shown) & (shown != 0)].astype(np.float64)
+    sizes, scientific = np.abs(counted), _options["sci_mode"]
     if scientific is None:
         scientific = sizes.size and (sizes.max() / 1000 > sizes.min() or sizes.max() > 1e8 or sizes.min() < 1e-4)
+    whole = (sizes == np.ceil(sizes)).all()
     spec = f".{_options['precision']}e" if scientific else "#.0f" if whole else f".{_options['precision']}f"
+    return spec, max((len(format(x, spec)) for x in counted), default=1)
 
-    def text(x: Any) -> str:
-        return f"{x.real:{spec}}{x.imag:+{spec}}j" if shown.dtype.kind == "c" else f"{x:{spec}}"
 
-    width = max((len(text(x)) for x in shown.flat if np.isfinite(x) and x != 0), default=1)
-    return dict.fromkeys(("float_kind", "complex_kind"), lambda x: text(x).rjust(width))
+def _texts(shown: np.ndarray) -> tuple[np.ndarray, int]:
+    """Each element as text, and the usual width of one."""
+    spec, width = _notation(shown.real)
+    texts = [format(x, spec).rjust(width) for x in shown.real.ravel().tolist()]
+    if shown.dtype.kind == "c":
+        spec, extra = _notation(shown.imag)
+        texts, width = [f"{text}{x:+{spec}}j" for text, x in zip(texts, shown.imag.flat)], width + extra + 1
+    return np.array(texts, object).reshape(shown.shape), width
+
+
+def _nested(texts: np.ndarray, width: int, indent: int, cut: list[bool]) -> str:
+    """Brackets within brackets. `cut` says for each dimension whether its middle has been left out."""
+    items = list(texts) if texts.ndim == 1 else [_nested(part, width, indent + 1, cut[1:]) for part in texts]
+    if cut[0]:
+        items.insert(len(items) // 2, " ..." if texts.ndim == 1 else "...")
+    if texts.ndim == 1:
+        count = max((_options["linewidth"] - indent) // (width + 2), 1)
+        items = [", ".join(items[start : start + count]) for start in range(0, len(items), count)]
+    return "[" + ("," + "\n" * max(texts.ndim - 1, 1) + " " * (indent + 1)).join(items) + "]"
 
 
 def format_values(tensor: Tensor, prefix: str) -> str:
-    array = widen(tensor.numpy(force=True))
-    if tensor.dtype.is_floating_point and array.itemsize == 1:
-        array = array.astype(np.float32)
-    shown, edge = array, _options["edgeitems"]
-    if array.size > _options["threshold"]:
-        shown = array[np.ix_(*([*range(edge), *range(-edge, 0)] if n > 2 * edge else range(n) for n in array.shape))]
-    return np.array2string(
-        array,
-        _options["linewidth"],
-        separator=", ",
-        prefix=prefix,
-        formatter=_formatter(shown) if array.dtype.kind in "fc" else None,  # type: ignore[arg-type]
-        threshold=_options["threshold"],
-        edgeitems=edge,
-    )
+    """The elements, laid out to follow `prefix` on its line."""
+    if not tensor.numel():
+        return "[]"
+    array, edge = tensor._array, max(_options["edgeitems"], 1)
+    cut = [array.size > _options["threshold"] and n > 2 * edge for n in array.shape]
+    if any(cut):
+        array = array[np.ix_(*([*range(edge), *range(-edge, 0)] if c else range(n) for c, n in zip(cut, array.shape)))]
+    shown = tensor._backend.to_host(array)
+    texts, width = _texts(shown.astype(np.float64) if tensor.dtype.is_floating_point else shown)
+    return _nested(texts, width, len(prefix), cut) if tensor.ndim else texts.item()
 
 
 def format_notes(tensor: Tensor) -> list[str]:
@@ -84,7 +95,11 @@ def format_notes(tensor: Tensor) -> list[str]:
 
 @method
 def __repr__(self: Tensor) -> str:
-    return f"tensor({', '.join([format_values(self, 'tensor('), *format_notes(self)])})"
+    text = "tensor(" + format_values(self, "tensor(")
+    for note in format_notes(self):
+        fits = len(text) - text.rfind("\n") + len(note) + 3 <= _options["linewidth"]
+        text += f", {note}" if fits else f",\n       {note}"
+    return text + ")"
 
 
 @method

@@ -71,6 +71,18 @@ def element_size(self: Tensor) -> int:
     return self.dtype.itemsize
 
 
+@attribute
+def itemsize(self: Tensor) -> int:
+    """The bytes in one element."""
+    return self.dtype.itemsize
+
+
+@attribute
+def nbytes(self: Tensor) -> int:
+    """The bytes in all the elements."""
+    return numel(self) * self.dtype.itemsize
+
+
 @method
 def data_ptr(self: Tensor) -> int:
     """Return the address of the first element."""
@@ -81,6 +93,18 @@ def data_ptr(self: Tensor) -> int:
 def is_cuda(self: Tensor) -> bool:
     """Whether the tensor is on a GPU."""
     return self._backend.kind == "cuda"
+
+
+@attribute
+def is_cpu(self: Tensor) -> bool:
+    """Whether the tensor is on the CPU."""
+    return self._backend is CPU
+
+
+@method
+def get_device(self: Tensor) -> int:
+    """Return the GPU's index, or -1 on the CPU."""
+    return -1 if self._backend.index is None else self._backend.index
 
 
 @method
@@ -162,7 +186,14 @@ def __len__(self: Tensor) -> int:
 def __iter__(self: Tensor) -> Iterator[Tensor]:
     if not self._shape:
         raise TypeError("iteration over a tensor without dimensions")
+    if self.requires_grad:  # one node for all the rows, or each would make a gradient of the whole size
+        return iter(self.unbind())
     return (self[i] for i in range(len(self)))
+
+
+@method
+def __reversed__(self: Tensor) -> Tensor:
+    return self.flip(0)
 
 
 @method

@@ -10,8 +10,11 @@ from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, axes_of, check_real, check_tensors, widened
 from microtorch.ops.binding import op
 from microtorch.ops.comparison import where
+from microtorch.ops.joining import cat
 
-__all__ = ["dist", "logaddexp", "logsumexp", "norm", "std", "std_mean", "var", "var_mean"]
+__all__ = ["cdist", "dist", "logaddexp", "logsumexp", "nanmean", "nansum", "norm", "std", "std_mean", "var", "var_mean"]
+
+DIFFERENCES_AT_ONCE = 1 << 20
 
 # At zero, where a norm has a corner, its gradient is taken to be zero.
 _root = Primitive(
@@ -123,13 +126,44 @@ def vector_norm(
     return result.to(x.dtype.to_real())
 
 
+def _polar_factor(matrices: Tensor) -> Tensor:
+    """`U @ Vh` of the singular value decomposition, by Newton-Schulz steps, which need nothing but products."""
+    x = matrices / vector_norm(matrices.detach(), 2, (-2, -1), True).clamp(min=1e-300)
+    for _ in range(100):  # each multiplies a small singular value by 1.5
+        step = (x - x @ (x.mT.conj() @ x)) / 2
+        x = x + step
+        if not (step.abs() > 1e-15).any():
+            break
+    return x
+
+
+def _nuclear_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return grad[..., None, None] * _polar_factor(x)
+
+
+_nuclear = Primitive("NuclearNorm", lambda backend, x, value: value.copy(), x=_nuclear_gradient)
+
+
+def nuclear_norm(input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    """The sum of the singular values."""
+    _check_inexact("norm", input)
+    if len(axes := axes_of("norm", dim, input.ndim)) != 2:
+        raise RuntimeError(f"norm: 'nuc' needs two dimensions, got dim={dim} of {describe(input)}")
+    x = input.movedim(axes, (-2, -1)).to(dtypes.promote_types(input.dtype, dtypes.float64))
+    value = (_polar_factor(x.detach()).conj() * x.detach()).real.sum((-2, -1))
+    result = _nuclear(x, value).to(input.dtype.to_real())
+    return result.unsqueeze(axes[0]).unsqueeze(axes[1]) if keepdim else result
+
+
 @op()
 def norm(
     input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
-    """Return the vector norm of order `p` along `dim`, or over everything. "fro" is order 2."""
+    """Return the vector norm of order `p` along `dim`, or of all. "fro" is order 2; "nuc" sums singular values."""
+    if p == "nuc":
+        return nuclear_norm(input.to(dtype), dim, keepdim)
     if isinstance(p, str) and p != "fro":
-        raise NotImplementedError(f"norm: p must be a number or 'fro', not {p!r}")
+        raise RuntimeError(f"norm: p must be a number, 'fro' or 'nuc', not {p!r}")
     return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
 
 
@@ -137,6 +171,30 @@ def norm(
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     """Return the norm of `input - other`."""
     return vector_norm(input - other, p)
+
+
+@op()
+def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    """`sum`, leaving out NaN."""
+    return input.masked_fill(input.isnan(), 0).sum(dim, keepdim, dtype=dtype)
+
+
+@op()
+def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    """`mean`, leaving out NaN."""
+    _check_inexact("nanmean", input)
+    total = nansum(widened(input), dim, keepdim, dtype=dtype)
+    return (total / (~input.isnan()).sum(dim, keepdim)).to(dtype or input.dtype)
+
+
+@op(is_method=False)
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
+    """Return the distance from each row of `x1` to each row of `x2`, always from their differences."""
+    check_tensors("cdist", x2=x2)
+    if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1] or p < 0:
+        raise RuntimeError(f"cdist: expected rows of one length and p >= 0, got {describe(x1)}, {describe(x2)} and {p}")
+    blocks = x1.split(max(DIFFERENCES_AT_ONCE // max(x2.numel(), 1), 1), -2)
+    return cat([vector_norm(block.unsqueeze(-2) - x2.unsqueeze(-3), p, -1) for block in blocks], -2)
 
 
 @op()

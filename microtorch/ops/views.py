@@ -11,9 +11,13 @@ from microtorch.core.attributes import memory_format as formats
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, integers_of
-from microtorch.ops.binding import attribute, method, op
+from microtorch.ops.binding import BOUND, attribute, bind, method, op
+from microtorch.ops.mutation import is_recorded
 
-__all__ = ["broadcast_to", "clone", "flatten", "permute", "reshape", "squeeze", "t", "transpose", "unsqueeze"]
+__all__ = [
+    "broadcast_to", "clone", "detach", "flatten", "movedim", "permute", "ravel", "reshape", "squeeze", "t", "transpose",
+    "unflatten", "unsqueeze",
+]  # fmt: skip
 
 
 def _reshaped(backend: Backend, x: Array, shape: Shape) -> Array:
@@ -101,6 +105,24 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 @op()
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Split one dimension into several, of which one size may be -1."""
+    axis, parts = axis_of("unflatten", dim, input.ndim), integers_of("unflatten", (sizes,))
+    extent, known = input.size(axis), math.prod(parts)
+    if known < 0 and parts.count(-1) == 1:
+        parts = tuple(extent // -known if n == -1 else n for n in parts)
+    if math.prod(parts) != extent or min(parts, default=-1) < 0:
+        raise RuntimeError(f"unflatten: sizes {tuple(sizes)} do not make up dimension {dim} of {describe(input)}")
+    return _view(input, (*input._shape[:axis], *parts, *input._shape[axis + 1 :]))
+
+
+@op()
+def ravel(input: Tensor) -> Tensor:
+    """Return the elements as a contiguous vector."""
+    return _view(input.contiguous(), (input.numel(),))
+
+
+@op()
 def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     """Drop the dimensions of size 1, or those of them that are named."""
     axes = (
@@ -121,6 +143,21 @@ def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Te
     """Put the dimensions in another order."""
     given = integers_of("permute", order, dims)
     return _permute(input, tuple(axis_of("permute", dim, input.ndim) for dim in given))
+
+
+@op("moveaxis")
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """Move dimensions to new places. The others keep their order."""
+    old, new = (
+        [axis_of("movedim", dim, input.ndim) for dim in integers_of("movedim", (dims,))]
+        for dims in (source, destination)
+    )
+    if not len(old) == len(new) == len(set(old)) == len(set(new)):
+        raise RuntimeError(
+            f"movedim: expected as many distinct sources as destinations, got {source} and {destination}"
+        )
+    moved, others = dict(zip(new, old)), (axis for axis in range(input.ndim) if axis not in old)
+    return _permute(input, tuple(moved[axis] if axis in moved else next(others) for axis in range(input.ndim)))
 
 
 @op("swapaxes", "swapdims")
@@ -190,13 +227,44 @@ def clone(input: Tensor, *, memory_format: formats = formats.preserve_format) ->
     return _clone(input, memory_format is formats.contiguous_format)
 
 
+@op(is_method=False)
+def detach(input: Tensor) -> Tensor:
+    """Return a tensor with the same memory and no history."""
+    return input.detach()
+
+
 @method
-def is_contiguous(self: Tensor) -> bool:
+def is_contiguous(self: Tensor, memory_format: formats = formats.contiguous_format) -> bool:
     """Return whether the elements lie in memory in row-major order, without gaps."""
     return self._array.flags.c_contiguous
 
 
 @method
-def contiguous(self: Tensor) -> Tensor:
+def contiguous(self: Tensor, memory_format: formats = formats.contiguous_format) -> Tensor:
     """Return this tensor if it is contiguous, else a copy that is."""
     return self if self._array.flags.c_contiguous else _clone(self, True)
+
+
+def _bind_in_place(name: str) -> None:
+    def change(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        recorded = is_recorded(self)
+        if recorded and self.is_leaf:
+            raise RuntimeError(f"{name}_: a leaf that requires grad cannot be changed by an in-place operation")
+        if self.requires_grad and not recorded and not self.is_leaf:
+            raise RuntimeError(f"{name}_: under no_grad, a tensor with history cannot change its shape")
+        view = BOUND[name](self, *args, **kwargs)
+        if self._base is None:
+            self.data = view
+        else:
+            self._share(view)
+        if recorded:
+            self._take_history(view)
+        self._count_change()
+        return self
+
+    change.__name__, change.__doc__ = f"{name}_", f"`{name}`, in place."
+    bind(f"{name}_", change)
+
+
+for _name in ("squeeze", "unsqueeze", "transpose", "t"):
+    _bind_in_place(_name)

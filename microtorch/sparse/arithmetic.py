@@ -105,7 +105,7 @@ arithmetic._add.sparse_form = _added
 arithmetic._sub.sparse_form = lambda a, b: _added(a, -b)
 arithmetic._mul.sparse_form = _multiplied
 arithmetic._div.sparse_form = _divided
-arithmetic._pow.sparse_form = _raised
+arithmetic._pow.sparse_form = arithmetic._short_power.sparse_form = _raised
 reductions._sum.sparse_form = _summed
 for _primitive in (
     *(arithmetic._neg, arithmetic._abs, arithmetic._sgn, arithmetic._square, activations._relu, activations._tanh),

@@ -50,6 +50,7 @@ ROWS = [
             call(x(4), 2),
             call(x(4), 3),
             call(x(2), 0),
+            *(call(positive(3), power) for power in (1, 4, -0.5, -1, -2, 1.5)),
             call(positive(3), 0.5),
             call(positive(2, 3), x(3)),
             call(2, x(3)),
@@ -126,6 +127,32 @@ ROWS = [
         Row(f"bitwise_{name}", getattr(np, f"bitwise_{name}"), PAIRS, INTEGERS, order=0)
         for name in ("and", "or", "xor")
     ),
+    *(
+        Row(f"bitwise_{name}", getattr(np, name), [call(x(5), 2)], INTEGERS, order=0)
+        for name in ("left_shift", "right_shift")
+    ),
+    *(
+        Row(name, getattr(np, name), [call(MASK, x(3)), call(SPECIAL, SPECIAL[::-1].copy())], INTEGERS, order=0)
+        for name in ("logical_and", "logical_or", "logical_xor")
+    ),
+    *(
+        Row(name, getattr(np, name), [call(SPECIAL), call(x(3))], REALS, order=0)
+        for name in ("logical_not", "isinf", "isposinf", "isneginf")
+    ),
+    Row("angle", np.angle, UNARY, FLOATS + COMPLEX),
+    Row("complex", lambda a, b: a + 1j * b, PAIRS[:-1], ("float64", "float32")),
+    Row("polar", lambda a, b: a * np.exp(1j * b), [call(positive(3), x(3))], ("float64", "float32")),
+    Row("view_as_real", lambda a: np.stack([a.real, a.imag], -1), [call(x()), call(x(2, 3))], COMPLEX),
+    Row(
+        "view_as_complex",
+        lambda a: a[..., 0] + 1j * a[..., 1],
+        [call(x(2)), call(x(3, 2))],
+        ("float64", "float32"),
+        [(call(x(3)), RuntimeError, r"\(3,\)")],
+        function=lambda t, a: t.view_as_complex(a.contiguous()),
+    ),
+    Row("Tensor.where", lambda a, condition, b: np.where(condition, a, b), [call(x(3), MASK, x(2, 1))]),
+    Row("where", np.where, [call(MASK)], order=0, variant="indices"),
     Row("bitwise_not", np.invert, [*UNARY, call(MASK)], INTEGERS, order=0),
     *(Row(name, getattr(np, name), [call(np.array([1, np.nan, -np.inf]))], order=0) for name in ("isnan", "isfinite")),
     *(

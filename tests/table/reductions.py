@@ -50,6 +50,7 @@ NORMS = [
     *(call(x(2, 3, 2), p, dim, p == 1) for p in (2, 1, 0, 3, np.inf, -np.inf) for dim in (None, 1, (0, 2))),
     *(call(positive(2, 3), p, 1) for p in (0.5, -1.5)),
 ]
+WITH_NAN = np.array([[1, np.nan, 2], [3, 4, 5]])
 SCANS = [call(x(5), 0), call(x(2, 3, 2), 1), call(x(2, 0), -1), call(x(3, 2), dim=-2)]
 
 ROWS = [
@@ -59,6 +60,30 @@ ROWS = [
     Row("std_mean", with_mean(np.std), [call(x(5)), call(x(2, 3), 1)]),
     Row("norm", vector_norm, [*NORMS, call(x(2, 3), "fro")], bad=[(call(np.arange(3)), RuntimeError, "int64")]),
     Row("norm", vector_norm, NORMS[:2], COMPLEX, variant="complex"),
+    Row(
+        "norm",
+        lambda a, p, dim=None, keepdim=False: np.linalg.norm(a, p, dim, keepdim),
+        [call(x(3, 2), "nuc"), call(x(2, 2, 3), "nuc", (2, 0), True)],
+        ("float64", "float32"),
+        variant="nuclear",
+    ),
+    Row("linalg.vector_norm", vector_norm, NORMS[:7]),
+    Row(
+        "linalg.matrix_norm",
+        lambda a, p="fro": np.linalg.matrix_norm(a, ord=p),
+        [call(x(2, 3, 2)), *(call(x(2, 3), p) for p in (1, -1, np.inf, -np.inf))],
+    ),
+    Row(
+        "linalg.norm",
+        np.linalg.norm,
+        [call(x(2, 3, 2)), call(x(3), 1), call(x(2, 3), 1), call(x(2, 3), 3, 0, True), call(x(2, 3), "fro", (1, 0))],
+    ),
+    Row(
+        "cdist",
+        lambda a, b, p=2: vector_norm(a[..., None, :] - b[..., None, :, :], p, -1),
+        [call(x(3, 2), x(4, 2)), call(x(2, 1, 3), x(2, 3), 1)],
+    ),
+    *(Row(name, along(getattr(np, name)), [*ONE_DIM, call(WITH_NAN, 1)]) for name in ("nansum", "nanmean")),
     Row("dist", lambda a, b, p=2: vector_norm(a - b, p), [call(x(2, 3), x(3)), call(x(3), x(3), 1)]),
     Row("logsumexp", along(special.logsumexp), SEVERAL_DIMS[2:], REALS, OUT_OF_RANGE),
     *(

@@ -1,12 +1,16 @@
-import numpy as np
+import itertools
 
-from table.row import NUMBERS, Row, call, x
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from table.row import COMPLEX, NUMBERS, REALS, Row, call, x
 
 ROWS_1_0_1, MASK = np.array([1, 0, 1]), np.array([[True, False, True], [False, False, True]])
 INDICES = [
     1, -1, slice(1, None), slice(None, None, 2), None, ..., (), (0, 1, 2), (..., 1), (None, 0, slice(0, 2)),
     slice(5, 9), ROWS_1_0_1, [0, 0], (slice(None), ROWS_1_0_1), (ROWS_1_0_1, ROWS_1_0_1), MASK, (..., [[0], [3]]),
     (ROWS_1_0_1, slice(1, 3), ROWS_1_0_1), (None, [1, 0], slice(1, None)), (MASK, 2), [], True,
+    ([1, 0], ...), (..., [-1, 0], slice(None)), (..., [2, 1], None), np.array([[-1, 0], [0, 0]]),
 ]  # fmt: skip
 DISTINCT = [1, slice(None, None, 2), (..., 1), (0, 1, 2), [1, 0], (slice(None), [2, 0]), MASK, (0, [1, 2], slice(1, 3))]
 
@@ -18,6 +22,12 @@ def flatten(a, start_dim=0, end_dim=-1):
 def assigned(a, index, values):
     result = a * 1
     result[index] = values
+    return result
+
+
+def index_put(a, indices, values, accumulate=False):
+    result = a.copy()
+    (np.add.at if accumulate else np.ndarray.__setitem__)(result, indices, values)
     return result
 
 
@@ -58,6 +68,48 @@ ROWS = [
         [call(x(2, 3, 4), (2, 0, -2))],
         bad=[(call(x(2, 3), (0, 0)), RuntimeError, r"\(2, 3\)")],
     ),
+    Row("movedim", np.moveaxis, [call(x(2, 3, 4), 0, -1), call(x(2, 3, 4), (0, 1), (2, 0))]),
+    Row(
+        "unflatten",
+        lambda a, dim, sizes: a.reshape(*a.shape[:dim], *sizes, *a.shape[dim + 1 :]),
+        [call(x(2, 6, 2), 1, (3, -1)), call(x(4), 0, (2, 2))],
+        bad=[(call(x(5), 0, (2, -1)), RuntimeError, r"\(2, -1\)")],
+    ),
+    Row("ravel", np.ravel, [call(x(2, 3)), call(x())]),
+    Row("detach", np.copy, [call(x(2, 3))], order=0),
+    *(Row(name, getattr(np, name), [call(x()), call(x(2), x(1, 2, 3))]) for name in ("atleast_1d", "atleast_2d")),
+    Row("broadcast_tensors", np.broadcast_arrays, [call(x(2, 1), x(3), x())]),
+    Row("meshgrid", np.meshgrid, [call(x(2), x(3), x(1), indexing=order) for order in ("ij", "xy")]),
+    Row("cartesian_prod", lambda *vectors: np.array(list(itertools.product(*vectors))), [call(x(2), x(3))]),
+    Row("diagonal", np.diagonal, [call(x(3, 4)), call(x(2, 3, 4), 1, 2, 0), call(x(3, 3), -1), call(x(2, 2), 5)]),
+    Row(
+        "diag", np.diag, [call(x(3)), call(x(2), -1), call(x(3, 4), 1)], NUMBERS, [(call(x()), RuntimeError, "vector")]
+    ),
+    Row("diag_embed", lambda a, offset: np.stack([np.diag(row, offset) for row in a]), [call(x(2, 3), 1)]),
+    Row("trace", np.trace, [call(x(3, 4))], NUMBERS),
+    Row(
+        "Tensor.fill_diagonal_",
+        lambda a, value: np.where(np.eye(*a.shape), value, a),
+        [call(x(3, 4), 2)],
+        function=lambda t, a, value: a.clone().fill_diagonal_(value),
+    ),
+    Row(
+        "Tensor.unfold",
+        lambda a, dim, size, step: sliding_window_view(a, size, dim)[(slice(None),) * dim + (slice(None, None, step),)],
+        [call(x(7), 0, 3, 2), call(x(2, 5, 2), 1, 2, 1)],
+        bad=[(call(x(3), 0, 4, 1), RuntimeError, "size 4")],
+    ),
+    Row(
+        "Tensor.unsqueeze_",
+        lambda a: a.T[None] * a.sum(),
+        [call(x(2, 3))],
+        function=lambda t, a: a.clone().unsqueeze_(0).squeeze_().t_().unsqueeze_(1).transpose_(0, 1) * a.sum(),
+    ),
+    Row(
+        "index_put",
+        index_put,
+        [call(x(2, 3), (ROWS_1_0_1[:2],), x(3)), call(x(2, 3), (ROWS_1_0_1, ROWS_1_0_1), x(3), True)],
+    ),
     Row("transpose", np.swapaxes, [call(x(2, 3, 4), 0, -1), call(x(2), 0, 0)]),
     Row(
         "t",
@@ -81,7 +133,7 @@ ROWS = [
         "Tensor.__getitem__",
         lambda a, index: a[index],
         [call(x(2, 3, 4), index) for index in INDICES],
-        NUMBERS,
+        REALS,
         [
             (call(x(3), 3), IndexError, "3"),
             (call(x(3), np.array([0, -4])), IndexError, "-4"),
@@ -90,6 +142,13 @@ ROWS = [
             (call(x(3), np.array([True])), IndexError, "match"),
             (call(x(3), slice(None, None, -1)), ValueError, "step"),
         ],
+    ),
+    Row(
+        "Tensor.__getitem__",
+        lambda a, i: a[i],
+        [call(x(2, 3), i) for i in (1, [0, 0], MASK)],
+        COMPLEX,
+        variant="complex",
     ),
     Row(
         "Tensor.__setitem__",

@@ -12,7 +12,18 @@
     MAP(div, 2, 2, a / b) \
     MAP(add_product, 3, 1, a + b * c) \
     MAP(sqrt, 1, 2, vsqrt(a)) \
+    MAP(rsqrt, 1, 3, 1 / vsqrt(a)) \
     MAP(exp, 1, 3, vexp(a)) \
+    MAP(log, 1, 4, vlog(a)) \
+    MAP(sin, 1, 5, vsine(a, 0)) \
+    MAP(cos, 1, 5, vsine(a, 1)) \
+    MAP(erf, 1, 7, verf(a)) \
+    MAP(abs, 1, 1, vabs(a)) \
+    MAP(sgn, 1, 1, vselect(a > 0, splat(1), vselect(a < 0, splat(-1), splat(0)))) \
+    MAP(maximum, 2, 1, vmaximum(a, b)) \
+    MAP(minimum, 2, 1, vminimum(a, b)) \
+    MAP(clamp, 3, 1, vminimum(vmaximum(a, b), c)) \
+    MAP(choose, 3, 1, vselect(c != 0, a, b)) \
     MAP(relu, 1, 1, vmax(splat(0), a)) \
     MAP(relu_backward, 2, 1, vselect(b <= 0, splat(0), a)) \
     MAP(tanh, 1, 4, vtanh(a)) \
@@ -41,6 +52,8 @@ typedef struct {
 static const Map *const map_kernels[][2] = VARIANTS(maps);
 
 #else
+#include "elementary.h"
+
 INLINE V NAME(silu_slope)(V x) {
     V s = vsigmoid(x);
     return s * vfma(x, 1 - s, splat(1));

@@ -4,6 +4,7 @@ import numpy as np
 
 from microtorch.backends.cpu.dense import Dense
 from microtorch.backends.cpu.fused import Fused
+from microtorch.backends.cpu.moving import Moves
 from microtorch.backends.cpu.normalization import FusedNormalization
 from microtorch.backends.cpu.planes import Planes
 from microtorch.backends.cpu.sequences import Sequences
@@ -15,6 +16,7 @@ class Cpu(
     Planes,
     Sequences,
     FusedNormalization,
+    Moves,
     Dense,
     Sparse,
 ):

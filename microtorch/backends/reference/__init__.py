@@ -13,6 +13,7 @@ from microtorch.backends.reference.embedding import Lookups
 from microtorch.backends.reference.fused import FusedProducts
 from microtorch.backends.reference.moving import Moving
 from microtorch.backends.reference.normalization import Normalization
+from microtorch.backends.reference.ordering import Ordering
 from microtorch.backends.reference.pooling import Pooling
 from microtorch.backends.reference.products import Products
 from microtorch.backends.reference.recurrent import Recurrent
@@ -34,6 +35,7 @@ class Backend(
     Normalization,
     Moving,
     Sparse,
+    Ordering,
     Products,
     Reductions,
     Sampling,

@@ -53,6 +53,7 @@ FORMULAS: dict[str, Formula] = {
     "round": ufunc("rint"),
     "maximum": ufunc("maximum"),
     "minimum": ufunc("minimum"),
+    "choose": lambda xp, a, b, condition: xp.where(condition != 0, a, b),
     "clamp": lambda xp, x, low, high: xp.minimum(xp.maximum(x, low), high),
     # Elementary functions
     "sqrt": ufunc("sqrt"),
@@ -90,6 +91,8 @@ FORMULAS: dict[str, Formula] = {
     "bitwise_and": ufunc("bitwise_and"),
     "bitwise_or": ufunc("bitwise_or"),
     "bitwise_xor": ufunc("bitwise_xor"),
+    "bitwise_left_shift": ufunc("left_shift"),
+    "bitwise_right_shift": ufunc("right_shift"),
     # Activations. A gradient takes the incoming gradient, then the result (ReLU, tanh, sigmoid) or the input.
     "relu": lambda xp, x: xp.maximum(x, 0),
     "relu_backward": lambda xp, grad, y: xp.where(y <= 0, 0, grad),

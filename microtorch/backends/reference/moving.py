@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from microtorch.backends.reference.arrays import Array, Arrays
 
 
@@ -11,6 +13,10 @@ def along(axis: int, index: object) -> tuple[object, ...]:
 
 
 class Moving(Arrays):
+    def where(self, condition: Array, a: Array, b: Array, dtype: np.dtype) -> Array:
+        """`a` and `b` are arrays of this dtype, or numbers."""
+        return self.xp.where(condition, *(x if hasattr(x, "dtype") else self.xp.full((), x, dtype) for x in (a, b)))
+
     def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
         """Join arrays of one dtype into a contiguous one."""
         shape = list(parts[0].shape)
@@ -33,6 +39,14 @@ class Moving(Arrays):
         """Add `values`, shaped as `take` gives them, to the slices that `index` names."""
         self.check_indices(index, destination.shape[axis], wraps)
         self.scatter_add(destination, along(axis, index), values)
+
+    def gather(self, x: Array, axis: int, index: Array) -> Array:
+        """For each element of `index`, the one of `x` in the same place but for that position along `axis`."""
+        return self.xp.ascontiguousarray(x[self.places(index, axis, x.shape[axis])])
+
+    def add_elements(self, destination: Array, axis: int, index: Array, values: Array) -> None:
+        """Add `values` to the elements that `gather` would read."""
+        self.scatter_add(destination, self.places(index, axis, destination.shape[axis]), values)
 
     def places(self, index: Array, axis: int, size: int) -> tuple[Array, ...]:
         """The advanced index of each element's own position, but for `index` along `axis`."""

@@ -1,0 +1,128 @@
+"""The kernels that copy, join and gather, against NumPy, and the graphs that splitting makes."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special
+
+import microtorch
+from microtorch.backends import CPU, Backend
+
+shapes = st.lists(st.sampled_from([0, 1, 2, 17, 70, 130]), min_size=1, max_size=3).filter(lambda s: np.prod(s) < 4e5)
+seeds = st.integers(0, 2**32)
+ANY_DTYPE = st.sampled_from(["bool", "float16", "bfloat16", "float32", "int32", "float64", "int64", "complex128"])
+
+
+def laid_out(rng, shape, dtype):
+    """Random values, whose axes lie in a random order and step forwards, backwards, by two or not at all."""
+    order, steps = rng.permutation(len(shape)), rng.choice([1, 1, 1, 1, -1, 2, 0], len(shape))
+    whole = rng.integers(0, 100, [shape[d] * abs(steps[d]) if steps[d] else 1 for d in order]).astype(dtype)
+    return np.broadcast_to(whole.transpose(np.argsort(order))[tuple(slice(None, None, n or 1) for n in steps)], shape)
+
+
+def assert_at_each_thread_count(compute, expected):
+    for threads in (1, 3):
+        microtorch.set_num_threads(threads)
+        result = compute()
+        assert result.flags.c_contiguous and (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        assert result.tobytes() == expected.tobytes()
+
+
+@given(shapes, ANY_DTYPE, seeds)
+def test_copies_and_joins_take_any_layout(instruction_set, shape, dtype, seed):
+    rng = np.random.default_rng(seed)
+    axis = int(rng.integers(len(shape)))
+    parts = [laid_out(rng, (*shape[:axis], n, *shape[axis + 1 :]), dtype) for n in (shape[axis], 1, 0, 5)]
+    assert_at_each_thread_count(lambda: CPU.contiguous_copy(parts[0]), parts[0])
+    assert_at_each_thread_count(lambda: CPU.concatenate(parts, axis), np.concatenate(parts, axis))
+
+
+@given(shapes.filter(all), ANY_DTYPE, seeds)
+def test_gathers(shape, dtype, seed):
+    rng = np.random.default_rng(seed)
+    x, axis = laid_out(rng, shape, dtype), int(rng.integers(len(shape)))
+    index = rng.integers(-shape[axis], shape[axis], (2, 9), np.int32).T
+    assert_at_each_thread_count(lambda: CPU.take(np.ascontiguousarray(x), axis, index, True), x.take(index, axis))
+    places = laid_out(rng, shape, np.int64) % shape[axis]
+    assert_at_each_thread_count(lambda: CPU.gather(x, axis, places), np.take_along_axis(x, places, axis))
+
+
+@given(shapes.filter(lambda s: 0 < np.prod(s) < 4e4), st.sampled_from(["float32", "float64"]), seeds)
+def test_scattered_sums_add_in_order(instruction_set, shape, dtype, seed):
+    rng = np.random.default_rng(seed)
+    axis, values = int(rng.integers(len(shape))), laid_out(rng, shape, dtype) / 7
+
+    def added(add, index):
+        whole = np.ones((*shape[:axis], 5, *shape[axis + 1 :]), dtype)
+        add(whole, axis, index, values)
+        return whole
+
+    for name, index in (
+        ("add_slices", rng.integers(5, size=shape[axis])),
+        ("add_elements", rng.integers(5, size=shape)),
+    ):
+        in_numpy = added(getattr(Backend(np, "cpu", None), name), index)
+        assert_at_each_thread_count(lambda: added(getattr(CPU, name), index), in_numpy)  # noqa: B023
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_vector_functions_over_their_whole_range(instruction_set, dtype):
+    limits = np.finfo(dtype)
+    everywhere = np.geomspace(limits.smallest_subnormal, limits.max / 2, 5000)
+    near_zeros = np.concatenate([np.arange(1, 4000), np.arange(1, 700_000, 173)]) * np.pi / 2
+    x = np.concatenate([everywhere, near_zeros, -near_zeros, np.linspace(-5, 5, 9999)]).astype(dtype)
+    for name, reference in {"sin": np.sin, "cos": np.cos, "log": np.log, "erf": special.erf}.items():
+        inputs = np.abs(x[x != 0]) if name == "log" else x
+        expected = reference(inputs.astype(np.float64))
+        np.testing.assert_allclose(getattr(CPU, name)(inputs), expected, 4 * limits.eps, limits.tiny, err_msg=name)
+
+
+def test_extremes_and_choices_keep_nan_and_infinity(instruction_set):
+    a, b = np.meshgrid(*[np.array([np.nan, -np.inf, -1, 2, np.inf], np.float32)] * 2)
+    np.testing.assert_array_equal(CPU.maximum(a, b), np.maximum(a, b))
+    np.testing.assert_array_equal(CPU.minimum(a, b), np.minimum(a, b))
+    np.testing.assert_array_equal(CPU.clamp(a, b, 1.0), np.minimum(np.maximum(a, b), 1))
+    np.testing.assert_array_equal(CPU.where(a > b, a, b, a.dtype), np.where(a > b, a, b))
+
+
+@pytest.mark.parametrize("cut", [lambda x: x.split(1), lambda x: x.chunk(4), microtorch.unbind, list])
+def test_all_the_pieces_share_one_node(cut, device):
+    x = microtorch.ones(4, 3, device=device, requires_grad=True)
+    pieces = cut(x)
+    assert len({id(piece.grad_fn) for piece in pieces}) == 1
+    (2 * pieces[1] + pieces[3]).sum().backward()
+    assert x.grad.tolist() == [[n] * 3 for n in (0, 2, 0, 1)]
+
+
+def test_a_piece_can_be_changed_in_place(device):
+    x = microtorch.ones(4, device=device, requires_grad=True)
+    whole = x * 1
+    first, second = whole.chunk(2)
+    first.mul_(3)
+    (whole.sum() + first.sum() + 10 * second.sum()).backward()
+    assert whole.tolist() == [3, 3, 1, 1] and x.grad.tolist() == [6, 6, 11, 11]
+
+
+def test_a_bad_index_changes_nothing(device):
+    x, index = microtorch.zeros(3, device=device), microtorch.tensor([0, 3], device=device)
+    for change in (x.index_add_, x.scatter_add_, x.scatter_, x.index_copy_, lambda _, i, v: x.__setitem__(i, v)):
+        with pytest.raises((IndexError, RuntimeError), match="3"):
+            change(0, index, x.new_ones(2))
+    assert not x.any()
+
+
+def test_corners_have_pytorchs_gradients(torch):
+    cases = [
+        lambda x: x.prod(), lambda x: x[1:].prod(), lambda x: x.cumprod(0), lambda x: x.max(), lambda x: x.amin(),
+        lambda x: x.median(), lambda x: x.clamp(0, 2), lambda x: x.maximum(x.flip(0)), lambda x: x.norm(0.5),
+        lambda x: x[:2].norm(), lambda x: x[:2].norm(3), lambda x: x[:2].std(), lambda x: x.norm(float("inf")),
+        lambda x: x.norm(-1), lambda x: x.abs(), lambda x: x.logaddexp(x.flip(0)), lambda x: x.sort(stable=True)[0][0],
+        lambda x: x.round() * float("inf"), lambda x: x.outer(x).norm("nuc").detach() * x,
+    ]  # fmt: skip
+    for i, case in enumerate(cases):
+        found = []
+        for library in (microtorch, torch):
+            x = library.tensor([0, 0, 2, 3, 3, 2], dtype=library.float64, requires_grad=True)
+            found.append(library.autograd.grad(case(x).sum(), x)[0].numpy())
+        np.testing.assert_allclose(*found, 1e-12, 1e-12, err_msg=f"case {i}")

@@ -1,0 +1,68 @@
+"""Random functions follow their distributions, and their generators."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import microtorch
+
+COUNT, UNLIKELY = 20_000, 1e-4
+CONTINUOUS = {
+    "rand": (lambda x, **g: microtorch.rand_like(x, **g), stats.uniform()),
+    "randn": (lambda x, **g: microtorch.randn_like(x, **g), stats.norm()),
+    "normal": (lambda x, **g: microtorch.normal(x + 1, 3, **g), stats.norm(1, 3)),
+    "uniform_": (lambda x, **g: x.uniform_(-1, 3, **g), stats.uniform(-1, 4)),
+    "normal_": (lambda x, **g: x.normal_(2, 0.5, **g), stats.norm(2, 0.5)),
+    "exponential_": (lambda x, **g: x.exponential_(4, **g), stats.expon(scale=0.25)),
+}
+DISCRETE = {
+    "randint": (lambda x, **g: microtorch.randint_like(x, 4, **g), [0.25] * 4),
+    "random_": (lambda x, **g: x.random_(2, **g), [0.5] * 2),
+    "randperm": (lambda x, **g: microtorch.randperm(2 * COUNT, device=x.device, **g)[:COUNT] % 2, [0.5] * 2),
+    "bernoulli": (lambda x, **g: microtorch.bernoulli(x + 0.2, **g), [0.8, 0.2]),
+    "bernoulli_": (lambda x, **g: x.bernoulli_(0.7, **g), [0.3, 0.7]),
+    "multinomial": (lambda x, **g: x.new_tensor([1, 6, 3]).multinomial(COUNT, True, **g), [0.1, 0.6, 0.3]),
+    "multinomial-rows": (lambda x, **g: x.new_tensor([1, 3]).expand(COUNT, 2).multinomial(1, **g)[:, 0], [0.25, 0.75]),
+}
+
+
+@pytest.mark.parametrize("name", CONTINUOUS)
+def test_continuous_distributions(name, device):
+    draw, distribution = CONTINUOUS[name]
+    assert stats.kstest(draw(microtorch.zeros(COUNT, device=device)).cpu().numpy(), distribution.cdf).pvalue > UNLIKELY
+
+
+@pytest.mark.parametrize("name", DISCRETE)
+def test_discrete_distributions(name, device):
+    draw, probabilities = DISCRETE[name]
+    counts = np.bincount(draw(microtorch.zeros(COUNT, device=device)).long().cpu().numpy())
+    assert stats.chisquare(counts, np.multiply(probabilities, COUNT)).pvalue > UNLIKELY
+
+
+def test_multinomial_without_replacement_draws_in_turn(device):
+    p = [0.1, 0.6, 0.3, 0]
+    drawn = microtorch.tensor(p, device=device).expand(COUNT, 4).multinomial(2).tolist()
+    pairs = list(itertools.permutations(range(3), 2))
+    expected = [COUNT * p[i] * p[j] / (1 - p[i]) for i, j in pairs]
+    assert stats.chisquare([drawn.count([*pair]) for pair in pairs], expected).pvalue > UNLIKELY
+
+
+@pytest.mark.parametrize("name", CONTINUOUS | DISCRETE)
+def test_a_generator_repeats_itself_and_leaves_the_default_alone(name, device):
+    def draw(generator):
+        return (CONTINUOUS | DISCRETE)[name][0](microtorch.zeros(COUNT, device=device), generator=generator)
+
+    before, generator = microtorch.get_rng_state(), microtorch.Generator(device).manual_seed(7)
+    first, state, twin = draw(generator), generator.get_state(), copy.deepcopy(generator)
+    second = draw(generator)
+    assert not first.equal(second) and microtorch.get_rng_state().equal(before)
+    assert draw(twin).equal(second) and draw(generator.set_state(state)).equal(second)
+    assert draw(generator.manual_seed(7)).equal(first)
+
+
+@pytest.mark.parametrize("dtype", [microtorch.float16, microtorch.bfloat16])
+def test_narrow_uniform_numbers_stay_below_one(dtype, device):
+    assert 0.99 < microtorch.rand(COUNT, dtype=dtype, device=device).max() < 1
