@@ -1,7 +1,8 @@
 PYTHON ?= python3
+CUDA ?= 13
 BIN := .venv/bin
 
-.PHONY: demo test lint stubs benchmark build clean
+.PHONY: demo test lint stubs benchmark gpu build clean
 
 demo: build .venv/.examples  ## train on scikit-learn's digits
 	$(BIN)/python examples/train_mlp.py
@@ -21,6 +22,13 @@ stubs: build .venv/.lint  ## after adding a method to Tensor
 
 benchmark: build .venv/.benchmarks  ## ROWS="gemm train/mlp" picks rows
 	$(BIN)/python benchmarks/run.py $(ROWS)
+
+gpu: build .venv/.test .venv/.examples .venv/.cuda$(CUDA)  ## the tests that need a GPU, then its benchmark; CUDA=12 for CUDA 12
+	$(BIN)/python -c "import microtorch; print(microtorch.cuda.get_device_name())"
+	$(BIN)/python -c "import torch; assert torch.version.cuda" 2>/dev/null || $(BIN)/pip install --quiet --upgrade torch
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python examples/train_mlp.py --device cuda
+	$(BIN)/python benchmarks/gpu.py $(ROWS)
 
 build: .venv/.installed  ## compiles only what has changed
 	$(BIN)/python setup.py --quiet build_ext --inplace

@@ -5,8 +5,11 @@ from math import e, inf, nan, pi
 from types import ModuleType as _ModuleType
 from typing import Any as _Any
 
-from microtorch import autograd, linalg, missing, nn, optim, sparse, testing
+from microtorch import autograd, cuda, linalg, missing, nn, optim, sparse, testing
 from microtorch._kernels.runtime import get_num_threads, set_flush_denormal, set_num_threads
+from microtorch.amp import GradScaler, autocast, get_autocast_dtype, is_autocast_enabled
+from microtorch.backends import OutOfMemoryError
+from microtorch.backends.cuda.precision import get_float32_matmul_precision, set_float32_matmul_precision
 from microtorch.config import show_config
 from microtorch.contraction import einsum, tensordot
 from microtorch.core.attributes import Size, device, layout, memory_format

@@ -1,20 +1,52 @@
+import shutil
 import subprocess
 import sys
 import textwrap
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import pytest
+from cuda_host import OnHost
 from hypothesis import HealthCheck, settings
 
 import microtorch
 from microtorch._kernels import runtime
+from microtorch.backends.cuda import discovery
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-DEVICES = ["cpu"]
+DEVICES = ["cpu"] + [pytest.param("cuda", marks=pytest.mark.gpu)] * microtorch.cuda.is_available()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs CuPy and a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not microtorch.cuda.is_available():
+        pytest.skip(f"needs a GPU: {discovery.survey()[1]}")
+
+
+@pytest.fixture(scope="session")
+def on_host(tmp_path_factory):
+    """The CUDA backend with its kernels built for the host."""
+    if not shutil.which("g++"):
+        pytest.skip("running CUDA kernels on the host needs g++")
+    return OnHost().build("g++", tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def as_cuda(monkeypatch):
+    """Call it with a backend on host memory, to make that the device "cuda" for one test."""
+
+    def install(backend):
+        monkeypatch.setattr(discovery, "gpu", lambda index=None: backend)
+        monkeypatch.setattr(discovery, "survey", lambda: (1, ""))
+        return backend
+
+    return install
 
 
 @pytest.fixture(autouse=True)

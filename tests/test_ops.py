@@ -184,6 +184,7 @@ def test_bad_input_is_refused_with_its_values(row, device):
     for sample, kind, pattern in row.bad:
         with pytest.raises(kind, match=pattern):
             run(row.bind(microtorch), sample, "float64", on(device))
+            microtorch.zeros((), device=device).item()  # a GPU reports bad values when it is next waited for
 
 
 @rows(lambda row: row.bad and row.in_pytorch)

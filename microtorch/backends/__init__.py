@@ -1,12 +1,16 @@
 """What ops compute with: one backend object for each device."""
 
+from microtorch.backends import cuda, cudnn, mps
 from microtorch.backends.cpu import CPU
+from microtorch.backends.cuda import discovery
 from microtorch.backends.reference import Array, Backend
 
-__all__ = ["CPU", "Array", "Backend", "backend_for"]
+__all__ = ["CPU", "Array", "Backend", "OutOfMemoryError", "backend_for", "cuda", "cudnn", "mps"]
+
+
+class OutOfMemoryError(RuntimeError):
+    """An op could not allocate its result. Nothing is harmed: free some tensors, or try a smaller batch."""
 
 
 def backend_for(kind: str, index: int | None) -> Backend:
-    if kind == "cpu":
-        return CPU
-    raise RuntimeError(f"device {kind!r} is not available: this build computes on the CPU only")
+    return CPU if kind == "cpu" else discovery.gpu(index)

@@ -9,11 +9,13 @@ from microtorch.contraction.dense import relabel, sum_labels, sum_products
 from microtorch.contraction.plan import plan_for
 from microtorch.contraction.spec import LETTERS, distinct, split_arguments
 from microtorch.core import dtypes
+from microtorch.core.autocasting import autocast_lowers
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import axis_of, check_tensors
 from microtorch.ops.binding import op
 
 
+@autocast_lowers
 def einsum(*args: Any) -> Tensor:
     """Sum the products of the operands' elements over the labels that the output lacks."""
     return _einsum("einsum", *split_arguments("einsum", args))
@@ -35,6 +37,7 @@ def _einsum(op: str, text: str, operands: Sequence[Tensor]) -> Tensor:
 
 
 @op(is_method=False)
+@autocast_lowers
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Any] | Tensor = 2) -> Tensor:
     """Contract the last `dims` dimensions of `a` with the first of `b`, or the dimensions in two lists."""
     check_tensors("tensordot", b=b)

@@ -13,6 +13,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
 from microtorch._kernels import memory
+from microtorch.backends import OutOfMemoryError
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import describe
 
@@ -53,6 +54,7 @@ cdef object explain(str name, error, tuple arguments):
     """The error that PyTorch would raise, naming the op and its operands."""
     operands = ", ".join([describe(argument) for argument in arguments if isinstance(argument, TensorBase)])
     kind = type(error) if type(error) in (IndexError, NotImplementedError) else RuntimeError
+    kind = OutOfMemoryError if isinstance(error, MemoryError) else kind
     reason = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error).strip()
     return kind(f"{name}: {reason}" + (f" (operands: {operands})" if operands else ""))
 

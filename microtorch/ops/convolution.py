@@ -11,6 +11,7 @@ from microtorch.backends import Array
 from microtorch.backends.reference.arrays import narrow, widen
 from microtorch.backends.reference.convolution import Geometry
 from microtorch.backends.reference.windows import Slide
+from microtorch.core.autocasting import autocast_lowers
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, check_tensors, integers_of
@@ -111,6 +112,7 @@ def margins_of(op: str, padding: Sizes | str, sizes: Shape, strides: Shape, dila
 def _define_convolution(rank: int) -> Callable[..., Tensor]:
     op = f"conv{rank}d"
 
+    @autocast_lowers
     def convolution(
         input: Tensor,
         weight: Tensor,
@@ -146,6 +148,7 @@ def _define_convolution(rank: int) -> Callable[..., Tensor]:
 def _define_transposed(rank: int) -> Callable[..., Tensor]:
     op = f"conv_transpose{rank}d"
 
+    @autocast_lowers
     def transposed(
         input: Tensor,
         weight: Tensor,

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from microtorch.backends import CPU
+from microtorch.backends import CPU, backend_for
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled, wrap
 from microtorch.ops.binding import method
 
 __all__ = ["from_dlpack", "from_numpy"]
+
+ON_GPU = (2, 13)  # DLPack's codes for CUDA's device memory and its managed memory
 
 
 def from_numpy(ndarray: np.ndarray) -> Tensor:
@@ -72,4 +74,9 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
         return ext_tensor.detach()
     if not hasattr(ext_tensor, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(ext_tensor).__name__} has no __dlpack__ method")
-    return from_numpy(np.from_dlpack(ext_tensor))
+    kind, index = ext_tensor.__dlpack_device__()
+    if kind not in ON_GPU:
+        return from_numpy(np.from_dlpack(ext_tensor))
+    # CuPy hands the producer our stream, to wait on. A view tells the engine that the memory is not ours to reuse.
+    backend = backend_for("cuda", index if kind == ON_GPU[0] else None)
+    return wrap(backend.xp.from_dlpack(ext_tensor).view(), backend)

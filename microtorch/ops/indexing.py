@@ -45,7 +45,7 @@ def _slices_spread(backend: Backend, values: Array, axis: int, index: Array, wra
 
 def _replaced(backend: Backend, x: Array, values: Array, *indices: Any) -> Array:
     whole = backend.copy(x)
-    whole[indices] = values
+    whole[backend.checked(x, indices)] = values
     return whole
 
 
@@ -67,7 +67,7 @@ spread_slices: Primitive = Primitive(
 )
 _gather: Primitive = Primitive(
     "Index",
-    lambda backend, x, *indices: x[indices],
+    lambda backend, x, *indices: x[backend.checked(x, indices)],
     x=lambda grad, indices, x_shape: _scatter(grad, x_shape, *indices),
 )
 _scatter: Primitive = Primitive("IndexAdd", _scattered, values=lambda grad, indices: _gather(grad, *indices))
@@ -156,7 +156,7 @@ def __setitem__(self: Tensor, index: Any, value: Operand) -> None:
         return
     check_writable("setitem", view, False)
     arrays = tuple(item._array if isinstance(item, Tensor) else item for item in gathering)
-    compute("setitem", operator.setitem, view._array, arrays, values._array)
+    compute("setitem", operator.setitem, view._array, view._backend.checked(view._array, arrays), values._array)
     view._count_change()
 
 

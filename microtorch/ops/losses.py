@@ -2,6 +2,7 @@
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
+from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive, compute
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import check_floating, check_tensors
@@ -89,6 +90,7 @@ def picked_loss(
     return losses.sum() / weights.sum() if reduction == "mean" else reduced(losses, reduction)
 
 
+@autocast_raises
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -130,6 +132,7 @@ def cross_entropy(
     return loss.view(shape[:1] + shape[2:] if len(shape) > 1 else ()) if reduction == "none" else loss
 
 
+@autocast_raises
 def nll_loss(
     input: Tensor,
     target: Tensor,

@@ -60,7 +60,7 @@ def _spread(backend: Backend, values: Array, window: Window) -> Array:
     for stride, n in sorted((abs(stride), n) for stride, n in zip(window.strides, window.shape) if n > 1):
         overlaps, reach = overlaps or stride < reach, reach + stride * (n - 1)
     if overlaps:
-        backend.scatter_add(part, tuple(backend.xp.indices(window.shape, sparse=True)), values)
+        backend.scatter_add(part, backend.grid(window.shape), values)
     else:
         backend.assign(part, values)
     return whole

@@ -3,6 +3,7 @@
 import warnings
 
 from microtorch.backends import Array, Backend
+from microtorch.core.autocasting import autocast_raises
 from microtorch.core.dtypes import finfo
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
@@ -15,7 +16,7 @@ from microtorch.ops.losses import reduced, reduction_of
 def _error(op: str, input: Tensor, target: Tensor) -> Tensor:
     check_tensors(op, input=input, target=target)
     if input._shape != target._shape:
-        warnings.warn(f"{op}: broadcasting a target of {target._shape} with an input of {input._shape}", stacklevel=3)
+        warnings.warn(f"{op}: broadcasting a target of {target._shape} with an input of {input._shape}", stacklevel=4)
     return input - target
 
 
@@ -29,6 +30,7 @@ def _weighted(op: str, losses: Tensor, weight: Tensor | None, reduction: str, no
     return reduced(losses * weight, reduction)
 
 
+@autocast_raises
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -42,6 +44,7 @@ def mse_loss(
     return _weighted("mse_loss", _error("mse_loss", input, target) ** 2, weight, reduction)
 
 
+@autocast_raises
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -60,6 +63,7 @@ def _huber(error: Tensor, delta: float) -> Tensor:
     return inner * (error - 0.5 * inner)
 
 
+@autocast_raises
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -70,6 +74,7 @@ def huber_loss(
     return _weighted("huber_loss", _huber(_error("huber_loss", input, target), delta), weight, reduction, False)
 
 
+@autocast_raises
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -108,6 +113,7 @@ def _check_binary(op: str, input: Tensor, target: Tensor) -> None:
         raise ValueError(f"{op}: the target is {describe(target)}, but the input is {describe(input)}")
 
 
+@autocast_raises
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -125,6 +131,7 @@ def binary_cross_entropy(
     return reduced(losses if weight is None else losses * weight.expand_as(input), reduction)
 
 
+@autocast_raises
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -144,6 +151,7 @@ def binary_cross_entropy_with_logits(
     return reduced(losses if weight is None else losses * weight.expand_as(input), reduction)
 
 
+@autocast_raises
 def kl_div(
     input: Tensor,
     target: Tensor,

@@ -131,7 +131,7 @@ def item(self: Tensor) -> Any:
     """Return the only element as a Python number."""
     if math.prod(self._shape) != 1:
         raise RuntimeError(f"item: expected one element, got {describe(self)}")
-    return self.to_dense()._array.item()
+    return self._backend.to_host(self.to_dense()._array).item()
 
 
 @method

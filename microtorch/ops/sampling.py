@@ -28,11 +28,12 @@ class Generator:
     def __init__(self, device: attributes.DeviceLike = "cpu") -> None:
         backend = attributes.backend_of(device)
         self.device = attributes.device(backend.kind, backend.index)
+        self._source = np.random.Generator(np.random.SFC64(0))
         self.manual_seed(0)
 
     def manual_seed(self, seed: int) -> Self:
         self._seed = int(seed) % 2**64
-        self._source = np.random.Generator(np.random.SFC64(self._seed))
+        self._source.bit_generator.state = np.random.SFC64(self._seed).state  # in place: a CUDA graph may hold it
         return self
 
     def seed(self) -> int:

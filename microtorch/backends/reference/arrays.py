@@ -95,6 +95,10 @@ class Arrays:
         plain = array.view(f"u{array.itemsize}") if array.dtype.isbuiltin == 2 else array
         return self.xp.lib.stride_tricks.as_strided(plain, shape, strides).view(array.dtype)
 
+    def grid(self, shape: Shape) -> tuple[Array, ...]:
+        """Index arrays that broadcast to every position of a shape. CuPy's `indices` has no `sparse`."""
+        return tuple(self.xp.arange(n).reshape(n, *[1] * (len(shape) - axis - 1)) for axis, n in enumerate(shape))
+
     def scatter_add(self, destination: Array, index: Any, values: Array) -> None:
         """`destination[index] += values`, where a repeated index adds each time."""
         self.xp.add.at(destination, index, values)

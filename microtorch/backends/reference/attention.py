@@ -44,7 +44,7 @@ class Attention(Products):
         result, statistics = xp.zeros((*shape, value.shape[-1]), query.dtype), xp.zeros((*shape, 2), query.dtype)
         for rows, keys, scores in self._score_blocks(operands, settings):
             shift = scores.max(-1, keepdims=True)
-            shift[shift == -math.inf] = 0
+            shift = xp.where(shift == -math.inf, 0, shift)
             weights = xp.exp(scores - shift)
             total = weights.sum(-1, keepdims=True)
             scale = xp.where(total == 0, total, 1 / total)

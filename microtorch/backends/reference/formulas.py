@@ -20,6 +20,8 @@ def ufunc(name: str) -> Formula:
 
 def special(xp: Any) -> Any:
     """SciPy's special functions, or CuPy's twins. They are slow to import, so that waits for their first use."""
+    if hasattr(xp, "special"):  # the tracer that writes CUDA kernels
+        return xp.special
     return import_module("scipy.special" if xp.__name__ == "numpy" else "cupyx.scipy.special")
 
 

@@ -30,6 +30,10 @@ class Moving(Arrays):
                 if not (-size if wraps else 0) <= extreme < size:
                     raise IndexError(f"index {extreme} is out of bounds for a dimension of size {size}")
 
+    def checked(self, x: Array, indices: tuple[object, ...]) -> tuple[object, ...]:
+        """An advanced index into `x`, once its bounds are checked. NumPy checks as it indexes, where CuPy wraps."""
+        return indices
+
     def take(self, x: Array, axis: int, index: Array, wraps: bool = False) -> Array:
         """The slices of `x` that `index` names. Its axes take the place of `axis`."""
         self.check_indices(index, x.shape[axis], wraps)
@@ -54,5 +58,5 @@ class Moving(Arrays):
             self.check_indices(index, size)
         except IndexError as error:
             raise ValueError(error) from None  # where PyTorch raises a RuntimeError
-        grid = self.xp.indices(index.shape, sparse=True)
+        grid = self.grid(index.shape)
         return (*grid[:axis], index, *grid[axis + 1 :])

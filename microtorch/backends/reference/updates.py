@@ -1,5 +1,8 @@
 """Optimiser steps in reference form. A row is one parameter's arrays: the parameter, its gradient, then its state."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from microtorch.backends.reference.arrays import Array, Arrays, widen
 
 
@@ -15,6 +18,17 @@ def _decayed(parameter: Array, gradient: Array, weight_decay: float, maximize: b
 
 
 class Updates(Arrays):
+    def unscale(self, gradients: Sequence[Array], factor: Array, overflowed: Array) -> None:
+        """Multiply gradients in place by a float32 `factor`, and set `overflowed` to 1 if any is not finite."""
+        for gradient in gradients:
+            wide = widen(gradient)
+            overflowed[...] = self.xp.maximum(overflowed, ~self.xp.isfinite(wide).all())
+            self.assign(gradient, wide * factor)
+
+    def step_unless(self, flag: Array, step: Callable[[], Any]) -> Any:
+        """Call `step`, which changes tensors by `sgd` and `adam` alone, if `flag` is zero. A GPU need not wait."""
+        return None if self.to_host(flag) else step()
+
     def sgd(
         self,
         rows: list[list[Array]],

@@ -6,6 +6,7 @@ from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
+from microtorch.core.autocasting import autocast_raises
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import init
 from microtorch.nn.modules.module import Module
@@ -148,6 +149,7 @@ class RNNBase(_Recurrent):
     def flatten_parameters(self) -> None:
         """Do nothing: the weights need not be adjacent in memory."""
 
+    @autocast_raises
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
         if isinstance(input, PackedSequence):
             sizes = step_sizes(type(self).__name__, input)
@@ -254,6 +256,7 @@ class RNNCellBase(_Recurrent):
             self.register_parameter(name, Parameter(empty(shape, device=device, dtype=dtype)) if shape else None)
         self.reset_parameters()
 
+    @autocast_raises
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         self._check_rank(input, 2)
         weights, state = self._weights("", input, 0), self._initial(hx, input, input._shape[:-1], 0)

@@ -1,0 +1,104 @@
+"""The speed targets on a GPU, against PyTorch on the same card. Usage: python gpu.py [gemm eager graph | a row's name]
+
+Needs microtorch with CuPy, and a CUDA build of torch. A call queues REPEATS products or steps and then waits for the
+GPU, so each time printed is that of REPEATS. A target is PyTorch's time divided by ours.
+"""
+
+import sys
+import warnings
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from harness import OURS, Case, Work, main
+from products import normal, on
+from training import LEARNING_RATE, initial_value, labels, stack
+
+REPEATS = 20
+
+
+def synchronised(t: Any, work: Work) -> Work:
+    def repeat() -> Any:
+        for _ in range(REPEATS):
+            answer = work()
+        t.cuda.synchronize()
+        return answer
+
+    return repeat
+
+
+def gemm(size: int, dtype: str, tolerance: float) -> Case:
+    def build(library: str) -> Work:
+        t = import_module(library)
+        t.set_float32_matmul_precision("highest")
+        a, b = (t.from_numpy(normal((size, size), seed)).to("cuda", getattr(t, dtype)) for seed in range(2))
+        products = synchronised(t, lambda: a @ b)
+        return lambda: products()[::64].float()
+
+    return Case(f"gemm/{size}-{dtype}", 0.95, on(build, "torch"), tolerance)
+
+
+def mlp_steps(widths: list[int], batch: int, captured: bool, library: str) -> Work:
+    """The answer compared is the first parameter's gradient, after the same number of steps."""
+    t = import_module(library)
+    model = stack(t, widths, t.nn.ReLU).to("cuda")
+    parameters = list(model.parameters())
+    with t.no_grad():
+        for index, parameter in enumerate(parameters):
+            parameter.copy_(t.from_numpy(initial_value(tuple(parameter.shape), index)))
+    x, y = (t.from_numpy(array).to("cuda") for array in (normal((batch, widths[0])), labels(widths[-1], batch)))
+    optimizer = t.optim.Adam(parameters, lr=LEARNING_RATE, fused=True, capturable=captured)
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        t.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        return parameters[0].grad
+
+    side = t.cuda.Stream()
+    side.wait_stream(t.cuda.current_stream())
+    with t.cuda.stream(side):
+        for _ in range(3):
+            step()
+    t.cuda.synchronize()
+    if not captured:
+        return synchronised(t, step)
+    optimizer.zero_grad()
+    with t.cuda.graph(graph := t.cuda.CUDAGraph()):
+        gradient = step()
+
+    def replay(_keeps_its_tensors_alive: Work = step) -> Any:
+        graph.replay()
+        return gradient
+
+    return synchronised(t, replay)
+
+
+def mlp(name: str, widths: list[int], batch: int) -> list[Case]:
+    def case(row: str, target: float, theirs: bool, ours: bool) -> Case:
+        modes = {"torch": theirs, OURS: ours}
+        return Case(
+            row, target, {key: partial(mlp_steps, widths, batch, mode, key) for key, mode in modes.items()}, 1e-2
+        )
+
+    return [
+        case(f"eager/{name}", 1.5, False, False),
+        case(f"graph/{name}-vs-eager", 5.0, False, True),
+        case(f"graph/{name}", 1.0, True, True),
+    ]
+
+
+CASES = [
+    *(gemm(size, *precision) for size in (4096, 8192) for precision in (("float32", 1e-4), ("bfloat16", 1e-2))),
+    *mlp("tiny", [2, 32, 32, 2], 32),
+    *mlp("mnist", [784, 256, 128, 10], 128),
+]
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    if "--worker" not in sys.argv:
+        for name in ("torch", OURS):
+            if not import_module(name).cuda.is_available():
+                sys.exit(f"{name} finds no GPU, or is installed without CUDA")
+        print(import_module(OURS).cuda.get_device_name())
+    sys.exit(main(CASES))

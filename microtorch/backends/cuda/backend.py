@@ -1,0 +1,38 @@
+"""The CUDA backend: the reference, with cuBLAS and fused kernels in front wherever they apply."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from microtorch.backends.cuda.products import Products
+from microtorch.backends.cuda.reductions import Reductions
+from microtorch.backends.cuda.sampling import Sampling
+from microtorch.backends.cuda.updates import Updates
+from microtorch.backends.reference.arrays import Array
+from microtorch.backends.reference.formats import Operand
+from microtorch.backends.reference.fused import Finish
+from microtorch.backends.reference.moving import along
+from microtorch.backends.reference.sparse import Rows
+
+
+class Cuda(Products, Reductions, Sampling, Updates):
+    """One base for each family of kernels. `Gpu` gives it a device."""
+
+    # The rest are reference forms that would wait for the host, or go wrong in a graph.
+
+    def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
+        if self.capture is None:
+            return super().concatenate(parts, axis)
+        # For many parts, CuPy would copy a table of their addresses from the host.
+        ends, shape = list(accumulate(part.shape[axis] for part in parts)), parts[0].shape
+        whole = self.xp.empty((*shape[:axis], ends[-1], *shape[axis + 1 :]), parts[0].dtype)
+        for part, end in zip(parts, ends):
+            whole[along(axis, slice(end - part.shape[axis], end))] = part
+        return whole
+
+    def row_numbers(self, rows: Rows) -> Array:
+        return self.xp.searchsorted(rows.pointers, self.xp.arange(len(rows.indices)), "right") - 1
+
+    def fused_matmul(self, src: Operand, weights: Operand, finish: Finish, round_src: bool) -> tuple[Array, Array]:
+        if self.capture is not None and finish.seed:
+            raise RuntimeError("a fused product's dropout or stochastic rounding would repeat at each replay")
+        return super().fused_matmul(src, weights, finish, round_src)

@@ -1,0 +1,91 @@
+"""What the CUDA backend asks of a device, and the arithmetic of launches.
+
+All but `gpu.py` is written against `Launching`, so it can be tested on host memory, with no GPU.
+"""
+
+import math
+import struct
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from microtorch.backends.cuda.compiling import FLOAT_TYPES, RANK, THREADS, Kernel
+from microtorch.backends.reference import Backend
+from microtorch.backends.reference.arrays import Array, Shape
+
+if TYPE_CHECKING:
+    from microtorch.backends.cuda.capturing import Capture
+    from microtorch.backends.cuda.planning import Gemm
+
+MOST_BLOCKS = 1 << 16  # enough to fill any GPU; beyond that a thread takes several elements
+
+
+class Launching(Backend):
+    capture: "Capture | None" = None  # the graph that is being recorded
+
+    def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
+        raise NotImplementedError
+
+    def call_blas(self, call: "Gemm", dtype: np.dtype, a: int, b: int, c: int, alpha: complex, beta: complex) -> None:
+        raise NotImplementedError
+
+    def run(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
+        if blocks:
+            self.launch(kernel, blocks, kernel.pack(*arguments))
+
+    def dense(self, array: Array) -> Array:
+        """The array, or a contiguous copy. Keep it in a variable until the launch that reads it is queued."""
+        return array if array.flags.c_contiguous else self.contiguous_copy(array)
+
+
+@cache
+def float_type(dtype: np.dtype) -> str | None:
+    """The kernels' name for a real floating-point dtype."""
+    return FLOAT_TYPES.get(dtype.name)
+
+
+def blocks_for(count: int) -> int:
+    return min(-(-count // THREADS), MOST_BLOCKS)
+
+
+def contiguous_strides(shape: Sequence[int], itemsize: int) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
+    return (0,) * (rank - len(shape)) + tuple(0 if n == 1 else stride for n, stride in zip(shape, strides))
+
+
+def reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    """The bytes that an array can touch, from its first element's address: the start, and one past the end."""
+    spans = [(n - 1) * stride for n, stride in zip(shape, strides)]
+    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + itemsize
+
+
+def walk(shape: Sequence[int], *strides: Sequence[int]) -> bytes | None:
+    """A `Walk` over arrays with these strides, or None if too many axes remain after neighbours are merged."""
+    axes: list[list[int]] = []  # innermost first: a size, then each array's stride
+    for n, *steps in reversed(list(zip(shape, *strides))):
+        if axes and steps == [axes[-1][0] * step for step in axes[-1][1:]]:
+            axes[-1][0] *= n
+        elif n != 1:
+            axes.append([n, *steps])
+    if len(axes) > RANK:
+        return None
+    padded = axes + [[0] * (len(strides) + 1)] * (RANK - len(axes))
+    values = [len(axes), *(value for column in zip(*padded) for value in column)]
+    return struct.pack(f"={len(values)}q", *values)
+
+
+def walk_field(arrays: int) -> str:
+    return f"{8 * (1 + RANK + RANK * arrays)}s"
+
+
+def team(jobs: int, length: int, adjacent: bool) -> tuple[int, int, int]:
+    """A `Team` for jobs of `length` elements each, `adjacent` in memory or not: its two fields, and the blocks."""
+    size = min(1 << max(length - 1, 0).bit_length(), THREADS)
+    if not adjacent:  # leave a warp's worth of threads for neighbouring jobs
+        size = min(size, THREADS // min(1 << max(jobs - 1, 0).bit_length(), 32))
+    return size, 1 if adjacent else THREADS // size, -(-jobs // (THREADS // size))

@@ -1,0 +1,75 @@
+"""Products through cuBLAS. Integer ones keep their reference form, which CuPy has kernels of its own for."""
+
+from microtorch.backends.cuda.launching import float_type
+from microtorch.backends.cuda.maps import Maps
+from microtorch.backends.cuda.planning import Plan, plan_contraction, plan_matmul
+from microtorch.backends.reference.arrays import Array, Shape
+
+
+def _suits_blas(a: Array, *others: Array) -> bool:
+    for other in others:
+        if other is not None and other.dtype != a.dtype:
+            raise ValueError("operands must have the same dtype")
+    if float_type(a.dtype) or a.dtype.kind == "c":
+        return True
+    if a.dtype.kind not in "iu":
+        raise NotImplementedError(f"not implemented for {a.dtype}")
+    return False
+
+
+class Products(Maps):
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        trans_a: bool = False,
+        trans_b: bool = False,
+        batch: Shape | None = None,
+        addend: Array = None,
+        alpha: complex = 1,
+        beta: complex = 1,
+    ) -> Array:
+        shape, plan = plan_matmul(a.itemsize, (a.shape, a.strides), (b.shape, b.strides), trans_a, trans_b, batch)
+        if not _suits_blas(a, b, addend):
+            return super().matmul(a, b, trans_a, trans_b, batch, addend, alpha, beta)
+        return self._follow(plan, a, b, self.xp.empty(shape, a.dtype), addend, alpha, beta)
+
+    def contract(
+        self, a: Array, b: Array, out: Array, addend: Array = None, alpha: complex = 1, beta: complex = 1
+    ) -> Array:
+        plan = plan_contraction(a.itemsize, (a.shape, a.strides), (b.shape, b.strides), (out.shape, out.strides))
+        if not _suits_blas(a, b, out, addend):
+            return super().contract(a, b, out, addend, alpha, beta)
+        return self._follow(plan, a, b, out, addend, alpha, beta)
+
+    def _follow(
+        self, plan: Plan, a: Array, b: Array, out: Array, addend: Array, alpha: complex, beta: complex
+    ) -> Array:
+        if addend is not None and (
+            addend.ndim > out.ndim or any(n not in (1, m) for n, m in zip(addend.shape[::-1], out.shape[::-1]))
+        ):
+            raise ValueError(f"cannot broadcast {addend.shape} to the result, {out.shape}")
+        if addend is None or beta == 0:
+            beta = 0  # so cuBLAS does not read the result
+        elif addend is not out:
+            self.assign(out, addend)
+        if plan.call is None:
+            if beta:
+                return self.mul(out, beta, out=out)
+            out.fill(0)
+            return out
+        for_a, for_b, for_c = plan.copies
+        if for_a:
+            a = self.strided(a, *for_a).copy()
+        if for_b:
+            b = self.strided(b, *for_b).copy()
+        c = out
+        if for_c:
+            view = self.strided(out, *for_c)
+            c = view.copy() if beta else self.xp.empty(view.shape, view.dtype)
+        if plan.call.swapped:
+            a, b = b, a
+        self.call_blas(plan.call, c.dtype, self.address(a), self.address(b), self.address(c), alpha, beta)
+        if for_c:
+            view[...] = c
+        return out

@@ -1,0 +1,100 @@
+"""The CUDA backend's own Python and C++, run on host memory.
+
+CuPy, cuBLAS and the GPU take no part, so nothing that passes here is evidence that they work.
+"""
+
+import ctypes
+import inspect
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from microtorch.backends.cuda import faults, maps, reductions, sampling, updates
+from microtorch.backends.cuda.backend import Cuda
+from microtorch.backends.cuda.compiling import FLOAT_TYPES, source_of
+from microtorch.backends.reference.formulas import FORMULAS
+
+
+def arity(name):
+    parameters = list(inspect.signature(FORMULAS[name]).parameters)
+    if parameters[-1] != "operands":
+        return len(parameters) - 1
+    return getattr(np, inspect.getclosurevars(FORMULAS[name]).nonlocals["name"]).nin
+
+
+def every_kernel():
+    found = [updates.COUNT_STEPS, faults.check_kernel("Index"), sampling.draw_kernel("Integers", "Index")]
+    found += [sampling.draw_kernel(name, type) for name in ("Uniform", "Normal") for type in ("float", "double")]
+    for type in FLOAT_TYPES.values():
+        traced = (maps.map_kernel(formula, arity(name), type) for name, formula in FORMULAS.items())
+        found += [each[0] for each in traced if each]
+        found += [reductions.sum_kernel(*pair) for pair in ((type, type), (type, "double"), ("double", type))]
+        found += [reductions.line_kernel(name, type) for name in ("Softmax", "SoftmaxBackward", "CrossEntropy")]
+        found += [updates.update_kernel(rule, type) for rule in ("Sgd", "Adam", "Unscale")]
+        found += [faults.check_kernel(type), sampling.draw_kernel("DropoutMask", type)]
+    return list(dict.fromkeys(found))
+
+
+def column_major_gemm(call, dtype, a, b, c, alpha, beta):
+    """cublasGemmStridedBatchedEx as its manual defines it, on raw addresses, with its checks of arguments."""
+
+    def matrices(address, rows, columns, leading, stride, transposed=False):
+        rows, columns = (columns, rows) if transposed else (rows, columns)
+        assert leading >= max(rows, 1) and stride >= 0
+        extent = (call.batch - 1) * stride + (columns - 1) * leading + rows
+        memory = (ctypes.c_char * (extent * dtype.itemsize)).from_address(address)
+        strides = [step * dtype.itemsize for step in (stride, 1, leading)]
+        array = np.ndarray((call.batch, rows, columns), dtype, memory, 0, strides)
+        return array.swapaxes(1, 2) if transposed else array
+
+    assert min(call.m, call.n, call.k, call.batch) > 0
+    assert call.batch == 1 or call.stride_c >= call.ldc * call.n
+    wide = np.complex128 if dtype.kind == "c" else np.float64
+    left = matrices(a, call.m, call.k, call.lda, call.stride_a, call.trans_a).astype(wide)
+    right = matrices(b, call.k, call.n, call.ldb, call.stride_b, call.trans_b).astype(wide)
+    out = matrices(c, call.m, call.n, call.ldc, call.stride_c)
+    out[...] = alpha * (left @ right) + (beta * out.astype(wide) if beta else 0)
+
+
+class OnHost(Cuda):
+    """Keeps what it launched in `launches`. Until `build` is called it can only multiply."""
+
+    def __init__(self):
+        super().__init__(np, "cuda", 0)
+        self.launches, self.waits = [], 0
+
+    def build(self, compiler, folder):
+        kernels = every_kernel()
+        entries = [
+            f'extern "C" void entry_{i}(const void *job) {{ ((const scope_{i}::Job *)job)->run(); }}\n'
+            for i in range(len(kernels))
+        ]
+        source, library = folder / "kernels.cpp", folder / "kernels.so"
+        source.write_text(f'#include "shim.h"\n{source_of(kernels)}\n{"".join(entries)}')
+        flags = ["-std=c++17", "-O0", "-U_FORTIFY_SOURCE", "-shared", "-fPIC", f"-I{Path(__file__).parent}"]
+        subprocess.run([compiler, *flags, source, "-o", library], check=True)
+        self._library = ctypes.CDLL(str(library))
+        self._entries = {kernel: getattr(self._library, f"entry_{i}") for i, kernel in enumerate(kernels)}
+        return self
+
+    def launch(self, kernel, blocks, arguments):
+        self.launches.append((self.launch, kernel, blocks, arguments))
+        assert not self._library.launch(self._entries[kernel], blocks, arguments), "threads disagree on a barrier"
+
+    def call_blas(self, *arguments):
+        self.launches.append((self.call_blas, *arguments))
+        column_major_gemm(*arguments)
+
+    def from_host(self, array):
+        return array.copy()
+
+    def fetch(self, array):
+        self.waits += 1
+        return array.copy()
+
+    def make_current(self):
+        pass
+
+    def synchronize(self):
+        self.raise_fault()

@@ -1,0 +1,208 @@
+"""The CUDA kernels against the reference backend: through a C++ shim on the host, and on a GPU where there is one."""
+
+import importlib.util
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.stats
+from cuda_host import arity, every_kernel
+
+from microtorch.backends import Backend
+from microtorch.backends.cuda import compiling, discovery
+from microtorch.backends.cuda.tracing import trace
+from microtorch.backends.reference.formulas import FORMULAS
+
+REFERENCE = Backend(np, "cpu", None)
+TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "float64": 1e-12}
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request):
+    with np.errstate(all="ignore"):
+        yield request.getfixturevalue("on_host") if request.param == "host" else discovery.gpu()
+
+
+def normal(dtype, *shape, seed=0):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def assert_close(backend, got, wanted, note=""):
+    got = backend.to_host(got)
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), note
+    tolerance = TOLERANCE.get(got.dtype.name, 0)
+    np.testing.assert_allclose(got.astype(float), wanted.astype(float), tolerance, tolerance, err_msg=str(note))
+
+
+def compare(backend, name, *arguments, view=lambda x: x):
+    there = [view(backend.from_host(x)) if isinstance(x, np.ndarray) else x for x in arguments]
+    here = [view(x) if isinstance(x, np.ndarray) else x for x in arguments]
+    got, wanted = getattr(backend, name)(*there), getattr(REFERENCE, name)(*here)
+    for pair in zip(got, wanted) if isinstance(got, tuple) else [(got, wanted)]:
+        assert_close(backend, *pair, name)
+
+
+def test_every_kernel_compiles_for_every_dtype(tmp_path):
+    # A formula sees only float or double, so all share one kernel, and each form of Map is compiled with one.
+    maps = {kernel.type: kernel for kernel in every_kernel() if kernel.prelude}
+    formulas = dict.fromkeys(kernel.prelude for kernel in every_kernel() if kernel.prelude)
+    body = "".join(f"*x += f{i}::Formula::of(x); *y += f{i}::Formula::of(y);" for i in range(len(formulas)))
+    prelude = "".join(f"namespace f{i} {{ {source} }}" for i, source in enumerate(formulas))
+    prelude += f"struct All {{ float *x; double *y; DEVICE void run() const {{ {body} }} }};"
+    kernels = [kernel for kernel in every_kernel() if not kernel.prelude]
+    kernels += [*maps.values(), compiling.Kernel("All", "2Q", prelude)]
+    if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
+        assert compiling.compile_for(90, kernels[:1]).startswith(b"\x7fELF")
+        assert compiling.compile_for(999, kernels).count(b".entry") == len(kernels)  # PTX, for a GPU yet to come
+    elif shutil.which("nvcc"):
+        (tmp_path / "all.cu").write_text(compiling.source_of(kernels))
+        subprocess.run(["nvcc", "--std=c++17", "-arch=sm_90", "--ptx", "all.cu"], cwd=tmp_path, check=True)
+    else:
+        pytest.skip('there is no CUDA compiler: pip install ".[nvrtc]"')
+
+
+def test_arguments_fit_a_launch():
+    assert max(kernel.size for kernel in every_kernel()) <= 4096
+
+
+def test_all_formulas_of_real_floats_are_fused_but_those_that_are_one_cupy_call():
+    unfused = {name for name, formula in FORMULAS.items() if trace(formula, arity(name)) is None}
+    calls = {name for name, formula in FORMULAS.items() if formula.__qualname__.startswith("ufunc")}
+    assert unfused <= calls | {"copy"}
+
+
+@each_dtype
+def test_formulas_match_on_ordinary_and_special_values(backend, dtype):
+    values = np.array([0, 1, -1, 0.3, -0.7, 2.5, -9, 30, np.inf, -np.inf, np.nan]).astype(dtype)
+    for name, formula in FORMULAS.items():
+        if trace(formula, count := arity(name)):
+            compare(backend, name, *(values.reshape(-1, *[1] * (i % 3)) for i in range(count)))
+
+
+def test_maps_take_numbers_and_any_strides(backend):
+    a, b = normal("float32", 5, 4, 3, 70), normal("float32", 5, 1, 3, 70, seed=1)
+    for view in (
+        lambda x: x,
+        lambda x: x.T,
+        lambda x: x[::-2, :, 1:, ::3],
+        lambda x: x[:0],
+        lambda x: x[0, 0, 0, 0, ...],
+    ):
+        compare(backend, "add_product", a, 2.5, b, view=view)
+        compare(backend, "sub", 3, a, view=view)
+    compare(backend, "add", normal("float32", *[2] * 8), normal("float32", *[2, 1] * 4))  # too many axes for the kernel
+
+
+def test_denormals_survive_and_halves_round_to_even(backend):
+    tiny = np.full(3, 1e-40, "float32")
+    np.testing.assert_array_equal(backend.to_host(backend.add(backend.from_host(tiny), 0.0)), tiny)
+    for dtype in ("float16", "bfloat16"):
+        a, b = normal(dtype, 2000), normal(dtype, 2000, seed=1)
+        got = backend.to_host(backend.add(backend.from_host(a), backend.from_host(b)))
+        assert got.tobytes() == REFERENCE.add(a, b).tobytes()
+
+
+def test_a_result_may_overlap_its_operands(backend):
+    host = np.arange(1000.0)
+    x = backend.from_host(host)
+    backend.add(x[:-1], x[1:], out=x[1:])
+    backend.assign(x[1:], x[:-1])
+    np.testing.assert_array_equal(backend.to_host(x)[2:], (host[:-1] + host[1:])[:-1])
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "shape, axes",
+    [((), ()), ((0, 3), (0,)), ((0, 3), (1,)), ((130, 10), (0,)), ((7, 300), (1,)), ((5, 4, 3, 2), (0, 2)),
+     ((40001,), (0,)), ((900, 37), (0,)), ((3, 70, 1), (2,))],
+)  # fmt: skip
+def test_sums(backend, dtype, shape, axes):
+    compare(backend, "sum", normal(dtype, *shape), axes, False)
+    compare(backend, "sum", normal(dtype, *shape[::-1]), axes, True, view=lambda x: x.T)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape, axis", [((37, 10), 1), ((2, 700), 1), ((3, 20, 50), 1), ((9, 1), 0), ((0, 3), 1)])
+@pytest.mark.parametrize("log", [False, True])
+def test_softmax(backend, dtype, shape, axis, log):
+    x = normal(dtype, *shape)
+    x.flat[:2] = [-np.inf, 300]
+    compare(backend, "softmax", x, axis, log)
+    compare(backend, "softmax_backward", normal(dtype, *shape), REFERENCE.softmax(x, axis, log), axis, log)
+
+
+@each_dtype
+@pytest.mark.parametrize("rows, classes", [(300, 7), (3, 600), (2, 1)])
+@pytest.mark.parametrize("mean", [False, True])
+def test_cross_entropy(backend, dtype, rows, classes, mean):
+    labels = np.random.default_rng(0).integers(-1, classes, rows)
+    compare(backend, "cross_entropy", normal(dtype, rows, classes), labels, -1, mean)
+    compare(backend, "cross_entropy", normal(dtype, rows, classes), labels * 0, 0, mean)
+
+
+@pytest.mark.parametrize("label", [3, -1, 2**40])
+def test_a_bad_label_gives_nan_and_is_raised_once_at_the_next_wait(backend, label):
+    losses, _ = backend.cross_entropy(
+        *map(backend.from_host, (normal("float32", 2, 3), np.array([0, label]))), -100, True
+    )
+    with pytest.raises(IndexError, match=f"target {label} is out of bounds for 3 classes"):
+        backend.to_host(losses)
+    assert np.isnan(backend.to_host(losses)).tolist() == [False, True]
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "name, states, settings",
+    [
+        ("sgd", 0, (0.1, 0, 0, 0.01, False, True)),
+        ("sgd", 1, (0.1, 0.9, 0.2, 0, False, False)),
+        ("sgd", 1, (0.1, 0.9, 0, 0.1, True, False)),
+        ("adam", 2, (0.1, 0.9, 0.99, 1e-3, 0.1, False, False)),
+        ("adam", 3, (0.1, 0.8, 0.999, 1e-8, 0.1, True, True)),
+    ],
+)
+def test_updates_of_more_parameters_than_a_launch_takes(backend, dtype, name, states, settings):
+    shapes = [(5000,), (0,), (), (3, 4), *[(2,)] * 55]
+    rows = [[np.asarray(abs(normal(dtype, *shape, seed=i))) for i in range(2 + states)] for shape in shapes]
+    rows = [row + [np.array(i, "float32")] * (name == "adam") for i, row in enumerate(rows)]
+    there = [[backend.from_host(x) for x in row] for row in rows]
+    for each in (rows, there):
+        each[3][:-1] = [x.T for x in each[3][:-1]] if name == "adam" else each[3][:-1]
+    getattr(backend, name)(there, *settings)
+    getattr(REFERENCE, name)(rows, *settings)
+    for got, wanted in zip(there, rows):
+        for pair in zip(got, wanted):
+            assert_close(backend, *pair)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float32", "complex64"])
+def test_repeated_indices_add_up_in_every_dtype(backend, dtype):
+    total = backend.from_host(np.zeros(2, dtype))
+    backend.scatter_add(total, (backend.from_host(np.array([1, 1, 1])),), backend.from_host(np.ones(3, dtype)))
+    assert backend.to_host(total).tolist() == np.array([0, 3]).astype(dtype).tolist()
+
+
+def test_draws_follow_their_distributions_and_the_generator(backend):
+    source, count = np.random.default_rng(0), 20001
+    for dtype in map(np.dtype, ("float32", "float64")):
+        for draw, name in ((backend.uniform, "uniform"), (backend.normal, "norm")):
+            values = backend.to_host(draw(source, (count,), dtype))
+            assert values.dtype == dtype and scipy.stats.kstest(values, name).pvalue > 1e-3
+            assert abs(np.corrcoef(values[:-1:2], values[1::2])[0, 1]) < 0.04
+    whole = backend.to_host(backend.integers(source, (count,), -3, 4))
+    assert scipy.stats.chisquare(np.bincount(whole + 3, minlength=7)).pvalue > 1e-3 and whole.max() == 3
+    mask = backend.to_host(backend.dropout_mask(source, (count,), np.dtype("bfloat16"), 0.75)).astype(float)
+    assert set(mask) == {0, 4} and abs(mask.mean() - 1) < 0.05
+    first, again, other = (
+        backend.to_host(backend.permutation(np.random.default_rng(s), 99)).tolist() for s in (1, 1, 2)
+    )
+    assert first == again != other and sorted(first) == list(range(99))
+
+
+def test_philox_gives_its_authors_known_answer(backend):
+    zero_key = SimpleNamespace(bit_generator=SimpleNamespace(random_raw=lambda: 0))
+    words = backend.to_host(backend.integers(zero_key, (2,), -(2**63), 2**63)).view("u8") ^ np.uint64(2**63)
+    assert words.view("<u4").tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
