@@ -144,6 +144,8 @@ def batch_norm(
 
     In `training` the batch's own statistics are used, and the running ones move towards them by `momentum`.
     """
+    if isinstance(input, Tensor) and input._shape == (0,):  # PyTorch lets an empty vector through
+        return input.clone()
     samples, channels, run = _channel_sizes("batch_norm", input)
     _check_parameters(
         "batch_norm", input, (channels,), running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
