@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from microtorch.backends.reference.arrays import Arrays
 from microtorch.core import attributes
 
-__all__ = ["compile", "get_default_device", "set_default_device"]
+__all__ = [
+    "are_deterministic_algorithms_enabled", "compile", "get_default_device", "set_default_device",
+    "use_deterministic_algorithms",
+]  # fmt: skip
 
 
 def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -22,3 +26,13 @@ def set_default_device(device: attributes.DeviceLike) -> None:
 def get_default_device() -> attributes.device:
     """Return the CPU."""
     return attributes.device("cpu")
+
+
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """Refuse, or warn of, a GPU's floating-point sums by index, whose order varies. The CPU is always deterministic."""
+    Arrays.deterministic = "off" if not mode else "warn" if warn_only else "error"
+
+
+def are_deterministic_algorithms_enabled() -> bool:
+    """Return what `use_deterministic_algorithms` last set."""
+    return Arrays.deterministic != "off"

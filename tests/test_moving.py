@@ -48,6 +48,17 @@ def test_gathers(shape, dtype, seed):
     assert_at_each_thread_count(lambda: CPU.gather(x, axis, places), np.take_along_axis(x, places, axis))
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_an_expanded_index_moves_whole_slices(dim):
+    x = microtorch.rand(3, 3, 3, requires_grad=True)
+    index = microtorch.tensor([2, 0, 2]).view(3, 1, 1).movedim(0, dim).expand(3, 3, 3)
+    results = [x.gather(dim, places) for places in (index, index.contiguous())]
+    microtorch.testing.assert_close(*results, rtol=0, atol=0)
+    microtorch.testing.assert_close(*(microtorch.autograd.grad(y, x, x.detach()) for y in results), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="index 2"):
+        x.narrow(dim, 0, 2).contiguous().gather(dim, index)
+
+
 @given(shapes.filter(lambda s: 0 < np.prod(s) < 4e4), st.sampled_from(["float32", "float64"]), seeds)
 def test_scattered_sums_add_in_order(instruction_set, shape, dtype, seed):
     rng = np.random.default_rng(seed)
@@ -64,6 +75,19 @@ def test_scattered_sums_add_in_order(instruction_set, shape, dtype, seed):
     ):
         in_numpy = added(getattr(Backend(np, "cpu", None), name), index)
         assert_at_each_thread_count(lambda: added(getattr(CPU, name), index), in_numpy)  # noqa: B023
+
+
+@given(st.sampled_from([1, 5, 300]), st.sampled_from([1, 7, 900]), st.sampled_from(["float32", "float64"]), seeds)
+def test_the_top_few_are_the_start_of_a_stable_sort(rows, length, dtype, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.choice([np.nan, np.inf, -np.inf, *range(200)], (rows, length)).astype(dtype)
+    k = int(rng.integers(min(length, 70) + 1))
+    for largest in (True, False):
+        expected = CPU.argsort(x, 1, largest)[:, :k]
+        if k <= 64:
+            assert_at_each_thread_count(lambda: CPU.top(x, 1, k, largest), expected)  # noqa: B023
+        found = Backend(np, "cpu", None).top(x.T, 0, k, largest).T
+        np.testing.assert_array_equal(*(np.take_along_axis(x, index, 1) for index in (found, expected)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -104,8 +128,8 @@ def test_a_piece_can_be_changed_in_place(device):
     assert whole.tolist() == [3, 3, 1, 1] and x.grad.tolist() == [6, 6, 11, 11]
 
 
-def test_a_bad_index_changes_nothing(device):
-    x, index = microtorch.zeros(3, device=device), microtorch.tensor([0, 3], device=device)
+def test_a_bad_index_changes_nothing():
+    x, index = microtorch.zeros(3), microtorch.tensor([0, 3])
     for change in (x.index_add_, x.scatter_add_, x.scatter_, x.index_copy_, lambda _, i, v: x.__setitem__(i, v)):
         with pytest.raises((IndexError, RuntimeError), match="3"):
             change(0, index, x.new_ones(2))

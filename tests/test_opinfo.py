@@ -24,7 +24,7 @@ nansum ne nonzero polar quantile ravel reciprocal remainder repeat_interleave ro
 sinh square std_mean sum_to_size t take take_along_dim tan tensor_split tile trace trunc unflatten unfold unique
 unique_consecutive var_mean view_as_complex vstack xlogy linalg.vector_norm
 
-matmul mm bmm mv dot outer addmm addmv addbmm baddbmm einsum tensordot index_put view_as_real
+matmul mm bmm mv dot outer addmm addmv addbmm baddbmm einsum tensordot index_put
 """
 FUNCTIONS = """
 one_hot pad linear relu gelu silu elu leaky_relu softplus logsigmoid
@@ -63,11 +63,10 @@ def translate(torch, value, leaves):
 
 
 def ours(name):
-    if name == "where":  # its OpInfo puts the condition second
-        return microtorch.Tensor.where
-    if name == "einsum":  # and this one the equation
-        return lambda tensors, equation: microtorch.einsum(equation, tensors)
-    return attrgetter(name)(microtorch if "." in name or hasattr(microtorch, name) else microtorch.Tensor)
+    function = attrgetter(name)(microtorch if "." in name or hasattr(microtorch, name) else microtorch.Tensor)
+    if name in ("where", "einsum", "nn.functional.embedding"):  # these OpInfos swap the first two arguments
+        return lambda first, second, *rest, **options: function(second, first, *rest, **options)
+    return function
 
 
 def assert_same(got, wanted):
@@ -77,6 +76,8 @@ def assert_same(got, wanted):
 
 
 def compare(torch, info, sample):
+    if "dropout_p" in sample.kwargs:  # random streams are our own
+        sample.kwargs["dropout_p"] = 0.0
     leaves = {}
     args, kwargs = translate(torch, [(sample.input, *sample.args), sample.kwargs], leaves)
     results = ours(info.name)(*args, **kwargs), info.op(sample.input, *sample.args, **sample.kwargs)

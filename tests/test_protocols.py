@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import microtorch
+from microtorch.backends import Backend
 
 # Each is evaluated with `t` as either library. They must give the same value, or the same type of error.
 EXPRESSIONS = """
@@ -269,6 +270,24 @@ def test_what_is_called_in_passing_says_what_it_does():
     microtorch.set_default_device("cpu")
     with pytest.raises(NotImplementedError, match="device='cuda'"):
         microtorch.set_default_device("cuda")
+
+
+def test_deterministic_mode_refuses_unordered_sums_off_the_cpu():
+    def add_on(kind):
+        Backend(np, kind, None).scatter_add(np.zeros(1), np.array([0, 0]), np.ones(2))
+
+    try:
+        microtorch.use_deterministic_algorithms(True)
+        assert microtorch.are_deterministic_algorithms_enabled()
+        add_on("cpu")
+        with pytest.raises(RuntimeError, match="no fixed order"):
+            add_on("cuda")
+        microtorch.use_deterministic_algorithms(True, warn_only=True)
+        with pytest.warns(UserWarning, match="no fixed order"):
+            add_on("cuda")
+    finally:
+        microtorch.use_deterministic_algorithms(False)
+    add_on("cuda")
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ def axes_of(op: str, dims: Dims, rank: int) -> Shape:
     """The ascending axes to reduce. None and an empty sequence both mean all."""
     if dims is None:
         return tuple(range(rank))
+    if type(dims) is int and rank:
+        return (axis_of(op, dims, rank),)
     axes = [axis_of(op, dim, rank) for dim in (dims if isinstance(dims, Sequence) else (dims,))]
     if len(set(axes)) < len(axes):
         raise RuntimeError(f"{op}: a dimension appears more than once in {dims}")
@@ -35,7 +37,7 @@ def integers_of(op: str, values: tuple[Any, ...], keyword: Sequence[int] | None 
     """Sizes or dimensions that were passed one by one, as one sequence, or by keyword."""
     if keyword is not None:
         values = (*values, keyword)
-    if len(values) == 1 and isinstance(values[0], Sequence):
+    if len(values) == 1 and type(values[0]) is not int and isinstance(values[0], Sequence):
         values = tuple(values[0])
     try:
         return tuple(map(operator.index, values))

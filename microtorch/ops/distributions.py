@@ -4,7 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Unpack
 
+import numpy as np
+
+from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import check_floating
 from microtorch.ops.binding import method, op
@@ -84,6 +88,17 @@ def random_(self: Tensor, from_: int = 0, to: int | None = None, *, generator: G
     return write("random_", self, randint_like(self, from_, to, generator=generator))
 
 
+def _accumulate_shares(backend: Backend, weights: Array) -> Array:
+    running = backend.cast(weights, np.dtype(np.float64)).cumsum(-1)
+    totals = running[..., -1:]
+    if not ((weights >= 0).all() & ((totals > 0) & (totals < math.inf)).all()):
+        raise ValueError("the weights hold inf, nan or an element < 0, or a row sums to zero")
+    return running / totals
+
+
+_running_shares = Primitive("multinomial", _accumulate_shares)
+
+
 @op()
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
@@ -93,12 +108,9 @@ def multinomial(
         raise RuntimeError(f"multinomial: expected a floating-point vector or matrix, got {describe(input)}")
     if not 0 < num_samples <= (math.inf if replacement and input._shape[-1] else input._shape[-1]):
         raise RuntimeError(f"multinomial: cannot draw {num_samples} from {describe(input)}, {replacement=}")
-    weights = input.detach().double()
-    running = weights.cumsum(-1)
-    totals = running[..., -1:]
-    if not ((weights >= 0).all() & ((totals > 0) & (totals < math.inf)).all()):
-        raise RuntimeError("multinomial: the weights hold inf, nan or an element < 0, or a row sums to zero")
+    weights = input.detach()
+    shares = _running_shares(weights)
     if not replacement and num_samples > 1:  # the first to arrive, where each waits an exponential time
-        return (weights / totals / _exponential(weights, generator)).topk(num_samples).indices
+        return (weights.double().log() - _exponential(weights, generator).log()).topk(num_samples).indices
     draws = rand(*input._shape[:-1], num_samples, dtype=dtypes.float64, device=input.device, generator=generator)
-    return searchsorted(running / totals, draws, right=True)
+    return searchsorted(shares, draws, right=True)

@@ -98,8 +98,10 @@ def _scatter_with(primitive: Primitive, op: str, input: Tensor, dim: int, index:
 
 
 @op()
-def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """Pick along `dim`: for matrices and `dim=0`, `result[i, j] = input[index[i, j], j]`."""
+    if sparse_grad:
+        raise NotImplementedError("gather: sparse gradients are not supported; pass sparse_grad=False")
     return _shaped(_gather(*_aligned("gather", input, dim, index)), index._shape)
 
 

@@ -68,7 +68,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
         if not input.numel():
             return input.sum() * math.nan
         middle = median(input.detach().flatten(), 0).values
-        return where((input == middle) | input.isnan(), input, input.amin().detach()).amax()  # ties share the gradient
+        return input[(input == middle) | input.isnan()].amax()  # ties share the gradient
     order, count = _ranked("median", input, dim)
     if input.ndim:
         missing = input.isnan()

@@ -213,6 +213,13 @@ def __reduce__(self: Tensor) -> tuple[Any, ...]:
 
 
 @method
+def __copy__(self: Tensor) -> Tensor:
+    twin = _rebuild(type(self), self.detach(), "", self.requires_grad)
+    twin.__dict__.update(self.__dict__)
+    return twin
+
+
+@method
 def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
     if not self.is_leaf:
         raise RuntimeError(f"deepcopy: only leaves can be copied, but this tensor was made by {self.grad_fn}")

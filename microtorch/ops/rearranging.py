@@ -10,7 +10,6 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_index, check_tensors, integers_of
 from microtorch.ops.binding import method, op
-from microtorch.ops.comparison import where
 from microtorch.ops.creation import arange, full
 from microtorch.ops.indexing import slice_view, take_slices
 from microtorch.ops.joining import cat
@@ -113,24 +112,31 @@ def repeat_interleave(
     return take_slices(input, axis, index, False)
 
 
-def _diagonal_numbers(op: str, input: Tensor) -> Tensor:
-    """For each place in a matrix, how far it lies above the main diagonal."""
-    if input.ndim < 2:
-        raise RuntimeError(f"{op}: expected at least 2 dimensions, got {describe(input)}")
-    rows, columns = (arange(n if input.numel() else 1, device=input.device) for n in input._shape[-2:])
-    return columns - rows[:, None]
+def _triangle_of(backend: Backend, x: Array, diagonal: int, lower: bool) -> Array:
+    if x.ndim < 2:
+        raise ValueError("expected at least 2 dimensions")
+    if not x.size:
+        return x.copy()
+    rows, columns = x.shape[-2:]
+    below = backend.xp.tri(rows, columns, min(max(diagonal if lower else diagonal - 1, -rows), columns), bool)
+    return backend.where(below, x, 0, x.dtype) if lower else backend.where(below, 0, x, x.dtype)
+
+
+_triangle: Primitive = Primitive(
+    "Triangle", _triangle_of, x=lambda grad, diagonal, lower: _triangle(grad, diagonal, lower)
+)
 
 
 @op(in_place=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """Zero what lies above this diagonal of each matrix."""
-    return where(_diagonal_numbers("tril", input) <= diagonal, input, False)
+    return _triangle(input, operator.index(diagonal), True)
 
 
 @op(in_place=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """Zero what lies below this diagonal of each matrix."""
-    return where(_diagonal_numbers("triu", input) >= diagonal, input, False)
+    return _triangle(input, operator.index(diagonal), False)
 
 
 def _pad_constant(input: Tensor, margins: list[Shape], value: float) -> Tensor:

@@ -1,7 +1,6 @@
 """Running sums and products, whole products, and differences."""
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.reference.arrays import widen
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
@@ -17,7 +16,8 @@ __all__ = ["cumprod", "cumsum", "diff", "prod"]
 def _scanned(backend: Backend, name: str, x: Array, axis: int) -> Array:
     """Floats accumulate in double precision, as they do in a sum."""
     wide = x.dtype if x.dtype.kind in "biu" else "complex128" if x.dtype.kind == "c" else "float64"
-    return backend.xp.asarray(getattr(widen(x), name)(axis, dtype=wide)).astype(x.dtype, copy=False)
+    wide_x = x.astype(wide, copy=False)
+    return backend.xp.asarray(getattr(wide_x, name)(axis, dtype=wide)).astype(x.dtype, copy=False)
 
 
 _cumsum: Primitive = Primitive(

@@ -61,8 +61,11 @@ _clone = Primitive(
 def _resolve(op: str, input: Tensor, shape: Shape) -> Shape:
     """Fill in a -1, and check the number of elements."""
     count, known = math.prod(input._shape), math.prod(shape)
-    resolved = tuple(count // -known if n == -1 else n for n in shape) if known < 0 and shape.count(-1) == 1 else shape
-    if math.prod(resolved) != count or min(resolved, default=0) < 0:
+    resolved = shape
+    if known < 0 and shape.count(-1) == 1:
+        unknown = shape.index(-1)
+        resolved = (*shape[:unknown], count // -known, *shape[unknown + 1 :])
+    if math.prod(resolved) != count or (resolved and min(resolved) < 0):
         raise RuntimeError(f"{op}: shape {shape} is invalid for {describe(input)}, which has {count} elements")
     return resolved
 

@@ -77,7 +77,7 @@ ROWS = [
         [
             call(edges, values, right=right)
             for edges in (EDGES, EDGES[0])
-            for values in (x(2, 9), TIES)
+            for values in (x(2, 9), TIES, TIES[:, :1])
             for right in (False, True)
         ],
         EXACT,

@@ -1,5 +1,6 @@
 """What every part of a backend shares: the array module, and making, converting and viewing arrays."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ def narrow(result: Array, like: Array) -> Array:
 
 
 class Arrays:
+    deterministic = "off"  # or "warn" or "error": what every backend does about a sum in no fixed order
+
     def __init__(self, xp: Any, kind: str, index: int | None) -> None:
         self.xp, self.kind, self.index = xp, kind, index
         for name, formula in FORMULAS.items():
@@ -101,4 +104,9 @@ class Arrays:
 
     def scatter_add(self, destination: Array, index: Any, values: Array) -> None:
         """`destination[index] += values`, where a repeated index adds each time."""
+        if self.deterministic != "off" and self.kind != "cpu" and destination.dtype.kind not in "biu":
+            message = f"use_deterministic_algorithms is on, but {self.kind} adds by index in no fixed order"
+            if self.deterministic == "error":
+                raise RuntimeError(message)
+            warnings.warn(message, stacklevel=2)
         self.xp.add.at(destination, index, values)

@@ -3,6 +3,7 @@
 from microtorch.backends.reference.arrays import Array, Arrays, widen
 
 SHORT_ROW = 32  # is sorted whole sooner than it is partitioned
+LONG_ROW = 1 << 16  # is bisected sooner than it is scanned
 
 
 class Ordering(Arrays):
@@ -30,6 +31,8 @@ class Ordering(Arrays):
         xp, rows, values = self.xp, widen(rows), widen(values)
         if rows.ndim == 1:
             return xp.asarray(xp.searchsorted(rows, values, "right" if right else "left"))
+        if values.shape[-1] == 1 and rows.shape[-1] <= LONG_ROW:
+            return (~(rows > values if right else rows >= values)).sum(-1, keepdims=True)
         extent, count = rows.shape[-1], xp.zeros(values.shape, "int64")
         for bit in reversed(range(extent.bit_length())):  # a binary search of every row at once
             trial = count + (1 << bit)
