@@ -5,6 +5,7 @@ Where a result's size is unknown, one pass counts each row's entries and a secon
 
 cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.string cimport memcpy
 
 from microtorch._kernels.arrays cimport round_up
 from microtorch._kernels.csr cimport Csr, new_vector, number, read_matrix, read_structure, share_start
@@ -15,10 +16,15 @@ cnp.import_array()
 
 cdef extern from * nogil:
     int lowest_bit "__builtin_ctzll"(uint64_t word)
+    void prefetch "__builtin_prefetch"(const void* address)
+
+
+cdef extern from "simd/ranks.h" nogil:
+    const Py_ssize_t MOST_RANKED
+    void sort_by_rank(int32_t* items, Py_ssize_t count)
 
 cdef enum:
-    SPILL = 8  # list_bits may write this far past its last item
-    FEW = 8  # items, which insertion sorts fastest
+    SPILL = 8  # sorting may write this far past the last item
 
 cdef struct Workspace:  # one thread's, with an element for each column; all zeros at first
     char* sums
@@ -153,17 +159,30 @@ def union(a, b):
     return pointers, indices, a_places, b_places
 
 
-cdef inline int32_t* list_bits(uint64_t* bits, Py_ssize_t index, int32_t* out) noexcept nogil:
-    """Append the positions of one word's set bits, and clear it. Four at a time, to branch less."""
-    cdef uint64_t word = bits[index]
-    cdef int _
-    bits[index] = 0
-    while word:
-        for _ in range(4):
-            out[0] = index * 64 + lowest_bit(word | (<uint64_t>1 << 63))
-            out += word != 0
-            word &= word - 1
-    return out
+cdef inline bint pop_bit(uint64_t* word, int32_t base, int32_t* out) noexcept nogil:
+    cdef uint64_t before = word[0]
+    out[0], word[0] = base + lowest_bit(before | (<uint64_t>1 << 63)), before & (before - 1)
+    return before != 0
+
+
+cdef inline void set_bit(uint64_t* bits, Py_ssize_t position) noexcept nogil:
+    bits[position >> 6] |= <uint64_t>1 << (position & 63)
+
+
+cdef void list_bits(uint64_t* bits, Py_ssize_t words, int32_t* out) noexcept nogil:
+    """List the positions of the set bits, and clear them. Six at a time, to branch less."""
+    cdef uint64_t word
+    cdef Py_ssize_t i, found
+    for i in range(words):
+        word, bits[i] = bits[i], 0
+        while word:
+            found = pop_bit(&word, 64 * i, out)
+            found += pop_bit(&word, 64 * i, out + 1)
+            found += pop_bit(&word, 64 * i, out + 2)
+            found += pop_bit(&word, 64 * i, out + 3)
+            found += pop_bit(&word, 64 * i, out + 4)
+            found += pop_bit(&word, 64 * i, out + 5)
+            out += found
 
 
 cdef void sort_distinct(int32_t* items, Py_ssize_t count, Py_ssize_t limit, uint64_t* bits) noexcept nogil:
@@ -171,43 +190,97 @@ cdef void sort_distinct(int32_t* items, Py_ssize_t count, Py_ssize_t limit, uint
 
     Where most words stay empty, those that do not are listed after the items, and sorted in the same way.
     """
-    cdef Py_ssize_t words = limit // 64 + 1, used = 0, i, j
+    cdef Py_ssize_t words = limit // 64 + 1, used = 0, i
     cdef int32_t* listed = items + count + SPILL
-    cdef int32_t item
-    if count <= FEW:
-        for i in range(1, count):
-            item, j = items[i], i
-            while j and items[j - 1] > item:
-                items[j], j = items[j - 1], j - 1
-            items[j] = item
+    cdef uint64_t word
+    if count <= MOST_RANKED:
+        sort_by_rank(items, count)
     elif words <= 2 * count:
         for i in range(count):
-            bits[items[i] >> 6] |= <uint64_t>1 << (items[i] & 63)
-        for i in range(words):
-            items = list_bits(bits, i, items)
+            set_bit(bits, items[i])
+        list_bits(bits, words, items)
     else:
         for i in range(count):
             listed[used] = items[i] >> 6
             used += bits[items[i] >> 6] == 0
-            bits[items[i] >> 6] |= <uint64_t>1 << (items[i] & 63)
+            set_bit(bits, items[i])
         sort_distinct(listed, used, words, bits + words)
         for i in range(used):
-            items = list_bits(bits, listed[i], items)
+            word, bits[listed[i]] = bits[listed[i]], 0
+            while word:
+                items += pop_bit(&word, listed[i] * 64, items)
+
+
+# The loops below take a row's columns four at a time, and read all four before they write any, so that no load waits
+# on a store. Past the row's end they take its last column again, which then gets the same value twice.
+cdef struct Four:
+    Py_ssize_t at[4]
+    Py_ssize_t column[4]
+
+
+cdef inline Four four_from(const int32_t* indices, Py_ssize_t q, Py_ssize_t end) noexcept nogil:
+    cdef Four f
+    f.at[0], f.at[1], f.at[2], f.at[3] = q, min(q + 1, end - 1), min(q + 2, end - 1), min(q + 3, end - 1)
+    f.column[0], f.column[1] = indices[f.at[0]], indices[f.at[1]]
+    f.column[2], f.column[3] = indices[f.at[2]], indices[f.at[3]]
+    return f
+
+
+cdef inline void fetch_ahead(const Csr* a, Py_ssize_t p, const Csr* b, Py_ssize_t itemsize) noexcept nogil:
+    """Start loading the row of B that A will name a few entries from now."""
+    cdef Py_ssize_t q = b.pointers[a.indices[min(p + 4, a.entries - 1)]]
+    prefetch(b.pointers + a.indices[min(p + 12, a.entries - 1)])
+    prefetch(b.indices + q)
+    prefetch(b.indices + q + 15)
+    if itemsize:
+        prefetch(b.values + q * itemsize)
+        prefetch(b.values + q * itemsize + 63)
 
 
 cdef void count_product(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space) noexcept nogil:
     cdef Csr a = job.a, b = job.b
     cdef int32_t* seen = space.seen
-    cdef Py_ssize_t i, p, q, count
-    cdef int32_t column
+    cdef Py_ssize_t i, p, q, end, count
+    cdef Four f
     for i in range(first, last):
         count = 0
         for p in range(a.pointers[i], a.pointers[i + 1]):
-            for q in range(b.pointers[a.indices[p]], b.pointers[a.indices[p] + 1]):
-                column = b.indices[q]
-                count += seen[column] <= i
-                seen[column] = i + 1
+            fetch_ahead(&a, p, &b, 0)
+            end = b.pointers[a.indices[p] + 1]
+            for q in range(b.pointers[a.indices[p]], end, 4):
+                f = four_from(b.indices, q, end)
+                count += (seen[f.column[0]] <= i) + ((seen[f.column[1]] <= i) & (q + 1 < end))
+                count += ((seen[f.column[2]] <= i) & (q + 2 < end)) + ((seen[f.column[3]] <= i) & (q + 3 < end))
+                seen[f.column[0]] = seen[f.column[1]] = seen[f.column[2]] = seen[f.column[3]] = i + 1
         job.pointers[i + 1] = count
+
+
+cdef inline void add_row(const Csr* b, Py_ssize_t k, number factor, number* sums, uint64_t* bits) noexcept nogil:
+    cdef const number* values = <number*>b.values
+    cdef Py_ssize_t end = b.pointers[k + 1], q
+    cdef Four f
+    for q in range(b.pointers[k], end, 4):
+        f = four_from(b.indices, q, end)
+        sums[f.column[0]], sums[f.column[1]], sums[f.column[2]], sums[f.column[3]] = (
+            sums[f.column[0]] + factor * values[f.at[0]],
+            sums[f.column[1]] + factor * values[f.at[1]],
+            sums[f.column[2]] + factor * values[f.at[2]],
+            sums[f.column[3]] + factor * values[f.at[3]],
+        )
+        set_bit(bits, f.column[0])
+        set_bit(bits, f.column[1])
+        set_bit(bits, f.column[2])
+        set_bit(bits, f.column[3])
+
+
+cdef inline void move_out(number* sums, const int32_t* columns, Py_ssize_t count, number* out) noexcept nogil:
+    cdef Py_ssize_t p
+    cdef Four f
+    for p in range(count):
+        out[p] = sums[columns[p]]
+    for p in range(0, count, 4):
+        f = four_from(columns, p, count)
+        sums[f.column[0]] = sums[f.column[1]] = sums[f.column[2]] = sums[f.column[3]] = 0
 
 
 cdef void sum_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
@@ -216,24 +289,26 @@ cdef void sum_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace*
     cdef number* sums = <number*>space.sums
     cdef int32_t* seen = space.seen
     cdef int32_t* items = space.items
-    cdef int32_t* indices = job.indices
-    cdef Py_ssize_t i, p, q, count, start
+    cdef Py_ssize_t words = b.width // 64 + 1, i, p, q, count, listed
     cdef int32_t column
-    cdef number factor
     for i in range(first, last):
-        count = 0
-        for p in range(a.pointers[i], a.pointers[i + 1]):
-            factor = (<number*>a.values)[p]
-            for q in range(b.pointers[a.indices[p]], b.pointers[a.indices[p] + 1]):
-                column = items[count] = b.indices[q]
-                count += seen[column] <= i
-                seen[column] = i + 1
-                sums[column] += factor * (<number*>b.values)[q]
-        sort_distinct(items, count, b.width, space.bits)
-        start = job.pointers[i]
-        for p in range(count):
-            column = indices[start + p] = items[p]
-            out[start + p], sums[column] = sums[column], 0
+        count, listed = job.pointers[i + 1] - job.pointers[i], 0
+        if words <= 2 * count:  # the row is full enough for its columns to go straight into bits
+            for p in range(a.pointers[i], a.pointers[i + 1]):
+                fetch_ahead(&a, p, &b, sizeof(number))
+                add_row(&b, a.indices[p], (<number*>a.values)[p], sums, space.bits)
+            list_bits(space.bits, words, items)
+        else:
+            for p in range(a.pointers[i], a.pointers[i + 1]):
+                fetch_ahead(&a, p, &b, sizeof(number))
+                for q in range(b.pointers[a.indices[p]], b.pointers[a.indices[p] + 1]):
+                    column = items[listed] = b.indices[q]
+                    sums[column] += (<number*>a.values)[p] * (<number*>b.values)[q]
+                    listed += seen[column] <= i
+                    seen[column] = i + 1
+            sort_distinct(items, count, b.width, space.bits)
+        memcpy(job.indices + job.pointers[i], items, count * sizeof(int32_t))
+        move_out(sums, items, count, out + job.pointers[i])
 
 
 cdef void mask_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
@@ -246,6 +321,7 @@ cdef void mask_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace
         for p in range(a.pointers[i], a.pointers[i + 1]):
             row[a.indices[p]], space.seen[a.indices[p]] = (<number*>a.values)[p], i + 1
         for p in range(mask.pointers[i], mask.pointers[i + 1]):
+            fetch_ahead(&mask, p, &b, sizeof(number))
             total = 0
             for q in range(b.pointers[mask.indices[p]], b.pointers[mask.indices[p] + 1]):
                 if space.seen[b.indices[q]] > i:

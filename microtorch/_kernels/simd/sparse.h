@@ -11,7 +11,7 @@ typedef struct {
     SparseKernel solve;   /* columns: A's triangle @ out = b */
 } SparseKernels;
 
-enum { WIDEST = 8, GATHERED = 1024, LINE = 64 };
+enum { WIDEST = 8, GATHERED = 256, LINE = 64 };
 
 #define TEMPLATE "sparse.h"
 #include "variants.h"
@@ -33,6 +33,14 @@ static const SparseKernels *const sparse_kernels[][2] = VARIANTS(&kernels);
             STRIP_OF(7, __VA_ARGS__) STRIP_OF(8, __VA_ARGS__)                               \
         }                                                                                   \
     }
+
+INLINE T NAME(total)(V v) {
+#if VECTOR_BYTES == 64
+    return X86(reduce_add)(v); /* it narrows as it goes, which matters when every row ends in one */
+#else
+    return vsum(v);
+#endif
+}
 
 INLINE void NAME(prefetch)(const T *row, const int vectors, ptrdiff_t tail) {
     UNROLL for (int at = 0; at < vectors * VECTOR_BYTES; at += LINE) __builtin_prefetch((const char *)row + at);
@@ -80,13 +88,19 @@ KERNEL void NAME(vector)(const SparseJob *job, ptrdiff_t first, ptrdiff_t last) 
             const ptrdiff_t stop = MIN(end, p + GATHERED / 4);
             if (stop > to) {
                 from = p, to = MIN(pointers[last], p + GATHERED);
-                _Pragma("GCC unroll 8") for (ptrdiff_t q = from; q < to; q++) gathered[q - from] = b[indices[q]];
+                ptrdiff_t q = from;
+                for (; q + 16 <= to; q += 16) {
+                    __builtin_prefetch(indices + q + 2 * GATHERED);
+                    UNROLL for (int j = 0; j < 16; j += LINE / sizeof(T)) __builtin_prefetch(values + q + j + GATHERED);
+                    UNROLL for (int j = 0; j < 16; j++) gathered[q - from + j] = b[indices[q + j]];
+                }
+                for (; q < to; q++) gathered[q - from] = b[indices[q]];
             }
             for (; p + W < stop; p += W) sum = vfma(vload(values + p), vload(gathered + (p - from)), sum);
             sum = vfma(vload_n(values + p, stop - p), vload_n(gathered + (p - from), stop - p), sum);
             p = stop;
         }
-        out[i] = vsum(sum);
+        out[i] = NAME(total)(sum);
     }
 }
 
@@ -108,7 +122,7 @@ KERNEL void NAME(sample)(const SparseJob *given, ptrdiff_t first, ptrdiff_t last
             }
             for (; k < depth; k += W) even = vfma(vload_n(left + k, depth - k), vload_n(right + k, depth - k), even);
             __builtin_prefetch(next + depth - 1);
-            ((T *)job.out)[p] = vsum(even + odd);
+            ((T *)job.out)[p] = NAME(total)(even + odd);
         }
     }
 }
