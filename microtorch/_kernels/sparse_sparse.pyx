@@ -237,6 +237,18 @@ cdef inline void fetch_ahead(const Csr* a, Py_ssize_t p, const Csr* b, Py_ssize_
         prefetch(b.values + q * itemsize + 63)
 
 
+cdef inline Py_ssize_t list_new(const Four* f, int32_t* seen, Py_ssize_t row, int32_t* out) noexcept nogil:
+    """List and count the columns that this row meets for the first time."""
+    cdef Py_ssize_t one = seen[f.column[0]] <= row
+    cdef Py_ssize_t two = one + ((seen[f.column[1]] <= row) & (f.at[1] - f.at[0]))
+    cdef Py_ssize_t three = two + ((seen[f.column[2]] <= row) & (f.at[2] - f.at[1]))
+    cdef Py_ssize_t four = three + ((seen[f.column[3]] <= row) & (f.at[3] - f.at[2]))
+    seen[f.column[0]] = seen[f.column[1]] = seen[f.column[2]] = seen[f.column[3]] = row + 1
+    if out != NULL:
+        out[0], out[one], out[two], out[three] = f.column[0], f.column[1], f.column[2], f.column[3]
+    return four
+
+
 cdef void count_product(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space) noexcept nogil:
     cdef Csr a = job.a, b = job.b
     cdef int32_t* seen = space.seen
@@ -249,28 +261,17 @@ cdef void count_product(const Job* job, Py_ssize_t first, Py_ssize_t last, Works
             end = b.pointers[a.indices[p] + 1]
             for q in range(b.pointers[a.indices[p]], end, 4):
                 f = four_from(b.indices, q, end)
-                count += (seen[f.column[0]] <= i) + ((seen[f.column[1]] <= i) & (q + 1 < end))
-                count += ((seen[f.column[2]] <= i) & (q + 2 < end)) + ((seen[f.column[3]] <= i) & (q + 3 < end))
-                seen[f.column[0]] = seen[f.column[1]] = seen[f.column[2]] = seen[f.column[3]] = i + 1
+                count += list_new(&f, seen, i, NULL)
         job.pointers[i + 1] = count
 
 
-cdef inline void add_row(const Csr* b, Py_ssize_t k, number factor, number* sums, uint64_t* bits) noexcept nogil:
-    cdef const number* values = <number*>b.values
-    cdef Py_ssize_t end = b.pointers[k + 1], q
-    cdef Four f
-    for q in range(b.pointers[k], end, 4):
-        f = four_from(b.indices, q, end)
-        sums[f.column[0]], sums[f.column[1]], sums[f.column[2]], sums[f.column[3]] = (
-            sums[f.column[0]] + factor * values[f.at[0]],
-            sums[f.column[1]] + factor * values[f.at[1]],
-            sums[f.column[2]] + factor * values[f.at[2]],
-            sums[f.column[3]] + factor * values[f.at[3]],
-        )
-        set_bit(bits, f.column[0])
-        set_bit(bits, f.column[1])
-        set_bit(bits, f.column[2])
-        set_bit(bits, f.column[3])
+cdef inline void add_four(const Four* f, number factor, const number* values, number* sums) noexcept nogil:
+    sums[f.column[0]], sums[f.column[1]], sums[f.column[2]], sums[f.column[3]] = (
+        sums[f.column[0]] + factor * values[f.at[0]],
+        sums[f.column[1]] + factor * values[f.at[1]],
+        sums[f.column[2]] + factor * values[f.at[2]],
+        sums[f.column[3]] + factor * values[f.at[3]],
+    )
 
 
 cdef inline void move_out(number* sums, const int32_t* columns, Py_ssize_t count, number* out) noexcept nogil:
@@ -289,24 +290,36 @@ cdef void sum_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace*
     cdef number* sums = <number*>space.sums
     cdef int32_t* seen = space.seen
     cdef int32_t* items = space.items
-    cdef Py_ssize_t words = b.width // 64 + 1, i, p, q, count, listed
-    cdef int32_t column
+    cdef uint64_t* bits = space.bits
+    cdef Py_ssize_t words = b.width // 64 + 1, i, p, q, end, count, listed
+    cdef bint is_full, are_distinct
+    cdef number factor
+    cdef Four f
     for i in range(first, last):
         count, listed = job.pointers[i + 1] - job.pointers[i], 0
-        if words <= 2 * count:  # the row is full enough for its columns to go straight into bits
-            for p in range(a.pointers[i], a.pointers[i + 1]):
-                fetch_ahead(&a, p, &b, sizeof(number))
-                add_row(&b, a.indices[p], (<number*>a.values)[p], sums, space.bits)
-            list_bits(space.bits, words, items)
+        is_full = words <= 2 * count  # enough for the columns to go straight into bits, with no list first
+        are_distinct = count + a.pointers[i + 1] - a.pointers[i] == job.work[i + 1] - job.work[i]
+        for p in range(a.pointers[i], a.pointers[i + 1]):
+            fetch_ahead(&a, p, &b, sizeof(number))
+            factor, end = (<number*>a.values)[p], b.pointers[a.indices[p] + 1]
+            for q in range(b.pointers[a.indices[p]], end, 4):
+                f = four_from(b.indices, q, end)
+                add_four(&f, factor, <number*>b.values, sums)
+                if is_full:
+                    set_bit(bits, f.column[0])
+                    set_bit(bits, f.column[1])
+                    set_bit(bits, f.column[2])
+                    set_bit(bits, f.column[3])
+                elif are_distinct:
+                    items[listed], items[listed + 1] = f.column[0], f.column[1]
+                    items[listed + 2], items[listed + 3] = f.column[2], f.column[3]
+                    listed += min(4, end - q)
+                else:
+                    listed += list_new(&f, seen, i, items + listed)
+        if is_full:
+            list_bits(bits, words, items)
         else:
-            for p in range(a.pointers[i], a.pointers[i + 1]):
-                fetch_ahead(&a, p, &b, sizeof(number))
-                for q in range(b.pointers[a.indices[p]], b.pointers[a.indices[p] + 1]):
-                    column = items[listed] = b.indices[q]
-                    sums[column] += (<number*>a.values)[p] * (<number*>b.values)[q]
-                    listed += seen[column] <= i
-                    seen[column] = i + 1
-            sort_distinct(items, count, b.width, space.bits)
+            sort_distinct(items, count, b.width, bits)
         memcpy(job.indices + job.pointers[i], items, count * sizeof(int32_t))
         move_out(sums, items, count, out + job.pointers[i])
 

@@ -28,7 +28,7 @@ def _placed(backend: Backend, values: Array, index: Index, shape: Shape, base: A
     return whole
 
 
-_values: Primitive = Primitive(
+stored_values: Primitive = Primitive(
     "Values",
     lambda backend, x, pattern: x.values,
     view=True,
@@ -60,7 +60,7 @@ def pattern_of(x: Tensor) -> Pattern:
 
 
 def values_of(x: Tensor) -> Tensor:
-    return _values(x, x._array.pattern)
+    return stored_values(x, x._array.pattern)
 
 
 def flat_values(x: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ def values_on(x: Tensor, pattern: Pattern) -> Tensor:
 def as_rows(x: Tensor) -> tuple[Rows, Tensor, bool]:
     """A sparse matrix as compressed rows and their values, and whether those describe its transpose."""
     pattern = x._array.pattern
-    (rows, order), values = pattern.rows(), _values(x, pattern)
+    (rows, order), values = pattern.rows(), stored_values(x, pattern)
     if order is not None:
         values = reorder((values.mT if pattern.by_columns else values).reshape(-1), order)
     return rows, values, pattern.by_columns

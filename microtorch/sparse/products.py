@@ -25,6 +25,7 @@ from microtorch.sparse.entries import (
     oriented,
     pattern_of,
     place,
+    stored_values,
     values_of,
 )
 from microtorch.sparse.storage import BSC, COO, CSC, CSR, Pattern
@@ -157,15 +158,17 @@ def _gemm(
     a: Tensor, b: Tensor, c: Tensor | None, alpha: Number, beta: Number, trans_a: bool, trans_b: bool, batch: Any
 ) -> Tensor:
     """`alpha * a' @ b' + beta * c`, where any of the three is sparse."""
-    if (
-        c is None
+    if (  # the usual case, with the least delay
+        a.layout is CSR
         and b.layout is STRIDED
+        and c is None
+        and alpha == 1
         and not (trans_a or trans_b)
-        and len(a._shape) == len(b._shape) == 2
-        and a._shape[1] == b._shape[0]
+        and a._shape[1:] == b._shape[:-1]
         and a.dtype is b.dtype in COMPUTED
     ):
-        return _with_dense(a, False, b, None, alpha, 1)  # the usual case, with the least delay
+        pattern = a._array.pattern
+        return _product(pattern.structure, stored_values(a, pattern), False, b, None, 1, 1)
 
     op = "matmul" if c is None else "addmm"
     if is_narrow(op, a, b, *(() if c is None else (c,))):

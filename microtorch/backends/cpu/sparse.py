@@ -11,6 +11,11 @@ LONG_ROW = 16384  # entries
 
 
 class Sparse(Backend):
+    def contiguous_copy(self, array: Array) -> Array:
+        if array.ndim == 2 and array.flags.f_contiguous and array.dtype.char in "fd" and min(array.shape) >= 8:
+            return sparse_dense.transposed_copy(array.T)
+        return super().contiguous_copy(array)
+
     def reorder(self, values: Array, order: Array) -> Array:
         return sparse_dense.reorder(np.ascontiguousarray(values), order)
 

@@ -185,6 +185,8 @@ class Module(Registry):
         for key, module, name, value in found:
             if not isinstance(value, Tensor):
                 faults.append(f"{key} must be a Tensor, not {type(value).__name__}")
+            elif value.layout is attributes.layout.strided is not getattr(module, name).layout and not assign:
+                faults.append(f"layout mismatch for {key}: got a strided tensor for {describe(getattr(module, name))}")
             elif value.shape != getattr(module, name).shape:
                 faults.append(f"size mismatch for {key}: got {describe(value)} for {describe(getattr(module, name))}")
         if faults:

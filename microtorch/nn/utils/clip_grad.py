@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor
 from microtorch.ops import stack, tensor
@@ -12,7 +13,9 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [parameter.grad for parameter in _listed(parameters) if parameter.grad is not None]
+    """Of a sparse gradient, its stored values."""
+    grads = [parameter.grad for parameter in _listed(parameters) if parameter.grad is not None]
+    return [grad if grad.layout is layout.strided else grad._values() for grad in grads]
 
 
 @no_grad
