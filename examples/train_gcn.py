@@ -46,7 +46,7 @@ def load_graph(path: Path) -> Graph:
         edges, *rest = (torch.tensor(arrays[name], dtype=torch.int64) for name in ("edges", *Graph._fields[2:]))
     if words.ndim != 2 or edges.ndim != 2 or len(edges) != 2 or rest[0].shape != (len(words),):
         raise ValueError("expected features of (nodes, words), a label for each node, and edges of (2, links)")
-    frequencies = functional.normalize(words, p=1)
+    frequencies = words / words.abs().sum(1, keepdim=True).clamp(min=1e-12)
     return Graph(normalised_adjacency(edges, len(words)), frequencies.to_sparse_csr(), *rest)
 
 

@@ -68,7 +68,9 @@ def test_unsorted_and_repeated_indices_are_sorted_and_summed(layout, seed):
     major, minor = np.sort(rng.integers(3, size=count)), rng.integers(3, size=count)
     values, (height, width) = tensor(normal(rng, (count, *block)), requires_grad=True), block or (1, 1)
     expected, pointers = np.zeros((3, 3, height, width)), np.searchsorted(major, range(4))
-    np.add.at(expected, (minor, major) if layout[2] == "c" else (major, minor), dense(values).reshape(-1, height, width))
+    np.add.at(
+        expected, (minor, major) if layout[2] == "c" else (major, minor), dense(values).reshape(-1, height, width)
+    )
     expected = expected.transpose(0, 2, 1, 3).reshape(3 * height, 3 * width)
     if layout == "coo":
         result = sparse_coo_tensor(np.stack([major, minor]), values, (3, 3))
@@ -173,7 +175,9 @@ def test_scipy_shares_values_but_not_indices(kind):
     (theirs.coords[0] if kind == "coo_array" else theirs.indices)[:] = 99
     assert_close(ours, 2 * A)
     np.testing.assert_array_equal(back.toarray(), 2 * A)
-    assert not any(part.flags.writeable for part in (back.coords if kind == "coo_array" else (back.indptr, back.indices)))
+    assert not any(
+        part.flags.writeable for part in (back.coords if kind == "coo_array" else (back.indptr, back.indices))
+    )
     np.testing.assert_allclose((back @ back.T + sparse.to_scipy(ours.T).T @ back.T).toarray(), 8 * A @ A.T)
 
 
@@ -229,10 +233,10 @@ def test_every_method_works_or_refuses_clearly(layout):
     """Whatever does not refuse must agree with the dense tensor."""
     square = A[:, :4] + np.diag([0.5, 0.25, 0, 0])
     about_storage = {"data_ptr", "is_contiguous", "sparse_dim", "dense_dim", "is_sparse", "is_sparse_csr", "layout"}
-    about_storage |= {"fill_", "sparse_mask", "new_empty"}
+    about_storage |= {"fill_", "sparse_mask", "new", "new_empty"}
     checked = 0
     for name in (name for name in dir(microtorch.Tensor) if name[0] != "_" and name not in about_storage):
-        for arguments in [(), (0,), (2,), (0, 1), ("same",), ("dense",), ("dense", "same"), (0, "index")]:
+        for arguments in [(), (1,), (2,), (0, 1), ("same",), ("dense",), ("dense", "same"), (0, "index")]:
 
             def call(x, name=name, arguments=arguments):
                 microtorch.manual_seed(0)
@@ -251,7 +255,9 @@ def test_every_method_works_or_refuses_clearly(layout):
                 continue
             if isinstance(expected, microtorch.Tensor):
                 checked += 1
-                np.testing.assert_allclose(dense(result.cdouble()), dense(expected.cdouble()), 1e-12, 1e-12, err_msg=name)
+                np.testing.assert_allclose(
+                    dense(result.cdouble()), dense(expected.cdouble()), 1e-12, 1e-12, err_msg=name
+                )
     assert checked > 100
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import enable_grad, no_grad
 from microtorch.core.tensor import Tensor
 from microtorch.ops import cat, zeros_like
@@ -18,6 +19,11 @@ def _largest(vector: Tensor) -> float:
 
 def _inner(a: Tensor, b: Tensor) -> float:
     return float((a.conj().dot(b)).real if a.dtype.is_complex else a.dot(b))
+
+
+def _flat_gradient(parameter: Tensor) -> Tensor:
+    grad = zeros_like(parameter) if parameter.grad is None else parameter.grad
+    return (grad.to_dense() if parameter.layout is layout.strided else grad.sparse_mask(parameter).values()).reshape(-1)
 
 
 class LBFGS(Optimizer):
@@ -82,16 +88,17 @@ class LBFGS(Optimizer):
         """Iterate, and return the loss from before the first iteration."""
         (group,) = self.param_groups
         parameters, closure, calls = group["params"], enable_grad()(closure), 0
-        state, sizes = self.state[parameters[0]], [parameter.numel() for parameter in parameters]
+        stored = [p if p.layout is layout.strided else p._values() for p in parameters]
+        state, sizes = self.state[parameters[0]], [values.numel() for values in stored]
         state.setdefault("n_iter", 0)
 
         def evaluate() -> tuple[Any, Tensor]:
             nonlocal calls
             loss, calls, state["func_evals"] = closure(), calls + 1, state.get("func_evals", 0) + 1
-            return loss, cat([(zeros_like(p) if p.grad is None else p.grad).reshape(-1) for p in parameters])
+            return loss, cat([_flat_gradient(parameter) for parameter in parameters])
 
         def move(t: float) -> None:
-            for parameter, values in zip(parameters, (origin + direction * t).split(sizes)):
+            for parameter, values in zip(stored, (origin + direction * t).split(sizes)):
                 parameter.copy_(values.view(parameter.shape))
 
         def probe(t: float) -> Trial:
@@ -111,7 +118,7 @@ class LBFGS(Optimizer):
             start, reach = Trial(0, loss, _inner(grad, direction), grad), _largest(direction)
             if start.slope > -tolerance:
                 break
-            origin = cat([parameter.reshape(-1) for parameter in parameters])
+            origin = cat([values.reshape(-1) for values in stored])
             if group["line_search_fn"]:
                 t, loss, _, grad = strong_wolfe(probe, start, t, reach, group["max_eval"] - calls)
                 state["t"] = t
