@@ -6,6 +6,7 @@ from itertools import accumulate
 from microtorch.backends.cuda.products import Products
 from microtorch.backends.cuda.reductions import Reductions
 from microtorch.backends.cuda.sampling import Sampling
+from microtorch.backends.cuda.sparse import Sparse
 from microtorch.backends.cuda.updates import Updates
 from microtorch.backends.reference.arrays import Array
 from microtorch.backends.reference.formats import Operand
@@ -14,7 +15,7 @@ from microtorch.backends.reference.moving import along
 from microtorch.backends.reference.sparse import Rows
 
 
-class Cuda(Products, Reductions, Sampling, Updates):
+class Cuda(Products, Reductions, Sampling, Updates, Sparse):
     """One base for each family of kernels. `Gpu` gives it a device."""
 
     # The rest are reference forms that would wait for the host, or go wrong in a graph.
