@@ -60,9 +60,9 @@ def passes(backend, mode, sizes, size, dtype, reverse):
     rows, gates, batch = sum(sizes), GATE_COUNTS[mode] * size, sizes[0]
     shapes = [(rows, 3), (batch, size), (batch, size), (gates, 3), (gates, size), (gates,), (gates,), (rows, size)]
     x, h, c, w_ih, w_hh, b_ih, b_hh, grad = (normal(*shape, seed=i).astype(dtype) for i, shape in enumerate(shapes))
-    run, kept, w_hh = Run(mode, sizes, reverse), [], w_hh / (2 * size**0.5)
-    results = _forward(backend, x, h, c if mode == "LSTM" else None, w_ih, w_hh, b_ih, b_hh, run, kept)
-    return flatten([results, _backward(backend, x, w_ih, w_hh, run, kept[0], [True] * 7, grad, c, h)])
+    run, w_hh = Run(mode, sizes, reverse), w_hh / (2 * size**0.5)
+    results = _forward(backend, x, h, c if mode == "LSTM" else None, w_ih, w_hh, b_ih, b_hh, run)
+    return flatten([results, _backward(backend, x, w_ih, w_hh, run, [True] * 7, grad, c, h, *results[3:])])
 
 
 # Tails of vectors and tiles, several bands of sequences, and several blocks of units and of depth.

@@ -10,7 +10,7 @@ from libc.string cimport memcpy, memset
 
 from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, real_type, round_up
 from microtorch._kernels.blocks cimport (
-    PANEL_COLUMNS, Matrix, from_element, multiply_panel, pack_panel, panel_width, turned,
+    PANEL_COLUMNS, Matrix, from_element, multiply_panel, pack_panel, panel_width, prefetch, turned,
 )
 from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.micro cimport GemmKernels
@@ -128,6 +128,8 @@ cdef bint next_scores(const Job* job, Work* w) noexcept nogil:
         s.keys = min(s.keys, <Py_ssize_t>DIAGONAL_BLOCK)
         s.first = s.diagonal = s.key - w.query
 
+    prefetch(from_element(w.arrays[<int>KEY], s.key, 0), s.keys, job.depth)
+    prefetch(from_element(w.arrays[<int>VALUE], s.key, 0), s.keys, job.value_depth)
     cdef Py_ssize_t i, columns = s.last - s.first
     cdef Matrix mask = w.arrays[<int>MASK], bias = w.bias
     cdef bint masked = mask.data != NULL

@@ -2,6 +2,10 @@
 
 from microtorch._kernels.micro cimport NATIVE, TILE_ROWS, GemmKernels, Tile
 
+
+cdef extern from * nogil:
+    void __builtin_prefetch(const void* address, int to_write, int locality)
+
 cdef enum:
     BLOCK_DEPTH = 256  # the most steps of K in one call
     PANEL_COLUMNS = 64  # of the widest tile
@@ -17,6 +21,14 @@ cdef inline Matrix from_element(Matrix matrix, Py_ssize_t row, Py_ssize_t column
 
 cdef inline Matrix turned(Matrix matrix) noexcept nogil:
     return Matrix(matrix.data, matrix.across, matrix.down)
+
+
+cdef inline void prefetch(Matrix matrix, Py_ssize_t rows, Py_ssize_t columns) noexcept nogil:
+    """Ask for short rows that lie far apart, which the processor would not foresee."""
+    cdef Py_ssize_t i, line
+    for i in range(rows if 0 < matrix.across <= 8 else 0):
+        for line in range(0, columns * matrix.across, 64):
+            __builtin_prefetch(matrix.data + i * matrix.down + line, 0, 2)
 
 
 cdef inline Py_ssize_t panel_width(const GemmKernels* kernels) noexcept nogil:

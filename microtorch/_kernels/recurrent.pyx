@@ -192,15 +192,16 @@ cdef int open_job(Job* job, str mode, cnp.ndarray weight, tuple trace, tuple sta
     job.kernel = kernels.backward[kind] if job.backward else kernels.forward[kind]
     job.weight = Matrix(weight.data, weight.strides[0], weight.strides[1])
     cdef Py_ssize_t size = weight.shape[1], rows = len(output)
-    job.batch, job.width = len(state[0]), min(panel_width(job.gemm), round_up(size, job.gemm.lanes))
+    hidden, cell = state
+    job.batch, job.width = len(hidden), min(panel_width(job.gemm), round_up(size, job.gemm.lanes))
     job.blocks, job.origin.size, job.origin.stride = ceil_div(size, job.width), size, job.width
     gates, previous, extra = trace
     job.origin.gates = data_of(gates, weight, rows, weight.shape[0], not job.backward)
     job.origin.previous = data_of(previous, weight, rows, size, not job.backward)
     job.origin.extra = data_of(extra if job.gate_count > 1 else previous, weight, rows, size, not job.backward)
     job.origin.output = data_of(output, weight, rows, size, not job.backward)
-    job.origin.hidden = data_of(state[0], weight, job.batch, size, True)
-    job.origin.cell = data_of(state[1 if mode == "LSTM" else 0], weight, job.batch, size, True)
+    job.origin.hidden = data_of(hidden, weight, job.batch, size, True)
+    job.origin.cell = data_of(cell if mode == "LSTM" else hidden, weight, job.batch, size, True)
     job.origin.bias = job.origin.slopes = job.origin.hidden_slopes = job.origin.gates
     return 0
 

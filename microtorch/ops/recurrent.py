@@ -43,22 +43,22 @@ def _forward(
     b_ih: Array,
     b_hh: Array,
     run: Run,
-    kept: list[Trace],
-) -> tuple[Array, Array, Array]:
-    """The trace goes to `kept`, not to the results, which the gradient then does not need: they may be changed."""
+) -> tuple[Array, ...]:
+    """The output, the final hidden state and cell, and then the trace."""
     xp, shape = backend.xp, (len(x), hidden.shape[1])
     extra = xp.empty(shape, x.dtype) if GATE_COUNTS[run.mode] > 1 else None
     trace = Trace(backend.matmul(x, w_ih, False, True, None, b_ih), xp.empty(shape, x.dtype), extra)
     state, output = (hidden.copy(), None if cell is None else cell.copy()), xp.empty(shape, x.dtype)
     bias = xp.zeros(len(w_hh), x.dtype) if b_hh is None else b_hh
     backend.run_steps(run.mode, run.steps(False), w_hh, bias, trace, state, output)
-    kept[:] = [trace]
-    return output, *state
+    return output, *state, *trace
 
 
 def _backward(
-    backend: Backend, x: Array, w_ih: Array, w_hh: Array, run: Run, trace: Trace, needs: list[bool], *grads: Array
+    backend: Backend, x: Array, w_ih: Array, w_hh: Array, run: Run, needs: list[bool], *arrays: Array
 ) -> tuple[Array, ...]:
+    """`arrays` is the gradients of the three results, where None stands for zeros, and then the trace."""
+    grads, trace = arrays[:3], Trace(*arrays[3:])
     xp, size, is_gru = backend.xp, w_hh.shape[1], run.mode == "GRU"
     grad = xp.zeros((len(x), size), x.dtype) if grads[0] is None else grads[0]
     hidden, cell = (xp.zeros((run.sizes[0], size), x.dtype) if last is None else last.copy() for last in grads[1:])
@@ -92,11 +92,11 @@ def _gradients(
     b_ih: Tensor | None,
     b_hh: Tensor | None,
     run: Run,
-    kept: list[Trace],
+    extras: Optionals,
     needs: list[bool],
 ) -> Optionals:
     if not is_grad_enabled():
-        return _recur_backward(x, w_ih, w_hh, run, kept[0], needs, *grad)
+        return _recur_backward(x, w_ih, w_hh, run, needs, *grad, *extras)
     inputs = x, hidden, cell, w_ih, w_hh, b_ih, b_hh
     return composed_gradients(lambda *inputs: _composed(run, *inputs), inputs, grad, needs)
 
@@ -147,5 +147,5 @@ def recur(run: Run, input: Tensor, state: Sequence[Tensor], weights: Optionals) 
     if input.dtype.itemsize < 4:
         operands = [None if x is None else x.float() for x in operands]
     fuses = weights[4] is None and not input.dtype.is_complex
-    results = _recur(*operands[:-1], run, [])[: 1 + len(state)] if fuses else _composed(run, *operands)
+    results = _recur(*operands[:-1], run)[: 1 + len(state)] if fuses else _composed(run, *operands)
     return [x if x.dtype is input.dtype else x.to(input.dtype) for x in results]

@@ -29,6 +29,9 @@ static const GateKernels *const gate_kernels[][2] = VARIANTS(&kernels);
 #define EACH_UNIT const Step s = *step; for (ptrdiff_t i = 0; i < s.units; i += W)
 #define GET(field, gate) vload_n((const T *)s.field + (gate) * s.size + i, s.units - i)
 #define PUT(field, gate, value) vstore_n((T *)s.field + (gate) * s.size + i, value, s.units - i)
+/* Asks for the same units two sequences on, in an array of `count` gates: the runs are too short to be foreseen. */
+#define AHEAD(field, count) \
+    for (int g = 0; g < count; g++) __builtin_prefetch((const T *)s.field + (2 * count + g) * s.size + i)
 #define HIDDEN_SHARE(gate) (vload((const T *)s.sums + (gate) * s.stride + i) + GET(bias, gate))
 #define BOTH_SHARES(gate) (GET(gates, gate) + HIDDEN_SHARE(gate))
 #define EMIT(h) PUT(hidden, 0, h), PUT(output, 0, h)
@@ -50,6 +53,7 @@ KERNEL void NAME(rnn_relu)(const Step *step) {
 
 KERNEL void NAME(gru)(const Step *step) {
     EACH_UNIT {
+        AHEAD(gates, 3); AHEAD(extra, 1); AHEAD(output, 1);
         const V reset = vsigmoid(BOTH_SHARES(0)), update = vsigmoid(BOTH_SHARES(1)), share = HIDDEN_SHARE(2);
         const V fresh = vtanh(vfma(reset, share, GET(gates, 2))), h = vfma(update, GET(previous, 0) - fresh, fresh);
         PUT(gates, 0, reset), PUT(gates, 1, update), PUT(gates, 2, fresh), PUT(extra, 0, share), EMIT(h);
@@ -61,6 +65,7 @@ KERNEL void NAME(lstm)(const Step *step) {
     EACH_UNIT {
         const V in = vsigmoid(BOTH_SHARES(0)), forget = vsigmoid(BOTH_SHARES(1)), fresh = vtanh(BOTH_SHARES(2));
         const V cell = GET(cell, 0);
+        AHEAD(gates, 4); AHEAD(extra, 1); AHEAD(output, 1);
         PUT(gates, 0, in), PUT(gates, 1, forget), PUT(gates, 2, fresh), PUT(extra, 0, cell);
         PUT(cell, 0, vfma(forget, cell, in * fresh));
     }
@@ -84,6 +89,7 @@ KERNEL void NAME(rnn_relu_backward)(const Step *step) {
 
 KERNEL void NAME(gru_backward)(const Step *step) {
     EACH_UNIT {
+        AHEAD(gates, 3); AHEAD(slopes, 3); AHEAD(hidden_slopes, 3); AHEAD(extra, 1); AHEAD(previous, 1); AHEAD(output, 1);
         const V grad = INCOMING, reset = GET(gates, 0), update = GET(gates, 1), fresh = GET(gates, 2);
         const V to_fresh = grad * (1 - update) * (1 - fresh * fresh);
         const V to_reset = to_fresh * GET(extra, 0) * reset * (1 - reset);
@@ -97,6 +103,7 @@ KERNEL void NAME(gru_backward)(const Step *step) {
 KERNEL void NAME(lstm_backward)(const Step *step) {
     EACH_UNIT {
         const V in = GET(gates, 0), forget = GET(gates, 1), fresh = GET(gates, 2), out = GET(gates, 3);
+        AHEAD(gates, 4); AHEAD(slopes, 4); AHEAD(extra, 1); AHEAD(output, 1);
         const V grad = INCOMING, earlier = GET(extra, 0), squashed = vtanh(vfma(forget, earlier, in * fresh));
         const V to_cell = vfma(grad * out, 1 - squashed * squashed, GET(cell, 0));
         PUT(slopes, 0, to_cell * fresh * in * (1 - in));

@@ -59,8 +59,8 @@ class Sequences(Backend):
 
 
 def _worth_packing(weight: Array, rows: int) -> bool:
-    """Large weights that meet only a row or two are better read where they lie."""
-    return recurrent.supports(weight) and (rows > 2 or weight.size < 1 << 18)
+    """Large weights that meet only a few rows are better read where they lie."""
+    return recurrent.supports(weight) and (rows > 4 or weight.size < 1 << 18)
 
 
 def _laid_out_like(array: Array, shape: Shape) -> Array:

@@ -31,6 +31,13 @@ def _as_bias(name: str, mask: Tensor, like: Tensor) -> Tensor:
     return mask.to(like.dtype)
 
 
+def is_causal_mask(mask: Tensor | None) -> bool:
+    """Whether a mask only hides later keys, so that it need not be read, nor the hidden scores computed."""
+    if mask is None or mask.ndim != 2 or mask.requires_grad:
+        return False
+    return mask.equal(mask.new_full(mask.shape, -math.inf if mask.dtype.is_floating_point else True).triu(1))
+
+
 class MultiheadAttention(Module):
     """Attention in `num_heads` heads, each on its own projection of the query, key and value. `out_proj` mixes them.
 
@@ -115,9 +122,11 @@ class MultiheadAttention(Module):
         if self.add_zero_attn:
             k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
         added = k._shape[-2] - key._shape[axis]
-        causal = bool(is_causal) and not added
-        mask = None
-        for name, given in list(masks.items())[causal:]:
+        trusted = key_padding_mask is None and not need_weights  # elsewhere PyTorch reads the mask despite the hint
+        causal, mask = bool(is_causal) and not added and (trusted or is_causal_mask(attn_mask)), None
+        if causal:
+            del masks["attn_mask"]
+        for name, given in masks.items():
             mask = _as_bias(name, given, q) if mask is None else mask + _as_bias(name, given, q)
         if mask is not None and added:
             mask = pad(mask, (0, added))

@@ -10,7 +10,7 @@ from microtorch.core.attributes import DeviceLike
 from microtorch.core.tensor import Tensor
 from microtorch.nn import functional, init
 from microtorch.nn.modules.activations import Dropout
-from microtorch.nn.modules.attention import MultiheadAttention
+from microtorch.nn.modules.attention import MultiheadAttention, is_causal_mask
 from microtorch.nn.modules.containers import ModuleList
 from microtorch.nn.modules.linear import Linear
 from microtorch.nn.modules.module import Module
@@ -119,13 +119,6 @@ class TransformerDecoderLayer(_Layer):
         return self.dropout2(self.multihead_attn(x, mem, mem, need_weights=False, **masks)[0])
 
 
-def _is_causal(mask: Mask, hint: bool | None) -> bool:
-    """Without a hint, look at the mask once: every layer can then skip the hidden half of its scores."""
-    if hint is not None or mask is None or mask.ndim != 2 or mask.requires_grad:
-        return bool(hint)
-    return mask.equal(mask.new_full(mask.shape, True if mask.dtype is dtypes.bool_ else -math.inf).triu(1))
-
-
 class _Stack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         super().__init__()
@@ -157,7 +150,7 @@ class TransformerEncoder(_Stack):
     def forward(
         self, src: Tensor, mask: Mask = None, src_key_padding_mask: Mask = None, is_causal: bool | None = None
     ) -> Tensor:
-        causal = _is_causal(mask, is_causal)
+        causal = is_causal_mask(mask) if is_causal is None else is_causal
         return self._through(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=causal)
 
 
@@ -185,7 +178,7 @@ class TransformerDecoder(_Stack):
             memory_mask=memory_mask,
             tgt_key_padding_mask=tgt_key_padding_mask,
             memory_key_padding_mask=memory_key_padding_mask,
-            tgt_is_causal=_is_causal(tgt_mask, tgt_is_causal),
+            tgt_is_causal=is_causal_mask(tgt_mask) if tgt_is_causal is None else tgt_is_causal,
             memory_is_causal=memory_is_causal,
         )
 

@@ -41,7 +41,7 @@ class PackedSequence(_Fields):
         unsorted_indices: Tensor | None = None,
     ) -> Self:
         if unsorted_indices is None and sorted_indices is not None:
-            unsorted_indices = tensor(sorted_indices.cpu().numpy().argsort(), device=sorted_indices.device)
+            unsorted_indices = sorted_indices.argsort()
         return super().__new__(cls, data, batch_sizes, sorted_indices, unsorted_indices)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
