@@ -56,6 +56,8 @@ def fresh_state():
     yield
     microtorch.set_num_threads(threads)
     runtime.set_instruction_set(instruction_set)
+    if microtorch.cuda.is_initialized():
+        microtorch.cuda.synchronize()  # so that a bad index fails the test that used it, and not the next
 
 
 @pytest.fixture(params=DEVICES)

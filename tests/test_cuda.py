@@ -116,6 +116,7 @@ def test_a_process_uses_one_gpu_that_exists(monkeypatch):
     monkeypatch.setattr(discovery, "in_use", SimpleNamespace(index=0))
     with pytest.raises(RuntimeError, match="cuda:1.*uses cuda:0"):
         backend_for("cuda", 1)
+    monkeypatch.undo()
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ _sum_by_row = Primitive(
 def _renormalize(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
     rows = _look_up(weight, indices, -1, False)
     norms = rows.norm(norm_type, -1, True)
-    weight[indices] = where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+    if (norms > max_norm).any():  # a GPU reports a bad index at this read, before the table is changed
+        weight[indices] = where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
 
 
 def embedding(
