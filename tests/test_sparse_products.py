@@ -326,6 +326,16 @@ def test_sparse_products_are_sorted_at_any_width(width, rng):
     np.testing.assert_allclose(result.data, expected.data, atol=1e-12)
 
 
+def test_a_product_too_large_to_make_room_for_uncounted(rng):
+    microtorch.set_num_threads(3)
+    a, b = np.ones((4200, 8), np.float32), np.zeros((8, 5000), np.float32)
+    b[:, ::10] = rng.integers(1, 9, (8, 500))  # 4,000 multiplications a row, which fall on 500 columns
+    result = stored(a, "csr") @ stored(b, "csr")
+    assert (result.crow_indices().numpy() == 500 * np.arange(4201)).all()
+    assert (result.col_indices().numpy().reshape(4200, 500) == np.arange(0, 5000, 10)).all()
+    assert (result.values().numpy().reshape(4200, 500) == b[:, ::10].sum(0)).all()
+
+
 def test_very_wide_matrices_need_little_memory():
     a = microtorch.sparse_csr_tensor([0, 2, 3], [5, 2**40, 2**40], [1.0, 2, 3], (2, 2**40 + 1), requires_grad=True)
     gram = a @ a.T

@@ -1,11 +1,11 @@
 """CSR matrices with one another: transposition, the union of two patterns, and products.
 
-Where a result's size is unknown, one pass counts each row's entries and a second fills them in.
+Where a result's size is unknown, one pass counts or bounds each row's entries and a second fills them in.
 """
 
 cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memmove
 
 from microtorch._kernels.arrays cimport round_up
 from microtorch._kernels.csr cimport Csr, new_vector, number, read_matrix, read_structure, share_start
@@ -24,6 +24,7 @@ cdef extern from "simd/ranks.h" nogil:
     void sort_by_rank(int32_t* items, Py_ssize_t count)
 
 cdef enum:
+    MOST_GUESSED = 1 << 24  # entries of a product for which we make room without counting them first
     SPILL = 8  # sorting may write this far past the last item
 
 cdef struct Workspace:  # one thread's, with an element for each column; all zeros at first
@@ -41,6 +42,7 @@ cdef struct Job:
     int type_number, parts
     Py_ssize_t count, width, workspace_bytes
     const int64_t* work  # running totals over the rows
+    const int64_t* room  # running totals of the most entries that a row of a product can have
     char* workspaces
     int64_t* pointers
     int32_t* indices
@@ -169,7 +171,7 @@ cdef inline void set_bit(uint64_t* bits, Py_ssize_t position) noexcept nogil:
     bits[position >> 6] |= <uint64_t>1 << (position & 63)
 
 
-cdef void list_bits(uint64_t* bits, Py_ssize_t words, int32_t* out) noexcept nogil:
+cdef int32_t* list_bits(uint64_t* bits, Py_ssize_t words, int32_t* out) noexcept nogil:
     """List the positions of the set bits, and clear them. Six at a time, to branch less."""
     cdef uint64_t word
     cdef Py_ssize_t i, found
@@ -183,6 +185,7 @@ cdef void list_bits(uint64_t* bits, Py_ssize_t words, int32_t* out) noexcept nog
             found += pop_bit(&word, 64 * i, out + 4)
             found += pop_bit(&word, 64 * i, out + 5)
             out += found
+    return out
 
 
 cdef void sort_distinct(int32_t* items, Py_ssize_t count, Py_ssize_t limit, uint64_t* bits) noexcept nogil:
@@ -285,20 +288,22 @@ cdef inline void move_out(number* sums, const int32_t* columns, Py_ssize_t count
 
 
 cdef void sum_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
-    """Gustavson's algorithm: each row is a sum of rows of B, collected in a dense one."""
+    """Gustavson's algorithm: each row is a sum of rows of B, collected in a dense one.
+
+    The rows follow one another from where the first has room, and their lengths are left in `pointers`.
+    """
     cdef Csr a = job.a, b = job.b
     cdef number* sums = <number*>space.sums
     cdef int32_t* seen = space.seen
     cdef int32_t* items = space.items
     cdef uint64_t* bits = space.bits
-    cdef Py_ssize_t words = b.width // 64 + 1, i, p, q, end, count, listed
-    cdef bint is_full, are_distinct
+    cdef Py_ssize_t words = b.width // 64 + 1, i, p, q, end, count, start = job.room[first]
+    cdef bint is_full
     cdef number factor
     cdef Four f
     for i in range(first, last):
-        count, listed = job.pointers[i + 1] - job.pointers[i], 0
-        is_full = words <= 2 * count  # enough for the columns to go straight into bits, with no list first
-        are_distinct = count + a.pointers[i + 1] - a.pointers[i] == job.work[i + 1] - job.work[i]
+        count = 0
+        is_full = words <= 2 * (job.room[i + 1] - job.room[i])  # enough for its columns to go straight into bits
         for p in range(a.pointers[i], a.pointers[i + 1]):
             fetch_ahead(&a, p, &b, sizeof(number))
             factor, end = (<number*>a.values)[p], b.pointers[a.indices[p] + 1]
@@ -310,18 +315,15 @@ cdef void sum_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace*
                     set_bit(bits, f.column[1])
                     set_bit(bits, f.column[2])
                     set_bit(bits, f.column[3])
-                elif are_distinct:
-                    items[listed], items[listed + 1] = f.column[0], f.column[1]
-                    items[listed + 2], items[listed + 3] = f.column[2], f.column[3]
-                    listed += min(4, end - q)
                 else:
-                    listed += list_new(&f, seen, i, items + listed)
+                    count += list_new(&f, seen, i, items + count)
         if is_full:
-            list_bits(bits, words, items)
+            count = list_bits(bits, words, items) - items
         else:
             sort_distinct(items, count, b.width, bits)
-        memcpy(job.indices + job.pointers[i], items, count * sizeof(int32_t))
-        move_out(sums, items, count, out + job.pointers[i])
+        memcpy(job.indices + start, items, count * sizeof(int32_t))
+        move_out(sums, items, count, out + start)
+        job.pointers[i + 1], start = count, start + count
 
 
 cdef void mask_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
@@ -380,6 +382,17 @@ cdef int read_factors(Job* job, a, cnp.ndarray a_values, b, cnp.ndarray b_values
     return read_matrix(&job.b, b, b_values, job.type_number)
 
 
+cdef cnp.ndarray find_room(Job* job):
+    """Running totals that bound a product's rows: by their multiplications, or exactly if that would take too much."""
+    cdef cnp.ndarray room = zeros(job.count + 1, cnp.NPY_INT64)
+    cdef int64_t* totals = <int64_t*>room.data
+    cdef Py_ssize_t i, products
+    for i in range(job.count):
+        products = job.work[i + 1] - job.work[i] - (job.a.pointers[i + 1] - job.a.pointers[i])
+        totals[i + 1] = totals[i] + min(products, job.b.width)
+    return room if totals[job.count] <= MOST_GUESSED else count_entries(job, count_product, job.b.width)
+
+
 def multiply(a, cnp.ndarray a_values not None, b, cnp.ndarray b_values):
     """The pointers, indices and values of `A @ B`."""
     cdef Job job
@@ -387,12 +400,23 @@ def multiply(a, cnp.ndarray a_values not None, b, cnp.ndarray b_values):
     if job.a.width != job.b.count:
         raise ValueError("the inner dimensions differ")
     _work = count_work(&job, &job.a)
-    pointers = count_entries(&job, count_product, job.b.width)
-    cdef cnp.ndarray indices = new_vector(job.pointers[job.count], cnp.NPY_INT32)
-    cdef cnp.ndarray values = new_vector(job.pointers[job.count], job.type_number)
+    cdef cnp.ndarray room = find_room(&job), pointers = zeros(job.count + 1, cnp.NPY_INT64)
+    job.room, job.pointers = <int64_t*>room.data, <int64_t*>pointers.data
+    cdef Py_ssize_t capacity = job.room[job.count], size = cnp.PyArray_ITEMSIZE(a_values), part, first, start, count
+    cdef cnp.ndarray indices = new_vector(capacity, cnp.NPY_INT32), values = new_vector(capacity, job.type_number)
     job.indices, job.values = <int32_t*>indices.data, values.data
-    run_pass(&job, fill_product, job.b.width, cnp.PyArray_ITEMSIZE(values))
-    return pointers, indices, values
+    run_pass(&job, fill_product, job.b.width, size)
+    accumulate(job.pointers, job.count)
+    for part in range(1, job.parts):  # close the gaps between the threads' shares
+        first = share_start(job.work, job.count, part, job.parts)
+        start = job.pointers[first]
+        count = job.pointers[share_start(job.work, job.count, part + 1, job.parts)] - start
+        memmove(job.indices + start, job.indices + job.room[first], count * sizeof(int32_t))
+        memmove(job.values + start * size, job.values + job.room[first] * size, count * size)
+    count = job.pointers[job.count]
+    if count < 0.75 * capacity:
+        return pointers, indices[:count].copy(), values[:count].copy()
+    return pointers, indices[:count], values[:count]
 
 
 def masked_product(a, cnp.ndarray a_values not None, b, cnp.ndarray b_values, mask):
