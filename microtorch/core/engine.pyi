@@ -3,6 +3,7 @@ from typing import Any
 
 from microtorch.core.tensor import Node, Tensor
 
+def after_backward(callback: Callable[[], object]) -> bool: ...
 def run_backward(
     outputs: list[Tensor],
     grads: list[Tensor],

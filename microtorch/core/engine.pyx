@@ -1,6 +1,7 @@
 """The backward pass. It knows nothing of the ops, and never recurses."""
 
 from functools import partial
+from threading import get_ident
 
 cimport cython
 cimport numpy as cnp
@@ -19,8 +20,13 @@ cnp.import_array()
 cdef extern from "Python.h":
     Py_ssize_t references "Py_REFCNT"(PyObject* value)
 
+cdef extern from *:
+    "static __thread int passes_running;"
+    int passes_running  # in this thread: a custom Function's backward may start another
+
 cdef object STRIDED = layout.strided
 cdef list NO_TARGETS = []
+cdef dict callbacks = {}  # by thread
 cdef cython.pymutex accumulating  # threads may share parameters, and kernels release the GIL
 
 
@@ -222,6 +228,15 @@ cdef int propagate(Task task, observer) except -1:
     return 0
 
 
+def after_backward(callback):
+    """From a hook: call this once the thread's outermost backward pass has succeeded. Return whether it is new."""
+    cdef list queued = callbacks.setdefault(get_ident(), [])
+    if callback in queued:
+        return False
+    queued.append(callback)
+    return True
+
+
 def run_backward(
     list outputs not None, list grads not None, list inputs, bint retain_graph, bint create_graph, bint stores,
     observer=None,
@@ -231,6 +246,7 @@ def run_backward(
     With `stores`, add to the `grad` of each. Otherwise return their gradients, None for any not reached.
     `observer(node, run)`, if given, is called in place of each node's `run()`.
     """
+    global passes_running
     cdef TensorBase tensor
     cdef Task task, target
     cdef Edge edge
@@ -248,6 +264,7 @@ def run_backward(
     cdef ThreadState* state = thread_state()
     cdef bint no_grad = state.no_grad
     cdef Py_ssize_t i
+    passes_running += 1
     try:
         # Find what is freed or changed before any `grad` is touched.
         for task in reversed(order):
@@ -276,6 +293,10 @@ def run_backward(
             task.grads = task.targets = None
     finally:
         state.no_grad = no_grad
+        passes_running -= 1
+        queued = callbacks.pop(get_ident(), ()) if callbacks and not passes_running else ()
         for task in order:  # so that freeing a long chain of tasks does not recurse
             task.targets = None
+    for callback in queued:
+        callback()
     return found
