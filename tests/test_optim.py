@@ -378,6 +378,28 @@ def test_clip_grad_norm(order, limit, dtype, device):
     assert_all_close([p.grad.cpu().numpy() for p in parameters[:-1]], wanted, 1e-6 if limit < norm else 0)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-14), ("float16", 1e-3), ("bfloat16", 1e-2)]
+)
+def test_clipping_long_gradients(dtype, tolerance, instruction_set):
+    parameters = parameters_of(mt, dtype, [(100_003,), (0,), (513,), (4, 5)])
+    for p in parameters:
+        p.grad = p.detach() * 100
+    before = [p.grad.double().numpy().copy() for p in parameters]
+    norm = np.sqrt(sum((g**2).sum() for g in before))
+    total = mt.nn.utils.clip_grad_norm_(parameters, 300)
+    assert total.dtype is parameters[0].dtype and total.item() == pytest.approx(norm, rel=tolerance)
+    assert_all_close([p.grad.numpy() for p in parameters], [g * 300 / (norm + 1e-6) for g in before], tolerance)
+
+
+def test_clipping_sparse_and_mixed_gradients():
+    sparse, double = mt.eye(2).to_sparse_csr().requires_grad_(), mt.ones(1, dtype=mt.float64, requires_grad=True)
+    sparse.grad, double.grad = sparse.detach() * 9, mt.ones_like(double)
+    mt.nn.utils.clip_grad_value_([sparse, double], 2)
+    assert mt.nn.utils.clip_grad_norm_([sparse, double], 1.5).item() == pytest.approx(3)
+    assert_all_close([sparse.grad.to_dense().numpy(), double.grad.numpy()], [np.eye(2), [0.5]], 1e-6)
+
+
 def test_clipping_matches_pytorch(torch):
     found = []
     for t in mt, torch:
@@ -396,3 +418,5 @@ def test_clipping_without_gradients_or_with_infinite_ones():
         mt.nn.utils.clip_grad_norm_(weight, 1, error_if_nonfinite=True)
     mt.nn.utils.clip_grad_value_(weight, 2)
     assert weight.grad.tolist() == [2, -2]
+    weight.grad[0] = float("nan")
+    assert mt.nn.utils.clip_grad_norm_(weight, 1).isnan() and weight.grad.isnan().all()

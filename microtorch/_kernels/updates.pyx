@@ -27,6 +27,9 @@ cdef extern from "simd/updates.h" nogil:
 
     const UpdateKernel* update_kernels[3][2]
 
+    ctypedef double (*SquaresKernel)(const char*, Py_ssize_t) noexcept nogil
+    const SquaresKernel squares_kernels[3][2]
+
 cdef enum:
     MOST_ARRAYS = 5
 
@@ -147,3 +150,14 @@ def adadelta(list rows not None, double lr, double rho, double eps, double weigh
     """Rows are (parameter, gradient, mean square, mean square change, step count)."""
     cdef Settings settings = Settings(lr, -1 if maximize else 1, weight_decay, 1, 0, rho, eps, 1, False, False)
     return update(rows, &settings, ADADELTA, 5, 5)
+
+
+def sum_of_squares(list arrays not None):
+    """Over all the arrays, or None unless each is contiguous float32 or float64."""
+    cdef cnp.ndarray array
+    cdef double total = 0
+    for array in arrays:
+        if array is None or real_type(array) < 0 or not cnp.PyArray_IS_C_CONTIGUOUS(array):
+            return None
+        total += squares_kernels[instruction_set()][real_type(array)](array.data, cnp.PyArray_SIZE(array))
+    return total

@@ -19,6 +19,9 @@ enum { SGD, ADAM, RMSPROP, ADAGRAD, ADADELTA }; /* places in a list of kernels *
 #include "variants.h"
 static const UpdateKernel *const update_kernels[][2] = VARIANTS(kernels);
 
+typedef double (*SquaresKernel)(const char *array, ptrdiff_t size);
+static const SquaresKernel squares_kernels[][2] = VARIANTS(squares);
+
 #else
 #define GET(array) vload_n(array + i, stop - i)
 #define PUT(array, value) vstore_n(array + i, value, stop - i)
@@ -106,6 +109,19 @@ KERNEL void NAME(adadelta)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop,
         PUT(change, vfma(delta * rest, delta, u * rho));
         PUT(parameter, vfma(splat(-lr), delta, p));
     }
+}
+
+/* The sum of an array's squares, for clipping. Short runs add up in T, and their sums in double. */
+KERNEL double NAME(squares)(const char *array, ptrdiff_t size) {
+    const T *x = (const T *)array;
+    double total = 0;
+    for (ptrdiff_t i = 0; i < size;) {
+        const ptrdiff_t stop = size - i < 32 * W ? size : i + 32 * W;
+        V run = splat(0);
+        for (; i < stop; i += W) run = vfma(GET(x), GET(x), run);
+        total += vsum(run);
+    }
+    return total;
 }
 
 static const UpdateKernel NAME(kernels)[] = {NAME(sgd), NAME(adam), NAME(rmsprop), NAME(adagrad), NAME(adadelta)};

@@ -72,6 +72,14 @@ class Dense(Backend):
         if left := updates.adam(rows, *settings):
             super().adam(left, *settings)
 
+    def clip(self, arrays: list[Array], limit: float) -> Array:
+        if (squares := updates.sum_of_squares(arrays)) is None:
+            return super().clip(arrays, limit)
+        if not (factor := limit / (squares**0.5 + 1e-6)) >= 1:
+            for array in arrays:
+                self.mul(array, factor, out=array)
+        return np.array(squares**0.5, arrays[0].dtype)
+
     def rmsprop(self, rows: list[list[Array]], *settings: Any) -> None:
         if left := updates.rmsprop(rows, *settings):
             super().rmsprop(left, *settings)

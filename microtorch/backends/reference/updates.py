@@ -70,6 +70,15 @@ class Updates(Arrays):
                     v = largest[0][...] = self.xp.maximum(widen(largest[0]), v)
                 parameter[...] = p - lr / unbias1 * m / (self.xp.sqrt(v / unbias2) + eps)
 
+    def clip(self, arrays: list[Array], limit: float) -> Array:
+        """Scale arrays of one dtype in place, so that their joint Euclidean norm is within the limit. Return it."""
+        xp, parts = self.xp, [widen(part) for array in arrays for part in real_parts(array)]
+        norm = xp.sqrt(xp.stack([(part * part).sum(dtype="float64") for part in parts]).sum())
+        factor = xp.minimum(limit / (norm + 1e-6), 1).astype(parts[0].dtype)
+        for array in arrays:
+            xp.multiply(widen(array), factor, out=array, casting="unsafe")
+        return xp.asarray(norm).astype(real_parts(arrays[0])[0].dtype)
+
     def rmsprop(
         self,
         rows: list[list[Array]],

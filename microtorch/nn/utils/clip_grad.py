@@ -4,18 +4,16 @@ from collections.abc import Iterable
 
 from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import no_grad
-from microtorch.core.tensor import Tensor
+from microtorch.core.primitive import compute
+from microtorch.core.tensor import Tensor, wrap
 from microtorch.ops import stack, tensor
-
-
-def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+from microtorch.ops.mutation import check_writable
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    """Of a sparse gradient, its stored values."""
-    grads = [parameter.grad for parameter in _listed(parameters) if parameter.grad is not None]
-    return [grad if grad.layout is layout.strided else grad._values() for grad in grads]
+    """Of a sparse one, its values."""
+    grads = [parameter.grad for parameter in ([parameters] if isinstance(parameters, Tensor) else parameters)]
+    return [grad if grad.layout is layout.strided else grad._values() for grad in grads if grad is not None]
 
 
 @no_grad
@@ -33,6 +31,12 @@ def clip_grad_norm_(
     grads, order = _gradients(parameters), float(norm_type)
     if not grads:
         return tensor(0.0)
+    backend, dtype = grads[0]._backend, grads[0].dtype
+    if order == 2 and not error_if_nonfinite and all(x._backend is backend and x.dtype is dtype for x in grads):
+        for grad in grads:
+            check_writable("clip_grad_norm_", grad, False)
+            grad._count_change()
+        return wrap(compute("clip_grad_norm_", backend.clip, [grad._array for grad in grads], float(max_norm)), backend)
     total = stack([grad.norm(order).to(grads[0].device) for grad in grads]).norm(order)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"clip_grad_norm_: the gradients' norm of order {order} is non-finite, {total.item()}")
