@@ -1,6 +1,6 @@
 """Layers, losses, and the Module that holds them."""
 
-from microtorch.nn import functional, init, utils
+from microtorch.nn import functional, init, parallel, utils
 from microtorch.nn.modules.activations import *
 from microtorch.nn.modules.attention import *
 from microtorch.nn.modules.containers import *

@@ -3,5 +3,6 @@
 from microtorch.utils.data.collate import default_collate, default_convert
 from microtorch.utils.data.dataloader import DataLoader
 from microtorch.utils.data.dataset import *
+from microtorch.utils.data.distributed import DistributedSampler
 from microtorch.utils.data.sampler import *
 from microtorch.utils.data.workers import get_worker_info

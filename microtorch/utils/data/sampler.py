@@ -28,7 +28,7 @@ def _own_stream(generator: Generator | None) -> np.random.Generator:
     return np.random.Generator(np.random.SFC64(source_of(generator).integers(2**63)))
 
 
-def _each(indices: np.ndarray) -> Iterator[int]:
+def each_index(indices: np.ndarray) -> Iterator[int]:
     for start in range(0, len(indices), CHUNK):
         yield from indices[start : start + CHUNK].tolist()
 
@@ -90,7 +90,7 @@ class RandomSampler(Sampler[int]):
         run = CHUNK if self.replacement else size
         for done in range(0, total, run):
             count = min(run, total - done)
-            yield from _each(source.choice(size, count, self.replacement))
+            yield from each_index(source.choice(size, count, self.replacement))
 
     def __len__(self) -> int:
         return self.num_samples
@@ -103,7 +103,7 @@ class SubsetRandomSampler(Sampler[int]):
         self.indices, self.generator = indices, generator
 
     def __iter__(self) -> Iterator[int]:
-        return (self.indices[i] for i in _each(_own_stream(self.generator).permutation(len(self))))
+        return (self.indices[i] for i in each_index(_own_stream(self.generator).permutation(len(self))))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -127,7 +127,7 @@ class WeightedRandomSampler(Sampler[int]):
         run = max(CHUNK, len(weights)) if self.replacement else self.num_samples
         for done in range(0, self.num_samples, run):
             count = min(run, self.num_samples - done)
-            yield from _each(source.choice(len(weights), count, self.replacement, weights / weights.sum()))
+            yield from each_index(source.choice(len(weights), count, self.replacement, weights / weights.sum()))
 
     def __len__(self) -> int:
         return self.num_samples

@@ -1,0 +1,121 @@
+"""Collectives: every rank calls the same one, on tensors of the same shape and dtype. They record no history.
+
+Values pass through a copy on the host, so tensors may have any strides and be on any device.
+"""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from microtorch.core import dtypes
+from microtorch.core.attributes import layout
+from microtorch.core.tensor import Tensor, describe
+from microtorch.distributed.world import Work, current
+from microtorch.ops.arguments import check_tensors
+from microtorch.ops.exchange import from_numpy
+
+
+class ReduceOp(Enum):
+    """How `all_reduce` combines the ranks' values."""
+
+    SUM = "SUM"
+    AVG = "AVG"
+    PRODUCT = "PROD"
+    MIN = "MIN"
+    MAX = "MAX"
+
+
+def summed_as(dtype: dtypes.dtype) -> np.dtype:
+    """MPI has no arithmetic on floats narrower than float32."""
+    return (dtypes.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype)._numpy
+
+
+def _signature(op: str, tensor: Tensor) -> str:
+    check_tensors(op, tensor=tensor)
+    if tensor.layout is not layout.strided:
+        raise NotImplementedError(f"{op}: not implemented for sparse tensors")
+    return f"{tensor.dtype._name} {tensor._shape}"
+
+
+def _raw(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _run(work: Work, async_op: bool) -> Work | None:
+    if async_op:
+        return work
+    work.wait()
+    return None
+
+
+def reduce_array(what: str, array: np.ndarray, op: str = "SUM", finish: Any = lambda: None) -> Work:
+    """Start to combine a contiguous array across the ranks, in place."""
+    mpi = current(what).mpi
+    return Work(what, lambda comm: comm.Iallreduce(mpi.IN_PLACE, array.reshape(-1), getattr(mpi, op)), finish)
+
+
+def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: None = None, async_op: bool = False) -> Work | None:
+    """Replace the tensor with the sum, or another `op`, of all ranks' tensors. Half types add up in float32.
+
+    With `async_op`, this and the other collectives return at once, and the result is there after `.wait()`.
+    """
+    world, signature = current("all_reduce", group), _signature("all_reduce", tensor)
+    if not isinstance(op, ReduceOp):
+        raise TypeError(f"all_reduce: op must be a ReduceOp, not {op!r}")
+    is_ordered, averages = op in (ReduceOp.MIN, ReduceOp.MAX), op is ReduceOp.AVG
+    if (is_ordered and tensor.dtype.is_complex) or (averages and tensor.dtype._category < dtypes.FLOATING):
+        raise ValueError(f"all_reduce: cannot take the {op.name} of {describe(tensor)}")
+    array = np.array(tensor.numpy(force=True), summed_as(tensor.dtype), order="C")
+    name = "SUM" if averages else op.value
+    if tensor.dtype is dtypes.bool_:
+        name = "LOR" if op in (ReduceOp.SUM, ReduceOp.MAX) else "LAND"
+
+    def finish() -> None:
+        tensor.detach().copy_(from_numpy(array) / world.size if averages else from_numpy(array))
+
+    return _run(reduce_array(f"all_reduce ({op.name} of {signature})", array, name, finish), async_op)
+
+
+def broadcast_all(what: str, tensors: Sequence[Tensor], source: int) -> Work:
+    """Start to give every rank the source's values of these tensors, in one message."""
+    arrays = sorted(((x.numpy(force=True), x) for x in tensors), key=lambda pair: -pair[0].itemsize)  # so, aligned
+    packed = np.concatenate([_raw(np.ascontiguousarray(array)) for array, _ in arrays])
+
+    def finish() -> None:
+        start = 0
+        for array, tensor in arrays if current(what).rank != source else ():
+            values = packed[start : (start := start + array.nbytes)].view(array.dtype).reshape(array.shape)
+            tensor.detach().copy_(from_numpy(values))
+
+    return Work(what, lambda comm: comm.Ibcast(packed, source), finish)
+
+
+def broadcast(tensor: Tensor, src: int, group: None = None, async_op: bool = False) -> Work | None:
+    """Replace the tensor with that of rank `src`."""
+    if not 0 <= src < (size := current("broadcast", group).size):
+        raise ValueError(f"broadcast: src must be a rank below {size}, got {src}")
+    return _run(broadcast_all(f"broadcast ({_signature('broadcast', tensor)} from {src})", [tensor], src), async_op)
+
+
+def all_gather(tensor_list: list[Tensor], tensor: Tensor, group: None = None, async_op: bool = False) -> Work | None:
+    """Copy each rank's tensor into its place in the list."""
+    size, signature = current("all_gather", group).size, _signature("all_gather", tensor)
+    if (given := [_signature("all_gather", x) for x in tensor_list]) != [signature] * size:
+        raise ValueError(f"all_gather: expected a list of {size} tensors that are {signature}, got {given}")
+    own = np.array(tensor.numpy(force=True), order="C")
+    gathered = np.empty((size, *own.shape), own.dtype)
+
+    def finish() -> None:
+        for destination, values in zip(tensor_list, from_numpy(gathered)):
+            destination.detach().copy_(values)
+
+    work = Work(f"all_gather ({signature})", lambda comm: comm.Iallgather(_raw(own), _raw(gathered)), finish)
+    return _run(work, async_op)
+
+
+def barrier(group: None = None, async_op: bool = False) -> Work | None:
+    """Wait until every rank has come here."""
+    current("barrier", group)
+    return _run(Work("barrier", lambda comm: comm.Ibarrier()), async_op)
