@@ -44,6 +44,7 @@ cdef struct Product:
     const Sink* sink  # takes the place of C, ADDEND, alpha and beta
     const void* context  # handed to each tile
     Py_ssize_t step_size  # elements of B, and so of work, in a step of K: more than 1 where a step is a whole group
+    Py_ssize_t sum_size  # vectors that a tile keeps for each vector of C: more than 1 needs a `finish` that knows
 
 cdef void clear_product(Product* product, const GemmKernels* kernels) noexcept nogil
 cdef int multiply(Product* product) except -1

@@ -70,7 +70,7 @@ cdef void clear_product(Product* p, const GemmKernels* kernels) noexcept nogil:
     clear_axes(&p.k)
     p.data[<int>A] = p.data[<int>B] = p.data[<int>C] = p.data[<int>ADDEND] = NULL
     p.kernels, p.storage, p.sources[0], p.sources[1], p.sink = kernels, NATIVE, NULL, NULL, NULL
-    p.context, p.step_size = NULL, 1
+    p.context, p.step_size, p.sum_size = NULL, 1, 1
 
 
 cdef inline bint has_source(const Product* p) noexcept nogil:
@@ -101,6 +101,7 @@ cdef double orient(Plan* plan, const Product* p, bint transposed) noexcept nogil
     plan.staged = (
         plan.dots
         or p.sink != NULL
+        or p.sum_size > 1
         or not adjacent(plan, plan.columns, C)
         or not (adjacent(plan, plan.columns, ADDEND) or inner_stride(plan.columns, ADDEND) == 0)
         or (plan.columns.rank > 1 and (inner_extent(plan.columns) < 2 * lanes or is_custom(p)))
@@ -183,7 +184,7 @@ cdef void share_out(Plan* plan, int threads) noexcept nogil:
     plan.batch_blocks = p.batch.size if p.batch.size < 16 * threads else 4 * threads
     plan.batch_block = ceil_div(p.batch.size, plan.batch_blocks)
 
-    plan.pitch = round_up(n if plan.slices > 1 else plan.column_block, p.kernels.lanes) * itemsize
+    plan.pitch = round_up(n if plan.slices > 1 else plan.column_block, p.kernels.lanes) * itemsize * p.sum_size
     plan.band_at = round_up(plan.column_block, plan.width) * plan.depth * itemsize if not plan.dots else 0
     plan.sums_at = plan.band_at + (BAND_ROWS * plan.depth * itemsize if plan.packs_left else 0)
     plan.scratch_bytes = round_up(plan.sums_at + (plan.row_block * plan.pitch if plan.staged else 0), 64)
@@ -293,8 +294,8 @@ cdef void multiply_block(
             j, panel = 0, panels.data
             while j < block.columns:
                 tile.columns = min(width, block.columns - j)
-                tile.c = c + j * itemsize
-                tile.addend = addend if addend == NULL or tile.addend_repeats else addend + j * itemsize
+                tile.c = c + j * itemsize * p.sum_size
+                tile.addend = addend if addend == NULL or tile.addend_repeats else addend + j * itemsize * p.sum_size
                 if j < packed_from:
                     tile.b = block.data[plan.right] + block.right_columns[j] + step * right_step
                     tile.b_step = right_step
@@ -325,7 +326,7 @@ cdef void finish_block(const Plan* plan, const Block* block) noexcept nogil:
         rows=block.rows, columns=block.columns, pitch=plan.pitch, sums=block.sums, storage=p.storage,
         c=block.data[<int>C], c_rows=&rows[0][0], c_columns=&columns[0][0],
         addend=block.data[<int>ADDEND], addend_rows=&rows[1][0], addend_columns=&columns[1][0],
-        alpha=&p.alpha, beta=&p.beta,
+        alpha=&p.alpha, beta=&p.beta, context=p.context,
     )
     cdef int i
     for i in range(1 if staged.addend == NULL else 2):

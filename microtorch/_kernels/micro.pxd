@@ -35,6 +35,7 @@ cdef extern from "simd/contract.h" nogil:
         const Py_ssize_t* addend_columns
         const void* alpha
         const void* beta
+        const void* context
 
     ctypedef void (*TileKernel)(const Tile*) noexcept nogil
     ctypedef void (*PackKernel)(

@@ -38,7 +38,7 @@ typedef struct {
     const ptrdiff_t *c_rows, *c_columns;
     const char *addend;
     const ptrdiff_t *addend_rows, *addend_columns;
-    const void *alpha, *beta;
+    const void *alpha, *beta, *context;
 } Staged;
 
 typedef void (*TileKernel)(const Tile *);
