@@ -11,7 +11,7 @@ from microtorch.amp import GradScaler, autocast, get_autocast_dtype, is_autocast
 from microtorch.backends import OutOfMemoryError
 from microtorch.backends.cuda.precision import get_float32_matmul_precision, set_float32_matmul_precision
 from microtorch.config import show_config
-from microtorch.contraction import einsum, tensordot
+from microtorch.contraction import contract, einsum, tensordot
 from microtorch.core.attributes import Size, device, layout, memory_format
 from microtorch.core.dtypes import (
     bfloat16,

@@ -2,7 +2,7 @@
 
 from microtorch.backends import Array, Backend
 from microtorch.backends.reference.arrays import narrow, widen
-from microtorch.contraction.layout import lay_out
+from microtorch.contraction.layout import as_matmul, lay_out
 from microtorch.contraction.spec import among
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
@@ -11,7 +11,7 @@ from microtorch.ops.arguments import Shape
 Inputs = tuple[str, str]
 
 
-def _relabelled(backend: Backend, x: Array, labels: str, output: str) -> Array:
+def relabelled(backend: Backend, x: Array, labels: str, output: str) -> Array:
     """A view with these axes. Axes that share a label give their diagonal; those left out must have size 1."""
     shape = [x.shape[labels.index(label)] for label in output]
     strides = [sum(stride for own, stride in zip(labels, x.strides) if own == label) for label in output]
@@ -20,7 +20,7 @@ def _relabelled(backend: Backend, x: Array, labels: str, output: str) -> Array:
 
 def _embedded(backend: Backend, x: Array, labels: str, output: str, shape: Shape) -> Array:
     whole = backend.xp.zeros(shape, x.dtype)
-    backend.assign(_relabelled(backend, whole, labels, output), x)
+    backend.assign(relabelled(backend, whole, labels, output), x)
     return whole
 
 
@@ -28,7 +28,7 @@ def _gradient_of_view(grad: Tensor, labels: str, output: str, x_shape: Shape) ->
     return relabel(grad, output, labels) if len(labels) == len(output) else _embed(grad, labels, output, x_shape)
 
 
-relabel: Primitive = Primitive("Relabel", _relabelled, view=True, x=_gradient_of_view)
+relabel: Primitive = Primitive("Relabel", relabelled, view=True, x=_gradient_of_view)
 _embed: Primitive = Primitive("Embed", _embedded, x=lambda grad, labels, output: relabel(grad, labels, output))
 
 
@@ -48,6 +48,8 @@ def sum_labels(x: Tensor, labels: str, output: str) -> Tensor:
 
 
 def _multiplied(backend: Backend, a: Array, b: Array, inputs: Inputs, output: str) -> Array:
+    if form := as_matmul(inputs, output):  # the commonest pair needs no views, which a small one would notice
+        return backend.matmul(b, a, form[1], form[2]) if form[0] else backend.matmul(a, b, form[1], form[2])
     layout = lay_out(inputs, output, a.shape, a.strides, b.shape, b.strides)
     a, b = layout.left.of(a), layout.right.of(b)
     if layout.route != "elementwise":

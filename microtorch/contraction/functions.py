@@ -1,14 +1,15 @@
-"""`einsum` and `tensordot`."""
+"""`einsum`, `contract` and `tensordot`."""
 
 import operator
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
+from microtorch.backends.reference.semirings import SEMIRINGS
 from microtorch.contraction.dense import relabel, sum_labels, sum_products
-from microtorch.contraction.plan import plan_for
+from microtorch.contraction.execution import accumulated, check_sign, execute, result_dtype, setting_for
+from microtorch.contraction.operands import Operand, check_operand
+from microtorch.contraction.plan import Plan, plan_for
 from microtorch.contraction.spec import LETTERS, distinct, split_arguments
-from microtorch.core import dtypes
 from microtorch.core.autocasting import autocast_lowers
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import axis_of, check_tensors
@@ -17,22 +18,81 @@ from microtorch.ops.binding import op
 
 @autocast_lowers
 def einsum(*args: Any) -> Tensor:
-    """Sum the products of the operands' elements over the labels that the output lacks."""
+    """Sum the products of the operands' elements over the labels that the output lacks.
+
+    It takes `spec, a, b, ...`, or `spec, [a, b, ...]`, or `a, [0, 1], b, [1, 2], ..., [0, 2]`. Without "->", the output
+    has the axes under "..." and then, in alphabetical order, the labels that appear once.
+    """
     return _einsum("einsum", *split_arguments("einsum", args))
 
 
-def _einsum(op: str, text: str, operands: Sequence[Tensor]) -> Tensor:
-    check_tensors(op, **{f"operand {i}": x for i, x in enumerate(operands)})
-    plan = plan_for(op, text, *[x._shape for x in operands])
-    dtype = reduce(dtypes.promote_types, [x.dtype for x in operands])
-    values = [x.to(dtype) for x in operands]
+def contract(
+    spec: str,
+    *operands: Operand,
+    semiring: str = "sum_product",
+    accumulate: Tensor | None = None,
+    return_indices: bool = False,
+) -> Any:
+    """`einsum` in a semiring: "sum_product", "min_plus", "max_plus", "max_product", "log" or "boolean".
+
+    `accumulate` broadcasts to the result, and is combined with it by the semiring's addition. With `return_indices`,
+    a minimum or maximum gives `(values, indices)`: the winning coordinate of the summed label, or with any other
+    number of summed labels a last axis of coordinates, in the labels' order of first appearance. An index is -1 where
+    no term won.
+    """
+    if semiring == "sum_product" and accumulate is None and not return_indices and isinstance(spec, str):
+        return _einsum("contract", spec, operands)
+    return _contract("contract", spec, operands, semiring, accumulate, return_indices)
+
+
+def checked_plan(op: str, spec: str, operands: Sequence[Operand], semiring: str, indexed: bool) -> Plan:
+    if not isinstance(spec, str):
+        raise TypeError(f"{op}: spec must be a string, not {type(spec).__name__}")
+    if not isinstance(semiring, str) or semiring not in SEMIRINGS:
+        raise ValueError(f"{op}: unknown semiring {semiring!r}; expected one of {', '.join(SEMIRINGS)}")
+    if indexed and not SEMIRINGS[semiring].winner:
+        raise ValueError(f"{op}: return_indices needs a minimum or a maximum, not semiring {semiring!r}")
+    for i, x in enumerate(operands):
+        check_operand(op, f"operand {i}", x)
+    return plan_for(op, spec, *[tuple(x.shape) for x in operands])
+
+
+def _contract(
+    op: str, spec: str, operands: Sequence[Operand], semiring: str, accumulate: Tensor | None, indexed: bool
+) -> Any:
+    plan = checked_plan(op, spec, operands, semiring, indexed)
+    everything = operands
+    if accumulate is not None:
+        check_tensors(op, accumulate=accumulate)
+        everything, shape = (*operands, accumulate), tuple(plan.spec.extents[label] for label in plan.spec.output)
+        if accumulate.ndim > len(shape) or any(n not in (1, m) for n, m in zip(accumulate.shape[::-1], shape[::-1])):
+            raise RuntimeError(f"{op}: accumulate, {describe(accumulate)}, does not broadcast to the result, {shape}")
+    dtype = result_dtype(op, semiring, everything)
+    setting = setting_for(op, plan, semiring, dtype, everything)
+    values, indices = execute(op, plan, setting, operands, indexed)
+    if accumulate is not None:
+        check_sign(op, "accumulate", accumulate, setting)
+        values, indices = accumulated(setting, accumulate.to(setting.dtype), values, indices)
+    if not indexed:
+        return values.to(dtype)
+    return values.to(dtype), indices[..., 0] if indices.shape[-1] == 1 else indices
+
+
+def _einsum(op: str, spec: str, operands: Sequence[Any]) -> Tensor:
+    """The sum of products, by a short way for tensors of one dtype."""
+    shapes = [x._shape for x in operands if isinstance(x, Tensor) and x.dtype is getattr(operands[0], "dtype", None)]
+    if len(shapes) < len(operands) or (plan := plan_for(op, spec, *shapes)).empty:
+        return _contract(op, spec, operands, "sum_product", None, False)
+    values: list[Any] = list(operands)
     if not plan.plain:
         values = [relabel(x, labels, distinct(labels)) for x, labels in zip(values, plan.spec.inputs)]
     for sources, inputs, output in plan.steps:
-        if len(sources) == 1:
-            values.append(sum_labels(values[sources[0]], inputs[0], output))
+        first, last = sources[0], sources[-1]
+        if first == last:
+            values.append(sum_labels(values[first], inputs[0], output))
         else:
-            values.append(sum_products(values[sources[0]], values[sources[1]], inputs, output))
+            values.append(sum_products(values[first], values[last], inputs, output))
+        values[first] = values[last] = None  # frees an intermediate result
     return values[-1]
 
 

@@ -1,6 +1,7 @@
 """How a pair of strided arrays is shown to the blocked driver: as views whose axes line up, with no copy."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from microtorch.contraction.plan import MOST_PLANS
 from microtorch.contraction.spec import among, distinct, without
 from microtorch.ops.arguments import Shape
 
-SHORT_RUN = 32  # elements: dot products shorter than this cost more to set up than to compute
+SHORT_RUN = 256  # elements: dot products shorter than this cost more to set up than to compute
 
 
 class View(NamedTuple):
@@ -29,6 +30,7 @@ class Layout(NamedTuple):
     right: View
     stored: Shape  # of the result along `axes`, with 1 for each that is summed
     result: View  # from `stored` to the result
+    strides: Shape  # of the result, in elements
     summed: Shape  # positions in `axes`
     sizes: Shape  # batch, M, N and K
     route: str  # "direct", "strided" or "elementwise"
@@ -72,7 +74,7 @@ def lay_out(
     def size(labels: str) -> int:
         return math.prod(extents[label] for label in labels)
 
-    in_result = {label: size(kept[i + 1 :]) for i, label in enumerate(kept)}
+    in_result = dict(zip(kept, contiguous_strides([extents[label] for label in kept])))
     merges = all(
         steps.get(outer, 0) == steps.get(inner, 0) * extents[inner]
         for group in (batch, m, n, summed)
@@ -87,10 +89,25 @@ def lay_out(
         view(right),
         tuple(extents[label] if label in kept else 1 for label in axes),
         View(tuple(map(axes.index, among(output, kept) + summed)), tuple(extents[label] for label in output)),
+        tuple(in_result.get(label, 0) for label in output),
         tuple(range(len(kept), len(axes))),
         tuple(map(size, (batch, m, n, summed))),
         "elementwise" if elementwise else "direct" if merges else "strided",
     )
+
+
+@lru_cache(maxsize=MOST_PLANS)
+def as_matmul(inputs: tuple[str, str], output: str) -> tuple[bool, bool, bool] | None:
+    """If a pair is a plain or batched matrix product: whether its operands swap, and whether each is transposed."""
+    batch, m, n, k = output[:-2], output[-2:-1], output[-1:], without(inputs[0], output)
+    for swaps, (left, right) in ((False, inputs), (True, inputs[::-1])):
+        if m and len(k) == 1 and left in (batch + m + k, batch + k + m) and right in (batch + k + n, batch + n + k):
+            return swaps, left[-1] == m, right[-1] == k
+    return None
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _nearest(strides: dict[str, int], long: str) -> str:

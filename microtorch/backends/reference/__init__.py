@@ -19,6 +19,7 @@ from microtorch.backends.reference.products import Products
 from microtorch.backends.reference.recurrent import Recurrent
 from microtorch.backends.reference.reductions import Reductions
 from microtorch.backends.reference.sampling import Sampling
+from microtorch.backends.reference.semirings import Semirings
 from microtorch.backends.reference.sparse import Sparse
 from microtorch.backends.reference.updates import Updates
 
@@ -27,6 +28,7 @@ __all__ = ["Array", "Backend"]
 
 class Backend(
     FusedProducts,
+    Semirings,
     Convolution,
     Pooling,
     Attention,

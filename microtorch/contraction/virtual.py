@@ -1,0 +1,135 @@
+"""Pairs with an operand that is not stored: resolved while the driver packs it, or else a block at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from microtorch.backends import Array
+from microtorch.backends.reference.semirings import BLOCK, SEMIRINGS, Factored, Index, blocks, first_position
+from microtorch.contraction.dense import relabelled
+from microtorch.contraction.layout import View, contiguous_strides, lay_out
+from microtorch.contraction.operands import rebuilt
+from microtorch.contraction.pair import Box, Pair, Result, Term, contract_tensors
+from microtorch.contraction.semirings import reciprocal_in_logs
+from microtorch.contraction.spec import among, without
+from microtorch.core.engine import run_backward
+from microtorch.core.grad_mode import enable_grad, no_grad
+from microtorch.core.primitive import Primitive, compute
+from microtorch.core.tensor import Tensor, is_grad_enabled, wrap
+
+
+def is_packed(pair: Pair) -> bool:
+    """Whether the device resolves the pair's operands while it packs them."""
+    described = [term.value._factors() for term in pair.terms if term.is_virtual]
+    return all(factors is not None and pair.backend.packs_factors(pair.dtype._numpy, factors) for factors in described)
+
+
+def contract_virtual(pair: Pair, indexed: bool = False) -> Result:
+    """Contract a pair without holding a virtual operand whole. Only sums record a gradient."""
+    with no_grad():
+        arrays = compute("contract", _packed, pair, indexed) if is_packed(pair) else _by_blocks(pair, indexed)
+    values, winners = (None if array is None else wrap(array, pair.backend) for array in arrays)
+    assert values is not None
+    return _recorded(values, pair, *pair.tensors) if pair.is_tracked else values, winners
+
+
+def _packed(pair: Pair, indexed: bool) -> tuple[Array, Array]:
+    backend, dtype = pair.backend, pair.dtype._numpy
+    arrays, geometry = [], []
+    for term, labels in zip(pair.terms, pair.inputs):
+        array = term.value._view() if term.is_virtual else term.value._array
+        array = None if array is None or array.dtype != dtype else relabelled(backend, array, term.labels, labels)
+        arrays.append(array)
+        geometry += [pair.shape(labels), contiguous_strides(pair.shape(labels)) if array is None else array.strides]
+    layout = lay_out(pair.inputs, pair.output, *geometry, indexed)
+
+    def operand(term: Term, array: Array, view: View) -> Any:
+        if array is not None:
+            return view.of(array)
+
+        def along_axes(index: Index) -> Index:
+            steps = [sum(s for s, own in zip(index.steps, term.labels) if own == label) for label in layout.axes]
+            return index._replace(steps=tuple(steps))
+
+        return Factored(view.shape, [f._replace(indices=[*map(along_axes, f.indices)]) for f in term.value._factors()])
+
+    out, winners = layout.allocate(backend, dtype), layout.allocate(backend, "int64") if indexed else None
+    a, b = map(operand, pair.terms, arrays, (layout.left, layout.right))
+    backend.contract_factored(pair.semiring, a, b, out, winners)
+    return layout.result.of(out), None if winners is None else layout.result.of(winners)
+
+
+def _boxes(pair: Pair, budget: int) -> Iterator[Box]:
+    """Cover the pair with boxes that hold at most `budget` elements of each virtual operand. Sums run in order."""
+    kept = [among(term.labels, pair.output) for term in pair.terms if term.is_virtual]
+    depth = max(math.isqrt(budget), budget // max(map(pair.size, kept)))
+
+    def refine(box: Box, remaining: list[str]) -> Iterator[Box]:
+        if not remaining:
+            yield box
+            return
+        taken = math.prod(cut.stop - cut.start for label, cut in box.items() if label in remaining[0] + pair.summed)
+        free = without(remaining[0], "".join(box))
+        for cuts in blocks(pair.shape(free), budget // taken):
+            yield from refine(box | dict(zip(free, cuts)), remaining[1:])
+
+    for cuts in blocks(pair.shape(pair.summed), depth):
+        yield from refine(dict(zip(pair.summed, cuts)), kept)
+
+
+def _by_blocks(pair: Pair, indexed: bool) -> tuple[Array, Array]:
+    xp, shape = pair.backend.xp, pair.shape(pair.output)
+    out = xp.full(shape, SEMIRINGS[pair.semiring].zero, pair.dtype._numpy)
+    winners = xp.zeros(shape, "int64") if indexed else None
+    for box in _boxes(pair, BLOCK):
+        place, (part, found) = (*pair.cuts(box, pair.output), ...), contract_tensors(pair.within(box), indexed)
+        start = first_position(pair.cuts(box, pair.summed), pair.shape(pair.summed))
+        winning = () if winners is None else (winners[place], found._array + start)
+        compute("contract", pair.backend.merge, pair.semiring, out[place], part._array, *winning)
+    return out, winners
+
+
+_recorded = Primitive("ContractVirtual", lambda backend, values, pair, *tensors: values)
+
+
+@_recorded.gradient("tensors")
+def _gradients(grad: Tensor, pair: Pair, tensors: tuple[Tensor, ...], needs: list[bool]) -> list[Tensor | None]:
+    grads: list[Tensor | None] = [None] * len(tensors)
+    if pair.semiring == "sum_product" and not pair.dtype.is_complex:  # a stored operand's is another such pair
+        for position, own, other in ((0, *pair.terms), (-1, *pair.terms[::-1])):
+            if needs[position] and not own.is_virtual:
+                backward = pair._replace(left=Term(grad, pair.output), right=other, output=own.labels)
+                grads[position] = contract_virtual(backward)[0]
+    wanted = [i for i, needed in enumerate(needs) if needed and grads[i] is None]
+    if wanted:
+        for i, found in zip(wanted, _gradients_by_blocks(grad, pair, wanted)):
+            grads[i] = found
+    return grads
+
+
+def _gradients_by_blocks(grad: Tensor, pair: Pair, wanted: list[int]) -> list[Tensor | None]:
+    """Resolve each block again, with ops, and send its share of the gradient back through them."""
+    recording = is_grad_enabled()
+    shares = reciprocal_in_logs(contract_virtual(pair)[0]) if pair.semiring == "log" else None
+    with enable_grad():
+        # Fresh nodes, so that a tensor that appears twice, or that another was made from, is not counted twice.
+        tensors = [
+            x.view_as(x) if recording else x.detach().requires_grad_(i in wanted) for i, x in enumerate(pair.tensors)
+        ]
+    supply = iter(tensors)
+    left, right = (Term(rebuilt(term.value, supply), term.labels) for term in pair.terms)
+    pair, inputs = pair._replace(left=left, right=right), [tensors[i] for i in wanted]
+
+    totals: list[Tensor | None] = [None] * len(wanted)
+    # Every block gives whole gradients, so blocks of their size keep the time linear and add no order of memory.
+    for box in _boxes(pair, max(BLOCK, *(x.numel() for x in inputs))):
+        with enable_grad():
+            part = contract_tensors(pair.within(box))[0]
+        if not part.requires_grad:
+            continue
+        place = pair.cuts(box, pair.output)
+        seed = grad[place] if shares is None else grad[place] * (part + shares[place]).exp()
+        for i, found in enumerate(run_backward([part], [seed], inputs, recording, recording, False)):
+            total = totals[i]
+            totals[i] = found if total is None else total if found is None else total + found
+    return totals
