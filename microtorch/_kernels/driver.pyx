@@ -11,7 +11,7 @@ an element, so results are the same bit for bit.
 from libc.stdlib cimport labs
 
 from microtorch._kernels.arrays cimport (
-    OPERANDS, Axes, Axis, add_axis, ceil_div, clear_axes, inner_extent, inner_stride, list_offsets, locate, round_up,
+    OPERANDS, Axes, add_axis, ceil_div, clear_axes, inner_extent, inner_stride, list_offsets, locate, round_up,
 )
 from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.micro cimport NATIVE, TILE_ROWS, GemmKernels, Staged, Tile
@@ -88,6 +88,19 @@ cdef inline bint adjacent(const Plan* plan, const Axes* axes, int operand) noexc
     )
 
 
+cdef Py_ssize_t find_row(const Axes* columns, int* first) noexcept nogil:
+    """Find the last column axes that are one axis to C and the addend, whatever B does. Return their size."""
+    cdef Py_ssize_t size = inner_extent(columns)
+    first[0] = max(columns.rank - 1, 0)
+    while (
+        first[0] and columns.axis[first[0] - 1].stride[<int>C] == size * inner_stride(columns, C)
+        and columns.axis[first[0] - 1].stride[<int>ADDEND] == size * inner_stride(columns, ADDEND)
+    ):
+        first[0] -= 1
+        size *= columns.axis[first[0]].extent
+    return size
+
+
 cdef double orient(Plan* plan, const Product* p, bint transposed) noexcept nogil:
     """Choose which operand gives the tiles their columns, and return a rough cost in cycles for one batch item."""
     plan.product = p
@@ -98,32 +111,38 @@ cdef double orient(Plan* plan, const Product* p, bint transposed) noexcept nogil
         n <= 4 and k >= 4 * lanes and p.k.rank == 1 and adjacent(plan, &p.k, A) and adjacent(plan, &p.k, B)
         and p.kernels.dots[0] != NULL and not has_source(p)
     )
+    cdef int first
+    cdef Py_ssize_t row = find_row(plan.columns, &first)
     plan.staged = (
         plan.dots
         or p.sink != NULL
         or p.sum_size > 1
         or not adjacent(plan, plan.columns, C)
         or not (adjacent(plan, plan.columns, ADDEND) or inner_stride(plan.columns, ADDEND) == 0)
-        or (plan.columns.rank > 1 and (inner_extent(plan.columns) < 2 * lanes or is_custom(p)))
+        or (plan.columns.rank > 1 and is_custom(p))
+        or (first and row < 2 * lanes)
     )
     if plan.dots:
         return m * n * (k / lanes + 8)
-    cdef double vectors = ceil_div(plan.columns.size, p.kernels.lanes)
-    cdef double packing = 2 if adjacent(plan, plan.columns, plan.right) else lanes / 2
-    if not adjacent(plan, plan.columns, plan.right) and not adjacent(plan, &p.k, plan.right):
-        packing = 2 * lanes
-    return vectors * k * (m + packing) + (2 * m * n if plan.staged else 0)
+    if plan.staged:
+        row = plan.columns.size
+    cdef double vectors = n / row * ceil_div(row, p.kernels.lanes)
+    cdef double packing = lanes / 2 if adjacent(plan, &p.k, plan.right) else 2 * lanes
+    if adjacent(plan, plan.columns, plan.right):
+        packing = 2 * max(1, min(n, lanes) / inner_extent(plan.columns))
+    cdef double finishing = 0.5 if adjacent(plan, plan.rows, C) else 2
+    return vectors * k * (m + packing) + (finishing * m * n if plan.staged else 0)
 
 
 cdef void peel_columns(Product* p, Axes* columns) noexcept nogil:
-    """Leave one column axis, so that a row of a tile is adjacent in C. The others become batch axes."""
-    cdef int d
-    for d in range(columns.rank - 1):
+    """Leave the column axes along which a row of a tile is adjacent in C. The others become batch axes."""
+    cdef int d, first
+    columns.size = find_row(columns, &first)
+    for d in range(first):
         add_axis(&p.batch, &columns.axis[d])
-    cdef Axis inner = columns.axis[columns.rank - 1]
-    columns.axis[0] = inner
-    columns.rank = 1
-    columns.size = inner.extent
+    columns.rank -= first
+    for d in range(columns.rank):
+        columns.axis[d] = columns.axis[first + d]
 
 
 cdef void choose_blocks(Plan* plan) noexcept nogil:

@@ -8,6 +8,21 @@ static inline int is_run(const ptrdiff_t *offsets, ptrdiff_t count, ptrdiff_t it
     return !gaps;
 }
 
+/* How many of the first `count` offsets are `step` apart. */
+static inline ptrdiff_t run_length(const ptrdiff_t *offsets, ptrdiff_t count, ptrdiff_t step) {
+    ptrdiff_t n = 1;
+    while (n < count && offsets[n] - offsets[n - 1] == step) n++;
+    return n;
+}
+
+enum { SHORTEST_RUN = 3 }; /* fewer elements than this move faster one by one */
+
+static inline int in_runs(const ptrdiff_t *offsets, ptrdiff_t count, ptrdiff_t itemsize) {
+    ptrdiff_t runs = 1;
+    for (ptrdiff_t i = 1; i < count; i++) runs += offsets[i] - offsets[i - 1] != itemsize;
+    return runs * SHORTEST_RUN <= count;
+}
+
 #define WITH_INTEGERS
 #define TEMPLATE "gemm.h"
 #include "variants.h"
@@ -109,6 +124,19 @@ INLINE void NAME(pack_turned)(int storage, T *to, const char *from, const ptrdif
     UNROLL for (int k = 0; k < W; k++) if (k < depth) vstore(to + k * width, square[k]);
 }
 
+/* Packs a panel whose lanes come in runs, as the rows of an image do. A store may spill into what is stored next. */
+INLINE void NAME(pack_runs)(int storage, T *to, const char *from, const ptrdiff_t *lanes, ptrdiff_t count,
+                            const ptrdiff_t *steps, ptrdiff_t depth, ptrdiff_t width, ptrdiff_t size) {
+    ptrdiff_t starts[VECTORS * W + 1], runs = 0;
+    for (ptrdiff_t j = 0; j < count; j += run_length(lanes + j, MIN(count - j, W), size)) starts[runs++] = j;
+    starts[runs] = count;
+    for (ptrdiff_t k = 0; k < depth; k++, to += width)
+        for (ptrdiff_t r = 0; r < runs; r++) {
+            const V run = vread(storage, from + steps[k] + lanes[starts[r]], starts[r + 1] - starts[r]);
+            vstore_n(to + starts[r], run, k + 1 < depth ? W : width - starts[r]);
+        }
+}
+
 INLINE void NAME(pack)(int storage, char *panels, const char *from, const ptrdiff_t *lanes, ptrdiff_t count,
                        const ptrdiff_t *steps, ptrdiff_t depth, ptrdiff_t width) {
     const ptrdiff_t size = storage == NATIVE ? sizeof(T) : 2;
@@ -126,6 +154,12 @@ INLINE void NAME(pack)(int storage, char *panels, const char *from, const ptrdif
         return;
     }
     const int one_run = is_run(steps, depth, size);
+    if (!one_run && width <= VECTORS * W && in_runs(lanes, count, size)) {
+        for (ptrdiff_t j = 0; j < count; j += width)
+            NAME(pack_runs)(storage, (T *)panels + j * depth, from, lanes + j, MIN(count - j, width), steps, depth,
+                            width, size);
+        return;
+    }
     for (ptrdiff_t j = 0; j < count; j += W) {
         T *to = (T *)panels + (j - j % width) * depth + j % width;
         const ptrdiff_t n = MIN(count - j, W);
@@ -133,9 +167,9 @@ INLINE void NAME(pack)(int storage, char *panels, const char *from, const ptrdif
             for (ptrdiff_t k = 0; k < depth; k++) vstore(to + k * width, vread(storage, from + lanes[j] + steps[k], n));
             continue;
         }
-        for (ptrdiff_t k = 0; k < depth; k += W) {
-            const ptrdiff_t rest = MIN(depth - k, W);
-            if (one_run || is_run(steps + k, rest, size))
+        for (ptrdiff_t k = 0, rest; k < depth; k += rest) {
+            rest = one_run ? MIN(depth - k, W) : run_length(steps + k, MIN(depth - k, W), size);
+            if (rest >= MIN(SHORTEST_RUN, W))
                 NAME(pack_turned)(storage, to + k * width, from + steps[k], lanes + j, n, rest, width);
             else
                 for (ptrdiff_t i = k; i < k + rest; i++)
@@ -155,18 +189,50 @@ DEFINE_PACK(pack_float16, FLOAT16)
 DEFINE_PACK(pack_bfloat16, BFLOAT16)
 #endif
 
-KERNEL void NAME(finish)(const Staged *s) {
-    const V alpha = splat(*(const T *)s->alpha), beta = splat(*(const T *)s->beta);
-    const int adjacent = s->storage == NATIVE && is_run(s->c_columns, s->columns, sizeof(T));
-    for (ptrdiff_t i = 0; i < s->rows; i++)
-        for (ptrdiff_t j = 0; j < s->columns; j += W) {
-            const ptrdiff_t n = s->columns - j;
-            V value = alpha * vload_n(s->sums + i * s->pitch + j * sizeof(T), n);
-            if (s->addend)
-                value = vfma(beta, vgather(s->storage, s->addend + s->addend_rows[i], s->addend_columns + j, n), value);
-            if (adjacent) vstore_n(s->c + s->c_rows[i] + s->c_columns[j], value, n);
-            else vscatter(s->storage, s->c + s->c_rows[i], s->c_columns + j, value, n);
+/* Finishes n <= W elements of C that lie at `c_offsets` from `c`. */
+INLINE void NAME(finish_vector)(const Staged *s, V sums, char *c, const ptrdiff_t *c_offsets, int adjacent,
+                                ptrdiff_t addend_at, const ptrdiff_t *addend_offsets, int addend_repeats, ptrdiff_t n) {
+    V value = *(const T *)s->alpha * sums;
+    if (s->addend) {
+        const char *addend = s->addend + addend_at;
+        const V added = addend_repeats ? splat(*(const T *)(addend + addend_offsets[0]))
+                                       : vgather(s->storage, addend, addend_offsets, n);
+        value = vfma(splat(*(const T *)s->beta), added, value);
+    }
+    if (adjacent) vstore_n(c + c_offsets[0], value, n);
+    else vscatter(s->storage, c, c_offsets, value, n);
+}
+
+/* Finishes n <= W rows that are adjacent in C, a transposed square at a time. */
+INLINE void NAME(finish_turned)(const Staged *s, ptrdiff_t i, ptrdiff_t n) {
+    const int repeats = s->addend && is_run(s->addend_rows + i, n, 0);
+    for (ptrdiff_t j = 0; j < s->columns; j += W) {
+        V square[W];
+        UNROLL for (int r = 0; r < W; r++)
+            square[r] = vload_n(s->sums + (i + MIN(r, n - 1)) * s->pitch + j * sizeof(T), s->columns - j);
+        vtranspose(square);
+        for (ptrdiff_t at = j; at < MIN(s->columns, j + W); at++)
+            NAME(finish_vector)(s, square[at - j], s->c + s->c_columns[at], s->c_rows + i, 1,
+                                s->addend ? s->addend_columns[at] : 0, s->addend_rows + i, repeats, n);
+    }
+}
+
+KERNEL void NAME(finish)(const Staged *staged) {
+    const Staged copy = *staged, *const s = &copy; /* no store can change a copy, so its fields stay in registers */
+    const int native = s->storage == NATIVE, adjacent = native && is_run(s->c_columns, s->columns, sizeof(T));
+    const int repeats = native && s->addend && is_run(s->addend_columns, s->columns, 0);
+    for (ptrdiff_t i = 0, n; i < s->rows; i += n) {
+        n = native && !adjacent ? run_length(s->c_rows + i, MIN(s->rows - i, W), sizeof(T)) : 1;
+        if (n >= MIN(SHORTEST_RUN, W)) {
+            NAME(finish_turned)(s, i, n);
+            continue;
         }
+        n = 1;
+        for (ptrdiff_t j = 0; j < s->columns; j += W)
+            NAME(finish_vector)(s, vload_n(s->sums + i * s->pitch + j * sizeof(T), s->columns - j), s->c + s->c_rows[i],
+                                s->c_columns + j, adjacent, s->addend ? s->addend_rows[i] : 0, s->addend_columns + j,
+                                repeats, s->columns - j);
+    }
 }
 
 KERNEL void NAME(accumulate)(char *total, const char *part, ptrdiff_t count) {
