@@ -2,6 +2,8 @@
 #ifndef T
 #include <stddef.h>
 
+#include "evens.h"
+
 /* Element k of window i is at i * stride + k * dilation - padding, among `extent` elements. */
 typedef struct {
     ptrdiff_t extent, windows, size, stride, dilation, padding;
@@ -26,8 +28,6 @@ static const PlaneKernels *const plane_kernels[][2] = VARIANTS(&kernels);
 
 #else
 #define INDEX __typeof__(((VI){0})[0])
-#define SECOND_EVEN(i) (4 * (i) + 2)
-#define FIRST_EVEN(i) (4 * (i))
 
 KERNEL void NAME(pad)(const Planes *p, char *out, const char *x, char *unused) {
     const ptrdiff_t width = p->across.windows, size = p->down.windows * width;
@@ -43,7 +43,7 @@ KERNEL void NAME(pad)(const Planes *p, char *out, const char *x, char *unused) {
 /* Elements `stride` apart. Lanes that are not `wanted` hold anything. */
 INLINE V NAME(spaced)(const Planes *p, const T *from, ptrdiff_t stride, VI wanted) {
     if (stride <= 2 && from >= (const T *)p->begin && from + stride * W <= (const T *)p->end)
-        return stride == 1 ? vload(from) : SHUFFLE(vload(from), vload(from + W), EACH_PAIR(FIRST_EVEN, SECOND_EVEN));
+        return stride == 1 ? vload(from) : EVENS(vload(from), vload(from + W));
     V v = {0};
     for (int i = 0; i < W; i++)
         if (wanted[i]) v[i] = from[i * stride];
@@ -60,13 +60,15 @@ KERNEL void NAME(max_pool)(const Planes *planes, char *out, const char *x, char 
         for (ptrdiff_t i = 0; i < p.down.windows; i++) {
             V best = splat(-INFINITY);
             VI where = (VI){0} - 1;
-            for (ptrdiff_t a = 0, row = i * p.down.stride - p.down.padding; a < p.down.size; a++, row += p.down.dilation) {
+            for (ptrdiff_t a = 0; a < p.down.size; a++) {
+                const ptrdiff_t row = i * p.down.stride + a * p.down.dilation - p.down.padding;
                 if (row < 0 || row >= p.down.extent) continue;
                 const ptrdiff_t start = row * p.across.extent;
                 for (ptrdiff_t b = 0, shift = 0; b < p.across.size; b++, shift += p.across.dilation) {
                     const VI columns = first_columns + (INDEX)shift;
                     const VI inside = (columns >= 0) & (columns < (INDEX)p.across.extent);
-                    const V value = NAME(spaced)(&p, (const T *)x + start + left + shift, p.across.stride, inside & vfirst(n));
+                    const T *from = (const T *)x + start + left + shift;
+                    const V value = NAME(spaced)(&p, from, p.across.stride, inside & vfirst(n));
                     const VI better = inside & ((value > best) | (value != value) | (where < 0));
                     best = vselect(better, value, best);
                     where = (VI)vselect(better, (V)(columns + (INDEX)start), (V)where);

@@ -10,11 +10,15 @@ from microtorch.backends.cpu.planes import Planes
 from microtorch.backends.cpu.semirings import Semirings
 from microtorch.backends.cpu.sequences import Sequences
 from microtorch.backends.cpu.sparse import Sparse
+from microtorch.backends.cpu.stencils import Stencils
+from microtorch.backends.cpu.winograd import Winograd
 
 
 class Cpu(
+    Winograd,
     Fused,
     Semirings,
+    Stencils,
     Planes,
     Sequences,
     FusedNormalization,

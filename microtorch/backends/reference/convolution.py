@@ -49,7 +49,7 @@ def _phases(extent: int, slide: Slide) -> Iterator[tuple[slice, slice, Slide]]:
 class Convolution(Products, Windows):
     def convolve(self, x: Array, weight: Array, bias: Array, geometry: Geometry) -> Array:
         out = self.xp.empty((len(x), len(weight), *(s.windows for s in geometry.slides)), x.dtype)
-        self._correlate(x, _split(weight, 0, geometry.groups), bias, geometry.slides, out)
+        self.slide_kernel(x, _split(weight, 0, geometry.groups), bias, geometry.slides, out)
         return out
 
     def convolve_transposed(self, grad: Array, weight: Array, bias: Array, geometry: Geometry) -> Array:
@@ -63,32 +63,45 @@ class Convolution(Products, Windows):
         for phase in phases:
             positions, taps, slides = zip(*phase)
             kernel = self.xp.moveaxis(self.contiguous_copy(channels_last[:, :, *taps]), -1, 1)
-            self._correlate(grad, kernel, bias, slides, out[:, :, *positions])
+            self.slide_kernel(grad, kernel, bias, slides, out[:, :, *positions])
         return out
 
     def convolve_weight(self, x: Array, grad: Array, geometry: Geometry) -> Array:
         """The gradient of `convolve` for its weight."""
-        groups, slides, rank = geometry.groups, geometry.slides, len(geometry.slides)
+        groups, slides = geometry.groups, geometry.slides
         out = self.xp.empty((grad.shape[1], x.shape[1] // groups, *(s.size for s in slides)), x.dtype)
-        total, earlier = _split(out, 0, groups)[:, :, :, *[None] * rank], None
-        grad = _split(grad, 1, groups)[:, :, :, None, ..., *[None] * rank]
         for batch in _batches(len(x), x.shape[1], slides):
-            earlier = self.contract(self._grouped_windows(x[batch], slides, groups), grad[batch], total, earlier)
+            windows = self.windows(_split(x[batch], 1, groups), slides)
+            self.sum_windows(windows, _split(grad[batch], 1, groups), _split(out, 0, groups), batch.start > 0)
         return out
 
-    def _grouped_windows(self, x: Array, slides: tuple[Slide, ...], groups: int) -> Array:
-        """(n, g, 1, c, *p, *k)"""
-        return self.windows(_split(x, 1, groups), slides)[:, :, None]
-
-    def _correlate(self, x: Array, kernel: Array, bias: Array, slides: tuple[Slide, ...], out: Array) -> None:
-        """Fill `out`, which may be a view, from a `kernel` of shape (g, o, c, *k)."""
-        groups, rank = len(kernel), len(slides)
-        if bias is not None:
-            bias = bias.reshape(*kernel.shape[:2], *[1] * (1 + 2 * rank))
-        kernel = kernel[:, :, :, *[None] * rank]
-        out = _split(out, 1, groups)[:, :, :, None, ..., *[None] * rank]
+    def slide_kernel(self, x: Array, kernel: Array, bias: Array, slides: tuple[Slide, ...], out: Array) -> None:
+        """Fill the view `out` with the convolution of `x` and `kernel` (g, o, c, *k)."""
+        groups = len(kernel)
         for batch in _batches(len(x), x.shape[1], slides):
-            self.contract(self._grouped_windows(x[batch], slides, groups), kernel, out[batch], bias)
+            windows = self.windows(_split(x[batch], 1, groups), slides)
+            self.weigh_windows(windows, kernel, bias, _split(out[batch], 1, groups))
+
+    def weigh_windows(self, windows: Array, kernel: Array, bias: Array, out: Array) -> None:
+        """Fill the view `out` (n, g, o, *p) from `windows` (n, g, c, *p, *k) and `kernel` (g, o, c, *k)."""
+        if bias is not None:
+            bias = bias.reshape(*kernel.shape[:2], *[1] * (windows.ndim - 2))
+        self.contract(windows[:, :, None], _as_kernel(kernel), _as_planes(out), bias)
+
+    def sum_windows(self, windows: Array, grad: Array, out: Array, accumulate: bool) -> None:
+        """Set or add to `out` (g, o, c, *k) the sum of the windows, each weighted by `grad` (n, g, o, *p)."""
+        total = _as_kernel(out)
+        self.contract(windows[:, :, None], _as_planes(grad), total, total if accumulate else None)
+
+
+def _as_kernel(array: Array) -> Array:
+    """(g, o, c, *k), lined up with (n, g, o, c, *p, *k)."""
+    return array[:, :, :, *[None] * (array.ndim - 3)]
+
+
+def _as_planes(array: Array) -> Array:
+    """(n, g, o, *p), lined up with (n, g, o, c, *p, *k)."""
+    return array[:, :, :, None, ..., *[None] * (array.ndim - 3)]
 
 
 def _split(array: Array, axis: int, groups: int) -> Array:
