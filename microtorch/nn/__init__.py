@@ -6,6 +6,7 @@ from microtorch.nn.modules.attention import *
 from microtorch.nn.modules.containers import *
 from microtorch.nn.modules.convolution import *
 from microtorch.nn.modules.embedding import *
+from microtorch.nn.modules.images import *
 from microtorch.nn.modules.linear import *
 from microtorch.nn.modules.losses import *
 from microtorch.nn.modules.module import Module as Module

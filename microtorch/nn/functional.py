@@ -8,7 +8,7 @@ from microtorch.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d,
 from microtorch.ops.embedding import embedding
 from microtorch.ops.gathering import one_hot
 from microtorch.ops.losses import cross_entropy, nll_loss
-from microtorch.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
+from microtorch.ops.normalization import batch_norm, group_norm, layer_norm, normalize, rms_norm
 from microtorch.ops.pointwise_losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -30,4 +30,5 @@ from microtorch.ops.pooling import (
 )
 from microtorch.ops.products import linear
 from microtorch.ops.rearranging import pad
-from microtorch.ops.sampling import dropout
+from microtorch.ops.resizing import interpolate
+from microtorch.ops.sampling import dropout, dropout1d, dropout2d

@@ -9,7 +9,8 @@ from microtorch.backends.reference.normalization import Grouping
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import Shape, check_floating, check_tensors, integers_of, widened
+from microtorch.ops.arguments import Dims, Shape, check_floating, check_tensors, integers_of, widened
+from microtorch.ops.binding import op
 
 
 def _affine(backend: Backend, values: Array, default: int, x: Array, grouping: Grouping) -> Array:
@@ -172,3 +173,10 @@ def batch_norm(
         running_mean.copy_(new_mean)
         running_var.copy_(new_var)
     return result
+
+
+@op(is_method=False)
+def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
+    """Divide each vector along `dim` by its norm of order `p`, or by `eps` if that is larger."""
+    wide = widened(input)
+    return (wide / wide.norm(p, dim, True).clamp_min(eps)).to(input.dtype)

@@ -212,3 +212,24 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 
     mask = create("dropout", make, None, like("dropout", input, {})) if p < 1 else 0
     return input.mul_(mask) if inplace else input * mask
+
+
+def _drop_channels(input: Tensor, leading: int, p: float, training: bool, inplace: bool) -> Tensor:
+    mask = dropout(input.new_ones(input._shape[:leading] + (1,) * (input.ndim - leading)), p, training)
+    if not training or p == 0:
+        return input
+    return input.mul_(mask) if inplace else input * mask
+
+
+def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of `([batch,] channels, length)`."""
+    if input.ndim not in (2, 3):
+        raise RuntimeError(f"dropout1d: expected 2D or 3D input, got {describe(input)}")
+    return _drop_channels(input, input.ndim - 1, p, training, inplace)
+
+
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of `(batch, channels, *)`."""
+    if input.ndim < 2:
+        raise RuntimeError(f"dropout2d: expected at least 2 dimensions, got {describe(input)}")
+    return _drop_channels(input, 2, p, training, inplace)

@@ -36,6 +36,10 @@ def batch_norm(a, mean, variance, weight=None, bias=None, training=False, eps=1e
     return affine(standard, by_channel(weight, a), by_channel(bias, a))
 
 
+def normalize(a, p=2, dim=1, eps=1e-12):
+    return a / np.maximum(np.linalg.norm(a, p, dim, keepdims=True), eps)
+
+
 MEAN, VARIANCE = x(3, grad=False), x(3, low=0.5, grad=False)
 
 ROWS = [
@@ -91,5 +95,11 @@ ROWS = [
             (call(x(2, 4), MEAN, VARIANCE), RuntimeError, r"\(2, 4\).*running_mean.*\(3,\)"),
             (call(x(2, 3), MEAN, None, training=True), ValueError, "both"),
         ],
+    ),
+    Row(
+        "nn.functional.normalize",
+        normalize,
+        [call(x(2, 3)), call(x(2, 3, 2), 1, -1), call(x(4), 3, 0), call(x(2, 3), eps=10)],
+        bad=[(call(x(3)), IndexError, "got 1")],
     ),
 ]

@@ -1,0 +1,76 @@
+"""Train a network of two convolutions with pooling on Fashion-MNIST's IDX files (Xiao, Rasul and Vollgraf, 2017)."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from datasets import load_idx_folder
+from tqdm import tqdm
+
+import microtorch as torch
+from microtorch import nn
+
+
+def make_model(height: int = 28, width: int = 28, classes: int = 10) -> nn.Module:
+    """Takes images shaped (count, 1, height, width). Pooling comes first, which leaves the rest a quarter to do."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 32, 3, padding=1, bias=False), nn.MaxPool2d(2), nn.BatchNorm2d(32), nn.ReLU()),
+        *(nn.Conv2d(32, 64, 3, padding=1, bias=False), nn.MaxPool2d(2), nn.BatchNorm2d(64), nn.ReLU()),
+        nn.Flatten(),
+        *(nn.Linear(64 * (height // 4) * (width // 4), 128), nn.ReLU()),
+        nn.Linear(128, classes),
+    )
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> float:
+    model.eval()
+    guesses = torch.cat([model(batch).argmax(1) for batch in images.split(256)])
+    return (guesses == labels).float().mean().item()
+
+
+def train(model: nn.Module, data: list[torch.Tensor], epochs: int, batch_size: int = 64) -> None:
+    """AdamW, with a learning rate that rises and falls once."""
+    images, labels, test_images, test_labels = data
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
+    for epoch in range(1, epochs + 1):
+        model.train()
+        total = images.new_zeros(())
+        batches = torch.randperm(len(images), device=images.device).split(batch_size)
+        for step, batch in enumerate(tqdm(batches, f"epoch {epoch}", leave=False, disable=None)):
+            done = (epoch - 1 + (step + 0.5) / len(batches)) / epochs
+            optimizer.param_groups[0]["lr"] = 3e-3 * min(done / 0.2, (1 - done) / 0.8)
+            loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            total += loss.detach() * len(batch)
+        score = accuracy(model, test_images, test_labels)
+        print(f"epoch {epoch}: train loss {total.item() / len(images):.4f}, test accuracy {score:.4f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="a folder of IDX files, gzipped or not")
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if args.epochs < 1:
+        parser.error("--epochs must be at least 1")
+    try:
+        train_x, train_y, test_x, test_y = load_idx_folder(args.data)
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot read the data: {error}")
+
+    torch.manual_seed(args.seed)
+    data = [torch.from_numpy(array).to(args.device) for array in (train_x[:, None], train_y, test_x[:, None], test_y)]
+    model = make_model(*train_x.shape[1:], int(max(train_y.max(), test_y.max())) + 1).to(args.device)
+    start = time.perf_counter()
+    train(model, data, args.epochs)
+    print(f"trained in {time.perf_counter() - start:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

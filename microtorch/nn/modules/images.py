@@ -1,0 +1,69 @@
+"""Layers that reshape, resize or drop whole channels."""
+
+from collections.abc import Sequence
+
+from microtorch.core.tensor import Tensor
+from microtorch.nn.modules.activations import Dropout
+from microtorch.nn.modules.module import Module
+from microtorch.ops.convolution import Sizes
+from microtorch.ops.resizing import interpolate
+from microtorch.ops.sampling import dropout1d, dropout2d
+
+__all__ = ["Dropout1d", "Dropout2d", "Unflatten", "Upsample"]
+
+
+class Unflatten(Module):
+    """Splits dimension `dim` into `unflattened_size`, where one size may be -1."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        super().__init__()
+        self.dim, self.unflattened_size = dim, unflattened_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.unflatten(self.dim, self.unflattened_size)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, unflattened_size={self.unflattened_size}"
+
+
+class Upsample(Module):
+    """Resizes the spatial dimensions: see `functional.interpolate`."""
+
+    def __init__(
+        self,
+        size: Sizes | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if scale_factor is not None:
+            scale_factor = (
+                tuple(map(float, scale_factor)) if isinstance(scale_factor, Sequence) else float(scale_factor)
+            )
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return interpolate(
+            input, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
+        )
+
+    def extra_repr(self) -> str:
+        amount = f"size={self.size!r}" if self.scale_factor is None else f"scale_factor={self.scale_factor!r}"
+        return f"{amount}, mode={self.mode!r}"
+
+
+class Dropout1d(Dropout):
+    """While training, zeroes whole channels of `([batch,] channels, length)`, each with probability `p`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout1d(input, self.p, self.training, self.inplace)
+
+
+class Dropout2d(Dropout):
+    """While training, zeroes whole channels of `(batch, channels, height, width)`, each with probability `p`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout2d(input, self.p, self.training, self.inplace)
