@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -65,6 +66,20 @@ def test_a_fault_on_one_rank_ends_the_job(kind, messages, launch):
 def test_another_launcher_is_refused(launch):
     output, code = launch(None, "-c", "import microtorch; microtorch.distributed.init_process_group()", WORLD_SIZE="2")
     assert code != 0 and "WORLD_SIZE is 2, but MPI makes this rank 0 of 1" in output
+
+
+def test_the_example(launch, tmp_path):
+    pytest.importorskip("tqdm")
+    labels = np.arange(256, dtype=np.uint8) % 2
+    images = np.random.default_rng(0).integers(100, size=(256, 8, 8), dtype=np.uint8) + 150 * labels[:, None, None]
+    for part in "train", "t10k":
+        for kind, array in ("images", images), ("labels", labels):
+            header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
+            (tmp_path / f"{part}-{kind}-idx{array.ndim}-ubyte").write_bytes(header + array.tobytes())
+    script = Path(__file__).parent.parent / "examples" / "train_distributed.py"
+    output, code = launch(2, script, "--data", tmp_path, "--batch-size", 16, "--checkpoint", tmp_path / "run")
+    assert code == 0 and output.endswith("test accuracy 1.0000\n"), output
+    assert mt.load(tmp_path / "run")["epoch"] == 3
 
 
 def test_nothing_works_before_init():
