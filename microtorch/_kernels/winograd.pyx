@@ -93,5 +93,7 @@ def to_outputs(
     if bias is not None and bias.shape[0] != images.shape[1]:
         raise ValueError("expected a bias for each channel")
     cdef StripKernel kernel = winograd_kernels[instruction_set()][<int>F32].to_outputs
-    cdef const float* added = NULL if bias is None else &bias[0]
+    cdef const float* added = NULL
+    if bias is not None:
+        added = &bias[0]
     return not transform(kernel, images, components, bands.start, len(bands), ceil_div(images.shape[2], 2), 0, 0, added)
