@@ -1,0 +1,84 @@
+"""ONNX's standard backend interface: `prepare(model).run(inputs)`, with NumPy arrays in and out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx.backend.base import BackendRep, namedtupledict
+
+from microtorch.core.attributes import backend_of
+from microtorch.core.tensor import Tensor
+from microtorch.onnx.loading import LAST_OPSET, Graph, Source, read
+from microtorch.ops.creation import as_tensor
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+def _array(value: Any) -> np.ndarray:
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+
+
+class Prepared(BackendRep):
+    """A model for inference. Its weights are constants, which are packed at the first run."""
+
+    def __init__(self, model: Source, device: str) -> None:
+        self._device = None if device.lower() == "cpu" else device.lower()
+        self._graph = Graph(read(model), trainable=False).to(self._device)
+        self._outputs = namedtupledict("Outputs", self._graph.output_names)
+
+    def _tensor(self, value: Any) -> Tensor:
+        return as_tensor(_array(value), device=self._device)
+
+    def run(self, inputs: Sequence[Any] | Mapping[str, Any] | np.ndarray) -> tuple[Any, ...]:  # type: ignore[override]
+        """Take the inputs in order or by name. The outputs can be read by place or by name."""
+        if isinstance(inputs, Mapping):
+            results = self._graph.forward(**{name: self._tensor(value) for name, value in inputs.items()})
+        else:
+            results = self._graph.forward(*map(self._tensor, [inputs] if isinstance(inputs, np.ndarray) else inputs))
+        results = results if isinstance(results, tuple) else (results,)
+        # An output may be a view of a weight or of an input, which its new owner must not be able to change.
+        return self._outputs(*[x.clone().numpy(force=True) if self._is_shared(x) else x.numpy(force=True) for x in results])
+
+    def _is_shared(self, result: Tensor) -> bool:
+        return result._array.base is not None or id(result) in map(id, self._graph._buffers.values())
+
+
+def prepare(model: Source, device: str = "CPU") -> Prepared:
+    """Return the model ready to run on "CPU" or "CUDA"."""
+    return Prepared(model, device)
+
+
+def run_model(model: Source, inputs: Any, device: str = "CPU") -> tuple[Any, ...]:
+    """Prepare a model and run it once."""
+    return prepare(model, device).run(inputs)
+
+
+def run_node(
+    node: NodeProto, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, opset_version: int = LAST_OPSET
+) -> tuple[Any, ...]:
+    """Run one node. `outputs_info` is not needed: the operator decides its outputs' types and shapes."""
+    given = dict(zip(filter(None, node.input), map(_array, inputs), strict=True))
+    ports = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in given.items()
+    ]
+    graph = helper.make_graph([node], "node", ports, [helper.make_empty_tensor_value_info(x) for x in node.output if x])
+    return run_model(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset_version)]), given, device)
+
+
+def supports_device(device: str) -> bool:
+    """Return whether this device is here to run on."""
+    try:
+        backend_of(device.lower())
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_compatible(model: Source, device: str = "CPU") -> bool:
+    """Return whether we have every operator and type that the model needs."""
+    try:
+        Graph(read(model), trainable=False)
+    except NotImplementedError:
+        return False
+    return supports_device(device)

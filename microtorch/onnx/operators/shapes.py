@@ -1,0 +1,179 @@
+"""Operators that make, reshape, cut and index tensors."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from microtorch import ops
+from microtorch.core import dtypes
+from microtorch.core.tensor import Tensor
+from microtorch.nn import functional
+from microtorch.onnx.operators.table import Integers, integers, operator
+from microtorch.ops.arguments import axis_of
+
+
+@operator("Shape")
+def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return ops.as_tensor(np.array(x._shape[start:end], np.int64), device=x.device)
+
+
+@operator("Size")
+def size(x: Tensor) -> Tensor:
+    return x.new_full((), x.numel(), dtype=dtypes.int64)
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
+    value = ops.zeros((), dtype=dtypes.float32) if value is None else value
+    return shape.new_full(integers(shape), value.item(), dtype=value.dtype)
+
+
+@operator("Range", frozen=[0, 1, 2])
+def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Literal[1] = 1) -> Tensor:
+    first, stop, step = start.item(), limit.item(), delta.item()
+    stop = stop if (stop - first) * step > 0 else first
+    return ops.arange(first, stop, step, dtype=start.dtype, device=start.device)
+
+
+@operator("Reshape")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    return x.reshape([n if n or allowzero else x._shape[axis] for axis, n in enumerate(integers(shape))])
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape(math.prod(x._shape[:axis]), math.prod(x._shape[axis:]))
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
+    return x.squeeze() if axes is None else x.squeeze(integers(axes))
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
+    axes = integers(axes)
+    for axis in sorted(axis_of("Unsqueeze", axis, x.ndim + len(axes)) for axis in axes):
+        x = x.unsqueeze(axis)
+    return x
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
+    return x.T if perm is None else x.permute(perm)
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return x.expand(np.broadcast_shapes(x._shape, tuple(integers(shape))))
+
+
+@operator("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    return x.repeat(integers(repeats))
+
+
+@operator("Concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return ops.cat(parts, axis)
+
+
+@operator("Split", most_outputs=None)
+def split(
+    x: Tensor, split: Integers | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
+) -> tuple[Tensor, ...]:
+    count, extent = num_outputs or outputs, x.size(axis)
+    most = -(-extent // count)
+    return x.split(integers(split) or [max(0, min(most, extent - i * most)) for i in range(count)], axis)
+
+
+@operator("Slice")
+def slice_(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None) -> Tensor:
+    count = starts.numel()
+    bounds = zip(integers(starts), integers(ends), integers(steps) or [1] * count, strict=True)
+    for given, (start, end, step) in zip(integers(axes) or range(count), bounds, strict=True):
+        axis = axis_of("Slice", given, x.ndim)
+        if step < 0:  # the same elements, taken forwards from the flipped tensor
+            last = x._shape[axis] - 1
+            start, end, _ = slice(max(start, -last - 1), end, step).indices(last + 1)
+            x, start, end, step = x.flip(axis), last - start, last - end, -step
+        x = x[(*[slice(None)] * axis, slice(start, end, step))]
+    return x
+
+
+@operator("Pad", frozen=[2])
+def pad(
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Tensor:
+    amounts, chosen = integers(pads), integers(axes) or range(x.ndim)
+    for given, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
+        axis = axis_of("Pad", given, x.ndim)
+        if not before and not after:
+            continue
+        if mode == "constant":
+            x = functional.pad(x, [0, 0] * (x.ndim - 1 - axis) + [before, after], value=0 if value is None else value.item())
+        else:
+            kept = np.arange(x._shape[axis])[max(-before, 0) : x._shape[axis] + min(after, 0)]
+            x = x.index_select(axis, ops.tensor(np.pad(kept, (max(before, 0), max(after, 0)), mode), device=x.device))
+    return x
+
+
+@operator("Trilu")
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    return (ops.triu if upper else ops.tril)(x, 0 if k is None else int(k))
+
+
+@operator("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x[(*[slice(None)] * axis_of("Gather", axis, x.ndim), indices)]
+
+
+def _from_front(indices: Tensor, extent: int) -> Tensor:
+    return ops.where(indices < 0, indices + extent, indices).long()
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.gather(axis, _from_front(indices, x.size(axis)))
+
+
+@operator("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    batch = [
+        ops.arange(n, device=x.device).view(n, *[1] * (indices.ndim - 2 - axis))
+        for axis, n in enumerate(x._shape[:batch_dims])
+    ]
+    return x[(*batch, *indices.unbind(-1))]
+
+
+@operator("ScatterElements")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Literal["none", "add"] = "none"
+) -> Tensor:
+    scatter: Any = ops.scatter if reduction == "none" else ops.scatter_add
+    return scatter(x, axis, _from_front(indices, x.size(axis)), updates)
+
+
+@operator("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Literal["none"] = "none") -> Tensor:
+    result = x.clone()
+    result[indices.unbind(-1)] = updates
+    return result
+
+
+@operator("NonZero")
+def non_zero(x: Tensor) -> Tensor:
+    return x.nonzero().T
+
+
+@operator("OneHot", frozen=[1])
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    classes = ops.arange(int(depth), device=indices.device)
+    chosen = _from_front(indices.long(), len(classes)).unsqueeze(-1) == classes
+    return ops.where(chosen, values[1], values[0]).movedim(-1, axis)

@@ -1,0 +1,37 @@
+"""What a row of the operator table is.
+
+An operator is a function. A node's inputs are its positional arguments, None where one is left out, and the node's
+attributes are its keywords. So a parameter that was an attribute in one opset and is an input in the next needs no
+special case, and an attribute that the function does not name, or a value outside its `Literal`, is refused at load.
+A function may also ask for `opset`, `outputs` (how many the node has) and `kept` (see `Operator`).
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from microtorch.core.tensor import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+Integers = Tensor | Sequence[int]  # an input, or an attribute
+
+
+class Operator(NamedTuple):
+    function: Callable[..., Any]
+    frozen: Sequence[int] = ()  # inputs that are settings or statistics: an initialiser there is not trained
+    packed: Sequence[int] = ()  # `kept` is a dictionary that lasts between calls if these are constants, else None
+    most_outputs: int | None = 1
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str, **settings: Any) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        OPERATORS.update(dict.fromkeys(names, Operator(function, **settings)))
+        return function
+
+    return register
+
+
+def integers(values: Integers | None) -> list[int]:
+    return values.reshape(-1).tolist() if isinstance(values, Tensor) else list(values or ())
