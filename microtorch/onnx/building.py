@@ -1,0 +1,121 @@
+"""An ONNX graph under construction."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from microtorch.core import dtypes
+from microtorch.onnx.tensors import element_type_of
+from microtorch.onnx.tracing import Formula, Unknown, Value
+
+
+class SizeDependent(NotImplementedError):
+    """The model depends on an open axis in a way that the graph cannot say."""
+
+
+class Builder:
+    def __init__(self, opset: int, reserved: Iterable[str]) -> None:
+        self.opset = opset
+        self.nodes: list[NodeProto] = []
+        self.initializers: list[TensorProto] = []
+        self.names: dict[int, str] = {}  # by a value's number
+        self.state: dict[int, str] = {}  # the name of each parameter and buffer, by id
+        self.axes: dict[str, tuple[str, int]] = {}  # the input and the axis where each open size is read
+        self._shared: dict[Any, str] = {}
+        taken = set(reserved)
+        self.fresh = (name for name in map("/{}".format, itertools.count()) if name not in taken)
+
+    def add(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        """Add a node, and return its output. An input is a name, a Value or None."""
+        names = ["" if x is None else x if isinstance(x, str) else self.name_of(x) for x in inputs]
+        while names and not names[-1]:
+            names.pop()
+        for value in attributes.values():
+            self.fixed(value)
+        self.nodes.append(helper.make_node(op, names, [next(self.fresh)], **attributes))
+        return self.nodes[-1].output[0]
+
+    def fixed(self, item: Any) -> Any:
+        """Something that must not depend on the open sizes."""
+        for part in item if isinstance(item, tuple | list) else ():
+            self.fixed(part)
+        if isinstance(item, Formula | Unknown):
+            raise SizeDependent(f"onnx.export: the model depends on the open axes in a way that cannot be exported: {item}")
+        return item
+
+    def constant(self, array: np.ndarray) -> str:
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._shared:
+            self._shared[key] = self.add("Constant", value=numpy_helper.from_array(array))
+        return self._shared[key]
+
+    def initializer(self, array: np.ndarray, name: str = "") -> str:
+        self.initializers.append(numpy_helper.from_array(array, name or next(self.fresh)))
+        return self.initializers[-1].name
+
+    def _evaluate(self, formula: Formula) -> str:
+        if formula not in self._shared:
+            places = [self.axes[axis] for axis in formula.axes]
+            result, *others = (self.add("Gather", self.add("Shape", name), self.integers([i])) for name, i in places)
+            for other in others:
+                result = self.add("Mul", result, other)
+            factor = formula.factor
+            for op, n, idle in (("Mul", factor.numerator, 1), ("Div", factor.denominator, 1), ("Add", formula.offset, 0)):
+                result = result if n == idle else self.add(op, result, self.integers([n]))
+            self._shared[formula] = result
+        return self._shared[formula]
+
+    def integers(self, items: Sequence[Any]) -> str:
+        """An int64 vector, which may hold formulas."""
+        if isinstance(items, Unknown) or not any(isinstance(item, Formula) for item in items):
+            return self.constant(np.array(self.fixed(items), np.int64))
+        parts = [self._evaluate(item) if isinstance(item, Formula) else self.integers([item]) for item in items]
+        return self.add("Concat", *parts, axis=0)
+
+    def cast(self, x: Any, dtype: dtypes.dtype) -> str:
+        return self.add("Cast", x, to=element_type_of(dtype))
+
+    def reshape(self, x: Any, shape: Sequence[Any]) -> str:
+        return self.add("Reshape", x, self.integers(shape), **({"allowzero": 1} if self.opset >= 14 else {}))
+
+    def operand(self, item: Any, dtype: dtypes.dtype) -> str:
+        """A value, or a number as a scalar of this dtype."""
+        if isinstance(item, Formula):
+            return self.cast(self.reshape(self._evaluate(item), ()), dtype)
+        return self.name_of(item) if isinstance(item, Value) else self.constant(np.array(self.fixed(item), dtype._numpy))
+
+    def reduce(self, op: str, x: Any, axes: Sequence[int], keep: bool) -> str:
+        if not axes:
+            return self.add("Identity", x)
+        if self.opset >= (13 if op == "ReduceSum" else 18):
+            return self.add(op, x, self.integers(axes), keepdims=int(keep))
+        return self.add(op, x, axes=list(axes), keepdims=int(keep))
+
+    def count_to(self, stop: Any) -> str:
+        return self.add("Range", *(self.operand(n, dtypes.int64) for n in (0, stop, 1)))
+
+    def name_of(self, value: Value) -> str:
+        if self.fixed(value).number not in self.names:
+            self.names[value.number] = self._from_data(value)
+        return self.names[value.number]
+
+    def _from_data(self, value: Value) -> str:
+        """A tensor that no primitive made: state, a constant, or a filled or counting one of an open size."""
+        arrays = [tensor.numpy(force=True) for tensor in value.data]
+        first = arrays[0]
+        if id(value.data[0]) in self.state:
+            return self.initializer(first, self.state[id(value.data[0])])
+        if all(array.shape == first.shape and array.tobytes() == first.tobytes() for array in arrays):
+            return self.constant(first)
+        if first.size and all((array == first.flat[0]).all() for array in arrays):
+            return self.add("Expand", self.constant(np.array(first.flat[0])), self.integers(value.shape))
+        if first.ndim == 1 and all((array == first[0] + np.arange(len(array))).all() for array in arrays):
+            counted = self.cast(self.count_to(value.shape[0]), value.dtype)
+            return self.add("Add", counted, self.constant(np.array(first[0]))) if first[0] else counted
+        raise SizeDependent(
+            f"onnx.export: the model makes a {value.dtype._name} tensor of shape {first.shape} that is random, or "
+            "depends on the open axes, and is neither filled with one number nor an arange"
+        )

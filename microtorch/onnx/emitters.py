@@ -1,0 +1,222 @@
+"""The table from our primitives onto ONNX's operators.
+
+An emitter takes the builder, the primitive's first result and its arguments, and returns the name of each result.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from microtorch.core import dtypes
+from microtorch.onnx.building import Builder
+from microtorch.onnx.tracing import Value
+
+F = TypeVar("F", bound=Callable[..., Any])
+EMITTERS: dict[str, Callable[..., Any]] = {}
+FAR = 2**62  # a slice's open end
+
+
+def emitter(*names: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        EMITTERS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def _elementwise(op: str, negated: bool = False) -> Callable[..., str]:
+    def emit(g: Builder, y: Value, *operands: Any) -> str:
+        dtype = next(x.dtype for x in operands if isinstance(x, Value))
+        logical = op.removeprefix("Bitwise") if dtype is dtypes.bool_ else op
+        result = g.add(logical, *(g.operand(x, dtype) for x in operands))
+        return g.add("Not", result) if negated else result
+
+    return emit
+
+
+SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor Log Mul Neg Reciprocal Relu Round
+Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh"""
+RENAMED = {
+    "Sgn": "Sign", "Maximum": "Max", "Minimum": "Min", "eq": "Equal", "lt": "Less", "le": "LessOrEqual",
+    "gt": "Greater", "ge": "GreaterOrEqual", "bitwise_not": "BitwiseNot", "bitwise_and": "BitwiseAnd",
+    "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor",
+}  # fmt: skip
+EMITTERS.update({name: _elementwise(op) for name, op in ({op: op for op in SAME_NAME.split()} | RENAMED).items()})
+EMITTERS.update(
+    ne=_elementwise("Equal", negated=True),
+    Pow=lambda g, y, a, b=2: _elementwise("Pow")(g, y, a, b),
+    Root=lambda g, y, x, p: g.add("Pow", x, g.operand(1 / p, y.dtype)),
+    Rsqrt=lambda g, y, x: g.add("Reciprocal", g.add("Sqrt", x)),
+    Silu=lambda g, y, x: g.add("Mul", x, g.add("Sigmoid", x)),
+    LeakyRelu=lambda g, y, x, slope: g.add("LeakyRelu", x, alpha=slope),
+    Elu=lambda g, y, x, alpha: g.add("Elu", x, alpha=alpha),
+    Where=lambda g, y, condition, a, b, dtype: g.add("Where", condition, g.operand(a, dtype), g.operand(b, dtype)),
+    To=lambda g, y, x, target: g.cast(x, y.dtype),
+    Clone=lambda g, y, x, in_order: g.name_of(x),
+    View=lambda g, y, x, shape: g.reshape(x, shape),
+    Permute=lambda g, y, x, order: g.add("Transpose", x, perm=list(order)) if order else g.name_of(x),
+    Expand=lambda g, y, x, shape: g.add("Expand", x, g.integers(shape)),
+    Cat=lambda g, y, axis, *parts: g.add("Concat", *parts, axis=axis),
+    Embedding=lambda g, y, weight, indices, *_: g.add("Gather", weight, indices),
+    IndexSelect=lambda g, y, x, axis, index, wraps: g.add("Gather", x, index, axis=axis),
+    Gather=lambda g, y, x, axis, index: g.add("GatherElements", x, index, axis=axis),
+    Cumsum=lambda g, y, x, axis: g.add("CumSum", x, g.operand(axis, dtypes.int64)),
+    Sum=lambda g, y, x, axes, keep: g.reduce("ReduceSum", x, axes, keep),
+    Mean=lambda g, y, x, axes, keep: g.reduce("ReduceMean", x, axes, keep),
+    Amax=lambda g, y, x, axes, keep: g.reduce("ReduceMax", x, axes, keep),
+    Amin=lambda g, y, x, axes, keep: g.reduce("ReduceMin", x, axes, keep),
+    any=lambda g, y, x, axes, keep: _truth(g, "ReduceMax", x, axes, keep),
+    all=lambda g, y, x, axes, keep: _truth(g, "ReduceMin", x, axes, keep),
+    argmax=lambda g, y, x, axis, keep: _position(g, "ArgMax", y, x, axis),
+    argmin=lambda g, y, x, axis, keep: _position(g, "ArgMin", y, x, axis),
+)
+
+
+def _truth(g: Builder, op: str, x: Value, axes: Any, keep: bool) -> str:
+    return g.cast(g.reduce(op, g.cast(g.cast(x, dtypes.bool_), dtypes.int32), axes, keep), dtypes.bool_)
+
+
+def _position(g: Builder, op: str, y: Value, x: Value, axis: int | None) -> str:
+    return g.reshape(g.add(op, g.reshape(x, [-1]) if axis is None else x, axis=axis or 0), y.shape)
+
+
+@emitter("Write")
+def _write(g: Builder, y: Value, source: Value) -> str:
+    name = g.name_of(source) if source.dtype is y.dtype else g.cast(source, y.dtype)
+    return name if source.shape == y.shape else g.add("Expand", name, g.integers(y.shape))
+
+
+@emitter("Clamp")
+def _clamp(g: Builder, y: Value, x: Value, low: Any, high: Any) -> str:
+    return g.add("Min", g.add("Max", x, g.operand(low, y.dtype)), g.operand(high, y.dtype))
+
+
+@emitter("Gelu")
+def _gelu(g: Builder, y: Value, x: Value) -> str:
+    if g.opset >= 20:
+        return g.add("Gelu", x)
+    half, root = g.operand(0.5, y.dtype), g.operand(math.sqrt(0.5), y.dtype)
+    return g.add("Mul", x, g.add("Add", g.add("Mul", g.add("Erf", g.add("Mul", x, root)), half), half))
+
+
+def swapped(g: Builder, x: Any, rank: int, i: int = -2, j: int = -1) -> str:
+    order = list(range(rank))
+    order[i], order[j] = order[j], order[i]
+    return g.add("Transpose", x, perm=order)
+
+
+EMITTERS["Transpose"] = lambda g, y, x, i, j: swapped(g, x, len(x.shape), i, j)
+
+
+@emitter("Softmax")
+def _softmax(g: Builder, y: Value, x: Value, axis: int, log: bool) -> str:
+    op, rank = "LogSoftmax" if log else "Softmax", len(x.shape)
+    if g.opset >= 13 or axis == rank - 1:
+        return g.add(op, x, axis=axis)
+    return swapped(g, g.add(op, swapped(g, x, rank, axis), axis=rank - 1), rank, axis)
+
+
+def _sliced(g: Builder, x: Any, axis: int, start: Any, stop: Any, step: Any = 1) -> str:
+    return g.add("Slice", x, *(g.integers([n]) for n in (start, stop, axis, step)))
+
+
+@emitter("Slice")
+def _slice(g: Builder, y: Value, x: Value, index: tuple[Any, ...]) -> str:
+    name, axis, reshapes = g.name_of(x), 0, False
+    for item in index:
+        if item is ...:
+            axis += len(x.shape) - sum(other is not None and other is not ... for other in index)
+        elif item is None:
+            reshapes = True
+        elif isinstance(item, slice):
+            if item != slice(None):
+                name = _sliced(g, name, axis, item.start or 0, FAR if item.stop is None else item.stop, item.step or 1)
+            axis += 1
+        else:
+            name, axis, reshapes = g.add("Gather", name, g.integers([item]), axis=axis), axis + 1, True
+    return g.reshape(name, y.shape) if reshapes else name
+
+
+@emitter("Flip")
+def _flip(g: Builder, y: Value, x: Value, axes: tuple[int, ...]) -> str:
+    name = g.name_of(x)
+    for axis in axes:
+        name = _sliced(g, name, axis, -1, -FAR, -1)
+    return name
+
+
+@emitter("Split")
+def _split(g: Builder, y: Value, x: Value, axis: int, sizes: tuple[Any, ...]) -> list[str]:
+    outputs = [next(g.fresh) for _ in sizes]
+    if g.opset >= 13:
+        g.add("Split", x, g.integers(sizes), axis=axis)
+    else:
+        g.add("Split", x, split=list(sizes), axis=axis)
+    g.nodes[-1].output[:] = outputs
+    return outputs
+
+
+@emitter("Unbind")
+def _unbind(g: Builder, y: Value, x: Value, axis: int) -> list[str]:
+    return [g.add("Gather", x, g.operand(i, dtypes.int64), axis=axis) for i in range(g.fixed(x.shape[axis]))]
+
+
+@emitter("Stack")
+def _stack(g: Builder, y: Value, axis: int, *parts: Value) -> str:
+    return g.add("Concat", *(g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts), axis=axis)
+
+
+@emitter("Index")
+def _index(g: Builder, y: Value, x: Value, *indices: Any) -> str:
+    tensors = [(axis, item) for axis, item in enumerate(indices) if isinstance(item, Value)]
+    if len(tensors) > 1 or tensors[0][1].dtype is dtypes.bool_:
+        raise NotImplementedError("onnx.export: indexing by a mask or by several tensors is not supported")
+    axis, index = tensors[0]
+    return g.add("Gather", x, index, axis=axis - len(indices) if ... in indices[:axis] else axis)
+
+
+@emitter("Pad")
+def _pad(g: Builder, y: Value, x: Value, shape: Any, inside: tuple[Any, ...], value: Any) -> str:
+    befores = [part.start or 0 for part in inside if part is not ...]
+    befores = [0] * (len(shape) - len(befores)) + befores if inside[0] is ... else befores
+    start = g.integers(befores)
+    end = g.add("Sub", g.add("Sub", g.integers(shape), g.add("Shape", x)), start)
+    return g.add("Pad", x, g.add("Concat", start, end, axis=0), g.operand(value, y.dtype))
+
+
+@emitter("Relabel")
+def _relabel(g: Builder, y: Value, x: Value, labels: str, output: str) -> str:
+    return _einsum(g, [labels], output, x)
+
+
+@emitter("Contract")
+def _contract(g: Builder, y: Value, a: Value, b: Value, inputs: Any, output: str, *semiring: Any) -> str:
+    if semiring:
+        raise NotImplementedError("onnx.export: ONNX has no contraction over another semiring")
+    return _einsum(g, inputs, output, a, b)
+
+
+def _einsum(g: Builder, inputs: Any, output: str, *operands: Value) -> str:
+    letters = {ord(label): chr(ord("a") + i) for i, label in enumerate(dict.fromkeys("".join(inputs)))}
+    return g.add("Einsum", *operands, equation=",".join(x.translate(letters) for x in inputs) + f"->{output.translate(letters)}")
+
+
+@emitter("MatMul", "Gemm")
+def _product(
+    g: Builder, y: Value, a: Value, b: Value, c: Value | None, alpha: Any, beta: Any, trans_a: bool, trans_b: bool, batch: Any
+) -> str:
+    """Gemm takes matrices only until opset 29."""
+    ranks, c = (len(a.shape), len(b.shape)), c if beta else None
+    is_plain = c is None and alpha == 1 and not trans_a and not trans_b
+    if not is_plain and y.dtype.is_floating_point and ranks[1] == 2 and (ranks[0] == 2 or g.opset >= 29):
+        alpha, beta = map(float, g.fixed((alpha, beta)))
+        return g.add("Gemm", a, b, c, alpha=alpha, beta=beta, transA=int(trans_a), transB=int(trans_b))
+    factors = [swapped(g, x, n) if turn and n > 1 else x for x, n, turn in zip((a, b), ranks, (trans_a, trans_b))]
+    result = g.add("MatMul", *factors)
+    if batch is not None:
+        result = g.reduce("ReduceSum", result, range(max(ranks) - len(y.shape)), False)
+    if alpha != 1:
+        result = g.add("Mul", result, g.operand(alpha, y.dtype))
+    if c is not None:
+        result = g.add("Add", result, c if beta == 1 else g.add("Mul", c, g.operand(beta, y.dtype)))
+    return result

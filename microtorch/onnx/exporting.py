@@ -1,0 +1,222 @@
+"""Writing a model as an ONNX file."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any
+
+import numpy as np
+import onnx
+from onnx import ModelProto, helper
+
+from microtorch.core import dtypes
+from microtorch.core.grad_mode import no_grad
+from microtorch.core.tensor import Tensor
+from microtorch.nn import Module
+from microtorch.onnx import layer_emitters  # noqa: F401  (adds its rows)
+from microtorch.onnx.building import Builder, SizeDependent
+from microtorch.onnx.emitters import EMITTERS
+from microtorch.onnx.loading import FIRST_OPSET, LAST_OPSET, Graph
+from microtorch.onnx.tensors import element_type_of
+from microtorch.onnx.tracing import Call, Formula, Sizes, Trace, Value, merge, trace
+from microtorch.ops.creation import arange
+from microtorch.serialization.atomic import replacing
+
+Axes = list[dict[int, str]]  # for each input, the names of its open axes
+Run = Callable[[list[Tensor]], list[Tensor]]
+MOST_BYTES = 2**31 - 2**20  # protobuf's limit on a message, less room for the graph
+
+
+def _leaves(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Mapping | tuple | list):
+        return [leaf for item in (tree.values() if isinstance(tree, Mapping) else tree) for leaf in _leaves(item)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def _refilled(tree: Any, tensors: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: _refilled(item, tensors) for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", type(tree))([_refilled(item, tensors) for item in tree])
+    return next(tensors) if isinstance(tree, Tensor) else tree
+
+
+def _named(role: str, given: Sequence[str] | None, count: int) -> list[str]:
+    given = list(given or ())
+    if len(given) > count:
+        raise RuntimeError(f"onnx.export: got {len(given)} {role}_names for {count} {role}s")
+    return given + [role if count == 1 else f"{role}_{i}" for i in range(len(given), count)]
+
+
+def _open_axes(spec: Any, name: str, rank: int) -> dict[int, str]:
+    """From a list of axes, or a dictionary of their names."""
+    named = spec if isinstance(spec, Mapping) else dict.fromkeys(spec or (), "")
+    if wrong := [axis for axis in named if not -rank <= axis < rank]:
+        raise ValueError(f"onnx.export: {name!r} has {rank} dimensions, so no axis {wrong[0]}")
+    return {axis % rank: getattr(label, "__name__", label) or f"{name}_{axis}" for axis, label in named.items()}
+
+
+def _probes(inputs: list[Tensor], axes: Axes) -> list[Sizes]:
+    """Sizes to trace at: no larger than the example's unless that is tiny, since a model may have a longest input."""
+    example = {label: x._shape[axis] for x, named in zip(inputs, axes) for axis, label in named.items()}
+    base = {label: max(n, 5) for label, n in example.items()}
+    smaller = [base | {label: n - 1} for label, n in base.items()]
+    return [base, *smaller, {label: n - 2 for label, n in base.items()}] if base else [base, base]
+
+
+def _resized(inputs: list[Tensor], axes: Axes, sizes: Sizes) -> list[Tensor]:
+    resized = []
+    for x, named in zip(inputs, axes):
+        for axis, label in named.items():
+            x = x.detach().index_select(axis, arange(sizes[label], device=x.device) % x._shape[axis])
+        resized.append(x)
+    return resized
+
+
+def _needed(traced: Trace) -> list[Call]:
+    """The calls that the outputs depend on."""
+    wanted, calls = {value.number for value in traced.outputs}, []
+    for call in reversed(traced.calls):
+        if any(result is not None and result.number in wanted for result in call.results):
+            wanted |= {x.number for x in call.arguments if isinstance(x, Value)}
+            calls.append(call)
+    return calls[::-1]
+
+
+def _port(name: str, value: Value) -> onnx.ValueInfoProto:
+    def extent(n: Any) -> int | str | None:
+        if isinstance(n, Formula) and (n.factor, len(n.axes), n.offset) == (1, 1, 0):
+            return n.axes[0]
+        return n if isinstance(n, int) else None
+
+    return helper.make_tensor_value_info(name, element_type_of(value.dtype), [extent(n) for n in value.shape])
+
+
+def _build(model: Module, traces: list[Trace], sizes: list[Sizes], axes: Axes, names: list[list[str]], opset: int) -> ModelProto:
+    outlines = {tuple((call.name, len(call.arguments), len(call.results)) for call in each.calls) for each in traces}
+    if len(outlines) > 1:
+        raise SizeDependent("onnx.export: the model runs different ops at different sizes of the open axes")
+    traced: Trace = merge(traces, sizes)
+    calls = _needed(traced)
+    if missing := sorted({call.name for call in calls} - EMITTERS.keys()):
+        raise NotImplementedError(f"onnx.export: these ops have no ONNX form yet: {', '.join(missing)}")
+
+    state = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    g = Builder(opset, [*names[0], *names[1], *state.values()])
+    g.state = {key: name + "_" * (name in names[0] + names[1]) for key, name in state.items()}
+    g.names = {value.number: name for value, name in zip(traced.inputs, names[0])}
+    g.axes = {label: (name, axis) for name, named in zip(names[0], axes) for axis, label in named.items()}
+    for call in calls:
+        made = EMITTERS[call.name](g, call.results[0], *call.arguments)
+        g.names.update(zip((x.number for x in call.results if x is not None), [made] if isinstance(made, str) else made))
+    for value, name in zip(traced.outputs, names[1]):
+        g.add("Identity", value)
+        g.nodes[-1].output[0] = name
+    if sum(len(tensor.raw_data) for tensor in g.initializers) > MOST_BYTES:
+        raise NotImplementedError("onnx.export: the weights take more than 2 GiB, the most that one ONNX file holds")
+
+    ports = [[_port(*pair) for pair in zip(*side)] for side in zip(names, (traced.inputs, traced.outputs))]
+    opsets = [helper.make_opsetid("", opset)]
+    version = helper.find_min_ir_version_for(opsets)
+    opsets += [helper.make_opsetid(domain, 1) for domain in {node.domain for node in g.nodes} - {""}]
+    graph = helper.make_graph(g.nodes, type(model).__name__, ports[0], ports[1], g.initializers)
+    return helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="microtorch")
+
+
+def _verify(exported: ModelProto, run: Run, inputs: list[Tensor]) -> None:
+    """Compare on inputs that no trace saw, which shows up sizes fitted wrongly and values that were read in Python."""
+    try:
+        onnx.checker.check_model(exported, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise NotImplementedError(f"onnx.export: the opset cannot hold this model; try a later one. {error}") from None
+    inputs = [x.detach().flip(tuple(range(x.ndim))) if x.dtype.is_floating_point else x.flip(0) if x.ndim else x for x in inputs]
+    rounds_inputs = any(a.name == "accuracy_level" and a.i for node in exported.graph.node for a in node.attribute)
+    found = _leaves(Graph(exported, trainable=False).to(inputs[0].device)(*inputs))
+    for ours, theirs in zip(run([x.clone() for x in inputs]), found, strict=True):
+        tolerance = 0.05 if rounds_inputs or ours.dtype.itemsize == 2 else 1e-3
+        a, b = (x.to(dtypes.float64).numpy(force=True) for x in (ours, theirs))
+        scale = np.abs(a[np.isfinite(a)]).max(initial=1e-3)
+        if a.shape != b.shape or not np.allclose(a, b, 0, tolerance * scale, equal_nan=True):
+            raise SizeDependent(
+                "onnx.export: on other inputs the graph does not give the model's results. "
+                "The model may branch on its data, or read values with item()"
+            )
+
+
+def export(
+    model: Module,
+    args: Any = (),
+    f: str | os.PathLike[str] | IO[bytes] | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    dynamic_axes: Mapping[str, Any] | None = None,
+    dynamic_shapes: Sequence[Mapping[int, Any] | None] | None = None,
+    export_params: bool = True,
+    verbose: bool | None = None,
+    do_constant_folding: bool = True,
+    dynamo: bool | None = None,
+) -> ModelProto:
+    """Trace `model(*args, **kwargs)` in evaluation mode, write it to `f` if that is given, and return it.
+
+    The first axis of the inputs is left open, as "batch", where the model allows. `dynamic_axes` (by input name) or
+    `dynamic_shapes` (by place) choose other open axes, and the outputs' follow from those. The default opset is 20.
+    `do_constant_folding` and `dynamo` choose among PyTorch's ways to the same results, and change nothing here.
+    """
+    opset = 20 if opset_version is None else opset_version
+    if not FIRST_OPSET <= opset <= LAST_OPSET:
+        raise ValueError(f"onnx.export: opset_version must be from {FIRST_OPSET} to {LAST_OPSET}, got {opset}")
+    if not export_params:
+        raise NotImplementedError("onnx.export: export_params=False is not supported")
+    call = (args if isinstance(args, tuple) else (args,), dict(kwargs or {}))
+    if not isinstance(model, Module) or not (inputs := _leaves(call)):
+        raise TypeError(f"onnx.export: expected a Module and tensors for it, got a {type(model).__name__} and {args!r}")
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        positional, keywords = _refilled(call, iter(tensors))
+        return _leaves(model(*positional, **keywords))
+
+    def attempt(axes: Axes) -> ModelProto:
+        sizes = _probes(inputs, axes)
+        try:
+            traces = [trace(model, run, _resized(inputs, axes, at)) for at in sizes]
+        except (RuntimeError, IndexError, ValueError) as error:
+            if isinstance(error, NotImplementedError):
+                raise
+            raise SizeDependent(f"onnx.export: the model does not run at other sizes of the open axes: {error}") from error
+        exported = _build(model, traces, sizes, axes, names, opset)
+        _verify(exported, run, inputs)
+        return exported
+
+    modes = {layer: layer.training for layer in model.modules()}
+    try:
+        with no_grad():
+            model.eval()
+            count = len(run([x.clone() for x in inputs]))
+            names = [_named("input", input_names, len(inputs)), _named("output", output_names, count)]
+            if unknown := [name for name in dynamic_axes or () if name not in names[0] + names[1]]:
+                raise ValueError(f"onnx.export: dynamic_axes names {unknown[0]!r}, which is not among {names}")
+            specs = dynamic_shapes or [(dynamic_axes or {}).get(name) for name in names[0]]
+            axes = [_open_axes(spec, name, x.ndim) for spec, name, x in zip(specs, names[0], inputs, strict=True)]
+            if dynamic_axes is not None or dynamic_shapes is not None:
+                exported = attempt(axes)
+            else:
+                try:
+                    exported = attempt([{0: "batch"} if x.ndim and x._shape[:1] == inputs[0]._shape[:1] else {} for x in inputs])
+                except SizeDependent as error:
+                    exported = attempt(axes)
+                    warnings.warn(f"{error}. So the batch size is fixed", stacklevel=2)
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
+
+    if verbose:
+        print(onnx.printer.to_text(exported.graph))
+    if isinstance(f, str | os.PathLike):
+        with replacing(f) as file:
+            file.write(exported.SerializeToString())
+    elif f is not None:
+        f.write(exported.SerializeToString())
+    return exported

@@ -1,0 +1,129 @@
+"""The emitters of convolution, pooling, normalisation, attention and quantised layers."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from microtorch.core import dtypes
+from microtorch.fused.operands import stored
+from microtorch.onnx.building import Builder
+from microtorch.onnx.emitters import emitter, swapped
+from microtorch.onnx.tracing import Value
+from microtorch.quant import QuantizedLinear
+
+
+def _sliding(slides: Any, afters: list[Any]) -> dict[str, Any]:
+    return {
+        "kernel_shape": [slide.size for slide in slides],
+        "strides": [slide.stride for slide in slides],
+        "dilations": [slide.dilation for slide in slides],
+        "pads": [slide.padding for slide in slides] + afters,
+    }
+
+
+def _afters(slides: Any, extents: Any) -> list[int]:
+    """The padding after each axis: as before it, unless that would give another number of windows."""
+    afters = []
+    for slide, n in zip(slides, extents):
+        if not (isinstance(n, int) and isinstance(slide.windows, int)):  # open; `export` checks the outcome
+            afters.append(slide.padding)
+            continue
+        least = slide.reach - slide.padding - n
+        afters.append(slide.padding if least <= slide.padding < least + slide.stride else max(least, 0))
+    return afters
+
+
+@emitter("Convolution")
+def _convolution(g: Builder, y: Value, x: Value, weight: Value, bias: Value | None, geometry: Any) -> str:
+    slides = geometry.slides
+    return g.add("Conv", x, weight, bias, group=g.fixed(geometry.groups), **_sliding(slides, _afters(slides, x.shape[2:])))
+
+
+@emitter("ConvolutionTransposed")
+def _transposed(g: Builder, y: Value, x: Value, weight: Value, bias: Value | None, geometry: Any) -> str:
+    slides, extents = g.fixed(geometry.slides), g.fixed(geometry.extents)
+    extras = [n - slide.reach + 2 * slide.padding for n, slide in zip(extents, slides)]
+    sliding = _sliding(slides, [slide.padding for slide in slides])
+    return g.add("ConvTranspose", x, weight, bias, group=geometry.groups, output_padding=extras, **sliding)
+
+
+@emitter("MaxPool")
+def _max_pool(g: Builder, y: Value, x: Value, slides: Any) -> str:
+    extents = x.shape[-len(slides) :]
+    batched = len(x.shape) == len(slides) + 2
+    result = g.add("MaxPool", x if batched else g.reshape(x, (1, *x.shape)), **_sliding(slides, _afters(slides, extents)))
+    return result if batched else g.reshape(result, y.shape)
+
+
+@emitter("Normalization")
+def _normalization(g: Builder, y: Value, x: Value, weight: Value | None, bias: Value | None, grouping: Any) -> str:
+    over_last = grouping.shape[1:] == grouping.affine_shape[1:] == (1, 1, x.shape[-1]) and not grouping.across
+    if g.opset >= 17 and over_last and grouping.centred and weight is not None and len(weight.shape) == 1:
+        return g.add("LayerNormalization", x, weight, bias, axis=-1, epsilon=grouping.eps)
+    result = g.reshape(x, grouping.shape)
+    if grouping.centred:
+        result = g.add("Sub", result, g.reduce("ReduceMean", result, grouping.axes, True))
+    variance = g.reduce("ReduceMean", g.add("Mul", result, result), grouping.axes, True)
+    result = g.add("Div", result, g.add("Sqrt", g.add("Add", variance, g.operand(grouping.eps, y.dtype))))
+    for op, values in (("Mul", weight), ("Add", bias)):
+        result = result if values is None else g.add(op, result, g.reshape(values, grouping.affine_shape))
+    return g.reshape(result, y.shape)
+
+
+@emitter("Attention")
+def _attention(
+    g: Builder, y: Value, query: Value, key: Value, value: Value, mask: Value | None, seeds: Any, settings: Any
+) -> str:
+    if seeds is not None:
+        raise NotImplementedError("onnx.export: attention with dropout is not supported")
+    hidden = g.operand(-math.inf, y.dtype)
+    scaled = g.add("Mul", query, g.operand(settings.scale, y.dtype))
+    scores = g.add("MatMul", scaled, swapped(g, key, len(key.shape)))
+    if mask is not None:
+        scores = g.add("Where", mask, scores, hidden) if mask.dtype is dtypes.bool_ else g.add("Add", scores, mask)
+    if settings.causal:
+        rows = g.reshape(g.count_to(query.shape[-2]), (-1, 1))
+        scores = g.add("Where", g.add("Less", rows, g.count_to(key.shape[-2])), hidden, scores)
+    weights = g.add("Softmax", scores, axis=-1)
+    if mask is not None:  # a query that sees no key gives zeros
+        blind = g.add("Equal", g.reduce("ReduceMax", scores, [-1], True), hidden)
+        weights = g.add("Where", blind, g.operand(0, y.dtype), weights)
+    return g.add("MatMul", weights, value)
+
+
+def _packed(codes: np.ndarray, bits: int) -> np.ndarray:
+    if bits == 8:
+        return codes
+    codes = np.pad(codes, [(0, 0), (0, codes.shape[1] % 2)])
+    return codes[:, 0::2] | codes[:, 1::2] << 4
+
+
+@emitter("QuantizedLinear")
+def _quantized_linear(g: Builder, y: Value, x: Value, layer: QuantizedLinear, bias: Value | None) -> str:
+    """MatMulNBits takes unsigned codes, in blocks of 16 to 256. A longer group becomes blocks that share a scale."""
+    weight, rows, columns = layer.quantized_weight, layer.out_features, layer.in_features
+    block = math.gcd(256, layer.group_size) if layer.group_size < columns else 32
+    if "int" not in weight.dtype or block < 16:
+        warnings.warn(f"onnx.export: MatMulNBits cannot hold {weight}, so it is written as floats", stacklevel=2)
+        result = g.add("MatMul", x, g.initializer(weight.dequantize(y.dtype).numpy(force=True).T))
+        return result if bias is None else g.add("Add", result, bias)
+
+    bits, blocks = int(weight.dtype[-1]), -(-columns // block)
+    middle = 2 ** (bits - 1) if weight.dtype.startswith("int") else 0  # moves signed codes up to unsigned ones
+    data = weight.data.numpy(force=True).view(np.uint8) ^ np.uint8(middle | middle << 4 if bits == 4 else middle)
+    data = np.pad(data, [(0, 0), (0, blocks * block * bits // 8 - data.shape[1])]).reshape(rows, blocks, -1)
+
+    def by_block(values: Any) -> np.ndarray:
+        groups = np.broadcast_to(values, (rows, -(-columns // layer.group_size)))
+        return groups[:, np.arange(blocks) * block // layer.group_size]
+
+    scale, zero_point = (None if part is None else part.numpy(force=True) for part in map(stored, (weight.scale, weight.zero_point)))
+    zero = _packed(by_block(middle + (0 if zero_point is None else zero_point.astype(int))).astype(np.uint8), bits)
+    stored_parts = map(g.initializer, (data, by_block(scale).astype(y.dtype._numpy), zero))
+    level = 4 if layer.quantize_inputs else 0
+    return g.add(
+        "MatMulNBits", x, *stored_parts, None, bias,
+        domain="com.microsoft", K=columns, N=rows, bits=bits, block_size=block, accuracy_level=level,
+    )  # fmt: skip

@@ -1,0 +1,157 @@
+"""Recording the primitives that a model calls, with the sizes that follow its open axes as formulas.
+
+A trace holds plain integers. So the model is traced at several sizes of each open axis, and an integer that differs
+between traces is fitted as `factor * (a product of open sizes) + offset`.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from microtorch.core import dtypes
+from microtorch.core.grad_mode import no_grad
+from microtorch.core.primitive import Primitive, intercept
+from microtorch.core.tensor import Tensor, describe
+from microtorch.nn import Module
+from microtorch.ops import mutation
+from microtorch.quant import QuantizedLinear
+
+Sizes = dict[str, int]  # of the open axes, by name
+
+
+@dataclass(frozen=True)
+class Formula:
+    factor: Fraction
+    axes: tuple[str, ...]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """What differs between traces in a way that no formula fits. That matters only if the graph needs it."""
+
+    seen: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor in a trace. One that no step makes has `data`: its contents in each trace."""
+
+    number: int
+    dtype: dtypes.dtype
+    shape: tuple[Any, ...]
+    data: tuple[Tensor, ...] = ()
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: tuple[Any, ...]
+    results: tuple[Any, ...]
+
+
+class Trace(NamedTuple):
+    inputs: tuple[Value, ...]
+    calls: tuple[Call, ...]
+    outputs: tuple[Value, ...]
+
+
+class _Recorder:
+    def __init__(self, model: Module) -> None:
+        self.calls: list[Call] = []
+        self.known: dict[int, tuple[Tensor, int, Value]] = {}  # holding a tensor keeps its id its own
+        self.state = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        self.numbers = itertools.count()
+        self.paused = False
+
+    def define(self, tensor: Tensor, data: tuple[Tensor, ...] = ()) -> Value:
+        value = Value(next(self.numbers), tensor.dtype, tensor._shape, data)
+        self.known[id(tensor)] = tensor, tensor._version, value
+        return value
+
+    def value_of(self, item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return item
+        if id(item) not in self.known:
+            twins = (twin for twin, _, _ in reversed(self.known.values()) if twin._array is item._array)
+            if (twin := next(twins, None)) is not None:  # `detach` and `data` are not primitives
+                return self.value_of(twin)
+            return self.define(item, (item if id(item) in self.state else item.detach().clone(),))
+        _, version, value = self.known[id(item)]
+        if item._version != version:
+            raise NotImplementedError(f"onnx.export: {describe(item)} was changed in place through a view of it")
+        return value
+
+    def note(self, name: str, arguments: Sequence[Any], result: Any) -> None:
+        results = result if isinstance(result, tuple) else (result,)
+        self.calls.append(Call(name, tuple(arguments), tuple(x if x is None else self.define(x) for x in results)))
+
+    def primitive(self, primitive: Primitive, arguments: tuple[Any, ...]) -> Any:
+        if self.paused:
+            return primitive(*arguments)
+        values = [self.value_of(argument) for argument in arguments]
+        result = primitive(*arguments)
+        self.note(primitive.name, values, result)
+        return result
+
+    def written(self, destination: Tensor, source: Tensor) -> None:
+        if not self.paused:
+            self.paused = True
+            self.note("Write", [self.value_of(source)], destination)
+            self.paused = False
+
+    def pause(self, layer: Module, arguments: tuple[Any, ...]) -> None:
+        self.paused = True
+
+    def quantized_layer(self, layer: Module, arguments: tuple[Any, ...], result: Tensor) -> None:
+        self.note("QuantizedLinear", [self.value_of(arguments[0]), layer, self.value_of(layer.bias)], result)
+        self.paused = False
+
+
+def trace(model: Module, run: Callable[[list[Tensor]], list[Tensor]], inputs: list[Tensor]) -> Trace:
+    recorder, inputs = _Recorder(model), [x.detach().clone() for x in inputs]
+    ports = tuple(map(recorder.define, inputs))
+    with ExitStack() as stack:
+        for layer in model.modules():  # any hook also keeps a Sequential from fusing its layers
+            whole = isinstance(layer, QuantizedLinear)
+            stack.enter_context(layer.register_forward_pre_hook(recorder.pause if whole else lambda *_: None))
+            if whole:
+                stack.enter_context(layer.register_forward_hook(recorder.quantized_layer, prepend=True))
+        stack.enter_context(no_grad())
+        stack.enter_context(intercept(recorder.primitive))
+        mutation.observers.append(recorder.written)
+        stack.callback(mutation.observers.remove, recorder.written)
+        outputs = run(inputs)
+    return Trace(ports, tuple(recorder.calls), tuple(map(recorder.value_of, outputs)))
+
+
+def _fit(numbers: Sequence[int], sizes: Sequence[Sizes]) -> Formula | Unknown:
+    for count in (1, 2, 3):
+        for axes in itertools.combinations_with_replacement(sizes[0], count):
+            products = [math.prod(at[axis] for axis in axes) for at in sizes]
+            factor = Fraction(numbers[-1] - numbers[0], products[-1] - products[0])
+            offsets = {number - factor * product for number, product in zip(numbers, products)}
+            if len(offsets) == 1 and (offset := offsets.pop()).denominator == 1:
+                return Formula(factor, axes, int(offset))
+    return Unknown(tuple(numbers))
+
+
+def merge(items: Sequence[Any], sizes: Sequence[Sizes]) -> Any:
+    """One description of what stands at the same place in each trace. In the last, every open size is smaller."""
+    first = items[0]
+    if any(type(item) is not type(first) for item in items):
+        return Unknown(tuple(items))
+    if isinstance(first, Value) and len({item.number for item in items}) == 1:
+        shape = merge([item.shape for item in items], sizes)
+        return Value(first.number, first.dtype, shape, tuple(data for item in items for data in item.data))
+    if isinstance(first, slice):
+        return slice(*merge([(item.start, item.stop, item.step) for item in items], sizes))
+    if isinstance(first, tuple | list) and len({len(item) for item in items}) == 1:
+        parts = [merge(column, sizes) for column in zip(*items)]
+        return first._make(parts) if hasattr(first, "_make") else tuple(parts)
+    if all(item is first or (isinstance(first, int | float | str) and item == first) for item in items):
+        return first
+    return _fit(items, sizes) if type(first) is int else Unknown(tuple(items))
