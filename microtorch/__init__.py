@@ -63,7 +63,7 @@ sparse_bsr, sparse_bsc = layout.sparse_bsr, layout.sparse_bsc
 contiguous_format, preserve_format = memory_format.contiguous_format, memory_format.preserve_format
 
 # Subpackages that load on first use, to keep `import microtorch` quick.
-_LAZY = {"distributed", "fused", "quant", "serialization", "utils"}
+_LAZY = {"distributed", "fused", "onnx", "quant", "serialization", "utils"}
 
 
 def __getattr__(name: str) -> _Any:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from microtorch.onnx.loading import FIRST_OPSET, LAST_OPSET, Graph
 from microtorch.onnx.tensors import element_type_of
 from microtorch.onnx.tracing import Call, Formula, Sizes, Trace, Value, merge, trace
 from microtorch.ops.creation import arange
-from microtorch.serialization.atomic import replacing
+from microtorch.serialization.files import replacing
 
 Axes = list[dict[int, str]]  # for each input, the names of its open axes
 Run = Callable[[list[Tensor]], list[Tensor]]
@@ -215,7 +216,7 @@ def export(
     if verbose:
         print(onnx.printer.to_text(exported.graph))
     if isinstance(f, str | os.PathLike):
-        with replacing(f) as file:
+        with replacing(Path(f)) as file:
             file.write(exported.SerializeToString())
     elif f is not None:
         f.write(exported.SerializeToString())

@@ -13,7 +13,7 @@ from microtorch.core.tensor import Tensor
 from microtorch.ops.arguments import Number, Operand, check_floating, check_real, widened
 from microtorch.ops.binding import BOUND, bind, bind_operator, method, op
 from microtorch.ops.comparison import where
-from microtorch.ops.mutation import check_writable, is_recorded
+from microtorch.ops.mutation import check_writable, is_recorded, observers
 
 __all__ = [
     "abs", "add", "addcdiv", "addcmul", "ceil", "div", "floor", "floor_divide", "fmod", "frac", "lerp", "mul", "neg",
@@ -304,6 +304,7 @@ def _without_temporary(name: str, operator: str) -> None:
             or not alike
             or not self.dtype.is_floating_point
             or self.layout is not layout.strided
+            or observers
             or is_recorded(self, other)
         ):
             return general(self, other, **options)

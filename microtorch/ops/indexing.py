@@ -16,7 +16,7 @@ from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Operand, Shape
 from microtorch.ops.binding import method, op
 from microtorch.ops.creation import tensor
-from microtorch.ops.mutation import check_writable, is_recorded, write
+from microtorch.ops.mutation import check_writable, is_recorded, observers, write
 
 __all__ = ["index_put"]
 
@@ -151,7 +151,7 @@ def __setitem__(self: Tensor, index: Any, value: Operand) -> None:
         write("setitem", view, values)
         return
     values = values.to(self.device, self.dtype)
-    if is_recorded(view, values):
+    if observers or is_recorded(view, values):
         write("setitem", view, _put(view, values, *gathering), history_is_whole=True)
         return
     check_writable("setitem", view, False)

@@ -102,6 +102,10 @@ def _replay_view(self: Tensor) -> None:
         self._take_history(_window(self._base, self._array, Window.of(self, self._base)))
 
 
+# Each is called with (destination, values) after a write. While there are any, every change goes through `write`.
+observers: list[Callable[[Tensor, Tensor], None]] = []
+
+
 def is_recorded(destination: Tensor, *sources: Any) -> bool:
     return is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (destination, *sources))
 
@@ -156,6 +160,8 @@ def write(op: str, destination: Tensor, values: Tensor, history_is_whole: bool =
     if history is not None:
         (destination if base is None else base)._take_history(history)
     destination._count_change()
+    for observer in observers:
+        observer(destination, values)
     return destination
 
 

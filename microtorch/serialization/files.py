@@ -21,7 +21,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, 
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A new file, which takes the place of `path` once all of it is on the disk."""
     if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
         with path.open("wb") as file:
@@ -53,7 +53,7 @@ def save(obj: Any, f: File) -> None:
     pieces = container.encode(entries, metadata)
     if not isinstance(f, str | os.PathLike):
         return container.write(f, pieces)
-    with _replacing(Path(f)) as file:
+    with replacing(Path(f)) as file:
         container.write(file, pieces)
 
 

@@ -1,0 +1,133 @@
+"""Exported models pass the checker, and give our results in ONNX Runtime at sizes that were never traced."""
+
+import io
+
+import numpy as np
+import pytest
+import train_cnn
+import train_gpt
+import train_mlp
+
+import microtorch
+from microtorch import nn
+
+onnx = pytest.importorskip("onnx", reason="the onnx extra is not installed")
+runtime = pytest.importorskip("onnxruntime")
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def assert_exports(model, example, *others, tolerance=1e-5, **options):
+    file = io.BytesIO()
+    microtorch.onnx.export(model, (example,), file, **options)
+    exported = onnx.load_from_string(file.getvalue())
+    onnx.checker.check_model(exported, full_check=True)
+    session = runtime.InferenceSession(file.getvalue())
+    for x in (example, *others):
+        with microtorch.no_grad():
+            wanted = model.eval()(x.clone()).numpy()
+        (found,) = session.run(None, {exported.graph.input[0].name: x.numpy()})
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        np.testing.assert_allclose(found, wanted, 0, tolerance * np.abs(wanted).max())
+    return exported
+
+
+def kinds(exported):
+    return [node.op_type for node in exported.graph.node]
+
+
+@pytest.mark.parametrize("opset", [11, 13, 17, None])
+def test_the_examples_export(opset):
+    images = [microtorch.rand(batch, 1, 28, 28) for batch in (1, 2, 9)]
+    assert kinds(assert_exports(train_mlp.make_model(), *images, opset_version=opset)).count("Gemm") == 4
+    cnn = train_cnn.make_model()
+    cnn(images[2])  # so that any running statistics have moved
+    assert_exports(cnn, *images, opset_version=opset)
+    tokens = [microtorch.randint(65, shape) for shape in [(1, 64), (7, 10), (2, 1)]]
+    axes = {"tokens": {0: "batch", 1: "length"}}
+    gpt = assert_exports(train_gpt.GPT(65, depth=2), *tokens, opset_version=opset, input_names=["tokens"], dynamic_axes=axes)
+    assert [dim.dim_param or dim.dim_value for dim in gpt.graph.output[0].type.tensor_type.shape.dim] == ["batch", "length", 65]
+
+
+def residual(x):
+    y = x * 2
+    y += x
+    return nn.functional.relu(y, inplace=True).detach() / x.shape[0]
+
+
+MODELS = {
+    "in place": lambda: Calls(residual),
+    "slices": lambda: Calls(lambda x: microtorch.cat([x[:, -1, None, ::2], x[:, :1, 1::2].flip(0)], 1)[: len(x) - 1]),
+    "made inside": lambda: Calls(lambda x: microtorch.stack([x, microtorch.ones(x.shape).tril()]).clamp(max=0.5)),
+    "masks": lambda: Calls(lambda x: x.masked_fill((x > 0) & (x != 1), -2).softmax(1).amax(-1) + x.argmax(2)),
+    "statistics": lambda: Calls(lambda x: (x - x.mean()) / x.std(1, keepdim=True) + x.norm(dim=2, keepdim=True).rsqrt()),
+    "einsum": lambda: Calls(lambda x: microtorch.einsum("bijk,bljk->bil", x, x)),
+    "padding": lambda: Calls(lambda x: nn.functional.pad(x, (1, 2, 0, 1), value=3)),
+    "autoencoder": lambda: nn.Sequential(
+        *(nn.Conv2d(4, 6, 3, 2, 1, groups=2), nn.GroupNorm(3, 6), nn.SiLU()),
+        *(nn.ConvTranspose2d(6, 2, 3, 2, 1, 1), nn.BatchNorm2d(2), nn.LeakyReLU()),
+    ),
+    "pooling": lambda: nn.Sequential(
+        nn.Conv2d(4, 4, 2, padding="same"), nn.MaxPool2d(3, 2, ceil_mode=True), nn.AvgPool2d(2, 1), nn.AdaptiveAvgPool2d(1)
+    ),
+    "encoder": lambda: nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.RMSNorm(8)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.filterwarnings("error:onnx.export")
+def test_other_models_export_with_an_open_batch(name):
+    assert_exports(MODELS[name](), microtorch.randn(2, 4, 6, 8), microtorch.randn(11, 4, 6, 8))
+
+
+def test_linear_is_gemm_at_any_rank_where_the_opset_allows():
+    layer, x = nn.Linear(3, 4), microtorch.randn(2, 5, 3)
+    assert "MatMul" in kinds(assert_exports(layer, x))
+    exported = microtorch.onnx.export(layer, x, opset_version=29)
+    assert kinds(exported) == ["Gemm", "Identity"]
+    again = microtorch.onnx.load(exported)
+    assert list(again.state_dict()) == ["weight", "bias"] and microtorch.equal(again(x), layer(x))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "int8", "uint8"])
+@pytest.mark.parametrize("group_size", [None, 48])
+def test_a_quantised_layer_is_matmul_n_bits(dtype, group_size):
+    model = microtorch.quant.quantize_model(nn.Sequential(nn.Linear(101, 64), nn.ReLU(), nn.Linear(64, 3)), dtype, group_size)
+    assert kinds(assert_exports(model, microtorch.randn(2, 101), microtorch.randn(7, 101))).count("MatMulNBits") == 2
+
+
+def test_a_model_with_a_fixed_batch_says_so():
+    model, x = Calls(lambda x: x.view(2, 3) + 1), microtorch.randn(2, 3)
+    with pytest.warns(UserWarning, match="batch size is fixed"):
+        assert_exports(model, x)
+    with pytest.raises(NotImplementedError, match="other sizes"):
+        microtorch.onnx.export(model, x, dynamic_axes={"input": [0]})
+
+
+def written_through_a_view(x):
+    x[0] = 1
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "pattern"),
+    [
+        (lambda x: x.cumprod(0).erfinv(), "Cumprod, Erfinv"),
+        (lambda x: x * x[0, 0].item(), r"item\(\)"),
+        (lambda x: x + microtorch.randn_like(x), "random"),
+        (written_through_a_view, "through a view"),
+    ],
+)
+def test_what_cannot_be_exported_leaves_file_and_model_alone(tmp_path, function, pattern):
+    model, path = Calls(function), tmp_path / "model.onnx"
+    path.write_text("before")
+    with pytest.raises(NotImplementedError, match=pattern):
+        microtorch.onnx.export(model, microtorch.rand(2, 3), path)
+    assert path.read_text() == "before" and model.training

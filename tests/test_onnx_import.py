@@ -1,0 +1,226 @@
+"""Loading ONNX models: the standard's own node tests, ONNX Runtime's answers, and bad files."""
+
+import functools
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import microtorch
+
+onnx = pytest.importorskip("onnx", reason="the onnx extra is not installed")
+helper, numpy_helper, backend = onnx.helper, onnx.numpy_helper, microtorch.onnx.backend
+
+PRODUCTS = {"Gemm", "MatMul", "Einsum", "GroupedMatMul", "MatMulInteger", "QLinearMatMul"}
+RANDOM = re.compile(r"test_training_dropout(_default)?(_mask)?$")  # these expect NumPy's own stream
+
+
+@functools.cache
+def node_cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [case for case in collect_testcases(None) if case.model and len(case.model.graph.node) == 1]
+
+
+def as_array(value):
+    array = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+    return array.dtype, array if array.dtype.kind in "biu" else array.astype(np.float64)
+
+
+def check_case(case, device="cpu"):
+    for inputs, expected in case.data_sets:
+        for found, wanted in zip(backend.prepare(case.model, device).run(inputs), expected, strict=True):
+            (dtype, found), (wanted_dtype, wanted) = as_array(found), as_array(wanted)
+            rtol = max(case.rtol, 2**-6) if dtype.name == "bfloat16" else case.rtol  # as ONNX's own runner allows
+            assert (dtype, found.shape) == (wanted_dtype, wanted.shape)
+            np.testing.assert_allclose(found, wanted, rtol if dtype.kind not in "biu" else 0, case.atol)
+
+
+@pytest.mark.parametrize("operator", sorted(PRODUCTS))
+def test_every_standard_case_of_a_product_passes(operator, device):
+    cases = [case for case in node_cases() if case.model.graph.node[0].op_type == operator]
+    assert cases
+    for case in cases:
+        check_case(case, device)
+
+
+def test_every_other_standard_case_passes_or_is_refused_at_load():
+    passed, wrong = 0, {}
+    for case in node_cases():
+        if backend.is_compatible(case.model) and not RANDOM.match(case.name):
+            try:
+                check_case(case)
+                passed += 1
+            except Exception as error:
+                wrong[case.name] = " ".join(str(error).split())[:200]
+    assert not wrong, "\n".join(map(str, wrong.items()))
+    print(onnx.__version__, passed, len(node_cases()))
+    stated = re.search(r"\*\*(\d+) of", (Path(__file__).parent.parent / "docs" / "onnx.md").read_text())
+    assert passed >= int(stated[1])
+
+
+def model_of(nodes, inputs, constants, opset=17, outputs=("y",)):
+    ports = [helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), [None] * v.ndim) for k, v in inputs.items()]
+    stored = [numpy_helper.from_array(value, name) for name, value in constants.items()]
+    graph = helper.make_graph(nodes, "test", ports, list(map(helper.make_empty_tensor_value_info, outputs)), stored)
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8)
+
+
+def assert_like_the_runtime(op, x, constants, opset=17, tolerance=1e-5, **attributes):
+    runtime = pytest.importorskip("onnxruntime")
+    model = model_of([helper.make_node(op, ["x", *constants], ["y"], **attributes)], {"x": x}, constants, opset)
+    (wanted,) = runtime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    prepared = backend.prepare(model)
+    with microtorch.no_grad():
+        results = [prepared.run([x])[0], prepared.run({"x": x}).y, microtorch.onnx.load(model)(microtorch.tensor(x)).numpy()]
+    for found in results:
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        np.testing.assert_allclose(found, wanted, 0, tolerance * np.abs(wanted).max())
+
+
+def normal(*shape):
+    return np.random.default_rng(len(shape)).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("op", "opset", "attributes"),
+    [
+        ("Softmax", 11, {}),
+        ("LogSoftmax", 12, {"axis": 0}),
+        ("Softmax", 13, {"axis": 1}),
+        ("Squeeze", 11, {"axes": [-1]}),
+        ("Unsqueeze", 11, {"axes": [5, 1]}),
+        ("ReduceSum", 11, {"axes": [0, 2], "keepdims": 0}),
+        ("ReduceMean", 17, {"axes": [-2]}),
+        ("Split", 11, {"split": [3], "axis": 1}),
+        ("Dropout", 11, {"ratio": 0.3}),
+        ("Relu", 7, {}),
+    ],
+)
+def test_older_forms_of_operators(op, opset, attributes):
+    assert_like_the_runtime(op, normal(2, 3, 4, 1), {}, opset, **attributes)
+
+
+@pytest.mark.parametrize("shape", [(5, 70), (2, 3, 70), (70,)])
+def test_constant_weights(shape):
+    rng = np.random.default_rng(0)
+    assert_like_the_runtime("MatMul", normal(*shape), {"w": normal(70, 9)})
+    assert_like_the_runtime("Gemm", normal(70, 4), {"w": normal(9, 70), "c": normal(9)}, transA=1, transB=1)
+    codes = {"w": rng.integers(256, size=(70, 9), dtype=np.uint8), "zx": np.array(3, "u1"), "zw": np.arange(9, dtype="u1")}
+    assert_like_the_runtime("MatMulInteger", rng.integers(256, size=shape, dtype=np.uint8), codes, tolerance=0)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("k", "block"), [(64, 32), (75, 16)])
+@pytest.mark.parametrize(("zeros", "level"), [(None, 0), ("codes", 1), ("codes", 4), (None, 4)])
+def test_matmul_n_bits(bits, k, block, zeros, level):
+    rng, blocks = np.random.default_rng(0), -(-k // block)
+    constants = {"w": rng.integers(256, size=(9, blocks, block * bits // 8), dtype=np.uint8), "scales": normal(9, blocks)}
+    if zeros:
+        constants["zeros"] = rng.integers(256, size=(9, -(-blocks * bits // 8)), dtype=np.uint8)
+    attributes = {"K": k, "N": 9, "bits": bits, "block_size": block, "accuracy_level": level, "domain": "com.microsoft"}
+    assert_like_the_runtime("MatMulNBits", normal(2, 3, k), constants, tolerance=2e-2 if level == 4 else 1e-5, **attributes)
+
+
+def test_matmul_n_bits_with_fractional_zero_points():
+    constants = {"w": np.arange(96, dtype=np.uint8).reshape(3, 2, 16), "scales": normal(6), "zeros": normal(6) + 7}
+    assert_like_the_runtime("MatMulNBits", normal(2, 64), constants, K=64, N=3, bits=4, block_size=32, domain="com.microsoft")
+
+
+def small_network():
+    nodes = [
+        helper.make_node("MatMul", ["x", "layer.0/weight"], ["h"]),
+        helper.make_node("BatchNormalization", ["h", "scale", "bias", "mean", "training"], ["y"]),
+    ]
+    constants = {"layer.0/weight": normal(40, 40), "scale": normal(40), "bias": normal(40), "mean": normal(40)}
+    return model_of(nodes, {"x": normal(1, 40)}, constants | {"training": np.ones(40, "f")})
+
+
+def test_a_loaded_model_trains_all_but_its_statistics(device):
+    model, x = microtorch.onnx.load(small_network()).to(device), microtorch.randn(30, 40, device=device)
+    learns = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
+    assert learns == {"layer_0_weight": True, "scale": True, "bias": True, "mean": False, "training_": False}
+    optimizer, losses = microtorch.optim.Adam(model.parameters(), 0.05), []
+    for _ in range(60):
+        optimizer.zero_grad()
+        (loss := model(x=x).square().mean()).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < 0.02 * losses[0]
+
+
+def test_inputs_are_checked_and_errors_name_the_node():
+    model = microtorch.onnx.load(small_network())
+    with pytest.raises(RuntimeError, match=r"'x' is int64 \(2, 40\)"):
+        model(microtorch.ones(2, 40).long())
+    with pytest.raises(TypeError, match=r"takes \['x'\]"):
+        model()
+    with pytest.raises(RuntimeError, match=r"(?s)\(2, 3\).*in the MatMul node"):
+        model(microtorch.ones(2, 3))
+
+
+def test_one_message_lists_all_that_is_missing():
+    nodes = [
+        helper.make_node("Det", ["x"], ["a"]),
+        helper.make_node("Mine", ["a"], ["b"], domain="example"),
+        helper.make_node("Pad", ["b", "b"], ["c"], mode="mirror"),
+        helper.make_node("Relu", ["c"], ["y"], slope=2),
+    ]
+    with pytest.raises(NotImplementedError, match="Det, Pad with mode='mirror', Relu with slope=2, example.Mine"):
+        microtorch.onnx.load(model_of(nodes, {"x": normal(2)}, {}))
+    with pytest.raises(NotImplementedError, match="Clip of opset 9"):
+        microtorch.onnx.load(model_of([helper.make_node("Clip", ["x"], ["y"])], {"x": normal(2)}, {}, 9))
+
+
+def test_every_truncation_is_named(tmp_path):
+    data, path = small_network().SerializeToString(), tmp_path / "cut.onnx"
+    for length in [*range(0, len(data) - 40, 97), len(data) - 1]:
+        path.write_bytes(data[:length])
+        with pytest.raises(ValueError, match="cut.onnx is truncated"):
+            microtorch.onnx.load(path)
+
+
+def test_external_data_is_read_only_from_the_models_folder(tmp_path):
+    path, x = tmp_path / "model" / "network.onnx", microtorch.ones(1, 40)
+    path.parent.mkdir()
+    onnx.save(small_network(), path, save_as_external_data=True, location="weights.bin")
+    assert microtorch.equal(microtorch.onnx.load(path)(x), microtorch.onnx.load(small_network())(x))
+    bare = onnx.load(path, load_external_data=False)
+    with pytest.raises(ValueError, match="pass the model's path"):
+        microtorch.onnx.load(bare)
+
+    (tmp_path / "outside.bin").write_bytes((path.parent / "weights.bin").read_bytes())
+    (path.parent / "link.bin").symlink_to(tmp_path / "outside.bin")
+    (path.parent / "short.bin").write_bytes(b"1234")
+    for location in ("../outside.bin", str(tmp_path / "outside.bin"), "link.bin", "absent.bin", "short.bin"):
+        bare.graph.initializer[0].external_data[0].value = location
+        path.write_bytes(bare.SerializeToString())
+        with pytest.raises(ValueError, match="external data"):
+            microtorch.onnx.load(path)
+
+
+SENTENCES = ["A cat sits on the mat.", "Gradients of broadcast products are summed inside the matrix product.", "Yes"]
+
+
+@pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
+def test_minilm_gives_the_runtimes_embeddings(file):
+    runtime, hub, tokenizers = map(pytest.importorskip, ("onnxruntime", "huggingface_hub", "tokenizers"))
+    path, vocabulary = (hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in (f"onnx/{file}", "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
+    tokenizer.enable_padding()
+    session, prepared = runtime.InferenceSession(path), backend.prepare(path)
+    for sentences in (SENTENCES, SENTENCES[:1]):
+        rows = tokenizer.encode_batch(sentences)
+        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+        inputs = {name: np.array([getattr(row, field) for row in rows]) for name, field in fields.items()}
+        found, wanted = prepared.run(inputs)[0], session.run(None, inputs)[0]
+        ours, theirs = ((states * inputs["attention_mask"][..., None]).sum(1) for states in (found, wanted))
+        cosine = (ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
+        print(file, np.abs(found - wanted).max(), cosine.min())
+        assert cosine.min() > 0.99
+        assert "quantized" in file or np.abs(found - wanted).max() < 1e-4
