@@ -153,7 +153,7 @@ class Module(Registry):
         """Cast to bfloat16."""
         return self.to(dtypes.bfloat16)
 
-    def _state(self, prefix: str = "") -> Iterator[tuple[str, "Module", str]]:
+    def __state(self, prefix: str = "") -> Iterator[tuple[str, "Module", str]]:
         """Each entry of the state: its key, its module and its name there."""
         for path, module in self.named_modules(remove_duplicate=False):
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
@@ -165,7 +165,7 @@ class Module(Registry):
     ) -> dict[str, Any]:
         """Return the parameters and persistent buffers by dotted name. They share the module's memory."""
         destination = OrderedDict() if destination is None else destination
-        for key, module, name in self._state(prefix):
+        for key, module, name in self.__state(prefix):
             destination[key] = getattr(module, name) if keep_vars else getattr(module, name).detach()
         return destination
 
@@ -176,7 +176,7 @@ class Module(Registry):
         """Copy in a state, or with `assign` take its tensors themselves. If it does not fit, nothing changes."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict: expected a dictionary, got {type(state_dict).__name__}")
-        own = {key: (module, name) for key, module, name in self._state()}
+        own = {key: (module, name) for key, module, name in self.__state()}
         keys = IncompatibleKeys(
             [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
         )

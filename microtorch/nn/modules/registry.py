@@ -13,7 +13,10 @@ def dotted(prefix: str, name: str) -> str:
 
 
 class Registry:
-    """Each member is listed by kind, and is also a plain attribute, so that `self.weight` costs one lookup."""
+    """Each member is listed by kind, and is also a plain attribute, so that `self.weight` costs one lookup.
+
+    Private methods have two underscores, so that a subclass may use any name for its own attributes.
+    """
 
     _parameters: dict[str, Any]
     _buffers: dict[str, Any]
@@ -27,7 +30,7 @@ class Registry:
 
         def __getattr__(self, name: str) -> Any: ...
 
-    def _register(self, table: str, name: str, value: Any, kind: type) -> None:
+    def __register(self, table: str, name: str, value: Any, kind: type) -> None:
         owner = type(self).__name__
         if table not in self.__dict__:
             raise AttributeError(f"{owner}: cannot assign {name!r} before Module.__init__() is called")
@@ -44,16 +47,16 @@ class Registry:
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """Add a parameter, or with None keep its name."""
-        self._register("_parameters", name, param, Parameter)
+        self.__register("_parameters", name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add state that is not learned. It moves with the module, and is in `state_dict` if `persistent`."""
-        self._register("_buffers", name, tensor, Tensor)
+        self.__register("_buffers", name, tensor, Tensor)
         (self._non_persistent_buffers_set.discard if persistent else self._non_persistent_buffers_set.add)(name)
 
     def add_module(self, name: str, module: Any) -> None:
         """Add a submodule."""
-        self._register("_modules", name, module, Registry)
+        self.__register("_modules", name, module, Registry)
 
     register_module = add_module
 
@@ -61,11 +64,11 @@ class Registry:
         for table, kind in (("_parameters", Parameter), ("_modules", Registry), ("_buffers", Tensor)):
             if name in self.__dict__.get(table, ()):
                 if table == "_parameters" or not isinstance(value, Parameter):
-                    return self._register(table, name, value, kind)
+                    return self.__register(table, name, value, kind)
             elif isinstance(value, kind) and kind is not Tensor:
                 if name in self.__dict__:
                     delattr(self, name)
-                return self._register(table, name, value, kind)
+                return self.__register(table, name, value, kind)
         return super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -94,13 +97,13 @@ class Registry:
 
     def named_children(self) -> Iterator[tuple[str, Any]]:
         """Yield the modules directly below this one, each once, with their names."""
-        return self._members(lambda module: module._modules, "", False, True)
+        return self.__members(lambda module: module._modules, "", False, True)
 
     def children(self) -> Iterator[Any]:
         """Yield the modules directly below this one, each once."""
         return (module for _, module in self.named_children())
 
-    def _members(
+    def __members(
         self, table: Callable[[Any], dict[str, Any]], prefix: str, recurse: bool, remove_duplicate: bool
     ) -> Iterator[tuple[str, Any]]:
         seen = set()
@@ -114,7 +117,7 @@ class Registry:
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Yield the parameters with their dotted names. A tied one comes once."""
-        return self._members(lambda module: module._parameters, prefix, recurse, remove_duplicate)
+        return self.__members(lambda module: module._parameters, prefix, recurse, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         """Yield the parameters. A tied one comes once."""
@@ -124,7 +127,7 @@ class Registry:
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield the buffers with their dotted names."""
-        return self._members(lambda module: module._buffers, prefix, recurse, remove_duplicate)
+        return self.__members(lambda module: module._buffers, prefix, recurse, remove_duplicate)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         """Yield the buffers."""
@@ -132,17 +135,17 @@ class Registry:
 
     def get_submodule(self, target: str) -> Any:
         """Return the module with this dotted name."""
-        return self._find(target, Registry) if target else self
+        return self.__find(target, Registry) if target else self
 
     def get_parameter(self, target: str) -> Parameter:
         """Return the parameter with this dotted name."""
-        return self._find(target, Parameter)
+        return self.__find(target, Parameter)
 
     def get_buffer(self, target: str) -> Tensor:
         """Return the buffer with this dotted name."""
-        return self._find(target, Tensor)
+        return self.__find(target, Tensor)
 
-    def _find(self, target: str, kind: type) -> Any:
+    def __find(self, target: str, kind: type) -> Any:
         found = attrgetter(target)(self)
         if not isinstance(found, kind):
             raise AttributeError(f"{type(self).__name__}: {target!r} is a {type(found).__name__}")
