@@ -1,7 +1,7 @@
 """Fine-tune an imported transformer, all-MiniLM-L6-v2, to tell questions from other sentences in a text.
 
-The sentences lose their last mark, so the words alone must tell. Needs the `onnx` extra, and `pip install
-huggingface_hub tokenizers`. The model, by the sentence-transformers project, comes from Hugging Face or a folder.
+The sentences lose their last mark, so the words alone must tell. Needs the `onnx` and `hub`
+extras. The model, by the sentence-transformers project, comes from Hugging Face or a folder.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import microtorch as torch
 from microtorch import nn
 
 Example = tuple[str, int]
+PADDING = 0  # the token that fills out a short sentence
 
 
 def balanced_sentences(text: str) -> list[Example]:
@@ -35,15 +36,18 @@ class Classifier(nn.Module):
             str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
             for name in ("onnx/model.onnx", "tokenizer.json")
         )
-        self.tokenizer, self.device = Tokenizer.from_file(vocabulary), device
-        self.tokenizer.enable_padding()
+        self.tokenizer, self.device = Tokenizer.from_file(vocabulary).compile(), device
         self.encoder, self.head = torch.onnx.load(weights), nn.Linear(384, 2)
         self.to(device)
 
     def forward(self, examples: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:
         """The scores, and the right labels."""
-        rows = self.tokenizer.encode_batch([sentence for sentence, _ in examples])
-        ids, mask = (torch.tensor([getattr(row, key) for row in rows], device=self.device) for key in ("ids", "attention_mask"))
+        rows = [
+            [token for token in self.tokenizer.encode(sentence).ids if token != PADDING] for sentence, _ in examples
+        ]
+        longest = max(map(len, rows))
+        ids = torch.tensor([row + [PADDING] * (longest - len(row)) for row in rows], device=self.device)
+        mask = (ids != PADDING).long()
         states = self.encoder(input_ids=ids, attention_mask=mask, token_type_ids=torch.zeros_like(ids))
         mean = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         return self.head(mean), torch.tensor([label for _, label in examples], device=self.device)

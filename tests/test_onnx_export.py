@@ -52,8 +52,14 @@ def test_the_examples_export(opset):
     assert_exports(cnn, *images, opset_version=opset)
     tokens = [microtorch.randint(65, shape) for shape in [(1, 64), (7, 10), (2, 1)]]
     axes = {"tokens": {0: "batch", 1: "length"}}
-    gpt = assert_exports(train_gpt.GPT(65, depth=2), *tokens, opset_version=opset, input_names=["tokens"], dynamic_axes=axes)
-    assert [dim.dim_param or dim.dim_value for dim in gpt.graph.output[0].type.tensor_type.shape.dim] == ["batch", "length", 65]
+    gpt = assert_exports(
+        train_gpt.GPT(65, depth=2), *tokens, opset_version=opset, input_names=["tokens"], dynamic_axes=axes
+    )
+    assert [dim.dim_param or dim.dim_value for dim in gpt.graph.output[0].type.tensor_type.shape.dim] == [
+        "batch",
+        "length",
+        65,
+    ]
 
 
 def residual(x):
@@ -66,8 +72,10 @@ MODELS = {
     "in place": lambda: Calls(residual),
     "slices": lambda: Calls(lambda x: microtorch.cat([x[:, -1, None, ::2], x[:, :1, 1::2].flip(0)], 1)[: len(x) - 1]),
     "made inside": lambda: Calls(lambda x: microtorch.stack([x, microtorch.ones(x.shape).tril()]).clamp(max=0.5)),
-    "masks": lambda: Calls(lambda x: x.masked_fill((x > 0) & (x != 1), -2).softmax(1).amax(-1) + x.argmax(2)),
-    "statistics": lambda: Calls(lambda x: (x - x.mean()) / x.std(1, keepdim=True) + x.norm(dim=2, keepdim=True).rsqrt()),
+    "masks": lambda: Calls(lambda x: x.masked_fill((x > 0) & (x != 1), -2).softmax(1).amax(-1) + x.argmax(3)),
+    "statistics": lambda: Calls(
+        lambda x: (x - x.mean()) / x.std(1, keepdim=True) + x.norm(dim=2, keepdim=True).rsqrt()
+    ),
     "einsum": lambda: Calls(lambda x: microtorch.einsum("bijk,bljk->bil", x, x)),
     "padding": lambda: Calls(lambda x: nn.functional.pad(x, (1, 2, 0, 1), value=3)),
     "autoencoder": lambda: nn.Sequential(
@@ -75,9 +83,14 @@ MODELS = {
         *(nn.ConvTranspose2d(6, 2, 3, 2, 1, 1), nn.BatchNorm2d(2), nn.LeakyReLU()),
     ),
     "pooling": lambda: nn.Sequential(
-        nn.Conv2d(4, 4, 2, padding="same"), nn.MaxPool2d(3, 2, ceil_mode=True), nn.AvgPool2d(2, 1), nn.AdaptiveAvgPool2d(1)
+        nn.Conv2d(4, 4, 2, padding="same"),
+        nn.MaxPool2d(3, 2, ceil_mode=True),
+        nn.AvgPool2d(2, 1),
+        nn.AdaptiveAvgPool2d(1),
     ),
-    "encoder": lambda: nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.RMSNorm(8)),
+    "encoder": lambda: nn.Sequential(
+        nn.Flatten(1, 2), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.RMSNorm(8)
+    ),
 }
 
 
@@ -99,7 +112,9 @@ def test_linear_is_gemm_at_any_rank_where_the_opset_allows():
 @pytest.mark.parametrize("dtype", ["int4", "uint4", "int8", "uint8"])
 @pytest.mark.parametrize("group_size", [None, 48])
 def test_a_quantised_layer_is_matmul_n_bits(dtype, group_size):
-    model = microtorch.quant.quantize_model(nn.Sequential(nn.Linear(101, 64), nn.ReLU(), nn.Linear(64, 3)), dtype, group_size)
+    model = microtorch.quant.quantize_model(
+        nn.Sequential(nn.Linear(101, 64), nn.ReLU(), nn.Linear(64, 3)), dtype, group_size
+    )
     assert kinds(assert_exports(model, microtorch.randn(2, 101), microtorch.randn(7, 101))).count("MatMulNBits") == 2
 
 

@@ -38,7 +38,9 @@ class Prepared(BackendRep):
             results = self._graph.forward(*map(self._tensor, [inputs] if isinstance(inputs, np.ndarray) else inputs))
         results = results if isinstance(results, tuple) else (results,)
         # An output may be a view of a weight or of an input, which its new owner must not be able to change.
-        return self._outputs(*[x.clone().numpy(force=True) if self._is_shared(x) else x.numpy(force=True) for x in results])
+        return self._outputs(
+            *[x.clone().numpy(force=True) if self._is_shared(x) else x.numpy(force=True) for x in results]
+        )
 
     def _is_shared(self, result: Tensor) -> bool:
         return result._array.base is not None or id(result) in map(id, self._graph._buffers.values())
@@ -55,12 +57,17 @@ def run_model(model: Source, inputs: Any, device: str = "CPU") -> tuple[Any, ...
 
 
 def run_node(
-    node: NodeProto, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, opset_version: int = LAST_OPSET
+    node: NodeProto,
+    inputs: Sequence[Any],
+    device: str = "CPU",
+    outputs_info: Any = None,
+    opset_version: int = LAST_OPSET,
 ) -> tuple[Any, ...]:
     """Run one node. `outputs_info` is not needed: the operator decides its outputs' types and shapes."""
     given = dict(zip(filter(None, node.input), map(_array, inputs), strict=True))
     ports = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in given.items()
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in given.items()
     ]
     graph = helper.make_graph([node], "node", ports, [helper.make_empty_tensor_value_info(x) for x in node.output if x])
     return run_model(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset_version)]), given, device)

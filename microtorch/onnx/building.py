@@ -43,7 +43,9 @@ class Builder:
         for part in item if isinstance(item, tuple | list) else ():
             self.fixed(part)
         if isinstance(item, Formula | Unknown):
-            raise SizeDependent(f"onnx.export: the model depends on the open axes in a way that cannot be exported: {item}")
+            raise SizeDependent(
+                f"onnx.export: the model depends on the open axes in a way that cannot be exported: {item}"
+            )
         return item
 
     def constant(self, array: np.ndarray) -> str:
@@ -63,7 +65,11 @@ class Builder:
             for other in others:
                 result = self.add("Mul", result, other)
             factor = formula.factor
-            for op, n, idle in (("Mul", factor.numerator, 1), ("Div", factor.denominator, 1), ("Add", formula.offset, 0)):
+            for op, n, idle in (
+                ("Mul", factor.numerator, 1),
+                ("Div", factor.denominator, 1),
+                ("Add", formula.offset, 0),
+            ):
                 result = result if n == idle else self.add(op, result, self.integers([n]))
             self._shared[formula] = result
         return self._shared[formula]
@@ -85,7 +91,9 @@ class Builder:
         """A value, or a number as a scalar of this dtype."""
         if isinstance(item, Formula):
             return self.cast(self.reshape(self._evaluate(item), ()), dtype)
-        return self.name_of(item) if isinstance(item, Value) else self.constant(np.array(self.fixed(item), dtype._numpy))
+        return (
+            self.name_of(item) if isinstance(item, Value) else self.constant(np.array(self.fixed(item), dtype._numpy))
+        )
 
     def reduce(self, op: str, x: Any, axes: Sequence[int], keep: bool) -> str:
         if not axes:

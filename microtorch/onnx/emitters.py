@@ -145,6 +145,11 @@ def _flip(g: Builder, y: Value, x: Value, axes: tuple[int, ...]) -> str:
     return name
 
 
+@emitter("Triangle")
+def _triangle(g: Builder, y: Value, x: Value, diagonal: Any, lower: bool) -> str:
+    return g.add("Trilu", x, g.operand(diagonal, dtypes.int64), upper=int(not lower))
+
+
 @emitter("Split")
 def _split(g: Builder, y: Value, x: Value, axis: int, sizes: tuple[Any, ...]) -> list[str]:
     outputs = [next(g.fresh) for _ in sizes]
@@ -198,12 +203,23 @@ def _contract(g: Builder, y: Value, a: Value, b: Value, inputs: Any, output: str
 
 def _einsum(g: Builder, inputs: Any, output: str, *operands: Value) -> str:
     letters = {ord(label): chr(ord("a") + i) for i, label in enumerate(dict.fromkeys("".join(inputs)))}
-    return g.add("Einsum", *operands, equation=",".join(x.translate(letters) for x in inputs) + f"->{output.translate(letters)}")
+    return g.add(
+        "Einsum", *operands, equation=",".join(x.translate(letters) for x in inputs) + f"->{output.translate(letters)}"
+    )
 
 
 @emitter("MatMul", "Gemm")
 def _product(
-    g: Builder, y: Value, a: Value, b: Value, c: Value | None, alpha: Any, beta: Any, trans_a: bool, trans_b: bool, batch: Any
+    g: Builder,
+    y: Value,
+    a: Value,
+    b: Value,
+    c: Value | None,
+    alpha: Any,
+    beta: Any,
+    trans_a: bool,
+    trans_b: bool,
+    batch: Any,
 ) -> str:
     """Gemm takes matrices only until opset 29."""
     ranks, c = (len(a.shape), len(b.shape)), c if beta else None

@@ -93,7 +93,9 @@ def _port(name: str, value: Value) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, element_type_of(value.dtype), [extent(n) for n in value.shape])
 
 
-def _build(model: Module, traces: list[Trace], sizes: list[Sizes], axes: Axes, names: list[list[str]], opset: int) -> ModelProto:
+def _build(
+    model: Module, traces: list[Trace], sizes: list[Sizes], axes: Axes, names: list[list[str]], opset: int
+) -> ModelProto:
     outlines = {tuple((call.name, len(call.arguments), len(call.results)) for call in each.calls) for each in traces}
     if len(outlines) > 1:
         raise SizeDependent("onnx.export: the model runs different ops at different sizes of the open axes")
@@ -109,7 +111,9 @@ def _build(model: Module, traces: list[Trace], sizes: list[Sizes], axes: Axes, n
     g.axes = {label: (name, axis) for name, named in zip(names[0], axes) for axis, label in named.items()}
     for call in calls:
         made = EMITTERS[call.name](g, call.results[0], *call.arguments)
-        g.names.update(zip((x.number for x in call.results if x is not None), [made] if isinstance(made, str) else made))
+        g.names.update(
+            zip((x.number for x in call.results if x is not None), [made] if isinstance(made, str) else made)
+        )
     for value, name in zip(traced.outputs, names[1]):
         g.add("Identity", value)
         g.nodes[-1].output[0] = name
@@ -130,7 +134,10 @@ def _verify(exported: ModelProto, run: Run, inputs: list[Tensor]) -> None:
         onnx.checker.check_model(exported, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise NotImplementedError(f"onnx.export: the opset cannot hold this model; try a later one. {error}") from None
-    inputs = [x.detach().flip(tuple(range(x.ndim))) if x.dtype.is_floating_point else x.flip(0) if x.ndim else x for x in inputs]
+    inputs = [
+        x.detach().flip(tuple(range(x.ndim))) if x.dtype.is_floating_point else x.flip(0) if x.ndim else x
+        for x in inputs
+    ]
     rounds_inputs = any(a.name == "accuracy_level" and a.i for node in exported.graph.node for a in node.attribute)
     found = _leaves(Graph(exported, trainable=False).to(inputs[0].device)(*inputs))
     for ours, theirs in zip(run([x.clone() for x in inputs]), found, strict=True):
@@ -186,7 +193,9 @@ def export(
         except (RuntimeError, IndexError, ValueError) as error:
             if isinstance(error, NotImplementedError):
                 raise
-            raise SizeDependent(f"onnx.export: the model does not run at other sizes of the open axes: {error}") from error
+            raise SizeDependent(
+                f"onnx.export: the model does not run at other sizes of the open axes: {error}"
+            ) from error
         exported = _build(model, traces, sizes, axes, names, opset)
         _verify(exported, run, inputs)
         return exported
@@ -205,7 +214,9 @@ def export(
                 exported = attempt(axes)
             else:
                 try:
-                    exported = attempt([{0: "batch"} if x.ndim and x._shape[:1] == inputs[0]._shape[:1] else {} for x in inputs])
+                    exported = attempt(
+                        [{0: "batch"} if x.ndim and x._shape[:1] == inputs[0]._shape[:1] else {} for x in inputs]
+                    )
                 except SizeDependent as error:
                     exported = attempt(axes)
                     warnings.warn(f"{error}. So the batch size is fixed", stacklevel=2)

@@ -38,7 +38,9 @@ def _afters(slides: Any, extents: Any) -> list[int]:
 @emitter("Convolution")
 def _convolution(g: Builder, y: Value, x: Value, weight: Value, bias: Value | None, geometry: Any) -> str:
     slides = geometry.slides
-    return g.add("Conv", x, weight, bias, group=g.fixed(geometry.groups), **_sliding(slides, _afters(slides, x.shape[2:])))
+    return g.add(
+        "Conv", x, weight, bias, group=g.fixed(geometry.groups), **_sliding(slides, _afters(slides, x.shape[2:]))
+    )
 
 
 @emitter("ConvolutionTransposed")
@@ -53,7 +55,9 @@ def _transposed(g: Builder, y: Value, x: Value, weight: Value, bias: Value | Non
 def _max_pool(g: Builder, y: Value, x: Value, slides: Any) -> str:
     extents = x.shape[-len(slides) :]
     batched = len(x.shape) == len(slides) + 2
-    result = g.add("MaxPool", x if batched else g.reshape(x, (1, *x.shape)), **_sliding(slides, _afters(slides, extents)))
+    result = g.add(
+        "MaxPool", x if batched else g.reshape(x, (1, *x.shape)), **_sliding(slides, _afters(slides, extents))
+    )
     return result if batched else g.reshape(result, y.shape)
 
 
@@ -119,7 +123,9 @@ def _quantized_linear(g: Builder, y: Value, x: Value, layer: QuantizedLinear, bi
         groups = np.broadcast_to(values, (rows, -(-columns // layer.group_size)))
         return groups[:, np.arange(blocks) * block // layer.group_size]
 
-    scale, zero_point = (None if part is None else part.numpy(force=True) for part in map(stored, (weight.scale, weight.zero_point)))
+    scale, zero_point = (
+        None if part is None else part.numpy(force=True) for part in map(stored, (weight.scale, weight.zero_point))
+    )
     zero = _packed(by_block(middle + (0 if zero_point is None else zero_point.astype(int))).astype(np.uint8), bits)
     stored_parts = map(g.initializer, (data, by_block(scale).astype(y.dtype._numpy), zero))
     level = 4 if layer.quantize_inputs else 0

@@ -173,7 +173,9 @@ class Graph(Module):
         last_use: dict[str, Step | None] = dict.fromkeys(["", *self._members, *self._ports])
         for step in self._steps:
             if unknown := [name for name in step.inputs if name not in last_use]:
-                raise ValueError(f"onnx.load: the {step.kind} node {step.name!r} reads {unknown[0]!r} before it is made")
+                raise ValueError(
+                    f"onnx.load: the {step.kind} node {step.name!r} reads {unknown[0]!r} before it is made"
+                )
             last_use |= dict.fromkeys(step.inputs + step.outputs, step)
             weights = [name for name in _at(step.inputs, OPERATORS[step.kind].packed) if name]
             if "kept" in step.keywords and all(self._is_constant(name, step) for name in weights):
@@ -193,7 +195,9 @@ class Graph(Module):
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
         given = dict(zip(self.input_names, args)) | kwargs
         if len(given) != len(args) + len(kwargs) or not {*self.input_names} <= given.keys() <= self._ports.keys():
-            raise TypeError(f"onnx model: takes {self.input_names}, but got {len(args)} inputs and {list(kwargs)} by name")
+            raise TypeError(
+                f"onnx model: takes {self.input_names}, but got {len(args)} inputs and {list(kwargs)} by name"
+            )
         for name, value in given.items():
             self._ports[name].check(name, value)
         values: dict[str, Any] = {name: self.__dict__[attribute] for name, attribute in self._members.items()} | given
@@ -221,7 +225,9 @@ def _outdated(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
     """Operators whose form in this opset is not one that they had in any opset from the first to the last of ours."""
     for kind in {_kind(node) for node in graph.node if _kind(node) in OPERATORS and onnx.defs.has(_kind(node))}:
         nearest = min(max(opset, FIRST_OPSET), LAST_OPSET)
-        forms = {onnx.defs.get_schema(kind, n).since_version if onnx.defs.has(kind, n) else None for n in (opset, nearest)}
+        forms = {
+            onnx.defs.get_schema(kind, n).since_version if onnx.defs.has(kind, n) else None for n in (opset, nearest)
+        }
         if len(forms) > 1 or None in forms:
             yield f"{kind} of opset {opset}"
 

@@ -72,7 +72,9 @@ def conv_transpose(
     if not output_shape and auto_pad.startswith("SAME"):
         output_shape = [n * step for n, step in zip(x._shape[2:], strides)]
     if output_shape:
-        totals = [n + extra - wanted for n, extra, wanted in zip(whole._shape[2:], extras, output_shape[-len(extras) :])]
+        totals = [
+            n + extra - wanted for n, extra, wanted in zip(whole._shape[2:], extras, output_shape[-len(extras) :])
+        ]
         margins = [_halves(total, auto_pad) if total > 0 else (0, total) for total in totals]
     result = _padded(whole, [(-before, extra - after) for (before, after), extra in zip(margins, extras)])
     return result if b is None else result + _by_channel(b, result)
@@ -146,10 +148,10 @@ def resize(
     for given, wanted in zip(axes or range(x.ndim), integers(sizes if by_size else scales), strict=True):
         axis = axis_of("Resize", given, x.ndim)
         n = x._shape[axis]
-        length, scale = (wanted, wanted / n) if by_size else (n * wanted, wanted)
+        length, scale = (wanted, wanted / n) if by_size else (int(n * wanted), wanted)
         if scale == 1:
             continue
-        at = np.arange(int(length), dtype=np.float64)
+        at = np.arange(length, dtype=np.float64)
         if rule == "align_corners" or (rule == "pytorch_half_pixel" and length <= 1):
             at = at * (n - 1) / (length - 1) if length > 1 else 0 * at
         else:

@@ -48,7 +48,9 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
 
 
 @operator("GroupedMatMul")
-def grouped_matmul(x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None = None, *, transB: int = 0) -> Tensor:
+def grouped_matmul(
+    x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None = None, *, transB: int = 0
+) -> Tensor:
     result = contraction.contract("mk,mskn->msn", x, contraction.Routed(weights.mT if transB else weights, groups))
     return result if bias is None else result + bias[groups]
 
@@ -83,8 +85,13 @@ def qlinear_matmul(
     y_scale: Tensor, y_zero_point: Tensor, *, kept: Kept,
 ) -> Tensor:  # fmt: skip
     def make() -> Plan:
-        weights, zero = _codes(b, b_scale, b_zero_point, False), None if y_zero_point.is_floating_point() else y_zero_point
-        return Plan(Spec((..., None), a.dtype), weights, dtype=y_zero_point.dtype, dst_scale=y_scale, dst_zero_point=zero)
+        weights, zero = (
+            _codes(b, b_scale, b_zero_point, False),
+            None if y_zero_point.is_floating_point() else y_zero_point,
+        )
+        return Plan(
+            Spec((..., None), a.dtype), weights, dtype=y_zero_point.dtype, dst_scale=y_scale, dst_zero_point=zero
+        )
 
     plan = _plan(kept, make, a, b, b_scale, b_zero_point, y_scale, y_zero_point)
     return _without_vector_axes(plan(_codes(a, a_scale, a_zero_point, True)), a, b)
@@ -101,7 +108,9 @@ def matmul_n_bits(
         raise NotImplementedError("g_idx is not supported")
     blocks, codes = -(-K // block_size), f"uint{bits}"
     if b.numel() * 8 != N * blocks * block_size * bits or scales.numel() != N * blocks:
-        raise ValueError(f"{describe(b)} and scales {describe(scales)} do not hold {N} by {K} in blocks of {block_size}")
+        raise ValueError(
+            f"{describe(b)} and scales {describe(scales)} do not hold {N} by {K} in blocks of {block_size}"
+        )
 
     def make() -> Plan:
         data, zero = b.reshape(N, -1)[:, : -(-K * bits // 8)], 2 ** (bits - 1)
@@ -110,7 +119,9 @@ def matmul_n_bits(
             given: Any = zero if zero_points is None else zero_points.reshape(N, -1)
             if zero_points is not None and bits == 4:
                 given = QuantizedTensor(given, dtype=codes, shape=(N, blocks))
-            weights = QuantizedTensor(data, scales.reshape(N, blocks), given, dtype=codes, shape=(N, K), group_size=block_size)
+            weights = QuantizedTensor(
+                data, scales.reshape(N, blocks), given, dtype=codes, shape=(N, K), group_size=block_size
+            )
             return Plan(Spec((..., K), a.dtype), weights.mT, quantize_src=accuracy_level == 4, bias=bias)
         # The kernels have no fractional zero points, so these weights are widened once.
         shift, factor = (x.reshape(N, blocks).repeat_interleave(block_size, 1)[:, :K] for x in (zero_points, scales))

@@ -34,12 +34,14 @@ def dequantize_linear(
     x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:  # fmt: skip
     steps = x.float() if zero_point is None else x.float() - _aligned(zero_point.float(), x, axis, block_size)
-    return (steps * _aligned(scale.float(), x, axis, block_size)).to(dtype_of(output_dtype) if output_dtype else scale.dtype)
+    return (steps * _aligned(scale.float(), x, axis, block_size)).to(
+        dtype_of(output_dtype) if output_dtype else scale.dtype
+    )
 
 
 @operator("DynamicQuantizeLinear", most_outputs=3)
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.detach().amin().clamp(max=0), x.detach().amax().clamp(min=0)
-    scale = ops.where(high > low, high - low, 1) / 255
+    scale = ops.where(high > low, (high - low) / 255, 1)
     zero_point = (-low / scale).round().clamp(0, 255).byte()
     return quantize_linear(x, scale, zero_point), scale, zero_point

@@ -117,7 +117,9 @@ def pad(
         if not before and not after:
             continue
         if mode == "constant":
-            x = functional.pad(x, [0, 0] * (x.ndim - 1 - axis) + [before, after], value=0 if value is None else value.item())
+            for clip in (max, min):  # a negative amount may cut into what the other side adds
+                margins = [0, 0] * (x.ndim - 1 - axis) + [clip(before, 0), clip(after, 0)]
+                x = functional.pad(x, margins, value=0 if value is None else value.item())
         else:
             kept = np.arange(x._shape[axis])[max(-before, 0) : x._shape[axis] + min(after, 0)]
             x = x.index_select(axis, ops.tensor(np.pad(kept, (max(before, 0), max(after, 0)), mode), device=x.device))
