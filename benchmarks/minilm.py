@@ -20,7 +20,7 @@ def encoder(file: str, batch: int, length: int) -> Case:
         session = import_module(library).InferenceSession(path)
         return lambda: session.run(None, inputs)[0]
 
-    # Each library rounds its own activations to 8 bits, and a flipped rounding grows through six layers.
+    # One flipped rounding to 8 bits grows through six layers. A distance of 0.14 is a cosine of 0.99.
     return Case(f"{file}/{batch}x{length}", 1.0, on(build, "onnxruntime"), 0.14 if "quantized" in file else 1e-4)
 
 

@@ -34,8 +34,8 @@ def _elementwise(op: str, negated: bool = False) -> Callable[..., str]:
     return emit
 
 
-SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor Log Mul Neg Reciprocal Relu Round
-Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh"""
+SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor Log Mul Neg Reciprocal Relu
+Round Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh"""
 RENAMED = {
     "Sgn": "Sign", "Maximum": "Max", "Minimum": "Min", "eq": "Equal", "lt": "Less", "le": "LessOrEqual",
     "gt": "Greater", "ge": "GreaterOrEqual", "bitwise_not": "BitwiseNot", "bitwise_and": "BitwiseAnd",
@@ -50,7 +50,7 @@ EMITTERS.update(
     Silu=lambda g, y, x: g.add("Mul", x, g.add("Sigmoid", x)),
     LeakyRelu=lambda g, y, x, slope: g.add("LeakyRelu", x, alpha=slope),
     Elu=lambda g, y, x, alpha: g.add("Elu", x, alpha=alpha),
-    Where=lambda g, y, condition, a, b, dtype: g.add("Where", condition, g.operand(a, dtype), g.operand(b, dtype)),
+    Where=lambda g, y, condition, a, b, _: g.add("Where", condition, g.operand(a, y.dtype), g.operand(b, y.dtype)),
     To=lambda g, y, x, target: g.cast(x, y.dtype),
     Clone=lambda g, y, x, in_order: g.name_of(x),
     View=lambda g, y, x, shape: g.reshape(x, shape),

@@ -12,8 +12,8 @@ from microtorch.nn import functional
 from microtorch.onnx.operators.table import operator
 from microtorch.onnx.tensors import dtype_of
 
-SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Neg Reciprocal Relu
-Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh"""
+SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Neg Reciprocal
+Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh"""
 
 
 def _hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:

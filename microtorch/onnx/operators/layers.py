@@ -126,7 +126,8 @@ def average_pool(
 operator("GlobalAveragePool")(lambda x: x.mean(tuple(range(2, x.ndim)), True))
 operator("GlobalMaxPool")(lambda x: x.amax(tuple(range(2, x.ndim)), True))
 
-NEAREST = {
+Coordinates = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+NEAREST: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -138,7 +139,7 @@ NEAREST = {
 def resize(
     x: Tensor, roi: Tensor | None = None, scales: Tensor | None = None, sizes: Tensor | None = None, *,
     antialias: Literal[0] = 0, axes: Sizes = None,
-    coordinate_transformation_mode: Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"] = "half_pixel",
+    coordinate_transformation_mode: Coordinates = "half_pixel",
     cubic_coeff_a: float = -0.75, exclude_outside: Literal[0] = 0, extrapolation_value: float = 0,
     keep_aspect_ratio_policy: Literal["stretch"] = "stretch", mode: Literal["nearest", "linear"] = "nearest",
     nearest_mode: str = "round_prefer_floor",

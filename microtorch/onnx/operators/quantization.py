@@ -31,7 +31,8 @@ def quantize_linear(
 
 @operator("DequantizeLinear", frozen=[0, 1, 2])
 def dequantize_linear(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1, block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Tensor:  # fmt: skip
     steps = x.float() if zero_point is None else x.float() - _aligned(zero_point.float(), x, axis, block_size)
     return (steps * _aligned(scale.float(), x, axis, block_size)).to(
