@@ -1,0 +1,54 @@
+"""The peak memory of each training row beside PyTorch's, less each library's own import. Linux only.
+
+Usage: python memory.py [a prefix of the rows' names ...]
+"""
+
+import re
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from harness import OURS
+from run import CASES
+
+STEPS = 20
+
+
+def megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def peak_here(name: str, library: str) -> float:
+    """PyTorch imports much of itself at its first optimiser, so one step on one number counts as import too."""
+    t = import_module(library)
+    import_module("scipy.sparse")
+    number = t.ones(1, requires_grad=True)
+    optimizer = t.optim.Adam([number], fused=True)
+    number.sum().backward()
+    optimizer.step()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    imported = megabytes("VmRSS")
+    step = next(case for case in CASES if case.name == name).builders[library]()
+    for _ in range(STEPS):
+        step()
+    return megabytes("VmHWM") - imported
+
+
+def main() -> int:
+    if sys.argv[1:2] == ["--worker"]:
+        print(peak_here(*sys.argv[2:]))
+        return 0
+    short = 0
+    for name in [case.name for case in CASES if case.name.startswith(tuple(sys.argv[1:]) or "train/")]:
+        ours, theirs = (
+            float(subprocess.check_output([sys.executable, __file__, "--worker", name, library]))
+            for library in (OURS, "torch")
+        )
+        print(f"{name:20} {'ok' if ours <= theirs else 'SHORT':5} | MiB: torch {theirs:.1f}  {OURS} {ours:.1f}")
+        short += ours > theirs
+    return bool(short)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
