@@ -40,6 +40,8 @@ cdef extern from "simd/lowbit.h" nogil:
         GemmKernels integer[2]
         GemmKernels real[2][3]
         int field_bits[2]
+        void (*interleave)(uint32_t*, const uint8_t*, Py_ssize_t, uint32_t) noexcept nogil
+        void (*arrange)(char*, const Layout*) noexcept nogil
         int32_t (*copy_codes)(char*, const char*, Py_ssize_t, Py_ssize_t, int, int) noexcept nogil
         int32_t (*round_codes)(char*, const float*, Py_ssize_t, Py_ssize_t, int, float*) noexcept nogil
         void (*dequantise)(float*, Py_ssize_t, const char*, const Layout*, Py_ssize_t, Py_ssize_t) noexcept nogil
@@ -84,42 +86,28 @@ cdef struct Reading:  # the context of the sources that dequantise
     bint turned
 
 
-cdef inline uint32_t read_word(
-    const Packing* job, const uint8_t* column, int half, Py_ssize_t k, int count
+cdef void read_words(
+    const Packing* job, uint32_t* words, const uint8_t* codes, Py_ssize_t first, Py_ssize_t k, int count
 ) noexcept nogil:
-    """`count` codes from step `k`, the first in the lowest bits, then zeros. `half` picks a nibble of each byte."""
-    cdef int bits = job.weights.layout.bits, i
-    cdef Py_ssize_t stride = job.k_stride
-    cdef uint32_t word = 0, code
-    if count * bits == 32 and not job.n_pairs and not (job.k_pairs and k & 1):
-        column += (k >> job.k_pairs) * stride
-        word = column[0] | column[stride] << 8 | column[2 * stride] << 16 | <uint32_t>column[3 * stride] << 24
-        return word ^ job.flip
-    for i in range(count):
-        code = column[((k + i) >> job.k_pairs) * stride] >> 4 * ((k + i) & 1 if job.k_pairs else half)
-        word |= ((code ^ job.flip) & ((1 << bits) - 1)) << i * bits
-    return word
-
-
-cdef inline uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) noexcept nogil:
-    cdef uint32_t moved = (word ^ (word >> distance)) & mask
-    return word ^ moved ^ (moved << distance)
-
-
-cdef inline uint32_t into_fields(uint32_t word, int bits, int field_bits) noexcept nogil:
-    """Order a word's codes so that each shift and mask of an integer tile brings out consecutive steps."""
-    if bits == 8:
-        return swap_bits(word, 0x0000FF00, 8) if field_bits == 16 else word
-    if field_bits == 8:
-        return swap_bits(swap_bits(word, 0x0000FF00, 8), 0x00F000F0, 4)
-    return swap_bits(swap_bits(word, 0x00F000F0, 4), 0x0000FF00, 8)
-
-
-cdef inline uint32_t sum_codes(uint32_t word, int bits) noexcept nogil:
-    if bits == 4:
-        word = (word & 0x0F0F0F0F) + (word >> 4 & 0x0F0F0F0F)
-    word = (word & 0x00FF00FF) + (word >> 8 & 0x00FF00FF)
-    return (word & 0xFFFF) + (word >> 16)
+    """For a panel's columns from `first`, read `count` codes from step `k` into a word, the first in its lowest bits."""
+    cdef const Weights* w = job.weights
+    cdef int bits = w.layout.bits, i
+    cdef Py_ssize_t columns = min(w.width, w.n - first), k_stride = job.k_stride, n_stride = job.n_stride, j
+    cdef const uint8_t* row = codes + (k >> job.k_pairs) * k_stride + (first >> job.n_pairs) * n_stride
+    cdef uint32_t code, flip = job.flip
+    cdef bint four_bytes = count * bits == 32 and not job.n_pairs and not (job.k_pairs and k & 1)
+    if four_bytes and n_stride == 1 and columns == w.width:
+        w.kernels.interleave(words, row, k_stride, flip)
+    elif four_bytes and k_stride == 1:
+        for j in range(columns):
+            words[j] = (row[0] | row[1] << 8 | row[2] << 16 | <uint32_t>row[3] << 24) ^ flip
+            row += n_stride
+    else:
+        for i in range(count):
+            row = codes + ((k + i) >> job.k_pairs) * k_stride
+            for j in range(first, first + columns):
+                code = row[(j >> job.n_pairs) * n_stride] >> 4 * ((k + i) & job.k_pairs | j & job.n_pairs)
+                words[j - first] |= ((code ^ flip) & ((1 << bits) - 1)) << i * bits
 
 
 cdef void pack_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
@@ -127,22 +115,18 @@ cdef void pack_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil
     cdef const Weights* w = job.weights
     cdef Layout layout = w.layout
     cdef Py_ssize_t offsets[OPERANDS]
-    cdef Py_ssize_t panels = ceil_div(w.n, w.width), first = task % panels * w.width, width = w.width, g, row, j, k
-    cdef int per_word = 32 // layout.bits, field_bits = w.field_bits, count
+    cdef Py_ssize_t panels = ceil_div(w.n, w.width), per_word = 32 // layout.bits, g, row, k, count
     cdef uint32_t* record = <uint32_t*>(job.panels + task * w.panel_bytes)
-    cdef uint32_t word
     locate(&job.batch, task // panels, offsets)
-    cdef const uint8_t* codes = job.codes + offsets[0]
     for g in range(w.groups):
         for row in range(layout.words):
             k = g * layout.group + row * per_word
-            count = max(0, min(per_word, min((g + 1) * layout.group, w.k) - k))
-            for j in range(first, min(first + width, w.n)):
-                word = read_word(job, codes + (j >> job.n_pairs) * job.n_stride, j & job.n_pairs, k, count)
-                record[row * width + j - first] = into_fields(word, layout.bits, field_bits) if field_bits else word
-                if layout.sum_row:
-                    record[layout.sum_row * width + j - first] += sum_codes(word, layout.bits)
-        record += layout.rows * width
+            count = min(per_word, min((g + 1) * layout.group, w.k) - k)
+            if count > 0:
+                read_words(job, record + row * w.width, job.codes + offsets[0], task % panels * w.width, k, count)
+        if w.field_bits:
+            w.kernels.arrange(<char*>record, &layout)
+        record += layout.rows * w.width
 
 
 cdef inline const char* entry(Table table, Py_ssize_t row, Py_ssize_t group) noexcept nogil:

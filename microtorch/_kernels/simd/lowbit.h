@@ -32,6 +32,8 @@ typedef struct {
     GemmKernels integer[2];  /* by 4 or 8 bits */
     GemmKernels real[2][3];  /* and by kind: a few rows of floats, with codes decoded in registers */
     int field_bits[2];       /* of the factors that one instruction multiplies: 8 or 16 */
+    void (*interleave)(uint32_t *words, const uint8_t *rows, ptrdiff_t pitch, uint32_t flip);
+    void (*arrange)(char *record, const Layout *);
     /* Both write a group's codes, zeros up to `padded` and no more than a vector beyond, and return the codes' sum. */
     int32_t (*copy_codes)(char *to, const char *from, ptrdiff_t count, ptrdiff_t padded, int field_bits, int flip);
     int32_t (*round_codes)(char *to, const float *from, ptrdiff_t count, ptrdiff_t padded, int field_bits, float *scale);
@@ -252,6 +254,42 @@ KERNEL void NAME(dequantise)(float *to, ptrdiff_t width, const char *panel, cons
 #endif
 }
 
+/* Makes a row of words from four rows of bytes. */
+KERNEL void NAME(interleave)(uint32_t *words, const uint8_t *rows, ptrdiff_t pitch, uint32_t flip) {
+    EACH_VECTOR {
+        WORDS word = {0};
+        UNROLL for (int i = 0; i < 4; i++) {
+            NAME(Bytes) bytes;
+            memcpy(&bytes, rows + i * pitch + j * W, W);
+            word |= (__builtin_convertvector(__builtin_convertvector(bytes, NAME(Shorts)), WORDS) & 255) << 8 * i;
+        }
+        vstore(words + j * W, (V)(word ^ flip));
+    }
+    UNROLL for (int i = 0; i < 4; i++) __builtin_prefetch(rows + (16 + i) * pitch);
+}
+
+INLINE WORDS NAME(swap_bits)(WORDS word, uint32_t mask, int distance) {
+    WORDS moved = (word ^ word >> distance) & mask;
+    return word ^ moved ^ moved << distance;
+}
+
+/* Readies a record for the integer tiles. Adds its codes to its sums, and orders those in each word so that a shift
+ * and a mask bring out consecutive steps. */
+KERNEL void NAME(arrange)(char *record, const Layout *layout) {
+    const int bits = layout->bits;
+    char *sums = record + layout->sum_row * ROW_BYTES;
+    for (char *row = record; row < record + layout->words * ROW_BYTES; row += ROW_BYTES)
+        for (int j = 0; j < VECTORS; j++) {
+            WORDS word = READ_WORDS(row), sum = bits == 4 ? (word & 0x0f0f0f0f) + (word >> 4 & 0x0f0f0f0f) : word;
+            sum = (sum & 0x00ff00ff) + (sum >> 8 & 0x00ff00ff);
+            if (layout->sum_row) vstore(sums + j * VECTOR_BYTES, (V)(READ_WORDS(sums) + (sum & 0xffff) + (sum >> 16)));
+            if (bits == 4 && FIELD_BITS(4) == 16) word = NAME(swap_bits)(word, 0x00f000f0, 4);
+            if (bits == 4 || FIELD_BITS(8) == 16) word = NAME(swap_bits)(word, 0x0000ff00, 8);
+            if (bits == 4 && FIELD_BITS(4) == 8) word = NAME(swap_bits)(word, 0x00f000f0, 4);
+            vstore(row + j * VECTOR_BYTES, (V)word);
+        }
+}
+
 INLINE void NAME(store_codes)(char *to, ptrdiff_t k, VI codes, int field_bits) {
     NAME(Shorts) shorts = __builtin_convertvector(codes, NAME(Shorts));
     NAME(Bytes) bytes = __builtin_convertvector(shorts, NAME(Bytes));
@@ -313,5 +351,5 @@ static const LowBitKernels NAME(kernels) = {
      },
      {REAL_KERNELS(whole8), REAL_KERNELS(mini8)}},
     {FIELD_BITS(4), FIELD_BITS(8)},
-    NAME(copy_codes), NAME(round_codes), NAME(dequantise)};
+    NAME(interleave), NAME(arrange), NAME(copy_codes), NAME(round_codes), NAME(dequantise)};
 #endif
