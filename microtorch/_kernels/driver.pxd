@@ -41,7 +41,7 @@ cdef struct Product:
     const GemmKernels* kernels
     Scalar alpha, beta, one
     const Source* sources[2]  # for A and B. With a source or a sink, the axes are used as they are given
-    const Sink* sink  # takes the place of C, ADDEND, alpha and beta
+    const Sink* sink  # takes the place of C, ADDEND, alpha and beta; or given a C-ordered C, gets its blocks in place
     const void* context  # handed to each tile
     Py_ssize_t step_size  # elements of B, and so of work, in a step of K: more than 1 where a step is a whole group
     Py_ssize_t sum_size  # vectors that a tile keeps for each vector of C: more than 1 needs a `finish` that knows

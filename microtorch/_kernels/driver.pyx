@@ -27,6 +27,7 @@ cdef enum:
     TALL_ENOUGH = 512  # rows of a block at which packing its columns costs about one part in a hundred
     LEVEL1_BYTES = 32 * 1024
     MOST_SLICES = 16
+    WORTH_A_SINK = 2048  # elements
 
 cdef struct Plan:
     const Product* product
@@ -81,6 +82,10 @@ cdef inline bint is_custom(const Product* p) noexcept nogil:
     return has_source(p) or p.sink != NULL
 
 
+cdef inline bint sink_stores(const Product* p) noexcept nogil:
+    return p.sink != NULL and p.data[<int>C] == NULL
+
+
 cdef inline bint adjacent(const Plan* plan, const Axes* axes, int operand) noexcept nogil:
     """Whether the tiles can read or write the innermost of these axes as vectors."""
     return plan.product.storage == NATIVE and (
@@ -115,8 +120,8 @@ cdef double orient(Plan* plan, const Product* p, bint transposed) noexcept nogil
     cdef Py_ssize_t row = find_row(plan.columns, &first)
     plan.staged = (
         plan.dots
-        or p.sink != NULL
         or p.sum_size > 1
+        or sink_stores(p)
         or not adjacent(plan, plan.columns, C)
         or not (adjacent(plan, plan.columns, ADDEND) or inner_stride(plan.columns, ADDEND) == 0)
         or (plan.columns.rank > 1 and is_custom(p))
@@ -270,13 +275,24 @@ cdef Panels pack_panels(
     return Panels(block.scratch, plan.width * depth * p.kernels.itemsize)
 
 
+cdef void hand_over(const Plan* plan, const Block* block, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    """Give the sink these finished rows of the block, where they lie in C."""
+    cdef const Product* p = plan.product
+    cdef Py_ssize_t row = block.row + start, rows = stop - start, column = block.column, columns = block.columns
+    if plan.left != A:
+        row, rows, column, columns = column, columns, row, rows
+    cdef Py_ssize_t pitch = p.n.size * p.kernels.itemsize
+    cdef char* sums = p.data[<int>C] + (block.item * p.m.size + row) * pitch + column * p.kernels.itemsize
+    p.sink.write(p.sink.context, sums, pitch, block.item, row, rows, column, columns)
+
+
 cdef void multiply_block(
-    const Plan* plan, Block* block, Py_ssize_t step, Py_ssize_t depth, bint first
+    const Plan* plan, Block* block, Py_ssize_t step, Py_ssize_t depth, bint first, bint last
 ) noexcept nogil:
     """Add one block of K to the block's sums."""
     cdef const Product* p = plan.product
     cdef const GemmKernels* kernels = p.kernels
-    cdef Py_ssize_t itemsize = kernels.itemsize, width = plan.width, band = 0, rows, i, j, tall, vectors
+    cdef Py_ssize_t itemsize = kernels.itemsize, width = plan.width, band = 0, handed = 0, rows, i, j, tall, vectors
     cdef const Py_ssize_t* left_rows = &block.band_rows[0] if plan.packs_left else &block.left_rows[0]
     cdef const Py_ssize_t* addend_rows = &block.addend_rows[0] if first else &block.c_rows[0]
     cdef char* c = block.sums if plan.staged else block.data[<int>C]
@@ -328,6 +344,10 @@ cdef void multiply_block(
                     vectors = kernels.vectors - 1 if j < block.columns else last_vectors
                     kernels.tile[tall - 1][vectors](&tile)
             i += tall
+            if last and p.sink != NULL and not plan.staged:
+                if (band + i - handed) * block.columns >= WORTH_A_SINK or band + i == block.rows:
+                    hand_over(plan, block, handed, band + i)
+                    handed = band + i
         band += rows
 
 
@@ -336,7 +356,7 @@ cdef void finish_block(const Plan* plan, const Block* block) noexcept nogil:
     cdef Py_ssize_t rows[2][STAGED_ROWS]
     cdef Py_ssize_t columns[2][MOST_COLUMNS]
     cdef const Product* p = plan.product
-    if p.sink != NULL:
+    if sink_stores(p):
         p.sink.write(
             p.sink.context, block.sums, plan.pitch, block.item, block.row, block.rows, block.column, block.columns
         )
@@ -352,6 +372,8 @@ cdef void finish_block(const Plan* plan, const Block* block) noexcept nogil:
         list_offsets(plan.rows, C + i, block.row, block.rows, rows[i])
         list_offsets(plan.columns, C + i, block.column, block.columns, columns[i])
     p.kernels.finish(&staged)
+    if p.sink != NULL:
+        hand_over(plan, block, 0, block.rows)
 
 
 cdef Py_ssize_t open_block(const Plan* plan, Block* block, Py_ssize_t task) noexcept nogil:
@@ -398,7 +420,7 @@ cdef void multiply_task(void* job, Py_ssize_t task, int worker) noexcept nogil:
         open_item(plan, &block, item, part)
         step = start
         while step == start or step < stop:  # once even for an empty sum, which still has its epilogue
-            multiply_block(plan, &block, step, min(plan.depth, stop - step), step == start)
+            multiply_block(plan, &block, step, min(plan.depth, stop - step), step == start, step + plan.depth >= stop)
             step += plan.depth
         if plan.staged and plan.slices == 1:
             finish_block(plan, &block)
@@ -427,7 +449,7 @@ cdef int multiply(Product* p) except -1:
     if p.k.size == 0:
         p.k.rank = 0
     cdef Plan plan, transposed
-    if 0.9 * orient(&plan, p, False) > orient(&transposed, p, True) and not is_custom(p):
+    if 0.9 * orient(&plan, p, False) > orient(&transposed, p, True) and not (has_source(p) or sink_stores(p)):
         plan = transposed
     if not plan.staged and plan.columns.rank > 1:
         peel_columns(p, <Axes*>plan.columns)

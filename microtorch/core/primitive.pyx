@@ -422,6 +422,11 @@ cdef class PythonNode(Node):
         return 0
 
 
+def is_intercepted():
+    """Whether something is watching this thread's primitives, and so would notice if two became one."""
+    return thread_state().interceptor != NULL
+
+
 @contextmanager
 def intercept(interceptor):
     """Within the block, this thread's calls of primitives go to `interceptor(primitive, arguments)`.
