@@ -451,7 +451,7 @@ def test_gradients_of_each_post_op(step):
 
 def test_gradients_through_dropout_and_rounding():
     inputs = doubles((4, 3), (2, 3, 5), (5,))
-    assert matmul(*inputs).grad_fn.name() == "Gemm"
+    assert matmul(*inputs).grad_fn.name() == "FusedMatMul"
     assert gradcheck(lambda *args: matmul(*args, dropout=0.4, seed=1, post_ops="tanh")[0], inputs)
     options = {"dropout": 0.4, "seed": 1, "dtype": "bfloat16", "rounding": "stochastic"}
     recorded, detached = matmul(*inputs, **options), matmul(*(x.detach() for x in inputs), **options)

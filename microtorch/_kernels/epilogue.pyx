@@ -6,8 +6,9 @@ cimport numpy as cnp
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from microtorch._kernels.arrays cimport F32, F64, I32, extent_from_end, real_type, stride_from_end
-from microtorch._kernels.driver cimport Product, Sink, multiply
+from microtorch._kernels.arrays cimport F32, F64, I32, Axes, extent_from_end, real_type, stride_from_end
+from microtorch._kernels.driver cimport ADDEND, C, Product, Sink, multiply
+from microtorch._kernels.micro cimport NATIVE
 from microtorch._kernels.runtime cimport instruction_set
 
 cnp.import_array()
@@ -43,7 +44,7 @@ cdef extern from "simd/epilogue.h" nogil:
 
 cdef enum:
     MOST_STEPS = 40  # 32 post-ops, and what comes before and after them
-    PATCH = 2048  # elements that go through the whole chain together, in the level 1 cache
+    PATCH = 2048  # elements that go through the whole chain together, in the level 1 cache. No block is wider
 
 cdef enum:  # streams of random numbers
     NO_NOISE, DROPOUT, ROUNDING
@@ -58,7 +59,7 @@ cdef struct Step:
 cdef struct Chain:
     const EpilogueKernels* kernels
     Step steps[MOST_STEPS]
-    int count, rank
+    int first, count, rank  # the tiles see to the steps before `first`
     Py_ssize_t shape[MOST_RANK]
     Py_ssize_t item_rows, itemsize, result_itemsize  # itemsize is that of the type computed in
     Format format
@@ -126,7 +127,7 @@ cdef void finish_patch(const Chain* chain, Patch p, Py_ssize_t row, Py_ssize_t c
     for d in range(chain.rank - 2, -1, -1):
         index[d], rest = rest % chain.shape[d], rest // chain.shape[d]
     p.to, p.to_pitch = values, pitch
-    for s in range(chain.count):
+    for s in range(chain.first, chain.count):
         step = &chain.steps[s]
         p.alpha, p.beta = step.alpha, step.beta
         if step.noise:
@@ -151,7 +152,7 @@ cdef void finish_block(
     cdef const Chain* chain = <Chain*>context
     cdef Py_ssize_t height = chain.shape[chain.rank - 2], i = 0
     cdef Patch p
-    p.columns, p.from_pitch, p.format = columns, pitch, &chain.format  # the driver's blocks are narrower than PATCH
+    p.columns, p.from_pitch, p.format = columns, pitch, &chain.format
     row += item * chain.item_rows
     while i < rows:
         p.rows, p.source = min(rows - i, PATCH // columns, height - (row + i) % height), sums + i * pitch
@@ -183,6 +184,27 @@ cdef cnp.ndarray attach(const Chain* chain, Step* step, cnp.ndarray operand, int
     return operand
 
 
+cdef Py_ssize_t lay_out(Axes* axes, Py_ssize_t stride) noexcept:
+    cdef int d
+    for d in range(axes.rank - 1, -1, -1):
+        axes.axis[d].stride[<int>C] = stride
+        stride *= axes.axis[d].extent
+    return stride
+
+
+cdef void store_directly(Product* p, Chain* chain, bint starts_with_add) noexcept:
+    """Have the tiles write to the result, adding a bias that is one row as they do. The rest happens in place."""
+    cdef const Step* first = &chain.steps[0]
+    cdef int d
+    lay_out(&p.batch, lay_out(&p.m, lay_out(&p.n, chain.itemsize)))
+    p.data[<int>C], p.alpha, p.beta = chain.result, p.one, p.one
+    for d in range(chain.rank - 1):
+        starts_with_add = starts_with_add and first.stride[d] == 0
+    if starts_with_add:
+        p.data[<int>ADDEND], p.n.axis[0].stride[<int>ADDEND] = <char*>first.operand, first.stride[chain.rank - 1]
+        chain.first = 1
+
+
 cdef tuple multiply_and_finish(Product* product, int sums, finish):
     """Run a product whose sums are F32, F64 or I32 through `finish`, whose shape it has. Return result and mask."""
     shape, form, steps, operands, seed, stochastic = finish
@@ -199,7 +221,7 @@ cdef tuple multiply_and_finish(Product* product, int sums, finish):
     if chain.format.is_integer and chain.format.bits == 32:
         stored = I32
     cdef int work = F64 if sums == F64 or stored == F64 or stored == I32 else F32
-    chain.kernels, chain.count, chain.seed = epilogue_kernels[instruction_set()][work], 0, seed
+    chain.kernels, chain.first, chain.count, chain.seed = epilogue_kernels[instruction_set()][work], 0, 0, seed
     chain.result, chain.result_itemsize = result.data, cnp.PyArray_ITEMSIZE(result)
     chain.rank, chain.item_rows, chain.itemsize = result.ndim, product.m.size, 4 if work == F32 else 8
     for d in range(chain.rank):
@@ -226,10 +248,13 @@ cdef tuple multiply_and_finish(Product* product, int sums, finish):
         else:
             add_step(&chain, chain.kernels.round_nearest, NO_NOISE)
         add_step(&chain, chain.kernels.encode, NO_NOISE)
-    if chain.count == 0:
+    if sums == stored == work and product.storage == NATIVE and product.kernels.finish != NULL:
+        store_directly(product, &chain, chain.count and steps[0][0] == "add")
+    elif chain.count == 0:
         add_step(&chain, copy_stage, NO_NOISE)
 
     cdef Sink sink = Sink(finish_block, &chain)
-    product.sink = &sink
+    if chain.first < chain.count:
+        product.sink = &sink
     multiply(product)
     return result, mask

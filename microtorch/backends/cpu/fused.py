@@ -13,8 +13,6 @@ from microtorch.backends.reference.arrays import Array
 from microtorch.backends.reference.formats import Grouped, Operand
 from microtorch.backends.reference.fused import SHORTEST_GROUP, Finish, float_type, integer_group
 
-FEW_ROWS = 32
-
 
 class Fused(Backend):
     def fused_matmul(self, src: Operand, weights: Operand, finish: Finish, round_src: bool) -> tuple[Array, Array]:
@@ -40,14 +38,9 @@ class Fused(Backend):
             return _once(self._records, weights, group, False, False).multiply(a, turned, finish)
         if weights.kept is not None:
             return _once(self._panels, weights, dtype).multiply(a, finish)
-        if a.itemsize == 2 and a.dtype == weights.codes.dtype and not weights.scale:
+        if a.dtype == weights.codes.dtype and not weights.scale:
             return fused.multiply(a, weights.codes, finish)
-        a, b = a.astype(dtype, copy=False), self.dequantize(weights, dtype)
-        if a.size > FEW_ROWS * a.shape[-1] or not a.size:
-            return fused.multiply(a, b, finish)
-        # A few rows' sums stay in cache anyway, and a plain product may turn itself round so as not to pack the weights.
-        finish = finish._replace(steps=[("add", 0, 0), *finish.steps], operands=[self.matmul(a, b), *finish.operands])
-        return fused.multiply(a[..., :0], b[..., :0, :], finish)
+        return fused.multiply(a.astype(dtype, copy=False), self.dequantize(weights, dtype), finish)
 
     def _multiply_integers(
         self, src: Operand, weights: Operand, finish: Finish, round_src: bool, group: int
