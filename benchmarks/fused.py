@@ -36,7 +36,9 @@ def floats(m: int, k: int, n: int) -> tuple[Tensor, Tensor]:
     return microtorch.from_numpy(normal((m, k))), microtorch.from_numpy(normal((n, k), 1)) / k**0.5
 
 
-def low_bit(name: str, target: float, sizes: tuple[int, int, int], dtype: str, group: int | None, **options: Any) -> Case:
+def low_bit(
+    name: str, target: float, sizes: tuple[int, int, int], dtype: str, group: int | None, **options: Any
+) -> Case:
     """Float32 in and out. The peers multiply by the same weights, dequantised."""
 
     def operands() -> tuple[Tensor, Tensor]:

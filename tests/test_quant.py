@@ -18,7 +18,9 @@ each_type = pytest.mark.parametrize("name", CODES)
 
 
 @each_type
-@pytest.mark.parametrize(("shape", "group"), [((5, 64), 32), ((3, 2, 71), 32), ((4, 33), None), ((9,), 100), ((3, 7), 2)])
+@pytest.mark.parametrize(
+    ("shape", "group"), [((5, 64), 32), ((3, 2, 71), 32), ((4, 33), None), ((9,), 100), ((3, 7), 2)]
+)
 def test_each_element_goes_to_the_nearest_code(name, shape, group):
     weight = np.random.default_rng(0).standard_normal(shape).astype("f4") + 0.5
     got = quantize(tensor(weight), name, group)
@@ -76,7 +78,10 @@ def test_bad_arguments():
 
 @each_type
 def test_fake_quantisation_passes_gradients_straight_through(name):
-    x, upstream = microtorch.randn(3, 40, dtype=microtorch.float64, requires_grad=True), microtorch.randn(3, 40).double()
+    x, upstream = (
+        microtorch.randn(3, 40, dtype=microtorch.float64, requires_grad=True),
+        microtorch.randn(3, 40).double(),
+    )
     y = fake_quantize(x, name, 32)
     assert y.dtype is x.dtype and y.equal(quantize(x, name, 32).dequantize().double()) and not y.equal(x)
     y.backward(upstream)

@@ -56,7 +56,9 @@ def _gradient_of_weights(grad: Tensor, job: Job, src: Tensor, weights_shape: Sha
 
 
 # Gives the result and the dropout mask. Its gradients are right only where the steps are no more than a bias.
-product = Primitive("FusedMatMul", _multiply, src=_gradient_of_src, weights=_gradient_of_weights, operands=lambda grad: [grad])
+product = Primitive(
+    "FusedMatMul", _multiply, src=_gradient_of_src, weights=_gradient_of_weights, operands=lambda grad: [grad]
+)
 
 
 def recorded_product(job: Job, src: Tensor, weights: Tensor, operands: Sequence[Any]) -> tuple[Tensor, Tensor | None]:

@@ -63,7 +63,10 @@ def _is_worth_fusing(x: Any, layer: Linear, activation: Module) -> bool:
         and weight._shape[1:] == x._shape[-1:]
         and (bias is None or bias._shape == weight._shape[:1])
         and x.dtype in (dtypes.float32, dtypes.float64)
-        and all(t is None or (t.dtype is x.dtype and t._backend is CPU and t.layout is layout.strided) for t in (x, weight, bias))
+        and all(
+            t is None or (t.dtype is x.dtype and t._backend is CPU and t.layout is layout.strided)
+            for t in (x, weight, bias)
+        )
         and _is_unwatched(layer)
         and _is_unwatched(activation)
         and not is_intercepted()
