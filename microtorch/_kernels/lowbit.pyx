@@ -89,7 +89,7 @@ cdef struct Reading:  # the context of the sources that dequantise
 cdef void read_words(
     const Packing* job, uint32_t* words, const uint8_t* codes, Py_ssize_t first, Py_ssize_t k, int count
 ) noexcept nogil:
-    """For a panel's columns from `first`, read `count` codes from step `k` into a word, the first in its lowest bits."""
+    """For a panel's columns from `first`, read `count` codes from step `k` into a word, the first lowest."""
     cdef const Weights* w = job.weights
     cdef int bits = w.layout.bits, i
     cdef Py_ssize_t columns = min(w.width, w.n - first), k_stride = job.k_stride, n_stride = job.n_stride, j

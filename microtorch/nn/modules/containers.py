@@ -5,7 +5,6 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Va
 from typing import Any, Self
 
 from microtorch.core.tensor import Tensor, describe
-from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.fusion import LEAST_INPUT, run_in_turn
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
