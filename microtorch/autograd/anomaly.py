@@ -9,6 +9,7 @@ from contextlib import ContextDecorator, ExitStack
 from pathlib import Path
 from typing import Any
 
+from microtorch.autograd.observing import observers
 from microtorch.core.primitive import Primitive, intercept
 from microtorch.core.tensor import Node, Tensor
 
@@ -30,9 +31,9 @@ def _has_nan(values: Iterable[Any]) -> bool:
 
 
 class _Watch(threading.local):
-    """What this thread's anomaly detection knows. The engine calls `observer`, when there is one, around each node."""
+    """What this thread's anomaly detection knows."""
 
-    observer: Callable[[Node, Callable[[], list[Any]]], list[Any]] | None = None
+    on = False
     checks = False
     origin = ""  # of the first NaN in a forward pass
     running: Node | None = None
@@ -41,11 +42,12 @@ class _Watch(threading.local):
         self.interception = ExitStack()
 
     def switch(self, on: bool, checks: bool) -> None:
-        if on != (self.observer is not None):
+        if on != self.on:
             self.interception.close()
             if on:
                 self.interception.enter_context(intercept(self.forward))
-        self.observer, self.checks, self.origin = self.backward if on else None, checks, ""
+            observers.switch(self.backward, on)
+        self.on, self.checks, self.origin = on, checks, ""
 
     def forward(self, primitive: Primitive, arguments: tuple[Any, ...]) -> Any:
         result = primitive(*arguments)
@@ -79,7 +81,7 @@ watch = _Watch()
 
 def is_anomaly_enabled() -> bool:
     """Return whether anomaly detection is on in this thread."""
-    return watch.observer is not None
+    return watch.on
 
 
 class detect_anomaly(ContextDecorator):
@@ -105,7 +107,7 @@ class set_detect_anomaly:
 
     def __init__(self, mode: bool, check_nan: bool = True) -> None:
         self._before = is_anomaly_enabled(), watch.checks
-        watch.switch(mode, check_nan)
+        watch.switch(bool(mode), check_nan)
 
     def __enter__(self) -> None:
         pass

@@ -132,6 +132,6 @@ class Function:
                 cls.setup_context(ctx, args, result)
         if not any(ctx.needs_input_grad):
             return result
-        if watch.observer:
+        if watch.on:
             ctx.metadata["line"] = users_line()
         return ctx._record(args, result) if isinstance(result, tuple) else ctx._record(args, (result,))[0]

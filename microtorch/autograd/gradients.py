@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from microtorch.autograd.anomaly import watch
+from microtorch.autograd.observing import observers
 from microtorch.core.engine import run_backward
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.ops.binding import bind
@@ -54,7 +54,7 @@ def _run(
     for tensor in wanted if wanted and op == "backward" else ():
         tensor.retain_grad()
     retain = create_graph if retain_graph is None else retain_graph
-    return run_backward(roots, grads, wanted, retain, create_graph, op == "backward", watch.observer)
+    return run_backward(roots, grads, wanted, retain, create_graph, op == "backward", observers.combined)
 
 
 def backward(
@@ -109,7 +109,7 @@ def _backward_method(
     """Add this tensor's gradient to the `grad` of every leaf behind it, or of `inputs` alone."""
     if inputs is None and self.requires_grad:  # every training step comes this way
         retain = create_graph if retain_graph is None else retain_graph
-        run_backward([self], [_seed("backward", self, gradient)], None, retain, create_graph, True, watch.observer)
+        run_backward([self], [_seed("backward", self, gradient)], None, retain, create_graph, True, observers.combined)
     else:
         _run("backward", self, [gradient], inputs, retain_graph, create_graph)
 

@@ -36,6 +36,7 @@ cdef object ARRAY_CONTEXT = contextvars.Context()
 ARRAY_CONTEXT.run(np.seterr, all="ignore")
 ARRAY_CONTEXT.run(memory.use_for_arrays)
 cdef object idle_context = None
+cdef object stopwatch = None
 
 
 cdef object quietly(function, tuple arguments, dict keywords):
@@ -59,9 +60,21 @@ cdef object explain(str name, error, tuple arguments):
     return kind(f"{name}: {reason}" + (f" (operands: {operands})" if operands else ""))
 
 
+def set_stopwatch(function):
+    """Send work that is no primitive's, such as an optimiser's, through `function(name, run)`. None stops that."""
+    global stopwatch
+    stopwatch = function
+
+
+def _timed(str name, function, tuple arguments, dict keywords):
+    return stopwatch(name, lambda: quietly(function, arguments, keywords))
+
+
 def compute(str name not None, function, *arguments, **keywords):
     """Call a function of arrays as a primitive's forward is called: no warnings, cached memory, errors named."""
     try:
+        if stopwatch is not None:
+            return _timed(name, function, arguments, keywords)
         return quietly(function, arguments, keywords)
     except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
         raise explain(name, error, ()) from None
@@ -232,7 +245,9 @@ cdef class Primitive:
             if tensor.layout is STRIDED:  # a sparse tensor is no window onto a base, and shares only the version
                 tensor._base = first if first._base is None or (first.tracked and first.is_leaf) else first._base
             tensor.version, tensor.history_version = first.version, first.version.count
-            tensor.untracked_view = not recording or not self.rules or (first.untracked_view and tensor._base is not first)
+            tensor.untracked_view = (
+                not recording or not self.rules or (first.untracked_view and tensor._base is not first)
+            )
         return tensor
 
 
@@ -466,4 +481,7 @@ def update_in_place(str name not None, list rows not None, *settings):
     for row in rows:
         (<TensorBase>row[0]).version.count += 1
     for backend, arrays in by_backend.items():
-        quietly(getattr(backend, name), (arrays, *settings), None)
+        if stopwatch is None:
+            quietly(getattr(backend, name), (arrays, *settings), None)
+        else:
+            _timed(f"Optimizer.step#{name}", getattr(backend, name), (arrays, *settings), None)

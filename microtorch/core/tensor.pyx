@@ -58,6 +58,11 @@ cdef class Node:
         return tuple([(None, 0) if edge is None else (edge.node, edge.output) for edge in self.edges or ()])
 
     @property
+    def _input_shapes(self):
+        cdef Edge edge
+        return tuple([None if edge is None else edge.shape for edge in self.edges or ()])
+
+    @property
     def metadata(self):
         if self._metadata is None:
             self._metadata = {}

@@ -25,7 +25,7 @@ ACTIVATIONS: dict[type, tuple[str, Primitive]] = {
     Tanh: ("tanh", _tanh_backward),
     Sigmoid: ("logistic", _sigmoid_backward),
 }
-FORWARDS = {kind: kind.forward for kind in (Linear, ReLU, Tanh, Sigmoid)}
+FORWARDS: dict[type, Any] = {kind: kind.forward for kind in (Linear, ReLU, Tanh, Sigmoid)}
 
 
 def _forward(backend: Backend, x: Array, weight: Array, bias: Array, activation: type) -> Array:
