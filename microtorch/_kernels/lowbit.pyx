@@ -41,12 +41,12 @@ cdef extern from "simd/lowbit.h" nogil:
         GemmKernels real[2][3]
         int field_bits[2]
         void (*interleave)(uint32_t*, const uint8_t*, Py_ssize_t, uint32_t) noexcept nogil
-        void (*arrange)(char*, const Layout*) noexcept nogil
+        void (*arrange)(char*, const Layout*, int) noexcept nogil
         int32_t (*copy_codes)(char*, const char*, Py_ssize_t, Py_ssize_t, int, int) noexcept nogil
         int32_t (*round_codes)(char*, const float*, Py_ssize_t, Py_ssize_t, int, float*) noexcept nogil
         void (*dequantise)(float*, Py_ssize_t, const char*, const Layout*, Py_ssize_t, Py_ssize_t) noexcept nogil
 
-    const LowBitKernels* choose_lowbit_kernels(int instruction_set, bint integers)
+    const LowBitKernels* choose_lowbit_kernels(int instruction_set)
 
 cdef enum:
     MOST_WIDTH = 64
@@ -125,7 +125,7 @@ cdef void pack_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil
             if count > 0:
                 read_words(job, record + row * w.width, job.codes + offsets[0], task % panels * w.width, k, count)
         if w.field_bits:
-            w.kernels.arrange(<char*>record, &layout)
+            w.kernels.arrange(<char*>record, &layout, w.field_bits)
         record += layout.rows * w.width
 
 
@@ -264,7 +264,7 @@ cdef class Records:
             or (<object>codes).shape != (*batch, ceil_div(w.k, 1 + job.k_pairs), ceil_div(w.n, 1 + job.n_pairs))
         ):
             raise ValueError(f"{(<object>codes).shape} bytes do not hold {form.name} weights of shape {shape}")
-        w.kernels = choose_lowbit_kernels(instruction_set(), integers)
+        w.kernels = choose_lowbit_kernels(instruction_set())
         w.width, w.groups = w.kernels.integer[0].lanes, ceil_div(w.k, group)
         w.field_bits = w.kernels.field_bits[layout.bits == 8] if integers else 0
         offset = -int(form.lowest) if form.is_integer else 0
@@ -376,7 +376,7 @@ cdef class Records:
         cdef tuple shape = finish[0]
         cdef Py_ssize_t k = w.n if turned else w.k, n = w.k if turned else w.n
         if (
-            w.field_bits or w.kernels != choose_lowbit_kernels(instruction_set(), False)
+            w.field_bits or w.kernels != choose_lowbit_kernels(instruction_set())
             or extent_from_end(a, 1) != k or shape[len(shape) - 1] != n
         ):
             raise ValueError("the packed weights do not suit the source or the result")

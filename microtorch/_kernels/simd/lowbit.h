@@ -33,7 +33,7 @@ typedef struct {
     GemmKernels real[2][3];  /* and by kind: a few rows of floats, with codes decoded in registers */
     int field_bits[2];       /* of the factors that one instruction multiplies: 8 or 16 */
     void (*interleave)(uint32_t *words, const uint8_t *rows, ptrdiff_t pitch, uint32_t flip);
-    void (*arrange)(char *record, const Layout *);
+    void (*arrange)(char *record, const Layout *, int field_bits);
     /* Both write a group's codes, zeros up to `padded` and no more than a vector beyond, and return the codes' sum. */
     int32_t (*copy_codes)(char *to, const char *from, ptrdiff_t count, ptrdiff_t padded, int field_bits, int flip);
     int32_t (*round_codes)(char *to, const float *from, ptrdiff_t count, ptrdiff_t padded, int field_bits, float *scale);
@@ -44,10 +44,9 @@ typedef struct {
 #include "variants.h"
 static const LowBitKernels *const lowbit_kernels[][2] = VARIANTS(&kernels);
 
-/* The AVX-512 integer tiles need VNNI. Without it, those of AVX2 run. */
-static inline const LowBitKernels *choose_lowbit_kernels(int instruction_set, int integers) {
+static inline const LowBitKernels *choose_lowbit_kernels(int instruction_set) {
 #if defined(__x86_64__)
-    if (instruction_set == 2 && integers && !__builtin_cpu_supports("avx512vnni")) instruction_set = 1;
+    if (instruction_set == 2 && __builtin_cpu_supports("avx512vnni")) return &vnni_kernels_avx512_f32;
 #endif
     return lowbit_kernels[instruction_set][0];
 }
@@ -58,34 +57,36 @@ static const LowBitKernels NAME(kernels);
 #else
 #define WORDS NAME(Words)
 typedef uint32_t WORDS __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t NAME(Halves) __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t NAME(Shorts) __attribute__((vector_size(2 * W)));
 typedef int8_t NAME(Bytes) __attribute__((vector_size(W)));
 
 #undef VECTORS
-#undef FIELD_BITS
 #if VECTOR_BYTES == 64 || defined(__aarch64__)
 #define VECTORS 4
 #else
 #define VECTORS 2
 #endif
-/* AVX2 multiplies bytes into saturating 16-bit sums. That is safe for 4-bit codes only: 8-bit ones are widened. */
-#define FIELD_BITS(bits) (VECTOR_BYTES == 64 || (VECTOR_BYTES == 32 && (bits) == 4) ? 8 : 16)
+/* Without VNNI, x86 multiplies bytes into saturating 16-bit sums. That is safe for 4-bit codes, 16 products at a time,
+ * since 16 * 15 * 128 < 2**15. Codes of 8 bits are widened. */
+#define FIELD_BITS(bits, vnni) ((vnni) || (VECTOR_BYTES > 16 && (bits) == 4) ? 8 : 16)
+#define SHORT_RUN 4 /* words of 4-bit codes that give each half of a lane 16 products */
 #define ROW_BYTES (VECTORS * VECTOR_BYTES)
 #define EACH_VECTOR UNROLL for (int j = 0; j < VECTORS; j++)
 #define EACH_ROW UNROLL for (int i = 0; i < rows; i++)
 #define READ_WORDS(row) ((WORDS)vload((row) + j * VECTOR_BYTES))
-#define AHEAD 2048 /* bytes: a product with few rows waits on memory */
+/* A product with few rows waits on memory. */
+#define FETCH_AHEAD(row) UNROLL for (int line = 0; line < ROW_BYTES; line += 64) __builtin_prefetch((row) + 2048 + line)
 
-/* Adds to each lane the products of its fields: unsigned ones in `codes`, signed ones in `source`. */
-INLINE WORDS NAME(dot)(WORDS sum, WORDS codes, WORDS source, const int bits) {
-#if VECTOR_BYTES == 64 /* spelled out, so that the rest of this variant builds for processors without it */
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(source));
-    return sum;
-#elif VECTOR_BYTES == 32
-    __m256i a = (__m256i)codes, b = (__m256i)source;
-    sum += (WORDS)(bits == 4 ? _mm256_madd_epi16(_mm256_maddubs_epi16(a, b), _mm256_set1_epi16(1))
-                             : _mm256_madd_epi16(a, b));
-    __asm__("" : "+x"(sum)); /* or the compiler regroups the sums, and runs out of registers */
+/* Adds to each lane the products of its fields: unsigned ones in `codes`, signed ones in `source`. Bytes without
+ * VNNI give a sum in each half of the lane. */
+INLINE WORDS NAME(dot)(WORDS sum, WORDS codes, WORDS source, const int field_bits, const int vnni) {
+#if VECTOR_BYTES > 16 /* spelled out, or the compiler would regroup the sums and run out of registers */
+#define MULTIPLY_ADD(instructions) __asm__(instructions : "+v"(sum), "=v"(product) : "v"(codes), "v"(source))
+    WORDS product;
+    if (vnni) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(source));
+    else if (field_bits == 8) MULTIPLY_ADD("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0");
+    else MULTIPLY_ADD("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0");
     return sum;
 #elif defined(__x86_64__)
     return sum + (WORDS)_mm_madd_epi16((__m128i)codes, (__m128i)source);
@@ -96,39 +97,67 @@ INLINE WORDS NAME(dot)(WORDS sum, WORDS codes, WORDS source, const int bits) {
 #endif
 }
 
+/* Sums the products of a record's rows of codes from `first` up to `stop`, of which there is at least one. */
+INLINE void NAME(sum_products)(WORDS sum[][VECTORS], const Header *const *a, const char *record, ptrdiff_t first,
+                               ptrdiff_t stop, const int rows, const int bits, const int vnni) {
+    const int field_bits = FIELD_BITS(bits, vnni), parts = field_bits / bits;
+    const uint16_t mask = ((1u << bits) - 1) * (field_bits == 8 ? 0x0101 : 1);
+    const char *b = record + first * ROW_BYTES;
+    ptrdiff_t w = first * parts;
+    EACH_ROW EACH_VECTOR sum[i][j] = (WORDS){0};
+    do {
+        if (rows <= 2) FETCH_AHEAD(b);
+        UNROLL for (int p = 0; p < parts; p++) {
+            WORDS codes[VECTORS];
+            __asm__("" : "+r"(b)); /* read the codes again, since no register is free to keep them in */
+            EACH_VECTOR {
+                NAME(Halves) shifted = (NAME(Halves))READ_WORDS(b) >> p * bits;
+                codes[j] = (WORDS)((p + 1) * bits == 16 ? shifted : shifted & mask);
+            }
+            EACH_ROW {
+                WORDS source = (WORDS){0} + ((const uint32_t *)(a[i] + 1))[w + p];
+                EACH_VECTOR sum[i][j] = NAME(dot)(sum[i][j], codes[j], source, field_bits, vnni);
+            }
+        }
+        w += parts, b += ROW_BYTES;
+    } while (w < stop * parts);
+}
+
+/* Sums all the products of a record, for which sums of 16 bits are widened after each short run. */
+INLINE void NAME(sum_record)(WORDS sum[][VECTORS], const Header *const *a, const char *record, ptrdiff_t words,
+                             const int rows, const int bits, const int vnni) {
+#if VECTOR_BYTES > 16
+    volatile WORDS earlier[TILE_ROWS][VECTORS]; /* in memory, to leave the registers to the run */
+    for (ptrdiff_t w = 0; bits == 4 && !vnni; w += SHORT_RUN) {
+        NAME(sum_products)(sum, a, record, w, MIN(w + SHORT_RUN, words), rows, bits, vnni);
+        EACH_ROW EACH_VECTOR __asm__("vpmaddwd %1, %0, %0" : "+v"(sum[i][j]) : "v"((WORDS){0} + 0x00010001));
+        if (w) EACH_ROW EACH_VECTOR sum[i][j] += earlier[i][j];
+        if (w + SHORT_RUN >= words) return;
+        EACH_ROW EACH_VECTOR earlier[i][j] = sum[i][j];
+    }
+#endif
+    NAME(sum_products)(sum, a, record, 0, words, rows, bits, vnni);
+}
+
 INLINE void NAME(start_sums)(const Tile *t, const int rows) {
     if (!t->addend) EACH_ROW EACH_VECTOR vstore(t->c + t->c_rows[i] + j * VECTOR_BYTES, splat(0));
 }
 
 /* sum((a - za) * (b - zb)) = sum(a * b) - zb * sum(a) - za * sum(b - zb). Terms may wrap: the total is known to fit. */
-INLINE void NAME(integer_tile)(const Tile *t, const int rows, const int bits) {
+INLINE void NAME(integer_tile)(const Tile *t, const int rows, const int bits, const int vnni) {
     const Layout *layout = t->context;
-    const int parts = FIELD_BITS(bits) / bits;
-    const uint32_t mask = ((1u << bits) - 1) * (FIELD_BITS(bits) == 8 ? 0x01010101 : 0x00010001);
-    const ptrdiff_t words = layout->words, zero_row = layout->zero_row, sum_row = layout->sum_row;
     const char *record = t->b;
     NAME(start_sums)(t, rows);
     for (ptrdiff_t g = 0; g < t->depth; g++, record += layout->rows * ROW_BYTES) {
         const Header *a[TILE_ROWS];
         WORDS sum[TILE_ROWS][VECTORS];
         EACH_ROW a[i] = (const Header *)(t->a + t->a_rows[i] + t->a_steps[g]);
-        if (zero_row) EACH_ROW EACH_VECTOR sum[i][j] = READ_WORDS(record + zero_row * ROW_BYTES) * (uint32_t)a[i]->minus_sum;
-        else EACH_ROW EACH_VECTOR sum[i][j] = (WORDS){0} + (uint32_t)a[i]->start;
+        NAME(sum_record)(sum, a, record, layout->words, rows, bits, vnni);
 
-        const char *b = record;
-        for (ptrdiff_t w = 0; w < words * parts; w += parts, b += ROW_BYTES) {
-            if (rows <= 2) UNROLL for (int line = 0; line < ROW_BYTES; line += 64) __builtin_prefetch(b + AHEAD + line);
-            UNROLL for (int p = 0; p < parts; p++) {
-                WORDS codes[VECTORS];
-                EACH_VECTOR codes[j] = READ_WORDS(b) >> p * bits & mask;
-                EACH_ROW {
-                    WORDS source = (WORDS){0} + ((const uint32_t *)(a[i] + 1))[w + p];
-                    EACH_VECTOR sum[i][j] = NAME(dot)(sum[i][j], codes[j], source, bits);
-                }
-            }
-        }
-
-        if (sum_row) EACH_ROW EACH_VECTOR sum[i][j] += READ_WORDS(record + sum_row * ROW_BYTES) * (uint32_t)a[i]->minus_zero;
+        const char *zeros = record + layout->zero_row * ROW_BYTES, *sums = record + layout->sum_row * ROW_BYTES;
+        if (layout->zero_row) EACH_ROW EACH_VECTOR sum[i][j] += READ_WORDS(zeros) * (uint32_t)a[i]->minus_sum;
+        else EACH_ROW EACH_VECTOR sum[i][j] += (uint32_t)a[i]->start;
+        if (layout->sum_row) EACH_ROW EACH_VECTOR sum[i][j] += READ_WORDS(sums) * (uint32_t)a[i]->minus_zero;
         if (layout->exact) {
             EACH_ROW {
                 char *c = t->c + t->c_rows[i];
@@ -136,13 +165,13 @@ INLINE void NAME(integer_tile)(const Tile *t, const int rows, const int bits) {
             }
             continue;
         }
-        V scales[VECTORS];
-        EACH_VECTOR scales[j] = (V)READ_WORDS(b);
+        const char *scales = record + layout->words * ROW_BYTES;
+        if (rows <= 2) FETCH_AHEAD(scales);
         EACH_ROW { /* not fused, so that every instruction set gives the same bits */
             char *c = t->c + t->c_rows[i];
             const V scale = splat(a[i]->scale);
             EACH_VECTOR {
-                V scaled = __builtin_convertvector((VI)sum[i][j], V) * (scale * scales[j]);
+                V scaled = __builtin_convertvector((VI)sum[i][j], V) * (scale * (V)READ_WORDS(scales));
                 vstore(c + j * VECTOR_BYTES, (V)READ_WORDS(c) + scaled);
             }
         }
@@ -184,12 +213,13 @@ INLINE void NAME(real_tile)(const Tile *t, const int rows, const int bits, const
         EACH_VECTOR zeros[j] = kind == INTEGERS ? NAME(raised_zero)(&layout, record, j) : splat(0);
         const char *b = record;
         for (ptrdiff_t k = 0; k < layout.words * (32 / bits); k += 32 / bits, b += ROW_BYTES) {
-            UNROLL for (int line = 0; line < ROW_BYTES; line += 64) __builtin_prefetch(b + AHEAD + line);
+            FETCH_AHEAD(b);
             UNROLL for (int p = 0; p < 32 / bits; p++) EACH_VECTOR {
                 V weight = NAME(decode)(&layout, READ_WORDS(b) >> p * bits, zeros[j], bits, kind);
                 EACH_ROW sum[i][j] = vfma(splat(a[i][k + p]), weight, sum[i][j]);
             }
         }
+        FETCH_AHEAD(b);
         EACH_ROW EACH_VECTOR {
             char *c = t->c + t->c_rows[i];
             vstore(c + j * VECTOR_BYTES, vfma(sum[i][j], (V)READ_WORDS(b), (V)READ_WORDS(c)));
@@ -197,11 +227,16 @@ INLINE void NAME(real_tile)(const Tile *t, const int rows, const int bits, const
     }
 }
 
-#define DEFINE_INTEGER_TILES(rows) \
-    KERNEL void NAME(integer4_##rows)(const Tile *t) { NAME(integer_tile)(t, rows, 4); } \
-    KERNEL void NAME(integer8_##rows)(const Tile *t) { NAME(integer_tile)(t, rows, 8); }
-DEFINE_INTEGER_TILES(1) DEFINE_INTEGER_TILES(2) DEFINE_INTEGER_TILES(3)
-DEFINE_INTEGER_TILES(4) DEFINE_INTEGER_TILES(5) DEFINE_INTEGER_TILES(6)
+#define DEFINE_INTEGER_TILE(name, rows, bits, vnni) \
+    KERNEL void NAME(name##_##rows)(const Tile *t) { NAME(integer_tile)(t, rows, bits, vnni); }
+#define DEFINE_INTEGER_TILES(name, bits, vnni) \
+    DEFINE_INTEGER_TILE(name, 1, bits, vnni) DEFINE_INTEGER_TILE(name, 2, bits, vnni) \
+    DEFINE_INTEGER_TILE(name, 3, bits, vnni) DEFINE_INTEGER_TILE(name, 4, bits, vnni) \
+    DEFINE_INTEGER_TILE(name, 5, bits, vnni) DEFINE_INTEGER_TILE(name, 6, bits, vnni)
+DEFINE_INTEGER_TILES(integer4, 4, 0) DEFINE_INTEGER_TILES(integer8, 8, 0)
+#if VECTOR_BYTES == 64
+DEFINE_INTEGER_TILES(vnni4, 4, 1) DEFINE_INTEGER_TILES(vnni8, 8, 1)
+#endif
 
 /* Three or four rows are two and the rest. More are worth dequantising a panel for. */
 #define DEFINE_TALL_TILE(name, rows, rest) \
@@ -275,7 +310,7 @@ INLINE WORDS NAME(swap_bits)(WORDS word, uint32_t mask, int distance) {
 
 /* Readies a record for the integer tiles. Adds its codes to its sums, and orders those in each word so that a shift
  * and a mask bring out consecutive steps. */
-KERNEL void NAME(arrange)(char *record, const Layout *layout) {
+KERNEL void NAME(arrange)(char *record, const Layout *layout, int field_bits) {
     const int bits = layout->bits;
     char *sums = record + layout->sum_row * ROW_BYTES;
     for (char *row = record; row < record + layout->words * ROW_BYTES; row += ROW_BYTES)
@@ -283,9 +318,9 @@ KERNEL void NAME(arrange)(char *record, const Layout *layout) {
             WORDS word = READ_WORDS(row), sum = bits == 4 ? (word & 0x0f0f0f0f) + (word >> 4 & 0x0f0f0f0f) : word;
             sum = (sum & 0x00ff00ff) + (sum >> 8 & 0x00ff00ff);
             if (layout->sum_row) vstore(sums + j * VECTOR_BYTES, (V)(READ_WORDS(sums) + (sum & 0xffff) + (sum >> 16)));
-            if (bits == 4 && FIELD_BITS(4) == 16) word = NAME(swap_bits)(word, 0x00f000f0, 4);
-            if (bits == 4 || FIELD_BITS(8) == 16) word = NAME(swap_bits)(word, 0x0000ff00, 8);
-            if (bits == 4 && FIELD_BITS(4) == 8) word = NAME(swap_bits)(word, 0x00f000f0, 4);
+            if (bits == 4 && field_bits == 16) word = NAME(swap_bits)(word, 0x00f000f0, 4);
+            if (bits == 4 || field_bits == 16) word = NAME(swap_bits)(word, 0x0000ff00, 8);
+            if (bits == 4 && field_bits == 8) word = NAME(swap_bits)(word, 0x00f000f0, 4);
             vstore(row + j * VECTOR_BYTES, (V)word);
         }
 }
@@ -341,15 +376,15 @@ KERNEL int32_t NAME(round_codes)(char *to, const float *from, ptrdiff_t count, p
 #define FEW_TILES(name) {NAME(name##_1)}, {NAME(name##_2)}, {NAME(name##_3)}, {NAME(name##_4)}
 #define REAL_KERNELS(name) {4, VECTORS * W, 1, {FEW_TILES(name)}}
 #define INTEGER_KERNELS(name) {4, VECTORS * W, 1, {FEW_TILES(name), {NAME(name##_5)}, {NAME(name##_6)}}}
-static const LowBitKernels NAME(kernels) = {
-    {INTEGER_KERNELS(integer4), INTEGER_KERNELS(integer8)},
-    {{
-         REAL_KERNELS(whole4), REAL_KERNELS(mini4),
+#define ALL_KERNELS(integers, vnni, ...) \
+    {{INTEGER_KERNELS(integers##4), INTEGER_KERNELS(integers##8)}, \
+     {{REAL_KERNELS(whole4), REAL_KERNELS(mini4), __VA_ARGS__}, {REAL_KERNELS(whole8), REAL_KERNELS(mini8)}}, \
+     {FIELD_BITS(4, vnni), FIELD_BITS(8, vnni)}, \
+     NAME(interleave), NAME(arrange), NAME(copy_codes), NAME(round_codes), NAME(dequantise)}
 #if VECTOR_BYTES == 64
-         REAL_KERNELS(table4),
+static const LowBitKernels NAME(kernels) = ALL_KERNELS(integer, 0, REAL_KERNELS(table4));
+static const LowBitKernels NAME(vnni_kernels) = ALL_KERNELS(vnni, 1, REAL_KERNELS(table4));
+#else
+static const LowBitKernels NAME(kernels) = ALL_KERNELS(integer, 0, {0});
 #endif
-     },
-     {REAL_KERNELS(whole8), REAL_KERNELS(mini8)}},
-    {FIELD_BITS(4), FIELD_BITS(8)},
-    NAME(interleave), NAME(arrange), NAME(copy_codes), NAME(round_codes), NAME(dequantise)};
 #endif
