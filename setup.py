@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -15,14 +16,46 @@ from setuptools.errors import CompileError, LinkError
 KERNELS = Path("microtorch/_kernels")
 # No -march=native: kernels are built for each instruction set and chosen at import.
 # No -ffast-math, and no automatic fusing: either would make results depend on how work is divided.
-FLAGS = ["-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
+FLAGS = ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
+if not re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")):
+    FLAGS = ["-O2", "-g0", *FLAGS]  # in place of Python's own -O3 -g
 OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]  # the second is Apple's
 MACROS = [("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION")]
-DIRECTIVES = {"language_level": 3, "auto_pickle": False}
-UNCHECKED = {"boundscheck": False, "wraparound": False, "cdivision": True, "initializedcheck": False}
+DIRECTIVES = {  # by package
+    "microtorch._kernels": {"boundscheck": False, "wraparound": False, "cdivision": True, "initializedcheck": False},
+    "microtorch.core": {"nonecheck": True},
+}
 
 
-class BuildWithOpenMP(build_ext):
+class Build(build_ext):
+    def run(self) -> None:
+        given = self.build_lib
+        if self.editable_mode:  # pip names a new folder at each install, which would compile everything again
+            self.build_lib = f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+        super().run()
+        self.build_lib = given
+
+    def build_extensions(self) -> None:
+        self.parallel = self.parallel or os.cpu_count()
+        self.translate()
+        runtime = next(module for module in self.extensions if module.name.endswith(".runtime"))
+        compiling, runtime.extra_link_args = self.find_openmp()
+        runtime.extra_compile_args = FLAGS + compiling
+        self.extensions.sort(key=lambda module: -os.path.getsize(module.sources[0]))  # so that none finishes alone
+        super().build_extensions()
+
+    def translate(self) -> None:
+        """Turn Cython into C: here and not in `setup`, so that an sdist holds no generated files."""
+        for package, directives in DIRECTIVES.items():
+            modules = {module.name: module for module in self.extensions if module.name.startswith(package)}
+            for translated in cythonize(
+                list(modules.values()),
+                build_dir="build",
+                nthreads=self.parallel,
+                compiler_directives={"language_level": 3, "auto_pickle": False, **directives},
+            ):
+                modules[translated.name].sources = translated.sources
+
     def find_openmp(self) -> tuple[list[str], list[str]]:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.c")
@@ -37,13 +70,6 @@ class BuildWithOpenMP(build_ext):
         print("microtorch: this compiler has no OpenMP, so the kernels will run on one thread", file=sys.stderr)
         return [], []
 
-    def build_extensions(self) -> None:
-        runtime = next(module for module in self.extensions if module.name.endswith(".runtime"))
-        compiling, runtime.extra_link_args = self.find_openmp()
-        runtime.extra_compile_args = FLAGS + compiling
-        self.parallel = self.parallel or os.cpu_count()
-        super().build_extensions()
-
 
 def headers(file: Path) -> set[Path]:
     """The headers under simd/ that a file names, directly or through one another."""
@@ -56,23 +82,19 @@ def headers(file: Path) -> set[Path]:
     return found
 
 
-def extensions(folder: Path, directives: dict[str, object]) -> list[Extension]:
-    modules = [
-        Extension(
-            ".".join(source.with_suffix("").parts),
-            [str(source)],
-            include_dirs=[np.get_include(), str(KERNELS)],
-            define_macros=list(MACROS),
-            extra_compile_args=FLAGS,
-            depends=sorted(map(str, headers(source))),
-        )
-        for source in sorted(folder.glob("*.pyx"))
-    ]
-    return cythonize(modules, build_dir="build", compiler_directives=directives)
+def extension(source: Path) -> Extension:
+    return Extension(
+        ".".join(source.with_suffix("").parts),
+        [str(source)],
+        include_dirs=[np.get_include(), str(KERNELS)],
+        define_macros=list(MACROS),
+        extra_compile_args=FLAGS,
+        depends=sorted(map(str, headers(source))),
+    )
 
 
-setup(
-    ext_modules=extensions(KERNELS, {**DIRECTIVES, **UNCHECKED})
-    + extensions(Path("microtorch/core"), {**DIRECTIVES, "nonecheck": True}),
-    cmdclass={"build_ext": BuildWithOpenMP},
-)
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    setup(
+        ext_modules=[extension(source) for source in sorted(Path("microtorch").glob("*/*.pyx"))],
+        cmdclass={"build_ext": Build},
+    )

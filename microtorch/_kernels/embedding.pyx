@@ -32,10 +32,11 @@ cdef void add_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
             job.kernels.accumulate(job.table + row * pitch, job.values + i * pitch, job.columns)
 
 
-def sum_by_row(cnp.ndarray values not None, const int64_t[::1] indices not None, Py_ssize_t rows, Py_ssize_t skipped):
+def sum_by_row(cnp.ndarray values not None, cnp.ndarray indices not None, Py_ssize_t rows, Py_ssize_t skipped):
     """The reference's `sum_by_row`, for a matrix of values; None if the dtype has no kernels."""
     if real_type(values) < 0:
         return None
+    indices = cnp.PyArray_FROMANY(indices, cnp.NPY_INT64, 1, 1, cnp.NPY_ARRAY_IN_ARRAY)
     if values.ndim != 2 or values.shape[0] != indices.shape[0]:
         raise ValueError("expected a row of values for each index")
     values = cnp.PyArray_GETCONTIGUOUS(values)
@@ -43,8 +44,8 @@ def sum_by_row(cnp.ndarray values not None, const int64_t[::1] indices not None,
     cdef cnp.ndarray table = new_array(2, shape, values)
     cdef int threads = threads_for((rows + 2.0 * indices.shape[0]) * shape[1] / 16)
     cdef Job job = Job(
-        kernels_for(real_type(values)), values.data, &indices[0], table.data, indices.shape[0], rows, shape[1], skipped,
-        threads,
+        kernels_for(real_type(values)), values.data, <int64_t*>indices.data, table.data, indices.shape[0], rows,
+        shape[1], skipped, threads,
     )
     run_tasks(add_task, &job, threads, threads)
     return table

@@ -206,15 +206,18 @@ cdef int open_job(Job* job, str mode, cnp.ndarray weight, tuple trace, tuple sta
     return 0
 
 
-cdef int run(Job* job, const Py_ssize_t[:, ::1] steps, Py_ssize_t rows) except -1:
+cdef int run(Job* job, cnp.ndarray steps, Py_ssize_t rows) except -1:
     cdef Py_ssize_t i, size = job.origin.size
-    if steps is None or steps.shape[1] != 2:
+    cdef Span step
+    # A copy, so that no other thread can change it once it is checked.
+    steps = cnp.PyArray_FROMANY(steps, cnp.NPY_INTP, 2, 2, cnp.NPY_ARRAY_ENSURECOPY)
+    if steps.shape[1] != 2:
         raise ValueError("expected the first and last row of each step")
-    steps = steps.copy()  # so that no other thread can change it once it is checked
-    for i in range(steps.shape[0]):
-        if not 0 <= steps[i, 0] <= steps[i, 1] <= rows or steps[i, 1] - steps[i, 0] > job.batch:
+    job.length, job.steps = steps.shape[0], <const Span*>steps.data
+    for i in range(job.length):
+        step = job.steps[i]
+        if not 0 <= step.start <= step.stop <= rows or step.stop - step.start > job.batch:
             raise ValueError(f"step {i} does not fit {rows} rows of {job.batch} sequences")
-    job.length, job.steps = steps.shape[0], <const Span*>&steps[0, 0]
 
     cdef double row_time = job.gate_count * (size + 64.0) * ceil_div(size, job.gemm.lanes) / 3
     cdef int threads = threads_for((rows + 8) * row_time)

@@ -61,7 +61,8 @@ cdef void sum_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
 
 def sum_axes(cnp.ndarray x not None, tuple axes not None, bint keepdims):
     """Sum over ascending `axes`. Return None unless they are neighbours in a C-ordered float32 or float64 array."""
-    if real_type(x) < 0 or not cnp.PyArray_IS_C_CONTIGUOUS(x) or not axes or not cnp.PyArray_SIZE(x):
+    cdef int real = real_type(x)
+    if real < 0 or not cnp.PyArray_IS_C_CONTIGUOUS(x) or not axes or not cnp.PyArray_SIZE(x):
         return None
     cdef int first = axes[0], last = axes[len(axes) - 1], rank = 0, d
     if last - first + 1 != len(axes):
@@ -75,8 +76,8 @@ def sum_axes(cnp.ndarray x not None, tuple axes not None, bint keepdims):
             shape[rank] = 1 if first <= d <= last else x.shape[d]
             rank += 1
     cdef cnp.ndarray out = new_array(rank, shape, x)
-    job.kernels = sum_kernels[instruction_set()][real_type(x)]
-    job.x, job.out, job.itemsize = x.data, out.data, 4 if real_type(x) == F32 else 8
+    job.kernels = sum_kernels[instruction_set()][real]
+    job.x, job.out, job.itemsize = x.data, out.data, 4 if real == F32 else 8
     job.strips = ceil_div(job.inner, STRIP)
 
     # The slices follow from the shape alone, so the result does not depend on the thread count.
