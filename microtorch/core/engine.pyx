@@ -7,12 +7,15 @@ cimport cython
 cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM
 from cpython.ref cimport PyObject
+from cpython.tuple cimport PyTuple_New
 
 from microtorch.core.attributes import device, layout
 from microtorch.core.tensor import describe
 
 from microtorch.core.primitive cimport quietly
-from microtorch.core.tensor cimport AccumulateGrad, Edge, Node, TensorBase, ThreadState, thread_state, wrap
+from microtorch.core.tensor cimport (
+    AccumulateGrad, Edge, Node, TensorBase, ThreadState, put, same_shape, thread_state, wrap,
+)
 
 cnp.import_array()
 
@@ -25,7 +28,6 @@ cdef extern from *:
     int passes_running  # in this thread: a custom Function's backward may start another
 
 cdef object STRIDED = layout.strided
-cdef list NO_TARGETS = []
 cdef dict callbacks = {}  # by thread
 cdef cython.pymutex accumulating  # threads may share parameters, and kernels release the GIL
 
@@ -38,7 +40,7 @@ cdef class Task:
 
     cdef Node node
     cdef list grads  # the sum so far, for each output
-    cdef list targets  # a Task or None, for each edge
+    cdef tuple targets  # a Task or None, for each edge
     cdef list captures  # (output, place among the requested inputs)
     cdef Py_ssize_t waiting
     cdef bint runs  # a gradient that is wanted lies beyond this node
@@ -48,8 +50,9 @@ cdef Task task_for(dict tasks, Node node, list unexplored):
     cdef Task task = tasks.get(node)
     if task is None:
         task = tasks[node] = Task.__new__(Task)
-        task.node, task.grads = node, [None] * node.outputs
-        unexplored.append(task)
+        task.node, task.grads, task.targets = node, [None] * node.outputs, ()
+        if node.edges:
+            unexplored.append(task)
     return task
 
 
@@ -58,17 +61,21 @@ cdef list schedule(dict tasks, list roots):
     cdef list stack = [], order = []
     cdef Task task, target
     cdef Edge edge
+    cdef tuple targets
+    cdef Py_ssize_t i
     for edge in roots:
         task_for(tasks, edge.node, stack)
-    cdef list starts = stack[:]
+    cdef list starts = list(tasks.values())
     while stack:
         task = stack.pop()
-        task.targets = [] if task.node.edges else NO_TARGETS
-        for edge in task.node.edges or NO_TARGETS:
+        targets, i = PyTuple_New(len(task.node.edges)), 0
+        for edge in task.node.edges:
             target = None if edge is None else task_for(tasks, edge.node, stack)
-            task.targets.append(target)
+            put(targets, i, target)
+            i += 1
             if target is not None:
                 target.waiting += 1
+        task.targets = targets
     stack = [task for task in starts if not task.waiting]
     while stack:
         task = stack.pop()
@@ -117,7 +124,7 @@ cdef TensorBase conform(value, Edge edge, Node source):
     if not isinstance(value, TensorBase):
         raise TypeError(f"{source.name()}: a gradient must be a Tensor or None, not {type(value).__name__}")
     cdef TensorBase grad = <TensorBase>value
-    if grad._shape != edge.shape:
+    if not same_shape(grad._shape, edge.shape):
         grad = unbroadcast(grad, edge.shape, source)
     if grad.dtype is not edge.dtype or grad._backend is not edge.backend:
         grad = grad.to(device(edge.backend.kind, edge.backend.index), edge.dtype)
@@ -130,7 +137,7 @@ cdef inline bint is_contiguous(array) except -1:
 
 cdef int add_into(TensorBase total, TensorBase more) except -1:
     quietly(total._backend.add, (total._array, more._array), {"out": total._array})
-    total.version.count += 1
+    total.version.advance()
     return 0
 
 
@@ -148,7 +155,9 @@ cdef int accumulate(TensorBase tensor, list grads, int output) except -1:
     """Add to `tensor.grad`, which never shares memory with anything else."""
     cdef bint spare = is_spare(grads, output)
     cdef TensorBase grad = grads[output], total = tensor.gradient
-    if grad._shape != tensor._shape or grad.dtype is not tensor.dtype or grad._backend is not tensor._backend:
+    if not same_shape(grad._shape, tensor._shape) or grad.dtype is not tensor.dtype or (
+        grad._backend is not tensor._backend
+    ):
         raise RuntimeError(f"backward: a tensor became {describe(tensor)} after it was used as {describe(grad)}")
     if total is not None:
         if thread_state().no_grad and not total.tracked and total.layout is STRIDED and grad.layout is STRIDED:
@@ -205,7 +214,6 @@ def run_node(Node node not None, list grads not None, list needs not None):
 
 cdef int propagate(Task task, observer) except -1:
     cdef Node node = task.node
-    cdef Task target
     cdef Edge edge
     cdef Py_ssize_t i
     for grad in task.grads:
@@ -214,7 +222,10 @@ cdef int propagate(Task task, observer) except -1:
     else:
         return 0
     node.check()
-    cdef list needs = [wanted(target) for target in task.targets], given
+    cdef list needs = [False] * len(task.targets), given
+    for i in range(len(needs)):
+        if wanted(<Task>task.targets[i]):
+            needs[i] = True
     if observer is None:
         given = node.run(task.grads, needs)
     else:
@@ -269,8 +280,9 @@ def run_backward(
         # Find what is freed or changed before any `grad` is touched.
         for task in reversed(order):
             task.runs = inputs is None
-            for target in task.targets if inputs is not None else ():
-                task.runs |= wanted(target)
+            if inputs is not None:
+                for target in task.targets:
+                    task.runs |= wanted(target)
             if task.runs:
                 task.node.check()
         state.no_grad = not create_graph

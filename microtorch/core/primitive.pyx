@@ -8,16 +8,17 @@ from contextlib import contextmanager
 import numpy as np
 
 cimport cython
-from cpython.object cimport PyObject_Call
+from cpython.object cimport Py_TPFLAGS_HEAPTYPE, Py_TYPE, PyObject_Call
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from cpython.tuple cimport PyTuple_New
+from libc.stdint cimport int64_t, uint64_t
 
 from microtorch._kernels import memory
 from microtorch.backends import OutOfMemoryError
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import describe
 
-from microtorch.core.tensor cimport Node, TensorBase, ThreadState, thread_state, wrap
+from microtorch.core.tensor cimport Edge, Node, TensorBase, ThreadState, clock, put, same_shape, thread_state, wrap
 
 
 cdef extern from "Python.h":
@@ -27,6 +28,8 @@ cdef extern from "Python.h":
 
 cdef enum:  # what a parameter of a gradient rule asks for
     GRAD, RESULT, EXTRAS, NEEDS, ARGUMENT, SHAPE
+
+ctypedef uint64_t Places  # a set of a primitive's parameters, a bit each
 
 cdef int VARIADIC = 0x04  # in a code object's flags
 cdef object STRIDED = layout.strided
@@ -85,6 +88,12 @@ cdef class Rule:
     cdef object function
     cdef list targets  # positions, or one slice, of the arguments whose gradients it gives
     cdef list wants  # (kind, position or slice) for each of its parameters
+    cdef Places gives, keeps, measures  # the same as sets: its targets, and the arguments and shapes that it wants
+    cdef bint keeps_result, keeps_extras
+
+
+cdef Places as_set(place) except? 0:
+    return <Places>1 << <int>(place.start if type(place) is slice else place)
 
 
 @cython.final
@@ -106,22 +115,28 @@ cdef class Primitive:
     `outputs` are differentiable (all, for None). With `view`, results share the first argument's memory; otherwise
     they must be new. With `moves`, they belong to the backend that is the last argument. With `sparse`, `forward`
     takes sparse storage too. A primitive without rules records nothing.
+
+    `at_once(backend, shapes, grad, result, *arguments)` stands in for the rules when backward records no graph. It
+    works on arrays, and gets only what the rules keep. `shapes` has the shape of each wanted gradient, or None.
+    It returns a tuple with a new array or None for each leading argument, or None to leave the work to the rules.
     """
 
     cdef readonly str name
-    cdef object forward
+    cdef object forward, at_once
     cdef str method
     cdef public object sparse_form  # called in place of the primitive when an operand is not strided
     cdef list rules
     cdef dict places
+    cdef Py_ssize_t last_place
     cdef int outputs
     cdef bint view, moves, sparse
 
     def __cinit__(
-        self, str name not None, forward, /, *, outputs=1, bint view=False, bint moves=False, bint sparse=False, **rules
+        self, str name not None, forward, /, *, outputs=1, bint view=False, bint moves=False, bint sparse=False,
+        at_once=None, **rules,
     ):
         self.name, self.forward, self.view, self.moves, self.rules = name, forward, view, moves, []
-        self.outputs, self.sparse = -1 if outputs is None else outputs, sparse
+        self.outputs, self.sparse, self.at_once = -1 if outputs is None else outputs, sparse, at_once
         if isinstance(forward, str):
             method, *keys = re.findall(r"\w+", forward)
             self.method, self.places = sys.intern(method), {key: i for i, key in enumerate(keys)}
@@ -130,6 +145,7 @@ cdef class Primitive:
             self.places = {key: i for i, key in enumerate(code.co_varnames[1:code.co_argcount])}
             if code.co_flags & VARIADIC:
                 self.places[code.co_varnames[code.co_argcount]] = slice(code.co_argcount - 1, None)
+        self.last_place = max(0, min(len(self.places) - 1, 63))
         for key, function in rules.items():
             self.gradient(key)(function)
 
@@ -153,6 +169,13 @@ cdef class Primitive:
                 else (SHAPE, self.places[key.removesuffix("_shape")])
                 for key in function.__code__.co_varnames[:function.__code__.co_argcount]
             ]
+            for place in rule.targets:
+                rule.gives |= as_set(place)
+            for kind, place in rule.wants:
+                rule.keeps |= as_set(place) if kind == ARGUMENT else 0
+                rule.measures |= as_set(place) if kind == SHAPE else 0
+                rule.keeps_result |= kind == RESULT
+                rule.keeps_extras |= kind == EXTRAS
             self.rules.append(rule)
             return function
 
@@ -188,27 +211,28 @@ cdef class Primitive:
         finally:
             state.interceptor = innermost
 
+    cdef inline Places place_of(self, Py_ssize_t argument) noexcept:
+        return <Places>1 << min(argument, self.last_place)
+
     cdef object apply(self, tuple arguments, bint recording):
         cdef Py_ssize_t start = self.method is None  # a function takes the backend first
         cdef tuple arrays = PyTuple_New(start + len(arguments))
         cdef TensorBase tensor, first = None
-        cdef bint tracked = False, dense = True, together = True
-        cdef Py_ssize_t i
-        for i in range(len(arguments)):
-            value = arguments[i]
-            if isinstance(value, TensorBase):
+        cdef bint tracked = False, dense = True, together = True, records = recording and len(self.rules)
+        cdef Py_ssize_t i = start
+        for value in arguments:
+            if is_tensor(value):
                 tensor = <TensorBase>value
                 if first is None:
                     first = tensor
                 together &= tensor._backend is first._backend
                 dense &= tensor.layout is STRIDED
+                tracked |= records and tensor.needs_grad()
                 value = tensor._array
-            Py_INCREF(value)
-            PyTuple_SET_ITEM(arrays, start + i, value)
+            put(arrays, i, value)
+            i += 1
         if start:
-            value = first._backend if first is not None else None
-            Py_INCREF(value)
-            PyTuple_SET_ITEM(arrays, 0, value)
+            put(arrays, 0, first._backend if first is not None else None)
         if first is None or first._backend is None:
             raise TypeError(f"{self.name}: expected a Tensor, got {type(arguments[0]).__name__}")
         if not together:
@@ -218,15 +242,8 @@ cdef class Primitive:
             if self.sparse_form is None:
                 raise explain(self.name, NotImplementedError("not implemented for sparse tensors"), arguments)
             return self.sparse_form(*arguments)
-        if recording and self.rules:
-            for value in arguments:
-                tracked |= isinstance(value, TensorBase) and (<TensorBase>value).needs_grad()
 
-        try:
-            result = quietly(self.forward if start else getattr(first._backend, self.method), arrays, None)
-        except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
-            raise explain(self.name, error, arguments) from None
-
+        result = self.on_arrays(self.forward if start else getattr(first._backend, self.method), arrays, arguments)
         if self.moves:
             result = wrap(result, arguments[-1])
         elif type(result) is tuple:
@@ -236,6 +253,12 @@ cdef class Primitive:
         if tracked:
             record(self, arguments, result)
         return result
+
+    cdef object on_arrays(self, function, tuple arrays, tuple arguments):
+        try:
+            return quietly(function, arrays, None)
+        except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
+            raise explain(self.name, error, arguments) from None
 
     cdef TensorBase adopt(self, array, TensorBase first, bint recording):
         if array is None:
@@ -256,27 +279,19 @@ cdef class Recorded(Node):
     """One call of a primitive."""
 
     cdef Primitive primitive
-    cdef list calls  # for each rule: its arguments, or None if it has nothing to give
-    cdef list guards  # each saved tensor, followed by the version at which it was saved
+    cdef tuple saved  # for each argument: its value if it is among `kept`, else its shape or None
+    cdef Places kept
     cdef object result  # without history, which would be a cycle
-    cdef bint freed
+    cdef tuple extras
+    cdef int64_t saved_at
+    cdef bint holds_tensors, freed
 
     def name(self):
         return self.primitive.name if self.primitive is not None else "Recorded"
 
-    cdef int guard(self, value) except -1:
-        if isinstance(value, TensorBase):
-            if self.guards is None:
-                self.guards = []
-            self.guards.append(value)
-            self.guards.append((<TensorBase>value).version.count)
-        elif type(value) is tuple:
-            for item in <tuple>value:
-                self.guard(item)
-        return 0
-
     cdef int check(self) except -1:
-        check_saved(self, self.freed, self.guards)
+        if self.freed or (self.holds_tensors and self.saved_at != clock()):
+            check_saved(self, self.freed, (self.saved, self.result, self.extras), self.saved_at)
         return 0
 
     cdef object with_history(self, TensorBase saved, int output):
@@ -287,32 +302,28 @@ cdef class Recorded(Node):
         return saved
 
     cdef list run(self, list grads, list needs):
-        cdef list gradients = [None] * len(needs), rules = self.primitive.rules, arguments
-        cdef Rule rule
-        cdef Py_ssize_t r, i
-        cdef int kind
+        cdef ThreadState* state = thread_state()
+        cdef list gradients
+        if self.primitive.at_once is not None and state.no_grad and state.interceptor == NULL:
+            gradients = self.run_at_once(grads[0], needs)
+            if gradients is not None:
+                return gradients
         result = self.result
-        if result is not None and not thread_state().no_grad:
+        if result is not None and not state.no_grad:
             if type(result) is tuple:
                 result = tuple([self.with_history(saved, i) for i, saved in enumerate(result)])
             else:
                 result = self.with_history(result, 0)
-        for r in range(len(self.calls)):
-            rule = <Rule>rules[r]
-            if self.calls[r] is None or not any_at(needs, rule.targets):
+        gradients = [None] * len(needs)
+        cdef Places needed = 0
+        cdef Py_ssize_t i
+        for i in range(len(needs)):
+            needed |= self.primitive.place_of(i) if needs[i] is True else 0
+        cdef Rule rule
+        for rule in self.primitive.rules:
+            if not rule.gives & needed:
                 continue
-            arguments = (<list>self.calls[r])[:]
-            for i in range(len(arguments)):
-                kind = (<tuple>rule.wants[i])[0]
-                if kind == GRAD:
-                    arguments[i] = grads[0] if self.primitive.outputs == 1 else tuple(grads)
-                elif kind == RESULT:
-                    arguments[i] = result
-                elif kind == NEEDS:
-                    arguments[i] = [needs[place] for place in rule.targets]
-                    if type(rule.targets[0]) is slice:
-                        arguments[i] = arguments[i][0]
-            given = rule.function(*arguments)
+            given = rule.function(*self.arguments_for(rule, grads, result, needs))
             if len(rule.targets) == 1:
                 gradients[rule.targets[0]] = given
             else:
@@ -320,82 +331,137 @@ cdef class Recorded(Node):
                     gradients[place] = gradient
         return gradients
 
+    cdef tuple arguments_for(self, Rule rule, list grads, result, list needs):
+        cdef tuple arguments = PyTuple_New(len(rule.wants))
+        cdef Py_ssize_t i = 0
+        cdef int kind
+        for kind, place in rule.wants:
+            if kind == GRAD:
+                value = grads[0] if self.primitive.outputs == 1 else tuple(grads)
+            elif kind == ARGUMENT:
+                value = self.saved[place]
+            elif kind == SHAPE:
+                value = shape_of(self.saved[place]) if self.kept & as_set(place) else self.saved[place]
+            elif kind == NEEDS:
+                value = needs[rule.targets[0]] if type(rule.targets[0]) is slice else [needs[j] for j in rule.targets]
+            else:
+                value = result if kind == RESULT else self.extras
+            put(arguments, i, value)
+            i += 1
+        return arguments
+
+    cdef list run_at_once(self, TensorBase grad, list needs):
+        if grad.layout is not STRIDED:
+            return None
+        cdef Py_ssize_t i, count = len(needs)
+        cdef tuple shapes = PyTuple_New(count), arrays = PyTuple_New(4 + count)
+        for i in range(count):
+            put(shapes, i, (<Edge>self.edges[i]).shape if needs[i] is True else None)
+            put(arrays, 4 + i, array_of(self.saved[i]))
+        put(arrays, 0, grad._backend)
+        put(arrays, 1, shapes)
+        put(arrays, 2, grad._array)
+        put(arrays, 3, array_of(self.result))
+        cdef tuple given = self.primitive.on_arrays(self.primitive.at_once, arrays, self.saved)
+        if given is None:
+            return None
+        cdef list gradients = [None] * count
+        for i in range(len(given)):
+            if given[i] is not None:
+                gradients[i] = wrap(given[i], grad._backend)
+        return gradients
+
     cdef int release(self) except -1:
-        if self.guards is not None:
-            self.freed, self.calls, self.guards, self.result = True, None, None, None
+        if self.holds_tensors:
+            self.freed, self.saved, self.result, self.extras = True, None, None, None
         return 0
 
 
-cdef int check_saved(Node node, bint freed, list guards) except -1:
-    cdef TensorBase saved
-    cdef Py_ssize_t i
+cdef inline bint is_tensor(value) noexcept:
+    """Most other arguments are of built-in types, which one flag tells from any subclass of ours."""
+    return Py_TYPE(value).tp_flags & Py_TPFLAGS_HEAPTYPE and isinstance(value, TensorBase)
+
+
+cdef inline object array_of(value):
+    return (<TensorBase>value)._array if is_tensor(value) else value
+
+
+cdef TensorBase find_changed(value, int64_t since):
+    """A tensor in these nested tuples that has changed since this time, or None."""
+    if is_tensor(value):
+        return value if (<TensorBase>value).version.changed_at > since else None
+    if type(value) is tuple:
+        for item in <tuple>value:
+            found = find_changed(item, since)
+            if found is not None:
+                return found
+    return None
+
+
+cdef int check_saved(Node node, bint freed, tuple saved, int64_t saved_at) except -1:
     if freed:
         raise RuntimeError(
             f"{node.name()}: trying to backward through the graph a second time, but its saved tensors have been "
             "freed. Pass retain_graph=True to the first backward() or grad()"
         )
-    for i in range(0, len(guards) if guards is not None else 0, 2):
-        saved = <TensorBase>guards[i]
-        if saved.version.count != <Py_ssize_t>guards[i + 1]:
-            raise RuntimeError(
-                f"{node.name()}: a tensor needed for its gradient has been modified by an inplace operation: "
-                f"{describe(saved)} is at version {saved.version.count}, and was saved at version {guards[i + 1]}"
-            )
+    changed = find_changed(saved, saved_at)
+    if changed is not None:
+        raise RuntimeError(
+            f"{node.name()}: a tensor needed for its gradient has been modified by an inplace operation: "
+            f"{describe(changed)} is at version {changed.version.count}, and was saved at an earlier one"
+        )
     return 0
 
 
-cdef bint any_at(list values, list places) except -1:
-    for place in places:
-        if any(values[place]) if type(place) is slice else values[place]:
-            return True
-    return False
-
-
-cdef list edges_of(tuple arguments):
-    return [
-        (<TensorBase>value).gradient_edge() if isinstance(value, TensorBase) and (<TensorBase>value).needs_grad()
-        else None
-        for value in arguments
-    ]
+cdef tuple edges_of(tuple arguments):
+    cdef tuple edges = PyTuple_New(len(arguments))
+    cdef Py_ssize_t i = 0
+    for value in arguments:
+        tracked = is_tensor(value) and (<TensorBase>value).needs_grad()
+        put(edges, i, (<TensorBase>value).gradient_edge() if tracked else None)
+        i += 1
+    return edges
 
 
 cdef object shape_of(value):
     if type(value) is tuple:
         return tuple([shape_of(item) for item in <tuple>value])
-    return (<TensorBase>value)._shape if isinstance(value, TensorBase) else None
+    return (<TensorBase>value)._shape if is_tensor(value) else None
 
 
 cdef int record(Primitive primitive, tuple arguments, result) except -1:
     cdef Recorded node = Recorded.__new__(Recorded)
-    cdef tuple results = result if type(result) is tuple else (result,), want
+    cdef tuple results = result if type(result) is tuple else (result,)
+    cdef Places tracked = 0, measured = 0, place
+    cdef bint keeps_result = False, keeps_extras = False
     cdef TensorBase tensor
-    cdef list call
     cdef Rule rule
-    cdef int kind, i
-    node.primitive, node.edges, node.calls = primitive, edges_of(arguments), []
+    cdef Py_ssize_t i
+    node.primitive, node.edges, node.saved_at = primitive, edges_of(arguments), clock()
     node.outputs = len(results) if primitive.outputs < 0 else primitive.outputs
+    for i in range(len(arguments)):
+        tracked |= primitive.place_of(i) if node.edges[i] is not None else 0
     for rule in primitive.rules:
-        call = [] if any_at(node.edges, rule.targets) else None
-        node.calls.append(call)
-        if call is None:
-            continue
-        for want in rule.wants:
-            kind, value = want[0], None
-            if kind == ARGUMENT:
-                value = arguments[want[1]]
-                node.guard(value)
-            elif kind == EXTRAS:
-                value = results[node.outputs:]
-                node.guard(value)
-            elif kind == SHAPE:
-                value = shape_of(arguments[want[1]])
-            elif kind == RESULT and node.result is None:
-                if type(result) is tuple:
-                    node.result = tuple([None if tensor is None else tensor.alias() for tensor in results])
-                else:
-                    node.result = (<TensorBase>result).alias()
-                node.guard(node.result)
-            call.append(value)
+        if rule.gives & tracked:
+            node.kept, measured = node.kept | rule.keeps, measured | rule.measures
+            keeps_result, keeps_extras = keeps_result | rule.keeps_result, keeps_extras | rule.keeps_extras
+
+    cdef tuple saved = PyTuple_New(len(arguments))
+    for i in range(len(arguments)):
+        place = primitive.place_of(i)
+        if node.kept & place:
+            put(saved, i, arguments[i])
+            node.holds_tensors = node.holds_tensors or find_changed(arguments[i], -1) is not None
+        else:
+            put(saved, i, shape_of(arguments[i]) if measured & place else None)
+    node.saved = saved
+    node.holds_tensors |= keeps_result or keeps_extras
+    if keeps_extras:
+        node.extras = results[node.outputs:]
+    if keeps_result and type(result) is tuple:
+        node.result = tuple([None if tensor is None else tensor.alias() for tensor in results])
+    elif keeps_result:
+        node.result = (<TensorBase>result).alias()
     for i in range(node.outputs):
         tensor = results[i]
         if tensor is not None and tensor.category_is_float:
@@ -406,12 +472,13 @@ cdef int record(Primitive primitive, tuple arguments, result) except -1:
 cdef class PythonNode(Node):
     """A node whose gradient is the method `_backward(grads, needs)` of a Python subclass."""
 
-    cdef list guards
+    cdef tuple guarded
+    cdef int64_t saved_at
     cdef bint freed
 
     def _connect(self, tuple inputs not None):
         """Link the node to its inputs, and return which of them need gradients."""
-        self.edges = [None] * len(inputs) if thread_state().no_grad else edges_of(inputs)
+        self.edges = (None,) * len(inputs) if thread_state().no_grad else edges_of(inputs)
         return tuple([edge is not None for edge in self.edges])
 
     def _produce(self, TensorBase tensor not None, int output):
@@ -419,20 +486,20 @@ cdef class PythonNode(Node):
         tensor.attach(self, output)
 
     def _guard(self, tensors):
-        self.guards = [item for x in tensors if x is not None for item in (<TensorBase?>x, x._version)]
+        self.guarded, self.saved_at = tuple([<TensorBase?>x for x in tensors if x is not None]), clock()
 
     def _check(self):
         self.check()
 
     cdef int check(self) except -1:
-        return check_saved(self, self.freed, self.guards)
+        return check_saved(self, self.freed, self.guarded, self.saved_at)
 
     cdef list run(self, list grads, list needs):
         return self._backward(grads, needs)
 
     cdef int release(self) except -1:
-        if self.guards:
-            self.freed, self.guards = True, None
+        if self.guarded:
+            self.freed, self.guarded = True, None
             self._release()
         return 0
 
@@ -461,27 +528,48 @@ def intercept(interceptor):
             Py_DECREF(link)
 
 
+def rows_of(parameters, state, tuple keys not None):
+    """For each parameter that has a gradient: the two, and these keys of its state. KeyError if one is missing."""
+    cdef list rows = [], row
+    cdef TensorBase parameter
+    cdef Py_ssize_t i
+    for parameter in parameters:
+        if parameter.gradient is not None:
+            row, own = [parameter] * (2 + len(keys)), state[parameter]
+            row[1] = parameter.gradient
+            for i in range(len(keys)):
+                row[2 + i] = own[keys[i]]
+            rows.append(row)
+    return rows
+
+
 def update_in_place(str name not None, list rows not None, *settings):
     """Call `backend.<name>(rows of arrays, *settings)`, where each row is a parameter, its gradient and its state."""
     cdef dict by_backend = {}
     cdef TensorBase parameter, tensor
-    cdef list arrays
+    cdef list row, arrays, batch = None
+    cdef Py_ssize_t i
+    backend = None
     for row in rows:
-        parameter, arrays = row[0], []
-        for tensor in row:
-            if tensor is None or tensor._backend is not parameter._backend or (
-                tensor._shape != parameter._shape and (len(arrays) < 2 or tensor._shape)
+        parameter, arrays = row[0], [None] * len(row)
+        for i in range(len(row)):
+            tensor = row[i]
+            if tensor is None or tensor._backend is not parameter._backend or not (
+                (i > 1 and not tensor._shape) or same_shape(tensor._shape, parameter._shape)
             ):
                 raise explain(name, ValueError("the gradient or the state does not match the parameter"), tuple(row))
             if tensor.layout is STRIDED and parameter.layout is STRIDED:
-                arrays.append(tensor._array)
+                arrays[i] = tensor._array
             else:
-                arrays.append(tensor._stepped_with(parameter, name, len(arrays) == 1))
-        by_backend.setdefault(parameter._backend, []).append(arrays)
+                arrays[i] = tensor._stepped_with(parameter, name, i == 1)
+        if batch is None or parameter._backend is not backend:
+            backend = parameter._backend
+            batch = by_backend.setdefault(backend, [])
+        batch.append(arrays)
     for row in rows:
-        (<TensorBase>row[0]).version.count += 1
-    for backend, arrays in by_backend.items():
+        (<TensorBase?>row[0]).version.advance()
+    for backend, batch in by_backend.items():
         if stopwatch is None:
-            quietly(getattr(backend, name), (arrays, *settings), None)
+            quietly(getattr(backend, name), (batch,) + settings, None)
         else:
-            _timed(f"Optimizer.step#{name}", getattr(backend, name), (arrays, *settings), None)
+            _timed(f"Optimizer.step#{name}", getattr(backend, name), (batch,) + settings, None)

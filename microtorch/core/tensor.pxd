@@ -1,4 +1,7 @@
 cimport cython
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_SET_ITEM
+from libc.stdint cimport int64_t
 
 
 cdef extern from * nogil:
@@ -16,11 +19,14 @@ cdef extern from * nogil:
 @cython.final
 cdef class Version:
     cdef Py_ssize_t count
+    cdef int64_t changed_at  # by `clock`
+
+    cdef void advance(self) noexcept
 
 
 cdef class Node:
     cdef object __weakref__
-    cdef list edges  # for each argument of the op: where its gradient goes, or None
+    cdef tuple edges  # for each argument of the op: where its gradient goes, or None
     cdef int outputs
     cdef dict hooks  # output number -> {key: hook}
     cdef dict retained  # output number -> weak reference to a tensor that keeps its gradient
@@ -65,4 +71,15 @@ cdef class TensorBase:
 
 
 cdef ThreadState* thread_state() noexcept
+cdef int64_t clock() noexcept
 cpdef TensorBase wrap(array, backend)
+
+
+cdef inline void put(tuple fresh, Py_ssize_t index, value) noexcept:
+    """Fill an empty place of a tuple from `PyTuple_New`. A comprehension would build a list first, and grow it."""
+    Py_INCREF(value)
+    PyTuple_SET_ITEM(fresh, index, value)
+
+
+cdef inline bint same_shape(tuple a, tuple b) except -1:
+    return a is b or a == b

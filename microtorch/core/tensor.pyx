@@ -6,6 +6,8 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
+from cpython.list cimport PyList_GET_ITEM
+from libc.stdint cimport int64_t
 
 from microtorch.core.attributes import Size, device, layout
 from microtorch.core.dtypes import _BY_NUMPY, float32, of_array
@@ -20,22 +22,61 @@ cdef extern from "numpy/arrayobject.h":
 cdef extern from *:
     """
     static __thread ThreadState this_thread;
+    #define instantiate(kind, arguments) ((PyTypeObject *)(kind))->tp_new((PyTypeObject *)(kind), arguments, NULL)
     """
     ThreadState this_thread
+    object instantiate(object kind, tuple arguments)  # `kind.__new__`, without looking it up
+
+cdef enum:
+    KNOWN_SHAPES = 256
+    MOST_KNOWN_AXES = 4
 
 cdef object STRIDED = layout.strided
 cdef dict DTYPES = _BY_NUMPY
 cdef object FLOAT32_NUMPY = np.dtype("float32"), FLOAT32 = float32
+cdef int64_t changes = 0
+cdef list known_shapes = [()] * KNOWN_SHAPES
+cdef cnp.npy_intp known_extents[KNOWN_SHAPES][MOST_KNOWN_AXES]
 
 
 cdef ThreadState* thread_state() noexcept:
     return &this_thread
 
 
+cdef int64_t clock() noexcept:
+    """How many in-place changes there have been, to any tensor."""
+    return changes
+
+
+cdef tuple shape_of(cnp.ndarray array):
+    """A training step meets the same shapes again and again. Sharing their tuples spares making and comparing them."""
+    cdef size_t slot = array.ndim
+    cdef int d
+    if array.ndim > MOST_KNOWN_AXES:
+        return PyArray_IntTupleFromIntp(array.ndim, array.shape)
+    for d in range(array.ndim):
+        slot = (slot + <size_t>array.shape[d]) * 2654435761u
+    slot = (slot >> 16) % KNOWN_SHAPES
+    cdef tuple shape = <tuple>PyList_GET_ITEM(known_shapes, slot)
+    cdef bint known = len(shape) == array.ndim
+    for d in range(array.ndim):
+        known &= known_extents[slot][d] == array.shape[d]
+    if not known:
+        known_shapes[slot] = shape = PyArray_IntTupleFromIntp(array.ndim, array.shape)
+        for d in range(len(shape)):
+            known_extents[slot][d] = shape[d]
+    return shape
+
+
 @cython.final
 @cython.freelist(64)
 cdef class Version:
     """Counts in-place changes. Tensors that share memory share one."""
+
+    cdef void advance(self) noexcept:
+        global changes
+        changes += 1
+        self.count, self.changed_at = self.count + 1, changes
 
 
 @cython.trashcan(True)
@@ -101,13 +142,10 @@ cdef class TensorBase:
         self.layout = STRIDED
 
     cdef int hold(self, array, backend) except -1:
-        cdef cnp.ndarray dense
         if type(array) is not cnp.ndarray and isinstance(array, np.generic):
             array = np.asarray(array)
         if type(array) is cnp.ndarray:
-            dense = <cnp.ndarray>array
-            stored_as, shape = dense.descr, PyArray_IntTupleFromIntp(dense.ndim, dense.shape)
-            stored_layout = STRIDED
+            stored_as, shape, stored_layout = (<cnp.ndarray>array).descr, shape_of(<cnp.ndarray>array), STRIDED
         else:
             stored_as, shape, stored_layout = array.dtype, array.shape, getattr(array, "layout", STRIDED)
         dtype = FLOAT32 if stored_as is FLOAT32_NUMPY else DTYPES.get(stored_as) or of_array(stored_as)
@@ -141,7 +179,7 @@ cdef class TensorBase:
 
     cdef TensorBase alias(self):
         """The same memory and version, with no history."""
-        cdef TensorBase twin = TensorBase.__new__(Tensor)
+        cdef TensorBase twin = <TensorBase>instantiate(TENSOR, ())
         twin._array, twin._backend, twin.dtype, twin._shape = self._array, self._backend, self.dtype, self._shape
         twin.layout, twin.category_is_float, twin.version = self.layout, self.category_is_float, self.version
         return twin
@@ -276,7 +314,7 @@ cdef class TensorBase:
             self.retain_grad()
 
     def _count_change(self):
-        self.version.count += 1
+        self.version.advance()
 
     @property
     def _is_untracked_view(self):
@@ -290,9 +328,12 @@ class Tensor(TensorBase):
     __array_priority__ = 1000  # so that NumPy's scalars and arrays leave `np.float64(2) * t` to us
 
 
+cdef object TENSOR = Tensor
+
+
 cpdef TensorBase wrap(array, backend):
     """A new tensor that holds this array."""
-    cdef TensorBase tensor = TensorBase.__new__(Tensor)
+    cdef TensorBase tensor = <TensorBase>instantiate(TENSOR, ())
     tensor.hold(array, backend)
     return tensor
 

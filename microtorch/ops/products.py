@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from microtorch.backends import Array, Backend
 from microtorch.core.dtypes import FLOATING, can_cast
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import result_type
@@ -44,9 +45,43 @@ def _gradient_of_c(grad: Tensor, beta: Number) -> Tensor:
     return grad if beta == 1 else grad * conjugate(beta)
 
 
+def _gradients(
+    backend: Backend,
+    shapes: tuple[Any, ...],
+    grad: Array,
+    result: None,
+    a: Array,
+    b: Array,
+    c: None,
+    alpha: Number,
+    beta: Number,
+    trans_a: bool,
+    trans_b: bool,
+    batch: None,
+) -> tuple[Array, Array, Array] | None:
+    """The three rules in one, for what layers compute: real matrices, with A as it lies, and a row for C."""
+    a_shape, b_shape, c_shape = shapes[0], shapes[1], shapes[2]
+    if trans_a or grad.dtype.kind == "c" or (c_shape is not None and (beta != 1 or c_shape != grad.shape[-1:])):
+        return None
+    if (a_shape is not None and (len(a_shape) < 2 or b.ndim < 2)) or (
+        b_shape is not None and (len(b_shape) < 2 or a.ndim < 2)
+    ):
+        return None
+    da = db = dc = None
+    if c_shape is not None:
+        if grad.ndim < 2:
+            return None
+        dc = backend.sum(grad, (0,) if grad.ndim == 2 else tuple(range(grad.ndim - 1)), False)
+    if a_shape is not None:
+        da = backend.gemm(grad, b, None, alpha, 1, False, not trans_b, a_shape[:-2])
+    if b_shape is not None:
+        db = backend.gemm(grad if trans_b else a, a if trans_b else grad, None, alpha, 1, True, False, b_shape[:-2])
+    return da, db, dc
+
+
 GEMM = "gemm(a, b, c, alpha, beta, trans_a, trans_b, batch)"
-_matmul = Primitive("MatMul", GEMM, a=_gradient_of_a, b=_gradient_of_b, c=_gradient_of_c)
-_gemm = Primitive("Gemm", GEMM, a=_gradient_of_a, b=_gradient_of_b, c=_gradient_of_c)
+_matmul = Primitive("MatMul", GEMM, a=_gradient_of_a, b=_gradient_of_b, c=_gradient_of_c, at_once=_gradients)
+_gemm = Primitive("Gemm", GEMM, a=_gradient_of_a, b=_gradient_of_b, c=_gradient_of_c, at_once=_gradients)
 
 
 @op()

@@ -3,11 +3,11 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from operator import itemgetter
 from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
+from microtorch.core.primitive import rows_of
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.creation import tensor, zeros_like
 
@@ -81,23 +81,23 @@ class Optimizer:
 
     def _rows(self, group: Group, start: float = 0) -> list[list[Tensor]]:
         """For each parameter with a gradient: the two, its moments, which begin at `start`, and its step count."""
-        keys, rows = (*self._moments(group), "step"), []
-        fetch = itemgetter(*keys)
-        for parameter in group["params"]:
-            if (grad := parameter.grad) is None:
-                continue
-            state = self.state[parameter]
-            try:
-                rows.append([parameter, grad, *fetch(state)])
-            except KeyError:
-                state.setdefault("step", tensor(0, dtype=dtypes.float32, device=parameter.device))
-                for key in keys:
-                    if key not in state:
-                        state[key] = zeros_like(parameter)
-                        if start:
-                            state[key].fill_(complex(start, start) if parameter.dtype.is_complex else start)
-                rows.append([parameter, grad, *fetch(state)])
-        return rows
+        keys = (*self._moments(group), "step")
+        try:
+            return rows_of(group["params"], self.state, keys)
+        except KeyError:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._start_state(parameter, keys, start)
+        return rows_of(group["params"], self.state, keys)
+
+    def _start_state(self, parameter: Tensor, keys: tuple[str, ...], start: float) -> None:
+        state = self.state[parameter]
+        state.setdefault("step", tensor(0, dtype=dtypes.float32, device=parameter.device))
+        for key in keys:
+            if key not in state:
+                state[key] = zeros_like(parameter)
+                if start:
+                    state[key].fill_(complex(start, start) if parameter.dtype.is_complex else start)
 
     def _update(self, group: Group) -> None:
         """Step the parameters of one group."""

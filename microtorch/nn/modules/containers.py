@@ -5,7 +5,7 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Va
 from typing import Any, Self
 
 from microtorch.core.tensor import Tensor, describe
-from microtorch.nn.modules.fusion import LEAST_INPUT, run_in_turn
+from microtorch.nn.modules.fusion import run_in_turn
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
 
@@ -89,11 +89,7 @@ class Sequential(_Ordered):
         return Sequential(*self, *other)
 
     def forward(self, input: Any) -> Any:
-        if type(input) is Tensor and getattr(input._array, "size", 0) >= LEAST_INPUT:
-            return run_in_turn(list(self._modules.values()), input)
-        for module in self._modules.values():
-            input = module(input)
-        return input
+        return run_in_turn(self._modules.values(), input)
 
 
 class ModuleList(_Ordered):

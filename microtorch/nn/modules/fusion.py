@@ -1,85 +1,109 @@
-"""Running a `Linear` and the activation after it as one fused product, where that is faster and cannot be noticed."""
+"""Running a `Linear` and the activation after it as one op, where that cannot be noticed."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from microtorch.backends import CPU, Array, Backend
+from microtorch.backends.reference.arrays import Shape
 from microtorch.backends.reference.formats import plain
 from microtorch.backends.reference.fused import Finish
 from microtorch.core import dtypes
-from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive, is_intercepted
 from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.activations import ReLU, Sigmoid, Tanh
 from microtorch.nn.modules.linear import Linear
-from microtorch.nn.modules.module import Module
 from microtorch.ops.activations import _relu_backward, _sigmoid_backward, _tanh_backward
-from microtorch.ops.products import _gradient_of_a, _gradient_of_b
+from microtorch.ops.products import _gradient_of_a, _gradient_of_b, linear
 
-LEAST_INPUT = 1 << 12  # elements below which a model is not even searched for pairs
-LEAST_RESULT = 1 << 18  # a smaller result is still in cache when the activation reads it, so fusing saves nothing
-# The activations whose gradients follow from their results: each one's post-op, and its gradient.
-ACTIVATIONS: dict[type, tuple[str, Primitive]] = {
-    ReLU: ("relu", _relu_backward),
-    Tanh: ("tanh", _tanh_backward),
-    Sigmoid: ("logistic", _sigmoid_backward),
+LEAST_RESULT = 1 << 18  # a smaller result is still in cache when the activation reads it, so a post-op saves nothing
+FLOATS = (dtypes.float32, dtypes.float64)
+
+
+class Activation:
+    """One whose gradient follows from its result."""
+
+    def __init__(self, name: str, post_op: str, gradient: Primitive) -> None:
+        self.name, self.backward_name, self.post_op, self.gradient = name, f"{name}_backward", post_op, gradient
+
+
+PLAIN = {Linear, ReLU, Tanh, Sigmoid}
+# By `forward`, so that one that has been replaced is not mistaken for the original.
+LINEAR = Linear.forward
+ACTIVATIONS = {
+    ReLU.forward: Activation("relu", "relu", _relu_backward),
+    Tanh.forward: Activation("tanh", "tanh", _tanh_backward),
+    Sigmoid.forward: Activation("sigmoid", "logistic", _sigmoid_backward),
 }
-FORWARDS: dict[type, Any] = {kind: kind.forward for kind in (Linear, ReLU, Tanh, Sigmoid)}
 
 
-def _forward(backend: Backend, x: Array, weight: Array, bias: Array, activation: type) -> Array:
-    src, skipped = plain(x), int(bias is None)
-    steps = [("add", 0, 0), (ACTIVATIONS[activation][0], 0, 0)]
-    finish = Finish((*x.shape[:-1], len(weight)), src.format, steps[skipped:], [bias, None][skipped:])
-    return backend.fused_matmul(src, plain(weight.T), finish, False)[0]
+def _forward(backend: Backend, x: Array, weight: Array, bias: Array, activation: Activation) -> Array:
+    if x.size * len(weight) >= LEAST_RESULT * x.shape[-1] and backend is CPU and _suits_post_ops(x, weight, bias):
+        src, skipped = plain(x), int(bias is None)
+        steps = [("add", 0, 0), (activation.post_op, 0, 0)]
+        finish = Finish((*x.shape[:-1], len(weight)), src.format, steps[skipped:], [bias, None][skipped:])
+        return backend.fused_matmul(src, plain(weight.T), finish, False)[0]
+    result = backend.gemm(x, weight, bias, 1, 1, False, True, None)
+    return getattr(backend, activation.name)(result, out=result)
 
 
-_activated_linear = Primitive("Gemm", _forward)
+def _suits_post_ops(x: Array, weight: Array, bias: Array) -> bool:
+    fits = bias is None or (bias.shape == weight.shape[:1] and bias.dtype == x.dtype)
+    return fits and x.size > 0 and x.ndim <= 4 and weight.shape[1:] == x.shape[-1:] and weight.dtype == x.dtype
 
 
-@_activated_linear.gradient("x", "weight", "bias")
-def _(grad: Tensor, result: Tensor, x: Tensor, weight: Tensor, activation: type, needs: Sequence[bool]) -> Any:
-    grad = ACTIVATIONS[activation][1](grad, result)
+def _gradients(
+    backend: Backend,
+    shapes: tuple[Any, ...],
+    grad: Array,
+    result: Array,
+    x: Array,
+    weight: Array,
+    bias: None,
+    activation: Activation,
+) -> tuple[Array, Array, Array]:
+    grad, gemm = getattr(backend, activation.backward_name)(grad, result), backend.gemm
     return (
-        _gradient_of_a(grad, weight, x._shape, 1, False, True) if needs[0] else None,
-        _gradient_of_b(grad, x, weight._shape, 1, False, True) if needs[1] else None,
-        grad if needs[2] else None,
+        shapes[0] and gemm(grad, weight, None, 1, 1, False, False, None),
+        shapes[1] and gemm(grad, x, None, 1, 1, True, False, ()),
+        shapes[2] and backend.sum(grad, (0,) if grad.ndim == 2 else tuple(range(grad.ndim - 1)), False),
     )
 
 
-def _is_unwatched(module: Module) -> bool:
-    """Whether calling the module would run its class's own `forward` and nothing else."""
-    hooked = any(value for name, value in vars(module).items() if name.endswith("_hooks"))
-    return not hooked and getattr(module.forward, "__func__", None) is FORWARDS[type(module)]
+_activated_linear = Primitive(
+    "Gemm",
+    _forward,
+    bias=lambda grad, result, activation: activation.gradient(grad, result),
+    at_once=_gradients,
+)
+_activated_linear.sparse_form = lambda x, weight, bias, activation: getattr(linear(x, weight, bias), activation.name)()
 
 
-def _is_worth_fusing(x: Any, layer: Linear, activation: Module) -> bool:
-    if not isinstance(x, Tensor) or math.prod(x._shape[:-1]) * layer.out_features < LEAST_RESULT:
-        return False
-    weight, bias = layer.weight, layer.bias
-    return (
-        2 <= x.ndim <= 4
-        and weight._shape[1:] == x._shape[-1:]
-        and (bias is None or bias._shape == weight._shape[:1])
-        and x.dtype in (dtypes.float32, dtypes.float64)
-        and all(
-            t is None or (t.dtype is x.dtype and t._backend is CPU and t.layout is layout.strided)
-            for t in (x, weight, bias)
-        )
-        and _is_unwatched(layer)
-        and _is_unwatched(activation)
-        and not is_intercepted()
-    )
+@_activated_linear.gradient("x")
+def _(grad: Tensor, result: Tensor, weight: Tensor, x_shape: Shape, activation: Activation) -> Tensor:
+    return _gradient_of_a(activation.gradient(grad, result), weight, x_shape, 1, False, True)
 
 
-def run_in_turn(modules: list[Any], x: Any) -> Any:
+@_activated_linear.gradient("weight")
+def _(grad: Tensor, result: Tensor, x: Tensor, weight_shape: Shape, activation: Activation) -> Tensor:
+    return _gradient_of_b(activation.gradient(grad, result), x, weight_shape, 1, False, True)
+
+
+def run_in_turn(modules: Iterable[Any], x: Any) -> Any:
     """Pass `x` through the modules, as `Sequential` does."""
-    place = 0
-    while place < len(modules):
-        module, following = modules[place], modules[min(place + 1, len(modules) - 1)]
-        if type(module) is Linear and type(following) in ACTIVATIONS and _is_worth_fusing(x, module, following):
-            x, place = _activated_linear(x, module.weight, module.bias, type(following)), place + 2
+    held: Any = None  # a Linear that waits to see what follows it
+    fuses = not is_intercepted()
+    for module in modules:
+        kind = type(module)
+        unwatched = kind in PLAIN and not (module._forward_pre_hooks or module._forward_hooks)
+        forward = getattr(module.forward, "__func__", None) if unwatched else None
+        if held is not None:
+            weight, bias, held = held.weight, held.bias, None
+            if forward in ACTIVATIONS and weight.ndim == 2 and (bias is None or bias.ndim == 1):
+                x = _activated_linear(x, weight, bias, ACTIVATIONS[forward])
+                continue
+            x = linear(x, weight, bias)
+        if forward is LINEAR and fuses and type(x) is Tensor and x.ndim > 1 and x.dtype in FLOATS:
+            held = module
         else:
-            x, place = module(x), place + 1
-    return x
+            x = module(x)
+    return x if held is None else linear(x, held.weight, held.bias)
