@@ -1,8 +1,10 @@
 PYTHON ?= python3
 CUDA ?= 13
 BIN := .venv/bin
+KERNEL_TESTS ?= $(patsubst %,tests/test_%.py,kernels gemm attention convolution embedding fused moving normalization \
+	optim quant recurrent semirings sparse_products virtual_operands autograd)
 
-.PHONY: demo test lint stubs benchmark gpu build clean
+.PHONY: demo test lint stubs benchmark gpu package sanitize build clean
 
 demo: build .venv/.examples  ## train on scikit-learn's digits
 	$(BIN)/python examples/train_mlp.py
@@ -29,6 +31,15 @@ gpu: build .venv/.test .venv/.examples .venv/.cuda$(CUDA)  ## the tests that nee
 	$(BIN)/python -m pytest -m gpu
 	$(BIN)/python examples/train_mlp.py --device cuda
 	$(BIN)/python benchmarks/gpu.py $(ROWS)
+
+package: build .venv/.package  ## an sdist and its wheel in dist/, tried in a clean environment
+	$(BIN)/python tools/check_package.py
+
+sanitize: .venv/.test  ## the kernel tests under GCC's AddressSanitizer and UBSan, on a build of their own
+	CC=gcc CFLAGS="-Og -g1 -fsanitize=address,undefined" $(BIN)/python setup.py --quiet build --build-lib build/sanitized
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
+	PYTHONMALLOC=malloc PYTHONSAFEPATH=1 PYTHONPATH=build/sanitized $(BIN)/python -m pytest --capture=sys $(KERNEL_TESTS)
 
 build: .venv/.installed  ## compiles only what has changed
 	$(BIN)/python setup.py --quiet build_ext --inplace

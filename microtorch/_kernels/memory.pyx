@@ -38,8 +38,16 @@ cdef extern from * nogil:
     #else
     #define prefer_huge_pages(start, size)
     #endif
+    #ifdef __SANITIZE_ADDRESS__  /* so that rounding up and caching hide no overrun from `make sanitize` */
+    #include <sanitizer/asan_interface.h>
+    #else
+    #define ASAN_POISON_MEMORY_REGION(start, size)
+    #define ASAN_UNPOISON_MEMORY_REGION(start, size)
+    #endif
     """
     void prefer_huge_pages(void* start, size_t size)
+    void forbid "ASAN_POISON_MEMORY_REGION"(void* start, size_t size)
+    void permit "ASAN_UNPOISON_MEMORY_REGION"(void* start, size_t size)
     int leading_zeros "__builtin_clzll"(unsigned long long value)
 
 cdef enum:
@@ -73,12 +81,12 @@ cdef void trim(size_t allowed) noexcept:
         free(block)
 
 
-cdef char* take(size_t size) noexcept:
+cdef char* take(size_t asked) noexcept:
     global in_use, most_in_use, cached
-    if size >> 62:
+    if asked >> 62:
         return NULL
     # Eight classes to each doubling, so that rounding up wastes an eighth at most.
-    size = max(size, <size_t>LINE) - 1
+    cdef size_t size = max(asked, <size_t>LINE) - 1
     cdef int shift = 60 - leading_zeros(size)
     cdef int size_class = 8 * shift + ((size >> shift) & 7)
     size = ((size >> shift) + 1) << shift
@@ -97,6 +105,8 @@ cdef char* take(size_t size) noexcept:
         block.size_class = size_class
     in_use += size
     most_in_use = max(most_in_use, in_use)
+    forbid(block + 1, LINE - sizeof(Header) + size)
+    permit(<char*>block + LINE, asked)
     return <char*>block + LINE
 
 
@@ -112,6 +122,7 @@ cdef void release(void* data) noexcept:
     if data == NULL:
         return
     cdef Header* block = <Header*>(<char*>data - LINE)
+    forbid(data, block.size)
     in_use -= block.size
     if cached + block.size > CACHE_CEILING:
         free(block)
@@ -135,7 +146,9 @@ cdef void* array_calloc(void* _context, size_t count, size_t itemsize) noexcept 
 cdef void* array_realloc(void* _context, void* old, size_t size) noexcept with gil:
     cdef char* data = take(size)
     if data != NULL and old != NULL:
-        memcpy(data, old, min(size, (<Header*>(<char*>old - LINE)).size))
+        size = min(size, (<Header*>(<char*>old - LINE)).size)
+        permit(old, size)
+        memcpy(data, old, size)
         release(old)
     return data
 
