@@ -59,11 +59,11 @@ class Build(build_ext):
     def find_openmp(self) -> tuple[list[str], list[str]]:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.c")
-            source.write_text("#include <omp.h>\nint main(void) { return omp_get_max_threads() < 1; }\n")
+            source.write_text("#include <omp.h>\nint threads(void) { return omp_get_max_threads(); }\n")
             for compiling, linking in OPENMP_FLAGS:
                 try:
                     objects = self.compiler.compile([str(source)], folder, extra_postargs=compiling)
-                    self.compiler.link_executable(objects, "probe", folder, extra_postargs=linking)
+                    self.compiler.link_shared_object(objects, "probe.so", folder, extra_postargs=linking)
                 except (CompileError, LinkError):
                     continue
                 return compiling, linking
