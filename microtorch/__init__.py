@@ -3,15 +3,14 @@
 from importlib import import_module as _import_module
 from math import e, inf, nan, pi
 from types import ModuleType as _ModuleType
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from microtorch import autograd, cuda, linalg, missing, nn, optim, sparse, testing
+from microtorch import autograd, linalg, missing, sparse
 from microtorch._kernels.runtime import get_num_threads, set_flush_denormal, set_num_threads
-from microtorch.amp import GradScaler, autocast, get_autocast_dtype, is_autocast_enabled
 from microtorch.backends import OutOfMemoryError
 from microtorch.backends.cuda.precision import get_float32_matmul_precision, set_float32_matmul_precision
 from microtorch.config import show_config
-from microtorch.contraction import contract, einsum, tensordot
 from microtorch.core.attributes import Size, device, layout, memory_format
 from microtorch.core.dtypes import (
     bfloat16,
@@ -45,11 +44,16 @@ from microtorch.sparse.construction import *
 from microtorch.sparse.products import spmm
 from microtorch.sparse.solving import triangular_solve
 
+if _TYPE_CHECKING:
+    from microtorch import amp, cuda, nn, optim, testing
+    from microtorch.amp import GradScaler, autocast, get_autocast_dtype, is_autocast_enabled
+    from microtorch.contraction import contract, einsum, tensordot
+    from microtorch.serialization import load, save
+
 __version__ = "0.1.0"
 
-missing.point_to_the_table(
-    Tensor, autograd, linalg, nn, nn.functional, nn.init, optim, optim.lr_scheduler, sparse, testing
-)
+missing.mark_absent_methods(Tensor)
+missing.point_to_the_table(autograd.__name__, linalg.__name__, sparse.__name__)
 for _name, _value in list(globals().items()):  # the star above also brings the files of `ops`, which are not public
     if isinstance(_value, _ModuleType) and _value.__name__.startswith("microtorch.ops."):
         del globals()[_name]
@@ -64,11 +68,23 @@ contiguous_format, preserve_format = memory_format.contiguous_format, memory_for
 
 # Subpackages that load on first use, to keep `import microtorch` quick.
 _LAZY = {"distributed", "fused", "onnx", "quant", "serialization", "utils"}
+_LAZY |= {"amp", "contraction", "cuda", "nn", "optim", "testing"}
+_LAZY_NAMES = {
+    **dict.fromkeys(["GradScaler", "autocast", "get_autocast_dtype", "is_autocast_enabled"], "amp"),
+    **dict.fromkeys(["contract", "einsum", "tensordot"], "contraction"),
+    **dict.fromkeys(["load", "save"], "serialization"),
+}
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("save", "load"):
-        return getattr(_import_module("microtorch.serialization"), name)
+    if name in _LAZY_NAMES:
+        return globals().setdefault(name, getattr(__getattr__(_LAZY_NAMES[name]), name))
     if name in _LAZY:
         return _import_module(f"microtorch.{name}")
+    if name == "__all__":  # so that `import *` brings them too, but for what needs an extra
+        return [each for each in __dir__() if not each.startswith("_") and each != "onnx"]
     raise missing.error("module 'microtorch'", name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY, *_LAZY_NAMES})

@@ -1,6 +1,6 @@
 """The error for a name that PyTorch has and we lack."""
 
-from types import ModuleType
+import sys
 from typing import NoReturn
 
 # A `__getattr__` on Tensor would stop CPython from specialising every attribute access, so its names are listed.
@@ -39,8 +39,8 @@ class Lacking:
         raise error(f"{owner.__name__!r} object", self.name)
 
 
-def point_to_the_table(tensor_class: type, *modules: ModuleType) -> None:
-    """Make these raise our error: any absent name of a module, and PyTorch's absent names of Tensor."""
+def mark_absent_methods(tensor_class: type) -> None:
+    """Make the names that only PyTorch's Tensor has raise our error."""
     for name in TENSOR_NAMES.split():
         if not hasattr(tensor_class, name):
             setattr(tensor_class, name, Lacking(name))
@@ -49,9 +49,13 @@ def point_to_the_table(tensor_class: type, *modules: ModuleType) -> None:
         return [name for name in object.__dir__(self) if not isinstance(vars(tensor_class).get(name), Lacking)]
 
     tensor_class.__dir__ = present_names  # type: ignore[assignment, method-assign]
+
+
+def point_to_the_table(*modules: str) -> None:
+    """Make any absent name of these modules raise our error."""
     for module in modules:
 
-        def absent(name: str, owner: str = f"module {module.__name__!r}") -> NoReturn:
+        def absent(name: str, owner: str = f"module {module!r}") -> NoReturn:
             raise error(owner, name)
 
-        vars(module).setdefault("__getattr__", absent)
+        vars(sys.modules[module]).setdefault("__getattr__", absent)

@@ -2,7 +2,6 @@
 
 import math
 import os
-from pathlib import Path
 
 from cython.parallel cimport prange
 from libc.stdint cimport uint64_t
@@ -172,11 +171,16 @@ def set_instruction_set(name):
     chosen_set = INSTRUCTION_SETS.index(name)
 
 
-def cgroup_cores(root=Path("/sys/fs/cgroup")):
+def _words(path):
+    with open(path) as file:
+        return file.read().split()
+
+
+def cgroup_cores(root="/sys/fs/cgroup"):
     """The container's CPU quota in whole cores, under either version of cgroups; None if there is none."""
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if os.access(root / files[0], os.R_OK):
-            quota, period = " ".join([(root / name).read_text() for name in files]).split()
+        if os.access(f"{root}/{files[0]}", os.R_OK):
+            quota, period = [word for name in files for word in _words(f"{root}/{name}")]
             return math.ceil(int(quota) / int(period)) if quota.isdigit() else None
     return None
 

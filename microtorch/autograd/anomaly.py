@@ -6,14 +6,13 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ContextDecorator, ExitStack
-from pathlib import Path
 from typing import Any
 
 from microtorch.autograd.observing import observers
 from microtorch.core.primitive import Primitive, intercept
 from microtorch.core.tensor import Node, Tensor
 
-PACKAGE = str(Path(__file__).parent.parent) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def users_line() -> str:

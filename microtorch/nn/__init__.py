@@ -1,5 +1,6 @@
 """Layers, losses, and the Module that holds them."""
 
+from microtorch.missing import point_to_the_table as _point_to_the_table
 from microtorch.nn import functional, init, parallel, utils
 from microtorch.nn.modules.activations import *
 from microtorch.nn.modules.attention import *
@@ -16,3 +17,5 @@ from microtorch.nn.modules.recurrent import *
 from microtorch.nn.modules.sparse_linear import *
 from microtorch.nn.modules.transformer import *
 from microtorch.nn.parameter import Parameter as Parameter
+
+_point_to_the_table(__name__, functional.__name__, init.__name__)

@@ -2,8 +2,9 @@
 
 import math
 import operator
-import secrets
+import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -28,17 +29,22 @@ class Generator:
     def __init__(self, device: attributes.DeviceLike = "cpu") -> None:
         backend = attributes.backend_of(device)
         self.device = attributes.device(backend.kind, backend.index)
-        self._source = np.random.Generator(np.random.SFC64(0))
-        self.manual_seed(0)
+        self._seed = 0
+
+    @cached_property
+    def _source(self) -> "np.random.Generator":
+        """Made at first use, since numpy.random is slow to import. Threads that race to make it get the same one."""
+        return vars(self).setdefault("_source", np.random.Generator(np.random.SFC64(self._seed)))
 
     def manual_seed(self, seed: int) -> Self:
         self._seed = int(seed) % 2**64
-        self._source.bit_generator.state = np.random.SFC64(self._seed).state  # in place: a CUDA graph may hold it
+        if "_source" in vars(self):
+            self._source.bit_generator.state = np.random.SFC64(self._seed).state  # in place: a CUDA graph may hold it
         return self
 
     def seed(self) -> int:
         """Seed from the operating system, and return that seed."""
-        return self.manual_seed(secrets.randbits(64))._seed
+        return self.manual_seed(int.from_bytes(os.urandom(8)))._seed
 
     def initial_seed(self) -> int:
         return self._seed
@@ -89,7 +95,7 @@ def set_rng_state(new_state: Tensor) -> None:
     default_generator.set_state(new_state)
 
 
-def source_of(generator: Generator | None) -> np.random.Generator:
+def source_of(generator: Generator | None) -> "np.random.Generator":
     return (generator or default_generator)._source
 
 

@@ -1,5 +1,7 @@
 """Random numbers in reference form: drawn on the host, from a NumPy generator."""
 
+from __future__ import annotations  # naming numpy.random would import it
+
 import numpy as np
 
 from microtorch.backends.reference.arrays import Array, Arrays, Shape
