@@ -215,7 +215,7 @@ def test_large_products_are_right_and_the_same_at_any_thread_count(rows, name, d
 def test_no_16_bit_intermediate(kernels):
     assert matmul(tensor([[255, 255]], "uint8"), tensor([[127], [127]], "int8")).item() == 64770
     for a in (tensor([[255] * 64], "uint8"), tensor([[-128] * 64], "int8")):
-        for name, b in [("uint8", 255), ("int8", -128), ("int8", 127), ("uint4", 15), ("int4", -8)]:
+        for name, b in [("uint8", 255), ("int8", -128), ("int8", 127), ("uint4", 15), ("int4", -8), ("int4", 7)]:
             assert matmul(a, pack(microtorch.full((64, 1), b), name)).item() == 64 * b * a[0, 0].item()
 
 
@@ -339,6 +339,29 @@ def test_a_plan_packs_once_and_follows_changes(monkeypatch):
     for name in runtime.INSTRUCTION_SETS:
         runtime.set_instruction_set(name)
         check(plan, 7)
+
+
+def test_a_repeated_call_notices_all_that_has_changed():
+    weights, bias, a = QuantizedTensor(codes(4, 2), 1.0), microtorch.zeros(2), codes(1, 4)
+    plan = Plan(Spec((None, 4), "int8"), weights, bias, post_ops="square")
+
+    def twice(src):
+        first, second = plan(src), plan(src)
+        assert first.equal(second) and first.requires_grad == second.requires_grad
+        return second
+
+    assert [twice(QuantizedTensor(a, None, zero))[0, 0] for zero in (0, 3, 1 - 2**30)] == [16, 64, 2.0**64]
+    weights.scale = microtorch.tensor(2.0)
+    assert twice(a)[0, 0] == 64
+    bias.data += 1
+    assert twice(a)[0, 0] == 81
+    out = microtorch.zeros(1, 2)
+    assert plan(a, out=out) is out
+    bias.requires_grad_()
+    with microtorch.no_grad():
+        assert not twice(a).requires_grad
+    twice(a).sum().backward()
+    assert bias.grad.tolist() == [18, 18]
 
 
 def test_a_plan_with_everything_open():

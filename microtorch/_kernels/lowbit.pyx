@@ -3,6 +3,7 @@
 import numpy as np
 
 cimport numpy as cnp
+from libc.math cimport fmaxf, fminf, rintf
 from libc.stdint cimport int32_t, uint8_t, uint32_t
 from libc.string cimport memcpy, memset
 
@@ -45,12 +46,15 @@ cdef extern from "simd/lowbit.h" nogil:
         int32_t (*copy_codes)(char*, const char*, Py_ssize_t, Py_ssize_t, int, int) noexcept nogil
         int32_t (*round_codes)(char*, const float*, Py_ssize_t, Py_ssize_t, int, float*) noexcept nogil
         void (*dequantise)(float*, Py_ssize_t, const char*, const Layout*, Py_ssize_t, Py_ssize_t) noexcept nogil
+        void (*find_range)(float*, const float*, Py_ssize_t) noexcept nogil
+        void (*round_bytes)(uint8_t*, const float*, Py_ssize_t, float, float) noexcept nogil
 
     const LowBitKernels* choose_lowbit_kernels(int instruction_set)
 
 cdef enum:
     MOST_WIDTH = 64
     FEW_ROWS = 4  # the most that the tiles which decode in registers take
+    SHARES = 16  # of an array that is rounded to bytes
 
 cdef struct Weights:
     const LowBitKernels* kernels
@@ -79,6 +83,14 @@ cdef struct Laying:
     Py_ssize_t rows, share, source_pitch, pitch, record_bytes
     bint rounds, is_unsigned
     Table scale, zero
+
+cdef struct Spreading:
+    const LowBitKernels* kernels
+    const float* values
+    uint8_t* codes
+    Py_ssize_t count, share
+    float scale, zero
+    float ends[SHARES][2]
 
 cdef struct Reading:  # the context of the sources that dequantise
     const Product* product
@@ -389,3 +401,36 @@ cdef class Records:
             source.read = read_doubles
         p.sources[<int>B] = &source
         return multiply_and_finish(&p, sums, finish)
+
+
+cdef void range_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
+    cdef Spreading* job = <Spreading*>argument
+    cdef Py_ssize_t first = task * job.share
+    job.kernels.find_range(job.ends[task], job.values + first, min(job.share, job.count - first))
+
+
+cdef void round_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
+    cdef const Spreading* job = <Spreading*>argument
+    cdef Py_ssize_t first = task * job.share, count = min(job.share, job.count - first)
+    job.kernels.round_bytes(job.codes + first, job.values + first, count, job.scale, job.zero)
+
+
+def spread_over_bytes(cnp.ndarray x not None):
+    """Return uint8 codes for float32 values, and the scale and zero point that spread them and 0 over all 256."""
+    if real_type(x) != F32:
+        raise ValueError("expected float32")
+    cdef cnp.ndarray codes = np.empty((<object>x).shape, np.uint8)
+    cdef Spreading job
+    x = cnp.PyArray_GETCONTIGUOUS(x)
+    job.kernels, job.count = choose_lowbit_kernels(instruction_set()), cnp.PyArray_SIZE(x)
+    job.values, job.codes, job.share = <float*>x.data, <uint8_t*>codes.data, round_up(job.count // SHARES + 1, 64)
+    cdef Py_ssize_t tasks = ceil_div(job.count, job.share), task
+    cdef int threads = threads_for(job.count / 4.0)
+    cdef float low = 0, high = 0
+    run_tasks(range_task, &job, tasks, threads)
+    for task in range(tasks):
+        low, high = min(low, job.ends[task][0]), max(high, job.ends[task][1])
+    job.scale = (high - low) / <float>255 if high > low else 1
+    job.zero = fminf(fmaxf(rintf(-low / job.scale), 0), 255)
+    run_tasks(round_task, &job, tasks, threads)
+    return codes, np.array(job.scale, np.float32), np.array(<int>job.zero, np.uint8)

@@ -32,7 +32,9 @@ def format_of(op: str, argument: str, dtype: TypeLike) -> Format:
 
 
 def group_sizes(op: str, argument: str, size: GroupSize) -> tuple[int, int]:
-    sizes = (1, 1) if size is None else tuple(size) if isinstance(size, tuple | list) else (1, size)
+    if size is None:
+        return 1, 1
+    sizes = tuple(size) if isinstance(size, tuple | list) else (1, size)
     if len(sizes) != 2 or min(map(operator.index, sizes)) < 1:
         raise ValueError(f"{op}: {argument} must be a positive length or a pair of them, got {size!r}")
     return int(sizes[0]), int(sizes[1])
@@ -130,10 +132,9 @@ class QuantizedTensor:
             zero_point = beside(data, as_constant(op, "zero_point", zero_point, np.int32))
         self.scale, self.zero_point = scale, zero_point
         self.group_size = group_sizes(op, "group_size", group_size)
-        own = zero_point_group_size is not None
-        self.zero_point_group_size = group_sizes(
-            op, "zero_point_group_size", zero_point_group_size if own else group_size
-        )
+        self.zero_point_group_size = self.group_size
+        if zero_point_group_size is not None:
+            self.zero_point_group_size = group_sizes(op, "zero_point_group_size", zero_point_group_size)
         if zero_point is not None and not form.is_integer:
             raise ValueError(f"{op}: zero_point is for integers, but data is {form.name}")
         for name, part, sizes, allowed in (
@@ -145,9 +146,11 @@ class QuantizedTensor:
             if not (isinstance(part, Tensor) or (name == "zero_point" and is_bare(part))):
                 raise TypeError(f"{op}: {name} must be a Tensor or a number, not {type(part).__name__}")
             check_type(op, name, part, allowed)
-            check_groups(op, name, part.shape, self.shape, sizes)
-        if any(part._backend is not data._backend or part.layout is not layout.strided for part in self._parts()):
-            raise ValueError(f"{op}: data, scale and zero_point must be dense, and on one device")
+            if part.ndim:
+                check_groups(op, name, part.shape, self.shape, sizes)
+        for part in self._parts():
+            if part._backend is not data._backend or part.layout is not layout.strided:
+                raise ValueError(f"{op}: data, scale and zero_point must be dense, and on one device")
 
     def _check_data(self, shape: Sequence[int] | None) -> tuple[int, ...]:
         data, form, axis = self.data, self._format, self.packed_axis
@@ -156,6 +159,8 @@ class QuantizedTensor:
             raise ValueError(f"QuantizedTensor: {form.name} codes are held in {holder}, but data is {describe(data)}")
         if axis not in (-1, -2) or data.ndim < -axis:
             raise ValueError(f"QuantizedTensor: data is {describe(data)}, and packed_axis {axis} is not its -1 or -2")
+        if shape is None and form.bits != 4:
+            return data._shape
         most = list(data.shape)
         most[axis] *= 2 if form.bits == 4 else 1
         least = [*most[:axis], max(0, most[axis] - (form.bits == 4)), *most[len(most) + axis + 1 :]]
@@ -168,15 +173,15 @@ class QuantizedTensor:
 
     def _operand(self) -> Operand:
         """The arrays, as a backend takes them. A vector becomes one row."""
-        codes, zero = self.data._array, self.zero_point
+        codes, shape, zero = self.data._array, tuple(self.shape), self.zero_point
         if self._format.bits == 8:
             codes = codes.view(self._format.storage)
         if zero is not None:
-            backend = self.data._backend
-            zero = zero._array if isinstance(zero, Tensor) else backend.decode(zero._operand(), np.int32)
-        shape = (1, *self.shape) if self.ndim < 2 else tuple(self.shape)
+            zero = zero._array if isinstance(zero, Tensor) else self.data._backend.decode(zero._operand(), np.int32)
+        if len(shape) < 2:
+            codes, shape = codes[None], (1, *shape)
         return Operand(
-            codes[None] if self.ndim < 2 else codes,
+            codes,
             self._format,
             shape,
             self.packed_axis,
@@ -244,8 +249,18 @@ dequantize = Primitive("Dequantize", _dequantized)
 
 def _grouped(values: Any, sizes: tuple[int, int]) -> Grouped:
     values = values.reshape((1,) * (2 - values.ndim) + values.shape)
-    rows, columns = (0 if count <= 1 else size for count, size in zip(values.shape[-2:], sizes))
-    return Grouped(values, (rows, columns))
+    rows, columns = values.shape[-2:]
+    return Grouped(values, (sizes[0] if rows > 1 else 0, sizes[1] if columns > 1 else 0))
+
+
+def likeness(value: Any) -> Any:
+    """All of an argument that its checks and the way to multiply it depend on."""
+    if isinstance(value, Tensor):
+        return value._shape, value.dtype, value._backend, value.layout, value.requires_grad
+    if isinstance(value, QuantizedTensor):
+        parts = likeness(value.data), likeness(value.scale), likeness(value.zero_point)
+        return parts, value.shape, value.dtype, value.group_size, value.zero_point_group_size
+    return type(value)
 
 
 def is_bare(value: Any) -> bool:

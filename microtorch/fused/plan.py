@@ -29,6 +29,14 @@ class Argument(NamedTuple):
     sizes: tuple[int, int] = (1, 1)
 
 
+class Shortcut(NamedTuple):
+    """A call that came down to one product, which a like call can go straight to."""
+
+    state: Any
+    job: Job
+    tensors: list[Any]  # with None for those that a call supplies
+
+
 class Plan:
     """A fused product that is validated once, with its weights packed once, to be run many times.
 
@@ -102,6 +110,13 @@ class Plan:
         self._weights: tuple[Any, Operand | None] = (None, None)  # the state that they were in, and their description
         shape = self._check(self._values)
         self._checked: tuple[Any, tuple[int, ...]] = (None if self._open else [], shape)  # the last call's, that is
+        self._held = [value for value in self._values if isinstance(value, Factor)]
+        self._shortcut: Shortcut | None = None
+        self._is_one_product = (
+            self._keeps_weights
+            and not (self._dropout or self._stochastic or self._src_sums or self._sums or self._format.bits == 4)
+            and all(isinstance(self._values[place], np.ndarray) for place in self._irregular)
+        )
 
     def _add(
         self, step: Step, name: str = "", value: Any = None, sizes: tuple[int, int] = (1, 1), types: Any = None
@@ -154,7 +169,7 @@ class Plan:
         checks.check_devices(self._op, [(argument.name, value) for argument, value in zip(self._arguments, values)])
         return shape
 
-    def _take(self, given: tuple[Any, ...]) -> tuple[list[Any], tuple[int, ...]]:
+    def _take(self, given: tuple[Any, ...], likeness: list[Any]) -> tuple[list[Any], tuple[int, ...]]:
         """All the arguments of a call, checked unless they are like the last call's, and the result's shape."""
         if len(given) != len(self._open):
             names = ", ".join(self._arguments[place].name for place in self._open) or "no tensors"
@@ -162,7 +177,6 @@ class Plan:
         values = self._values.copy()
         for place, value in zip(self._open, given):
             values[place] = value
-        likeness = [(x._shape, x.dtype, x._backend, x.layout) if isinstance(x, Tensor) else object() for x in given]
         known, shape = self._checked
         if likeness != known:
             for place, value in zip(self._open, given):
@@ -178,7 +192,7 @@ class Plan:
 
     def _kept(self, weights: Factor) -> Operand | None:
         """The description of constant weights, which holds on to their packed forms until they change."""
-        parts = [weights] if isinstance(weights, Tensor) else weights._parts()
+        parts = _parts_of(weights)
         state = [(part._version, id(part._array)) for part in parts]
         known, operand = self._weights
         if known is None or state != known[0]:
@@ -196,7 +210,20 @@ class Plan:
 
     def __call__(self, *given: Factor, out: Tensor | None = None, seed: int | None = None) -> Any:
         """Run the product on the arguments that were left open. `out` and `seed` are as for `matmul`."""
-        values, shape = self._take(given)
+        held = [(x._version, id(x._array), x.requires_grad) for value in self._held for x in _parts_of(value)]
+        state, shortcut = (list(map(operands.likeness, given)), held, is_grad_enabled()), self._shortcut
+        if shortcut is None or state != shortcut.state or out is not None or seed is not None:
+            return self._call(given, out, seed, state)
+        job, tensors = shortcut.job, shortcut.tensors.copy()
+        for place, value in zip(self._open, given):
+            tensors[place] = value
+        if isinstance(src := tensors[SRC], QuantizedTensor):
+            job, tensors[SRC] = Job(src._operand(), *job[1:]), src.data
+        return product(job, *tensors)[0]
+
+    def _call(self, given: tuple[Any, ...], out: Tensor | None, seed: int | None, state: Any) -> Any:
+        self._shortcut = None
+        values, shape = self._take(given, state[0])
         src, weights, *rest = values
         form, recording = self._format, False
         if is_grad_enabled():
@@ -227,6 +254,9 @@ class Plan:
             result, mask = recorded_product(job, src_data, weights_data, rest)
         else:
             result, mask = product(job, src_data, weights_data, *rest)
+            if self._is_one_product and src is values[SRC] and not _needs_grad(values[WEIGHTS]):
+                tensors = [None if place in self._open else x for place, x in enumerate([src, weights_data, *rest])]
+                self._shortcut = Shortcut(state, job._replace(src=None), tensors)
 
         sums = [_sum_over_k(src)] if self._src_sums else []  # before `out`, which may be `src`, is written
         if form.bits == 4:
@@ -247,11 +277,15 @@ class Plan:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy packs for itself: what is packed suits one instruction set only."""
-        return {**self.__dict__, "_weights": (None, None), "_checked": (None, ())}
+        return {**self.__dict__, "_weights": (None, None), "_checked": (None, ()), "_shortcut": None}
 
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, Spec) and value.dtype not in ("int4", "uint4"))
+
+
+def _parts_of(value: Factor) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else value._parts()
 
 
 def _needs_grad(value: Any) -> bool:
@@ -309,5 +343,5 @@ def matmul(
     plan = _Once(src, weights, bias, post_ops=post_ops, **options)
     if plan._open:
         raise TypeError(f"fused.matmul: {plan._arguments[plan._open[0]].name} must be a Tensor, not Spec")
-    plan._keeps_weights = False
+    plan._keeps_weights = plan._is_one_product = False
     return plan(out=out, seed=seed)

@@ -7,10 +7,11 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 from onnx.backend.base import BackendRep, namedtupledict
 
+from microtorch.backends import CPU
 from microtorch.core.attributes import backend_of
-from microtorch.core.tensor import Tensor
-from microtorch.onnx.loading import LAST_OPSET, Graph, Source, read
-from microtorch.ops.creation import as_tensor
+from microtorch.core.tensor import Tensor, wrap
+from microtorch.onnx.loading import LAST_OPSET, Graph, Source, lent, read
+from microtorch.ops.creation import tensor
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -25,25 +26,29 @@ class Prepared(BackendRep):
     def __init__(self, model: Source, device: str) -> None:
         self._device = None if device.lower() == "cpu" else device.lower()
         self._graph = Graph(read(model), trainable=False).to(self._device)
+        self._constants = {name: lent(value) for name, value in self._graph._held().items()}
         self._outputs = namedtupledict("Outputs", self._graph.output_names)
 
     def _tensor(self, value: Any) -> Tensor:
-        return as_tensor(_array(value), device=self._device)
+        array = value if type(value) is np.ndarray else _array(value)
+        shares = self._device is None and array.dtype.isnative and array.flags.aligned
+        return wrap(array.view(), CPU) if shares else tensor(array, device=self._device)
 
     def run(self, inputs: Sequence[Any] | Mapping[str, Any] | np.ndarray) -> tuple[Any, ...]:  # type: ignore[override]
         """Take the inputs in order or by name. The outputs can be read by place or by name."""
-        if isinstance(inputs, Mapping):
-            results = self._graph.forward(**{name: self._tensor(value) for name, value in inputs.items()})
+        graph = self._graph
+        if type(inputs) is not list and isinstance(inputs, Mapping):
+            given = graph._named((), {name: self._tensor(value) for name, value in inputs.items()})
         else:
-            results = self._graph.forward(*map(self._tensor, [inputs] if isinstance(inputs, np.ndarray) else inputs))
-        results = results if isinstance(results, tuple) else (results,)
-        # An output may be a view of a weight or of an input, which its new owner must not be able to change.
-        return self._outputs(
-            *[x.clone().numpy(force=True) if self._is_shared(x) else x.numpy(force=True) for x in results]
-        )
+            given = graph._named(list(map(self._tensor, [inputs] if isinstance(inputs, np.ndarray) else inputs)), {})
+        return self._outputs(*map(_owned, graph._run(self._constants | given)))
 
-    def _is_shared(self, result: Tensor) -> bool:
-        return result._array.base is not None or id(result) in map(id, self._graph._buffers.values())
+
+def _owned(result: Tensor) -> np.ndarray:
+    """An output may be a view of a weight or of an input, which its new owner must not be able to change."""
+    if result._backend is not CPU:
+        return result.numpy(force=True)
+    return result._array if result._array.base is None else result.clone()._array
 
 
 def prepare(model: Source, device: str = "CPU") -> Prepared:

@@ -3,7 +3,7 @@
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, Literal, NamedTuple, get_args, get_origin
 
 import numpy as np
@@ -11,15 +11,18 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
 
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.nn import Module, Parameter
 from microtorch.onnx.operators import OPERATORS
+from microtorch.onnx.operators.table import Step
+from microtorch.onnx.rewriting import rewritten
 from microtorch.onnx.tensors import NIBBLES, dtype_of, tensor_of
 from microtorch.ops.creation import tensor
 
 Source = str | os.PathLike[str] | bytes | IO[bytes] | ModelProto
 FIRST_OPSET, LAST_OPSET = 11, 29
 TYPE_ATTRIBUTES = ("to", "output_dtype", "precision")
+ABSENT, UNUSED = "", "\0"  # the names of an input and of an output that a node leaves out
 
 
 def read(source: Source) -> ModelProto:
@@ -53,24 +56,15 @@ def _constant(node: NodeProto) -> Tensor:
     return tensor_of(value) if key == "value" else tensor(np.array(value, np.float32 if "float" in key else np.int64))
 
 
-class Step(NamedTuple):
-    """One node, ready to run."""
-
-    kind: str
-    name: str
-    inputs: list[str]
-    outputs: list[str]
-    keywords: dict[str, Any]
-    finished: list[str]  # values that no later step reads
-
-
 def _step(node: NodeProto, opset: int) -> Step:
     """Raises NotImplementedError, naming what we lack."""
     kind, keywords, outputs = _kind(node), _attributes(node), list(node.output)
-    if kind not in OPERATORS:
+    if kind not in OPERATORS or "+" in kind:  # those are the runs of nodes that we fuse
         raise NotImplementedError(kind)
     while outputs and not outputs[-1]:
         outputs.pop()
+    if not outputs:
+        raise ValueError(f"onnx.load: the {kind} node {node.name!r} is malformed: it has no output")
     if len(outputs) > (OPERATORS[kind].most_outputs or len(outputs)):
         raise NotImplementedError(f"{kind} with {len(outputs)} outputs")
     signature = inspect.signature(OPERATORS[kind].function)
@@ -87,7 +81,7 @@ def _step(node: NodeProto, opset: int) -> Step:
         signature.bind(*node.input, **keywords)
     except TypeError as error:
         raise ValueError(f"onnx.load: the {kind} node {node.name!r} is malformed: {error}") from None
-    return Step(kind, node.name, list(node.input), outputs, keywords, [])
+    return Step(kind, node.name, list(node.input), [name or UNUSED for name in outputs], keywords, [], [])
 
 
 class Port(NamedTuple):
@@ -108,6 +102,8 @@ class Port(NamedTuple):
         """Any floating-point type will do for another, since the module may have been cast."""
         if not isinstance(value, Tensor):
             raise TypeError(f"onnx model: input {name!r} must be a Tensor, not {type(value).__name__}")
+        if value._shape == self.shape and value.dtype is self.dtype:
+            return
         shape = value._shape if self.shape is None else self.shape
         fits = len(shape) == value.ndim and all(n in (None, m) for n, m in zip(shape, value._shape))
         if not fits or not (value.dtype is self.dtype or (value.is_floating_point() and self.dtype.is_floating_point)):
@@ -156,7 +152,12 @@ class Graph(Module):
             self._hold(name, Parameter(value, name not in frozen) if learns else value, True)
         for node, value in constants:
             self._hold(node.output[0], value, False)
-        self._plan()
+        self._check_order()
+        constant = {node.output[0]: value for node, value in constants}
+        if not trainable:
+            constant |= {name: value for name, value in stored.items() if name not in self._ports}
+        self._steps = rewritten(self._steps, self.output_names, constant, trainable)
+        self._plan(set() if trainable else set(constant))
 
     def _hold(self, name: str, value: Tensor, persistent: bool) -> None:
         attribute = re.sub(r"\W", "_", name) or "_"
@@ -168,53 +169,99 @@ class Graph(Module):
         else:
             self.register_buffer(attribute, value, persistent)
 
-    def _plan(self) -> None:
-        """Check that every value is made before it is read, and find where each can be dropped."""
-        last_use: dict[str, Step | None] = dict.fromkeys(["", *self._members, *self._ports])
+    def _check_order(self) -> None:
+        made = {ABSENT, *self._members, *self._ports}
         for step in self._steps:
-            if unknown := [name for name in step.inputs if name not in last_use]:
+            if unknown := [name for name in step.inputs if name not in made]:
                 raise ValueError(
                     f"onnx.load: the {step.kind} node {step.name!r} reads {unknown[0]!r} before it is made"
                 )
-            last_use |= dict.fromkeys(step.inputs + step.outputs, step)
-            weights = [name for name in _at(step.inputs, OPERATORS[step.kind].packed) if name]
-            if "kept" in step.keywords and all(self._is_constant(name, step) for name in weights):
-                step.keywords["kept"] = {}
-        if unknown := [name for name in self.output_names if name not in last_use]:
+            if again := made.intersection(step.outputs) - {UNUSED}:
+                raise ValueError(f"onnx.load: the {step.kind} node {step.name!r} makes {min(again)!r} a second time")
+            made.update(step.outputs)
+        if unknown := [name for name in self.output_names if name not in made]:
             raise ValueError(f"onnx.load: nothing makes the output {unknown[0]!r}")
+
+    def _plan(self, constant: set[str]) -> None:
+        """Find the steps that need not run every time, the weights to pack, and where each value can be dropped."""
+        last_use: dict[str, Step] = {}
+        settled = constant.copy()  # by the constants and by shapes
+        for step in self._steps:
+            last_use |= dict.fromkeys(step.inputs + step.outputs, step)
+            inputs = set(step.inputs) - {ABSENT}
+            if constant and step.kind != "Dropout" and (step.kind == "Shape" or inputs <= settled):
+                step.last_run.append((None, None, None))
+                settled.update(step.outputs)
+                constant.update(step.outputs if inputs <= constant else ())
+            weights = set(_at(step.inputs, OPERATORS[step.kind].packed)) - {ABSENT} - constant
+            if "kept" in step.keywords and all(self._is_packable(name, step) for name in weights):
+                step.keywords["kept"] = {}
         for name, last in last_use.items():
-            if name and last is not None and name not in self.output_names:
+            if name != ABSENT and name not in self.output_names:
                 last.finished.append(name)
 
-    def _is_constant(self, name: str, step: Step) -> bool:
+    def _is_packable(self, name: str, step: Step) -> bool:
         """A float weight that trains is not, since a change through `.data` would leave its packed form stale."""
         if name not in self._members:
             return False
         return self._members[name] in self._buffers or step.kind not in ("MatMul", "Gemm")
 
-    def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
-        given = dict(zip(self.input_names, args)) | kwargs
-        if len(given) != len(args) + len(kwargs) or not {*self.input_names} <= given.keys() <= self._ports.keys():
+    def _held(self) -> dict[str, Any]:
+        return {name: self.__dict__[attribute] for name, attribute in self._members.items()}
+
+    def _named(self, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A call's inputs, checked."""
+        given = dict(zip(self.input_names, args), **kwargs)
+        if (kwargs or len(args) != len(self.input_names)) and (
+            len(given) != len(args) + len(kwargs) or not {*self.input_names} <= given.keys() <= self._ports.keys()
+        ):
             raise TypeError(
                 f"onnx model: takes {self.input_names}, but got {len(args)} inputs and {list(kwargs)} by name"
             )
         for name, value in given.items():
             self._ports[name].check(name, value)
-        values: dict[str, Any] = {name: self.__dict__[attribute] for name, attribute in self._members.items()} | given
-        for kind, node, inputs, outputs, keywords, finished in self._steps:
+        return given
+
+    def _run(self, values: dict[str, Any]) -> list[Tensor]:
+        values[ABSENT], read = None, values.__getitem__
+        for kind, node, inputs, outputs, keywords, finished, last_run in self._steps:
             try:
-                result = OPERATORS[kind].function(*[values[name] if name else None for name in inputs], **keywords)
+                if last_run:
+                    result = _run_if_changed(kind, list(map(read, inputs)), keywords, last_run)
+                else:
+                    result = OPERATORS[kind].function(*map(read, inputs), **keywords)
             except Exception as error:
                 error.add_note(f"in the {kind} node {node or outputs[0]!r}")
                 raise
-            values.update(zip(outputs, result if isinstance(result, tuple) else (result,)))
+            if isinstance(result, tuple):
+                values.update(zip(outputs, result))
+            else:
+                values[outputs[0]] = result
             for name in finished:
                 del values[name]
-        results = tuple(values[name] for name in self.output_names)
-        return results[0] if len(results) == 1 else results
+        return list(map(read, self.output_names))
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
+        results = self._run(self._held() | self._named(args, kwargs))
+        return results[0] if len(results) == 1 else tuple(results)
 
     def extra_repr(self) -> str:
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={len(self._steps)}"
+
+
+def lent(x: Tensor) -> Tensor:
+    """The same memory through an array that does not own it, which marks it as not ours to hand out."""
+    return wrap(x._array.view(), x._backend)
+
+
+def _run_if_changed(kind: str, inputs: list[Any], keywords: dict[str, Any], last_run: list[Any]) -> tuple[Tensor, ...]:
+    key = inputs[0]._shape if kind == "Shape" else list(map(id, inputs))
+    known, _, results = last_run[0]
+    if key != known:
+        result = OPERATORS[kind].function(*inputs, **keywords)
+        results = tuple(map(lent, result if isinstance(result, tuple) else [result]))
+        last_run[0] = key, None if kind == "Shape" else inputs, results  # an id is unique only while it is held
+    return results
 
 
 def _at(names: list[str], places: Any) -> list[str]:

@@ -38,6 +38,8 @@ typedef struct {
     int32_t (*copy_codes)(char *to, const char *from, ptrdiff_t count, ptrdiff_t padded, int field_bits, int flip);
     int32_t (*round_codes)(char *to, const float *from, ptrdiff_t count, ptrdiff_t padded, int field_bits, float *scale);
     void (*dequantise)(float *to, ptrdiff_t width, const char *panel, const Layout *, ptrdiff_t step, ptrdiff_t depth);
+    void (*find_range)(float ends[2], const float *from, ptrdiff_t count); /* takes in 0, and passes over NaN */
+    void (*round_bytes)(uint8_t *to, const float *from, ptrdiff_t count, float scale, float zero);
 } LowBitKernels;
 
 #define TEMPLATE "lowbit.h"
@@ -372,6 +374,25 @@ KERNEL int32_t NAME(round_codes)(char *to, const float *from, ptrdiff_t count, p
     return NAME(total)(sum);
 }
 
+KERNEL void NAME(find_range)(float ends[2], const float *from, ptrdiff_t count) {
+    V low = splat(0), high = splat(0);
+    for (ptrdiff_t k = 0; k < count; k += W) {
+        V x = vload_n(from + k, count - k);
+        low = vmin(x, low), high = vmax(x, high);
+    }
+    ends[0] = -vlargest(-low), ends[1] = vlargest(high);
+}
+
+KERNEL void NAME(round_bytes)(uint8_t *to, const float *from, ptrdiff_t count, float scale, float zero) {
+    for (ptrdiff_t k = 0; k < count; k += W) {
+        V steps = vload_n(from + k, count - k) / scale + ROUNDER - ROUNDER;
+        VI codes = __builtin_convertvector(vmin(vmax(steps + zero, splat(0)), splat(255)), VI);
+        NAME(Bytes) bytes = __builtin_convertvector(__builtin_convertvector(codes, NAME(Shorts)), NAME(Bytes));
+        if (count - k >= W) memcpy(to + k, &bytes, W);
+        else memcpy(to + k, &bytes, count - k);
+    }
+}
+
 /* The driver sees one vector as wide as a tile, so that it pads its sums to whole tiles. */
 #define FEW_TILES(name) {NAME(name##_1)}, {NAME(name##_2)}, {NAME(name##_3)}, {NAME(name##_4)}
 #define REAL_KERNELS(name) {4, VECTORS * W, 1, {FEW_TILES(name)}}
@@ -380,7 +401,8 @@ KERNEL int32_t NAME(round_codes)(char *to, const float *from, ptrdiff_t count, p
     {{INTEGER_KERNELS(integers##4), INTEGER_KERNELS(integers##8)}, \
      {{REAL_KERNELS(whole4), REAL_KERNELS(mini4), __VA_ARGS__}, {REAL_KERNELS(whole8), REAL_KERNELS(mini8)}}, \
      {FIELD_BITS(4, vnni), FIELD_BITS(8, vnni)}, \
-     NAME(interleave), NAME(arrange), NAME(copy_codes), NAME(round_codes), NAME(dequantise)}
+     NAME(interleave), NAME(arrange), NAME(copy_codes), NAME(round_codes), NAME(dequantise), NAME(find_range), \
+     NAME(round_bytes)}
 #if VECTOR_BYTES == 64
 static const LowBitKernels NAME(kernels) = ALL_KERNELS(integer, 0, REAL_KERNELS(table4));
 static const LowBitKernels NAME(vnni_kernels) = ALL_KERNELS(vnni, 1, REAL_KERNELS(table4));

@@ -53,13 +53,16 @@ class Fused(Backend):
         scale, zero = self._by_row(src, src.scale, group, np.float32), self._by_row(src, src.zero, group, np.int32)
         return records.multiply_integers(codes, scale, zero, finish)
 
+    def spread_over_bytes(self, x: Array) -> tuple[Array, Array, Array]:
+        return lowbit.spread_over_bytes(x)
+
     def _by_row(self, src: Operand, grouped: Grouped | None, group: int, dtype: Any) -> Array:
         """The source's scales or zero points as one matrix, with a column for each group."""
         if grouped is None:
             return None
+        if grouped.values.size == 1:
+            return grouped.values.reshape(()).astype(dtype)
         values = self.spread(grouped, src.shape, (1, group)).astype(dtype, copy=False)
-        if values.size == 1:
-            return values.reshape(())
         rows, groups = src.shape[:-1], values.shape[-1]
         return np.broadcast_to(values, (*rows, groups)).reshape(math.prod(rows), groups)
 

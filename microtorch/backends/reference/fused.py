@@ -128,6 +128,15 @@ class FusedProducts(Formats, Products):
         codes = self.round_to(values * (1 / self.spread(scale, x.shape)), FORMATS["int8"])
         return Operand(codes.astype(np.int8), FORMATS["int8"], x.shape, scale=scale)
 
+    def spread_over_bytes(self, x: Array) -> tuple[Array, Array, Array]:
+        """Codes of uint8 for float32 values, and the scale and zero point that spread them and 0 over all 256."""
+        xp, form = self.xp, FORMATS["uint8"]
+        numbers = xp.append(x[x == x], np.float32(0))
+        low, high = numbers.min(), numbers.max()
+        scale = xp.where(high > low, (high - low) / 255, np.float32(1))
+        zero = self.round_to(-low / scale, form)
+        return self.round_to(xp.rint(x / scale) + zero, form).astype(np.uint8), scale, zero.astype(np.uint8)
+
     def _sum_integers(self, src: Operand, weights: Operand, group: int) -> Array:
         def centred(x: Operand) -> Array:
             return self.decode(x, np.float64) - (self.spread(x.zero, x.shape) if x.zero else 0)

@@ -6,8 +6,8 @@ from typing import Any, Literal
 from microtorch import contraction, ops
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor, describe
-from microtorch.fused import Plan, QuantizedTensor, Spec
-from microtorch.onnx.operators.table import operator
+from microtorch.fused import Binary, Plan, QuantizedTensor, Spec
+from microtorch.onnx.operators.table import OPERATORS, operator
 
 Kept = dict[str, Any] | None
 
@@ -29,6 +29,22 @@ def _is_packable(kept: Kept, a: Tensor, b: Tensor) -> bool:
 @operator("MatMul", packed=[1])
 def matmul(a: Tensor, b: Tensor, *, kept: Kept) -> Tensor:
     return _plan(kept, lambda: Plan(Spec((..., len(b))), b), a, b)(a) if _is_packable(kept, a, b) else a @ b
+
+
+@operator("MatMul+Add", packed=[1, 2])
+def linear(a: Tensor, b: Tensor, bias: Tensor, *, activation: str | None, kept: Kept) -> Tensor:
+    """A layer of a model that does not train: `b` is a matrix, and `bias` has a value for each of its columns."""
+    if not _is_packable(kept, a, b):
+        return _activated(a @ b + bias, activation)
+    return _plan(kept, lambda: Plan(Spec((..., len(b))), b, bias, post_ops=_post_ops(activation)), a, b, bias)(a)
+
+
+def _activated(x: Tensor, activation: str | None) -> Tensor:
+    return x if activation is None else OPERATORS[activation].function(x)
+
+
+def _post_ops(activation: str | None) -> list[str]:
+    return [] if activation is None else [activation.lower()]
 
 
 @operator("Gemm", packed=[1, 2])
@@ -59,9 +75,14 @@ def _codes(x: Tensor, scale: Tensor | None, zero_point: Tensor | None, is_left: 
     """A factor as a matrix. A vector of scales or zero points runs down the left one's rows."""
     if x.dtype.is_floating_point:  # an 8-bit float, whose zero point is zero
         zero_point = None
-    scale, zero_point = (p if p is None or p.ndim != 1 or not is_left else p[:, None] for p in (scale, zero_point))
+    if is_left:
+        scale, zero_point = _down_rows(scale), _down_rows(zero_point)
     x = x if x.ndim > 1 else x.unsqueeze(0 if is_left else 1)
     return x if scale is None and zero_point is None else QuantizedTensor(x, scale, zero_point)
+
+
+def _down_rows(values: Tensor | None) -> Tensor | None:
+    return values if values is None or values.ndim != 1 else values[:, None]
 
 
 def _without_vector_axes(result: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -77,6 +98,23 @@ def matmul_integer(
         return Plan(Spec((..., None), a.dtype), _codes(b, None, b_zero_point, False), dtype=dtypes.int32)
 
     return _without_vector_axes(_plan(kept, make, a, b, b_zero_point)(_codes(a, None, a_zero_point, True)), a, b)
+
+
+@operator("MatMulInteger+Mul+Add", packed=[1, 3, 5])
+def integer_linear(
+    a: Tensor, b: Tensor, a_zero_point: Tensor, b_zero_point: Tensor, scale: Tensor, bias: Tensor, *,
+    activation: str | None, kept: Kept,
+) -> Tensor:  # fmt: skip
+    """`linear` as dynamic quantisation leaves it, with sums that are cast to float32 and scaled."""
+    if a.ndim < 2 or scale._shape not in ((), (1,), bias._shape):
+        sums = matmul_integer(a, b, a_zero_point, b_zero_point, kept=None)
+        return _activated(sums.float() * scale + bias, activation)
+
+    def make() -> Plan:
+        steps: list[Any] = [Binary("mul", Spec((...,))), Binary("add", bias), *_post_ops(activation)]
+        return Plan(Spec((..., None), a.dtype), _codes(b, None, b_zero_point, False), post_ops=steps, dtype="float32")
+
+    return _plan(kept, make, a, b, b_zero_point, bias)(_codes(a, None, a_zero_point, True), scale)
 
 
 @operator("QLinearMatMul", frozen=range(8), packed=range(3, 8))
@@ -106,13 +144,13 @@ def matmul_n_bits(
     """Each row of `b` is one column's codes, padded to whole blocks. Accuracy level 4 permits int8 activations."""
     if g_idx is not None:
         raise NotImplementedError("g_idx is not supported")
-    blocks, codes = -(-K // block_size), f"uint{bits}"
-    if b.numel() * 8 != N * blocks * block_size * bits or scales.numel() != N * blocks:
-        raise ValueError(
-            f"{describe(b)} and scales {describe(scales)} do not hold {N} by {K} in blocks of {block_size}"
-        )
 
     def make() -> Plan:
+        blocks, codes = -(-K // block_size), f"uint{bits}"
+        if b.numel() * 8 != N * blocks * block_size * bits or scales.numel() != N * blocks:
+            raise ValueError(
+                f"{describe(b)} and scales {describe(scales)} do not hold {N} by {K} in blocks of {block_size}"
+            )
         data, zero = b.reshape(N, -1)[:, : -(-K * bits // 8)], 2 ** (bits - 1)
         weights: Any
         if zero_points is None or not zero_points.is_floating_point():

@@ -1,11 +1,13 @@
 """Operators that go between real numbers and codes."""
 
-from microtorch import ops
 from microtorch.core import dtypes
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
 from microtorch.onnx.operators.elementwise import saturated
 from microtorch.onnx.operators.table import operator
 from microtorch.onnx.tensors import dtype_of
+
+_spread_over_bytes = Primitive("DynamicQuantizeLinear", "spread_over_bytes(x)")
 
 
 def _aligned(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -42,7 +44,4 @@ def dequantize_linear(
 
 @operator("DynamicQuantizeLinear", most_outputs=3)
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = x.detach().amin().clamp(max=0), x.detach().amax().clamp(min=0)
-    scale = ops.where(high > low, (high - low) / 255, 1)
-    zero_point = (-low / scale).round().clamp(0, 255).byte()
-    return quantize_linear(x, scale, zero_point), scale, zero_point
+    return _spread_over_bytes(x.float())

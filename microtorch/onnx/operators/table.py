@@ -22,6 +22,18 @@ class Operator(NamedTuple):
     most_outputs: int | None = 1
 
 
+class Step(NamedTuple):
+    """One node, ready to run."""
+
+    kind: str
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    keywords: dict[str, Any]
+    finished: list[str]  # values that no later step reads
+    last_run: list[Any]  # empty unless the result follows from constants and shapes: then what it came from, and it
+
+
 OPERATORS: dict[str, Operator] = {}
 
 
