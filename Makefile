@@ -4,7 +4,7 @@ BIN := .venv/bin
 KERNEL_TESTS ?= $(patsubst %,tests/test_%.py,kernels gemm attention convolution embedding fused moving normalization \
 	optim quant recurrent semirings sparse_products virtual_operands autograd)
 
-.PHONY: demo test lint stubs benchmark gpu package sanitize build clean
+.PHONY: demo test lint stubs reference pin benchmark gpu package sanitize build clean
 
 demo: build .venv/.examples  ## train on scikit-learn's digits
 	$(BIN)/python examples/train_mlp.py
@@ -21,6 +21,12 @@ lint: build .venv/.lint
 
 stubs: build .venv/.lint  ## after adding a method to Tensor
 	$(BIN)/python tools/write_method_stub.py
+
+reference: build .venv/.test  ## after changing a docstring
+	$(BIN)/python tools/write_reference.py
+
+pin: build .venv/.test  ## after adding a public name or argument, which then stays for good
+	$(BIN)/python tools/write_reference.py --pin
 
 benchmark: build .venv/.benchmarks  ## ROWS="gemm train/mlp" picks rows
 	$(BIN)/python benchmarks/run.py $(ROWS)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from microtorch._missing import point_to_the_table
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor
-from microtorch.missing import point_to_the_table
 from microtorch.ops import as_tensor, isclose
 
 __all__ = ["assert_close"]

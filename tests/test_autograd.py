@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 import microtorch
 from microtorch.autograd import Function, GradcheckError, grad, gradcheck, gradgradcheck
+from microtorch.autograd.function import once_differentiable
+from microtorch.autograd.functional import hessian, jacobian
 
 
 def leaf(*shape):
@@ -339,3 +341,40 @@ def test_gradgradcheck_catches_a_backward_without_history():
     assert gradcheck(Once.apply, leaf(2))
     with pytest.raises(GradcheckError, match="output 0 with respect to input 0"):
         gradgradcheck(Once.apply, leaf(2))
+
+
+def test_jacobians_and_hessians_match_their_formulas():
+    a, x, unused = leaf(2, 3), leaf(3), leaf(0)
+    (by_a, by_x, by_unused), constant = jacobian(lambda a, x, _: (a @ x, microtorch.ones(4)), (a, x, unused))
+    assert by_x.equal(a) and by_a.equal(microtorch.eye(2)[:, :, None] * x) and by_unused.shape == (2, 0)
+    assert not by_x.requires_grad and constant[0].shape == (4, 2, 3) and not constant[0].any() and x.grad is None
+    with microtorch.no_grad():
+        assert hessian(lambda x: (a @ x).square().sum(), x).allclose(2 * a.T @ a)
+    (twice, mixed), (_, linear) = hessian(lambda u, v: (u**3 * v).sum(), (x, x))
+    assert twice.allclose((6 * x * x).diag()) and mixed.allclose((3 * x * x).diag()) and not linear.any()
+    assert gradcheck(lambda x: hessian(lambda x: x.prod().sin(), x, create_graph=True), x)
+    assert jacobian(lambda x: x[:0], x).shape == (0, 3)
+    with pytest.raises(RuntimeError, match="independent of input 1"):
+        jacobian(lambda a, x: a, (a, x), strict=True)
+    with pytest.raises(RuntimeError, match=r"one element, got \(3,\)"):
+        hessian(microtorch.exp, x)
+
+
+def test_a_backward_that_is_marked_refuses_a_second_derivative():
+    class Cube(Function):
+        @staticmethod
+        def forward(ctx, x, unused):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        @once_differentiable
+        def backward(ctx, grad):
+            return grad * microtorch.from_numpy(3 * ctx.saved_tensors[0].detach().numpy() ** 2), None
+
+    x = leaf(3)
+    assert gradcheck(lambda x: Cube.apply(x, 0), x)
+    (first,) = grad(Cube.apply(x, 0).sum(), x, create_graph=True)
+    assert first.allclose(3 * x * x)
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        grad((first + x).sum(), x)

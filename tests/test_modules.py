@@ -150,16 +150,38 @@ def test_linear_starts_within_its_bound():
 LAYERS = [
     ("ReLU", (True,)), ("Tanh", ()), ("Sigmoid", ()), ("GELU", ("tanh",)), ("SiLU", ()), ("ELU", (0.5,)),
     ("LeakyReLU", (0.3, True)), ("Softplus", (2, 1)), ("LogSigmoid", ()), ("Softmax", (0,)), ("LogSoftmax", (1,)),
-    ("Flatten", (0, 1)),
+    ("Flatten", (0, 1)), ("Hardtanh", (-0.5, 2, True)), ("ReLU6", (True,)), ("Hardsigmoid", ()), ("Hardswish", ()),
+    ("Mish", ()), ("SELU", ()), ("GLU", (1,)), ("PReLU", (4, 0.5)), ("PixelShuffle", (2,)),
+    ("ZeroPad2d", ((1, 0, 2, 1),)), ("ReflectionPad2d", (1,)), ("InstanceNorm2d", (4,)),
+    ("InstanceNorm2d", (4, 0.1, 0.1, True)),
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize(("name", "args"), LAYERS)
 def test_simple_layers_match_pytorch(torch, name, args):
-    x = np.random.default_rng(0).standard_normal((3, 4, 2))
-    ours, theirs = (getattr(t.nn, name)(*args) for t in (microtorch, torch))
+    x = np.random.default_rng(0).standard_normal((3, 4, 4, 2))
+    ours, theirs = (getattr(t.nn, name)(*args).double() for t in (microtorch, torch))
     assert repr(ours) == repr(theirs)
-    np.testing.assert_allclose(ours(microtorch.tensor(x)).numpy(), theirs(torch.tensor(x)).numpy(), 1e-12)
+    assert ours.state_dict().keys() == theirs.state_dict().keys()
+    found, expected = ours(microtorch.tensor(x)).detach(), theirs(torch.tensor(x)).detach()
+    np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-12)
+
+
+@pytest.mark.parametrize("name", ["ReLU6", "Hardtanh", "Hardsigmoid", "Hardswish", "SELU", "PReLU"])
+def test_gradients_at_the_corners_are_pytorchs(torch, name):
+    inputs = [t.tensor([-3.0, -1, 0, 1, 3, 6], requires_grad=True) for t in (microtorch, torch)]
+    for library, x in zip((microtorch, torch), inputs):
+        getattr(library.nn, name)()(x).sum().backward()
+    np.testing.assert_allclose(*(x.grad.numpy() for x in inputs), 1e-6)
+
+
+def test_a_parameter_dict_is_ordered_as_pytorchs(torch):
+    ours, theirs = (t.nn.ParameterDict({"b": t.ones(1), "a": t.nn.Parameter(t.ones(2))}) for t in (microtorch, torch))
+    for library, held in ((microtorch, ours), (torch, theirs)):
+        held.update([("z", library.ones(1)), ("c", library.ones(3))])
+        del held["b"]
+    assert list(ours) == list(ours.state_dict()) == list(theirs.state_dict()) and "b" not in ours
+    assert [p.shape for p in ours.parameters()] == [p.shape for p in theirs.parameters()] and ours["c"].requires_grad
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ batch_norm layer_norm group_norm rms_norm normalize
 cross_entropy nll_loss mse_loss l1_loss huber_loss smooth_l1_loss binary_cross_entropy binary_cross_entropy_with_logits
 kl_div embedding scaled_dot_product_attention conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
 max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d
-adaptive_max_pool2d normalize
+adaptive_max_pool2d hardtanh relu6 hardswish mish selu prelu glu cosine_similarity pixel_shuffle
 """
 NAMES = [*OPS.split(), *(f"nn.functional.{name}" for name in FUNCTIONS.split())]
 

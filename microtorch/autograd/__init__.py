@@ -1,5 +1,6 @@
 """Computing gradients, defining your own, and checking them."""
 
+from microtorch.autograd import function, functional
 from microtorch.autograd.anomaly import detect_anomaly, is_anomaly_enabled, set_detect_anomaly
 from microtorch.autograd.checking import GradcheckError, gradcheck, gradgradcheck
 from microtorch.autograd.function import Function
@@ -8,6 +9,7 @@ from microtorch.autograd.variable import Variable
 from microtorch.core.grad_mode import enable_grad, no_grad, set_grad_enabled
 
 __all__ = [
-    "Function", "GradcheckError", "Variable", "backward", "detect_anomaly", "enable_grad", "grad", "gradcheck",
-    "gradgradcheck", "is_anomaly_enabled", "no_grad", "set_detect_anomaly", "set_grad_enabled",
+    "Function", "GradcheckError", "Variable", "backward", "detect_anomaly", "enable_grad", "function", "functional",
+    "grad", "gradcheck", "gradgradcheck", "is_anomaly_enabled", "no_grad", "set_detect_anomaly",
+    "set_grad_enabled",
 ]  # fmt: skip

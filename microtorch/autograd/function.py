@@ -8,9 +8,11 @@ from typing import Any
 from microtorch.autograd.anomaly import users_line, watch
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.primitive import PythonNode
-from microtorch.core.tensor import Tensor
+from microtorch.core.tensor import Tensor, is_grad_enabled
 from microtorch.ops.creation import zeros
 from microtorch.ops.mutation import write
+
+__all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
 
 class FunctionCtx(PythonNode):
@@ -135,3 +137,27 @@ class Function:
         if watch.on:
             ctx.metadata["line"] = users_line()
         return ctx._record(args, result) if isinstance(result, tuple) else ctx._record(args, (result,))[0]
+
+
+class OnceDifferentiable(Function):
+    """Makes gradients depend on what they were computed from, by a step that refuses to be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Any, *sources: Any) -> Any:
+        return gradients
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise RuntimeError("trying to differentiate twice a function that was marked with @once_differentiable")
+
+
+def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a `backward` that is not written with ops, so that a second derivative is an error, and not wrong."""
+
+    @functools.wraps(backward)
+    def guarded(ctx: Any, *grads: Any) -> Any:
+        with no_grad():
+            gradients = backward(ctx, *grads)
+        return OnceDifferentiable.apply(gradients, *grads, *ctx.saved_tensors) if is_grad_enabled() else gradients
+
+    return guarded

@@ -5,6 +5,8 @@ from typing import Any
 from microtorch import amp
 from microtorch.core import dtypes
 
+__all__ = ["GradScaler", "autocast"]
+
 
 class autocast(amp.autocast):
     """`amp.autocast("cuda")`."""

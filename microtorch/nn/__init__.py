@@ -1,6 +1,6 @@
 """Layers, losses, and the Module that holds them."""
 
-from microtorch.missing import point_to_the_table as _point_to_the_table
+from microtorch._missing import point_to_the_table as _point_to_the_table
 from microtorch.nn import functional, init, parallel, utils
 from microtorch.nn.modules.activations import *
 from microtorch.nn.modules.attention import *

@@ -4,11 +4,12 @@
 from microtorch.nn.stateless import log_softmax, relu, softmax
 from microtorch.ops.activations import elu, gelu, leaky_relu, logsigmoid, sigmoid, silu, softplus, tanh
 from microtorch.ops.attention import scaled_dot_product_attention
+from microtorch.ops.composed_activations import glu, hardsigmoid, hardswish, hardtanh, mish, prelu, relu6, selu
 from microtorch.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from microtorch.ops.embedding import embedding
 from microtorch.ops.gathering import one_hot
 from microtorch.ops.losses import cross_entropy, nll_loss
-from microtorch.ops.normalization import batch_norm, group_norm, layer_norm, normalize, rms_norm
+from microtorch.ops.normalization import batch_norm, cosine_similarity, group_norm, layer_norm, normalize, rms_norm
 from microtorch.ops.pointwise_losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -30,5 +31,5 @@ from microtorch.ops.pooling import (
 )
 from microtorch.ops.products import linear
 from microtorch.ops.rearranging import pad
-from microtorch.ops.resizing import interpolate
+from microtorch.ops.resizing import interpolate, pixel_shuffle
 from microtorch.ops.sampling import dropout, dropout1d, dropout2d

@@ -8,9 +8,11 @@ from microtorch.backends.reference.arrays import narrow, widen
 from microtorch.backends.reference.normalization import Grouping
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
+from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import Dims, Shape, check_floating, check_tensors, integers_of, widened
 from microtorch.ops.binding import op
+from microtorch.ops.broadcasting import broadcast_tensors
 
 
 def _affine(backend: Backend, values: Array, default: int, x: Array, grouping: Grouping) -> Array:
@@ -180,3 +182,13 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) 
     """Divide each vector along `dim` by its norm of order `p`, or by `eps` if that is larger."""
     wide = widened(input)
     return (wide / wide.norm(p, dim, True).clamp_min(eps)).to(input.dtype)
+
+
+@op(is_method=False)
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """Return the cosine of the angle between each pair of vectors along `dim`. A norm below `eps` counts as `eps`."""
+    check_tensors("cosine_similarity", x2=x2)
+    x1, x2 = promote("cosine_similarity", x1, x2)
+    check_floating("cosine_similarity", x1)
+    first, second = (normalize(x, 2, dim, eps) for x in broadcast_tensors(widened(x1), widened(x2)))
+    return (first * second).sum(dim).to(x1.dtype)

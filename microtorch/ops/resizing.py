@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from microtorch.core.attributes import memory_format
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import check_floating, check_tensors, widened
 from microtorch.ops.convolution import Sizes, sizes_of
@@ -84,3 +85,16 @@ def interpolate(
         else:
             result = _nearest(result, 2 + axis, sizes[axis], step, 0.5 * (mode == "nearest-exact"))
     return result.to(input.dtype).contiguous()
+
+
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    """Rearrange `(*, channels * r * r, height, width)` into `(*, channels, height * r, width * r)`."""
+    check_tensors("pixel_shuffle", input=input)
+    r = upscale_factor
+    if input.ndim < 3 or r < 1 or input._shape[-3] % r**2:
+        raise RuntimeError(f"pixel_shuffle: the channels of {describe(input)} do not make squares of side {r}")
+    *batch, channels, height, width = input._shape
+    squares = input.reshape(math.prod(batch) * channels // r**2, r, r, height, width).permute(0, 3, 1, 4, 2)
+    return squares.clone(memory_format=memory_format.contiguous_format).view(
+        *batch, channels // r**2, height * r, width * r
+    )

@@ -1,6 +1,6 @@
 """Optimisers, and in `lr_scheduler` the schedules for their rates."""
 
-from microtorch.missing import point_to_the_table as _point_to_the_table
+from microtorch._missing import point_to_the_table as _point_to_the_table
 from microtorch.optim import lr_scheduler
 from microtorch.optim.adam import Adam, AdamW
 from microtorch.optim.adaptive import Adadelta, Adagrad, RMSprop

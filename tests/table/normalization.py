@@ -40,9 +40,20 @@ def normalize(a, p=2, dim=1, eps=1e-12):
     return a / np.maximum(np.linalg.norm(a, p, dim, keepdims=True), eps)
 
 
+def cosine_similarity(a, b, dim=1):
+    a, b = np.broadcast_arrays(a, b)
+    return (a * b).sum(dim) / np.sqrt((a * a).sum(dim) * (b * b).sum(dim))
+
+
 MEAN, VARIANCE = x(3, grad=False), x(3, low=0.5, grad=False)
 
 ROWS = [
+    Row(
+        "cosine_similarity",
+        cosine_similarity,
+        [call(x(2, 3), x(2, 3)), call(x(2, 1, 4), x(3, 4), -1), call(positive(1), x(3), 0)],
+        bad=[(call(x(2, 3), x(2, 4)), RuntimeError, r"\(2, 3\).*\(2, 4\)"), (call(x(3), x(3)), IndexError, "got 1")],
+    ),
     Row(
         "nn.functional.layer_norm",
         layer_norm,

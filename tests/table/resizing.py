@@ -16,7 +16,20 @@ def interpolate(a, size=None, scale_factor=None, mode="nearest", align_corners=N
     return a
 
 
+def pixel_shuffle(a, r):
+    result = np.empty((*a.shape[:-3], a.shape[-3] // r**2, a.shape[-2] * r, a.shape[-1] * r))
+    for i, j in np.ndindex(r, r):
+        result[..., i::r, j::r] = a[..., i * r + j :: r * r, :, :]
+    return result
+
+
 ROWS = [
+    Row(
+        "nn.functional.pixel_shuffle",
+        pixel_shuffle,
+        [call(x(2, 8, 1, 3), 2), call(x(9, 2, 1), 3), call(x(2, 2, 2), 1)],
+        bad=[(call(x(3, 2, 2), 2), RuntimeError, r"\(3, 2, 2\).*side 2")],
+    ),
     Row(
         "nn.functional.interpolate",
         interpolate,
@@ -36,5 +49,5 @@ ROWS = [
             (call(x(1, 1, 2), 3, mode="bilinear"), NotImplementedError, r"bilinear.*\(1, 1, 2\)"),
             (call(x(1, 1, 2), scale_factor=0.1), RuntimeError, "output size"),
         ],
-    )
+    ),
 ]

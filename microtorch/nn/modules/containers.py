@@ -9,7 +9,7 @@ from microtorch.nn.modules.fusion import run_in_turn
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
 
-__all__ = ["ModuleDict", "ModuleList", "ParameterList", "Sequential"]
+__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 
 
 class _Ordered(Module):
@@ -106,52 +106,86 @@ class ModuleList(_Ordered):
         return ModuleList([*self, *other])
 
 
-class ModuleDict(Module):
-    """A dictionary whose modules are registered, in the order of their insertion."""
+class _Keyed(Module):
+    """The dictionary methods that `ModuleDict` and `ParameterDict` share."""
 
-    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
-        super().__init__()
-        self.update(modules or {})
+    _table: str
+
+    @property
+    def _members(self) -> dict[str, Any]:
+        return getattr(self, self._table)
 
     def __getitem__(self, key: str) -> Any:
-        return self._modules[key]
+        return self._members[key]
 
-    def __setitem__(self, key: str, module: Module) -> None:
-        self.add_module(key, module)
+    def __setitem__(self, key: str, value: Any) -> None:
+        raise NotImplementedError
 
     def __delitem__(self, key: str) -> None:
         self.pop(key)
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(self._members)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
+        return iter(self._members)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._modules
+        return key in self._members
 
     def keys(self) -> KeysView[str]:
-        return self._modules.keys()
+        return self._members.keys()
 
     def values(self) -> ValuesView[Any]:
-        return self._modules.values()
+        return self._members.values()
 
     def items(self) -> ItemsView[str, Any]:
-        return self._modules.items()
+        return self._members.items()
 
-    def pop(self, key: str) -> Module:
-        module = self[key]
+    def pop(self, key: str) -> Any:
+        value = self[key]
         delattr(self, key)
-        return module
+        return value
 
     def clear(self) -> None:
         for key in list(self):
             delattr(self, key)
 
-    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
-        for key, module in dict(modules).items():
-            self[key] = module
+    def update(self, members: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        for key, value in dict(members).items():
+            self[key] = value
+
+
+class ModuleDict(_Keyed):
+    """A dictionary whose modules are registered, in the order of their insertion."""
+
+    _table = "_modules"
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        super().__init__()
+        self.update(modules or {})
+
+    def __setitem__(self, key: str, module: Module) -> None:
+        self.add_module(key, module)
+
+
+class ParameterDict(_Keyed):
+    """A dictionary whose tensors are parameters. As in PyTorch, a plain `dict` is taken in sorted order."""
+
+    _table = "_parameters"
+
+    def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:
+        super().__init__()
+        self.update(parameters or {})
+
+    def __setitem__(self, key: str, value: Tensor) -> None:
+        self.register_parameter(key, value if isinstance(value, Parameter) else Parameter(value))
+
+    def update(self, members: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        super().update(sorted(members.items()) if type(members) is dict else members)
+
+    def extra_repr(self) -> str:
+        return "\n".join(f"({name}): {describe(parameter)}" for name, parameter in self.items())
 
 
 class ParameterList(Module):

@@ -1,4 +1,4 @@
-"""Layers that reshape, resize or drop whole channels."""
+"""Layers that reshape, resize, pad or drop whole channels."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,11 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.activations import Dropout
 from microtorch.nn.modules.module import Module
 from microtorch.ops.convolution import Sizes
-from microtorch.ops.resizing import interpolate
+from microtorch.ops.rearranging import pad
+from microtorch.ops.resizing import interpolate, pixel_shuffle
 from microtorch.ops.sampling import dropout1d, dropout2d
 
-__all__ = ["Dropout1d", "Dropout2d", "Unflatten", "Upsample"]
+__all__ = ["Dropout1d", "Dropout2d", "PixelShuffle", "ReflectionPad2d", "Unflatten", "Upsample", "ZeroPad2d"]
 
 
 class Unflatten(Module):
@@ -53,6 +54,46 @@ class Upsample(Module):
     def extra_repr(self) -> str:
         amount = f"size={self.size!r}" if self.scale_factor is None else f"scale_factor={self.scale_factor!r}"
         return f"{amount}, mode={self.mode!r}"
+
+
+class PixelShuffle(Module):
+    """Rearranges `(*, channels * r * r, height, width)` into `(*, channels, height * r, width * r)`."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        super().__init__()
+        self.upscale_factor = upscale_factor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return pixel_shuffle(input, self.upscale_factor)
+
+    def extra_repr(self) -> str:
+        return f"upscale_factor={self.upscale_factor}"
+
+
+class _Pad2d(Module):
+    _mode: str
+
+    def __init__(self, padding: Sizes) -> None:
+        super().__init__()
+        self.padding = tuple(padding) if isinstance(padding, Sequence) else (padding,) * 4
+
+    def forward(self, input: Tensor) -> Tensor:
+        return pad(input, self.padding, self._mode)
+
+    def extra_repr(self) -> str:
+        return str(self.padding)
+
+
+class ZeroPad2d(_Pad2d):
+    """Adds margins of zeros: one width for all, or left, right, top and bottom."""
+
+    _mode = "constant"
+
+
+class ReflectionPad2d(_Pad2d):
+    """Adds margins that mirror the image: one width for all, or left, right, top and bottom."""
+
+    _mode = "reflect"
 
 
 class Dropout1d(Dropout):

@@ -13,7 +13,7 @@ from microtorch.ops.arguments import Shape, integers_of
 from microtorch.ops.creation import ones, zeros
 from microtorch.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "LayerNorm", "RMSNorm"]
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm2d", "LayerNorm", "RMSNorm"]
 
 
 class _Affine(Module):
@@ -105,6 +105,37 @@ class GroupNorm(_Affine):
     def extra_repr(self) -> str:
         affine = f"affine={self.affine}, bias={self.bias is not None}"
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}, {affine}"
+
+
+class InstanceNorm2d(_Affine):
+    """Standardises each channel in each sample of `([batch,] channels, height, width)`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: DeviceLike = None,
+        dtype: dtypes.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        if track_running_stats:
+            raise NotImplementedError("InstanceNorm2d: track_running_stats=True is not supported")
+        super().__init__((num_features,), affine, bias, device, dtype)
+        self.num_features, self.eps, self.momentum, self.affine = num_features, eps, momentum, affine
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim not in (3, 4):
+            raise ValueError(f"InstanceNorm2d: expected 3D or 4D input, got {describe(input)}")
+        batch = input if input.ndim == 4 else input.unsqueeze(0)
+        return group_norm(batch, batch._shape[1], self.weight, self.bias, self.eps).view(input._shape)
+
+    def extra_repr(self) -> str:
+        affine = f"affine={self.affine}, bias={self.bias is not None}"
+        return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}, {affine}, track_running_stats=False"
 
 
 class _BatchNorm(_Affine):
