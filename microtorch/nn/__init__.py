@@ -18,4 +18,4 @@ from microtorch.nn.modules.sparse_linear import *
 from microtorch.nn.modules.transformer import *
 from microtorch.nn.parameter import Parameter as Parameter
 
-_point_to_the_table(__name__, functional.__name__, init.__name__)
+_point_to_the_table(__name__, functional.__name__, init.__name__, utils.__name__)

@@ -64,7 +64,8 @@ def _explore(outputs: list[Tensor], names: dict[int, str], max_nodes: int) -> li
 
     for tensor in outputs:
         with enable_grad():  # the new node's one edge says which node made the tensor, and as which of its outputs
-            box = box_for(*_touch(tensor).grad_fn.next_functions[0], tensor._shape)
+            ((node, output),) = _touch(tensor).grad_fn.next_functions
+        box = box_for(node, output, tensor._shape)
         if box.kind == "op":
             box.kind = "result"
     for node in queue:  # which grows meanwhile
