@@ -38,7 +38,7 @@ gpu: build .venv/.test .venv/.examples .venv/.cuda$(CUDA)  ## the tests that nee
 	$(BIN)/python examples/train_mlp.py --device cuda
 	$(BIN)/python benchmarks/gpu.py $(ROWS)
 
-package: build .venv/.package  ## an sdist and its wheel in dist/, tried in a clean environment
+package: build  ## an sdist and its wheel in dist/, tried in a clean environment
 	$(BIN)/python tools/check_package.py
 
 sanitize: .venv/.test  ## the kernel tests under GCC's AddressSanitizer and UBSan, on a build of their own
@@ -51,7 +51,7 @@ build: .venv/.installed  ## compiles only what has changed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 clean:
-	rm -rf build out .venv *.egg-info $(wildcard microtorch/*/*.so)
+	rm -rf build dist out .venv *.egg-info $(wildcard microtorch/*/*.so)
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
