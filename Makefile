@@ -10,7 +10,7 @@ demo: build .venv/.examples  ## train on scikit-learn's digits
 	$(BIN)/python examples/train_mlp.py
 
 test: build .venv/.test .venv/.examples  ## needs neither PyTorch nor a GPU, and uses each where it is present
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: build .venv/.lint
 	$(BIN)/ruff check .

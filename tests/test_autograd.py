@@ -104,8 +104,8 @@ def test_a_million_nodes_need_no_recursion(run_python):
         import gc, microtorch
         gc.disable()  # it only slows the test
         x = y = microtorch.ones((), dtype=microtorch.float64, requires_grad=True)
-        for _ in range(1_000_000):
-            y = y + y * 1e-6
+        for _ in range(500_000):  # each adds two nodes to the longest path
+            y = y + y * 2e-6
         y.backward(retain_graph=True)
         del y
         print(x.grad.item())

@@ -32,7 +32,7 @@ def test_the_demo_learns_the_digits_and_saves_its_curves(tmp_path, device):
 
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="Debian's dataset-fashion-mnist is not installed")
 def test_the_mlp_reaches_the_published_accuracy_on_fashion_mnist(tmp_path):
-    assert figure_from("train_mlp.py", "accuracy", tmp_path, "--data", FASHION_MNIST) >= 0.8833
+    assert figure_from("train_mlp.py", "accuracy", tmp_path, "--data", FASHION_MNIST, "--epochs", 6) >= 0.8833
 
 
 def test_the_physics_informed_network_matches_the_exact_solution(tmp_path, device):
