@@ -131,7 +131,7 @@ class FusedProducts(Formats, Products):
     def spread_over_bytes(self, x: Array) -> tuple[Array, Array, Array]:
         """Codes of uint8 for float32 values, and the scale and zero point that spread them and 0 over all 256."""
         xp, form = self.xp, FORMATS["uint8"]
-        numbers = xp.append(x[x == x], np.float32(0))
+        numbers = xp.append(xp.where(x == x, x, 0), xp.zeros(1, np.float32))
         low, high = numbers.min(), numbers.max()
         scale = xp.where(high > low, (high - low) / 255, np.float32(1))
         zero = self.round_to(-low / scale, form)
