@@ -17,7 +17,7 @@ helper, numpy_helper, backend = onnx.helper, onnx.numpy_helper, microtorch.onnx.
 
 PRODUCTS = {"Gemm", "MatMul", "Einsum", "GroupedMatMul", "MatMulInteger", "QLinearMatMul"}
 DIFFERING = re.compile(  # docs/onnx.md gives the reasons
-    r"test_(training_dropout(_default)?(_mask)?$|logsoftmax_small_log_probability"
+    r"test_(training_dropout(_default)?(_mask)?$|logsoftmax_small_log_probability_float(32|64)"
     r"|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True)"
 )
 
@@ -271,6 +271,9 @@ def test_one_message_lists_all_that_is_missing():
     ]
     with pytest.raises(NotImplementedError, match="Det, Pad with mode='mirror', Relu with slope=2, example.Mine"):
         microtorch.onnx.load(model_of(nodes, {"x": normal(2)}, {}))
+    reordered = helper.make_node("MatMulNBits", ["x", "x", "x", "", "x"], ["y"], domain="com.microsoft")
+    with pytest.raises(NotImplementedError, match="MatMulNBits with g_idx"):
+        microtorch.onnx.load(model_of([reordered], {"x": normal(2)}, {}))
     with pytest.raises(NotImplementedError, match="Clip of opset 9"):
         microtorch.onnx.load(model_of([helper.make_node("Clip", ["x"], ["y"])], {"x": normal(2)}, {}, 9))
 

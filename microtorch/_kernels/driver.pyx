@@ -187,6 +187,8 @@ cdef void share_out(Plan* plan, int threads) noexcept nogil:
     cdef Py_ssize_t m = plan.rows.size, n = plan.columns.size, itemsize = p.kernels.itemsize
     cdef Py_ssize_t panels = ceil_div(n, plan.width), items = p.batch.size * plan.slices
     cdef Py_ssize_t fitting = min(<Py_ssize_t>MOST_COLUMNS, cache_bytes() // 2 // (plan.depth * p.step_size * itemsize))
+    if p.step_size > 1:  # low-bit weights come packed, so narrow blocks are free, and even out the threads
+        fitting = min(fitting, 4 * plan.width)
     cdef Py_ssize_t fewest_across = ceil_div(panels, max(1, fitting // plan.width))
     cdef Py_ssize_t fewest_down = ceil_div(m, STAGED_ROWS) if plan.staged else 1
     cdef Py_ssize_t down, across, rows, columns

@@ -75,6 +75,9 @@ def _step(node: NodeProto, opset: int) -> Step:
         if key in TYPE_ATTRIBUTES and value:
             dtype_of(value)
         keywords[key] = tensor_of(value) if isinstance(value, TensorProto) else value
+    for name, parameter in zip(node.input, signature.parameters.values()):
+        if name and parameter.annotation is None:
+            raise NotImplementedError(f"{kind} with {parameter.name}")
     context = {"opset": opset, "outputs": len(outputs), "kept": None}
     keywords |= {key: value for key, value in context.items() if key in signature.parameters}
     try:

@@ -340,8 +340,18 @@ INLINE int32_t NAME(total)(VI v) {
 }
 
 KERNEL int32_t NAME(copy_codes)(char *to, const char *from, ptrdiff_t count, ptrdiff_t padded, int field_bits, int flip) {
+    typedef int8_t Many __attribute__((vector_size(VECTOR_BYTES)));
+    typedef int16_t Widened __attribute__((vector_size(2 * VECTOR_BYTES)));
     VI sum = {0};
-    for (ptrdiff_t k = 0; k < padded; k += W) {
+    ptrdiff_t k = 0;
+    for (; k + VECTOR_BYTES <= count; k += VECTOR_BYTES) {
+        const Many bytes = (Many)vload(from + k) ^ (int8_t)flip;
+        const Widened shorts = __builtin_convertvector(bytes, Widened);
+        if (field_bits == 8) memcpy(to + k, &bytes, sizeof bytes);
+        else memcpy(to + 2 * k, &shorts, sizeof shorts);
+        UNROLL for (int i = 0; i < 4; i++) sum += (VI)((WORDS)bytes << 8 * i) >> 24;
+    }
+    for (; k < padded; k += W) {
         NAME(Bytes) bytes = {0};
         if (count - k >= W) memcpy(&bytes, from + k, W);
         else if (count > k) memcpy(&bytes, from + k, count - k);

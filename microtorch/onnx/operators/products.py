@@ -137,13 +137,11 @@ def qlinear_matmul(
 
 @operator("com.microsoft.MatMulNBits", frozen=[2, 3], packed=[1, 2, 3, 5])
 def matmul_n_bits(
-    a: Tensor, b: Tensor, scales: Tensor, zero_points: Tensor | None = None, g_idx: Tensor | None = None,
+    a: Tensor, b: Tensor, scales: Tensor, zero_points: Tensor | None = None, g_idx: None = None,
     bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: Literal[4, 8] = 4, accuracy_level: int = 0,
     kept: Kept,
 ) -> Tensor:  # fmt: skip
     """Each row of `b` is one column's codes, padded to whole blocks. Accuracy level 4 permits int8 activations."""
-    if g_idx is not None:
-        raise NotImplementedError("g_idx is not supported")
 
     def make() -> Plan:
         blocks, codes = -(-K // block_size), f"uint{bits}"

@@ -2,8 +2,9 @@
 
 An operator is a function. A node's inputs are its positional arguments, None where one is left out, and the node's
 attributes are its keywords. So a parameter that was an attribute in one opset and is an input in the next needs no
-special case, and an attribute that the function does not name, or a value outside its `Literal`, is refused at load.
-A function may also ask for `opset`, `outputs` (how many the node has) and `kept` (see `Operator`).
+special case, and an attribute that the function does not name, or a value outside its `Literal`, is refused at load,
+as is an input whose type is None. A function may also ask for `opset`, `outputs` (how many the node has) and `kept`
+(see `Operator`).
 """
 
 from collections.abc import Callable, Sequence
