@@ -316,9 +316,12 @@ SENTENCES = [
 @pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
 def test_minilm_gives_the_runtimes_embeddings(file):
     runtime, hub, tokenizers = map(pytest.importorskip, ("onnxruntime", "huggingface_hub", "tokenizers"))
-    path, vocabulary = (
-        hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in (f"onnx/{file}", "tokenizer.json")
-    )
+    try:
+        path, vocabulary = (
+            hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in (f"onnx/{file}", "tokenizer.json")
+        )
+    except hub.errors.LocalEntryNotFoundError:
+        pytest.skip("the model is not cached, and Hugging Face is out of reach")
     tokenizer = tokenizers.Tokenizer.from_file(vocabulary).compile()
     session, prepared = runtime.InferenceSession(path), backend.prepare(path)
     cosines = []

@@ -51,7 +51,7 @@ class Rewriter:
                     changes |= dict.fromkeys(inner)
                     changes[result] = Step(new[0], root.name, new[1], [result], new[2], [], [])
                     break
-        self.steps = [new for step in self.steps if (new := changes.get(step.outputs[0], step))]
+        self.steps = [kept for step in self.steps if (kept := changes.get(step.outputs[0], step))]
 
     def matches(self, pattern: Any, name: str, labels: Labels) -> Iterator[tuple[Labels, list[Step]]]:
         """Each way in which the value of this name fits a pattern: its labels, and the steps that it covers."""
