@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from harness import OURS
 from run import CASES
@@ -19,16 +20,19 @@ def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def peak_here(name: str, library: str) -> float:
-    """PyTorch imports much of itself at its first optimiser, so one step on one number counts as import too."""
-    t = import_module(library)
+def reset_peak(t: ModuleType) -> float:
+    """Return the memory that importing took. Much loads at the first optimiser, so a step on one number counts too."""
     import_module("scipy.sparse")
     number = t.ones(1, requires_grad=True)
     optimizer = t.optim.Adam([number], fused=True)
     number.sum().backward()
     optimizer.step()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    imported = megabytes("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
+
+
+def peak_here(name: str, library: str) -> float:
+    imported = reset_peak(import_module(library))
     step = next(case for case in CASES if case.name == name).builders[library]()
     for _ in range(STEPS):
         step()

@@ -13,7 +13,6 @@ import microtorch
 from microtorch import nn
 from microtorch._kernels import runtime
 from microtorch.backends import CPU, Backend
-from microtorch.backends.cpu import winograd
 from microtorch.backends.reference import convolution
 from microtorch.backends.reference.windows import Slide
 from microtorch.nn import functional as F
@@ -68,10 +67,10 @@ def test_samples_may_go_in_batches(monkeypatch, outputs):
 
 
 @pytest.mark.parametrize(
-    ("shape", "outputs", "padding"), [((9, 16, 14, 14), 40, 1), ((2, 19, 13, 71), 17, (0, 3)), ((40, 33, 5, 6), 16, 1)]
+    ("shape", "outputs", "padding"),
+    [((9, 16, 14, 14), 40, 1), ((2, 19, 13, 71), 17, (0, 3)), ((40, 33, 5, 6), 16, 1), ((13, 70, 8, 8), 128, 1)],
 )
 def test_winograd_tiles_are_exact_on_whole_numbers(shape, outputs, padding, instruction_set, monkeypatch):
-    monkeypatch.setattr(winograd, "CACHED_ELEMENTS", 0)
     monkeypatch.delattr(convolution.Convolution, "slide_kernel")
     monkeypatch.delattr(convolution.Convolution, "convolve_weight")
     check_convolution([shape, (outputs, shape[1], 3, 3)], (1, padding, 1, 1), "float32")

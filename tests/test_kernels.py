@@ -156,3 +156,15 @@ def test_numpy_is_left_as_the_user_set_it():
 def test_an_allocation_too_large_is_a_runtime_error(attempt):
     with pytest.raises(RuntimeError, match="out of memory|too big"):
         attempt()
+
+
+@pytest.mark.parametrize("dtype", [microtorch.float32, microtorch.float64])
+def test_a_moment_without_gradients_ends_at_zero_and_not_among_the_denormals(instruction_set, dtype):
+    parameter = microtorch.ones(3, dtype=dtype, requires_grad=True)
+    optimizer = microtorch.optim.Adam([parameter])
+    parameter.grad = microtorch.tensor([100, -100, 1e6], dtype=dtype) * microtorch.finfo(dtype).tiny
+    for _ in range(50):
+        optimizer.step()
+        parameter.grad.zero_()
+    mean = optimizer.state[parameter]["exp_avg"] / microtorch.finfo(dtype).tiny
+    assert mean.tolist() == pytest.approx([0, 0, 1e5 * 0.9**49], rel=1e-5, abs=0)

@@ -410,3 +410,19 @@ def test_bad_operands(call, kind, message):
     x = microtorch.ones(2, 3)
     with pytest.raises(kind, match=message):
         call(x.to_sparse_csr(), x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_crowded_and_lonely_rows_keep_entries_that_come_to_zero(instruction_set, dtype, rng):
+    """Values of -1, -0, 0 and 1 give many sums of either zero, and all of them exactly."""
+    patterns = [rng.random((60, 900)) < np.geomspace(0.001, 0.3, 60)[:, None], rng.random((900, 1003)) < 0.004]
+    patterns[1][::50] = rng.random((18, 1003)) < 0.05
+    factors = [scipy.sparse.csr_array(pattern.astype(dtype)) for pattern in patterns]
+    for factor in factors:
+        factor.data[:] = rng.choice([-1, -0.0, 0, 1], factor.nnz)
+    a, b = (microtorch.sparse_csr_tensor(f.indptr, f.indices, f.data, f.shape) for f in factors)
+    product = a @ b
+    expected = scipy.sparse.csr_array(patterns[0].astype(float) @ patterns[1])
+    assert product.crow_indices().tolist() == expected.indptr.tolist()
+    assert product.col_indices().tolist() == expected.indices.tolist()
+    np.testing.assert_array_equal(product.to_dense().numpy(), (factors[0] @ factors[1]).toarray())

@@ -19,8 +19,13 @@ cdef struct Axes:  # several axes walked as one index, the last fastest
     Axis axis[MOST_AXES]
 
 
+cdef inline Py_ssize_t quotient(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+    """`a // b`. Many processors take several times as long over 64 bits, which shows in small ops."""
+    return a // b if <size_t>(a | b) >> 32 else <Py_ssize_t>(<unsigned int>a // <unsigned int>b)
+
+
 cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
-    return (a + b - 1) // b
+    return 1 if 0 < a <= b else quotient(a + b - 1, b)
 
 
 cdef inline Py_ssize_t round_up(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
@@ -69,7 +74,8 @@ cdef inline void locate(const Axes* axes, Py_ssize_t index, Py_ssize_t* offsets)
         if index < axes.axis[d].extent:
             index = 0
         else:
-            index, position = index // axes.axis[d].extent, index % axes.axis[d].extent
+            index = quotient(index, axes.axis[d].extent)
+            position -= index * axes.axis[d].extent
         for i in range(OPERANDS):
             offsets[i] += position * axes.axis[d].stride[i]
 
@@ -82,9 +88,10 @@ cdef inline void list_offsets(
     cdef Py_ssize_t stride = inner_stride(axes, operand), extent = inner_extent(axes), i, offset
     cdef Py_ssize_t run = count if axes.rank < 2 else extent - start % extent
     while count > 0:
-        locate(axes, start, first)
-        run = min(run, count)
-        offset = first[operand]
+        run, offset = min(run, count), start * stride
+        if axes.rank > 1:
+            locate(axes, start, first)
+            offset = first[operand]
         for i in range(run):
             table[i] = offset
             offset += stride

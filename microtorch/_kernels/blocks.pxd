@@ -1,5 +1,6 @@
 # Small products within one task, for kernels that have other work to do on each block while it is in cache.
 
+from microtorch._kernels.arrays cimport quotient
 from microtorch._kernels.micro cimport NATIVE, TILE_ROWS, GemmKernels, Tile
 
 
@@ -8,6 +9,7 @@ cdef extern from * nogil:
 
 cdef enum:
     BLOCK_DEPTH = 256  # the most steps of K in one call
+    SWEPT_ROWS = 72  # a multiple of every tile's height
     PANEL_COLUMNS = 64  # of the widest tile
 
 cdef struct Matrix:  # element (i, j) is at data + i * down + j * across
@@ -63,14 +65,15 @@ cdef inline void multiply_panel(
     Py_ssize_t columns, bint adds, double alpha=1,
 ) noexcept nogil:
     """Set `c`, whose columns are adjacent, to `alpha * a @ panel`, or with `adds` add that to it."""
-    cdef Py_ssize_t a_rows[TILE_ROWS]
-    cdef Py_ssize_t c_rows[TILE_ROWS]
+    cdef Py_ssize_t a_rows[SWEPT_ROWS]
+    cdef Py_ssize_t c_rows[SWEPT_ROWS]
     cdef Py_ssize_t steps[BLOCK_DEPTH]
-    cdef Py_ssize_t row, tall, step = 0, vectors = (columns - 1) // kernels.lanes
+    cdef Py_ssize_t row, tall, step = 0, vectors = quotient(columns - 1, kernels.lanes)
+    cdef Py_ssize_t tallest = min(rows, <Py_ssize_t>(TILE_ROWS if kernels.sweep[0] == NULL else SWEPT_ROWS))
     cdef double[2] wide = [alpha, 1]
     cdef float[2] narrow = [<float>alpha, 1]
-    count_in(a.down, TILE_ROWS, a_rows)
-    count_in(c.down, TILE_ROWS, c_rows)
+    count_in(a.down, tallest, a_rows)
+    count_in(c.down, tallest, c_rows)
     count_in(a.across, min(depth, <Py_ssize_t>BLOCK_DEPTH), steps)
     cdef Tile tile
     tile.a_rows, tile.a_steps, tile.c_rows, tile.addend_rows = a_rows, steps, c_rows, c_rows
@@ -81,10 +84,13 @@ cdef inline void multiply_panel(
         tile.depth, tile.b = min(depth - step, <Py_ssize_t>BLOCK_DEPTH), panel.data + step * panel.down
         row = 0
         while row < rows:
-            # Seven to ten rows make two middling tiles: a tile of a row or two would wait on its own sums.
-            tall = rows - row if rows - row <= TILE_ROWS else (rows - row) // 2 if rows - row <= 10 else TILE_ROWS
+            # The last rows make two middling shares: a tile of a row or two would wait on its own sums.
+            tall = rows - row if rows - row <= tallest else (rows - row) // 2 if rows - row <= tallest + 4 else tallest
             tile.a, tile.c = from_element(a, row, step).data, c.data + row * c.down
             tile.addend = tile.c if adds or step else NULL
-            kernels.tile[tall - 1][vectors](&tile)
+            if kernels.sweep[0] == NULL:
+                kernels.tile[tall - 1][vectors](&tile)
+            else:
+                kernels.sweep[vectors](&tile, tall, a.across == kernels.itemsize)
             row += tall
         step += BLOCK_DEPTH

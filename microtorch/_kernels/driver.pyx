@@ -11,7 +11,8 @@ an element, so results are the same bit for bit.
 from libc.stdlib cimport labs
 
 from microtorch._kernels.arrays cimport (
-    OPERANDS, Axes, add_axis, ceil_div, clear_axes, inner_extent, inner_stride, list_offsets, locate, round_up,
+    OPERANDS, Axes, add_axis, ceil_div, clear_axes, inner_extent, inner_stride, list_offsets, locate, quotient,
+    round_up,
 )
 from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.micro cimport NATIVE, TILE_ROWS, GemmKernels, Staged, Tile
@@ -26,6 +27,10 @@ cdef enum:
     STAGED_ROWS = 10 * BAND_ROWS
     TALL_ENOUGH = 512  # rows of a block at which packing its columns costs about one part in a hundred
     LEVEL1_BYTES = 32 * 1024
+    FAR_APART = 2048  # bytes between steps, from which processors no longer foresee the next
+    SHALLOW = 128  # a depth at which a whole panel of B stays in the level 1 cache
+    NARROW = 64  # columns of a block whose rows of A are in cache already
+    BRIEF = 200  # cycles: too few to be worth looking for a better plan
     MOST_SLICES = 16
     WORTH_A_SINK = 2048  # elements
 
@@ -38,6 +43,8 @@ cdef struct Plan:
     bint staged  # sums gather in scratch space, because C is narrower than they are or its columns lie apart
     bint packs_left
     bint packs_right
+    bint sweeps  # the kernels can run down many rows in one call
+    bint left_adjacent  # the tiles find A's steps an element apart
     Py_ssize_t width  # columns in a panel
     Py_ssize_t depth, row_block, column_block, batch_block  # the extents of a block
     Py_ssize_t row_blocks, column_blocks, batch_blocks
@@ -177,8 +184,11 @@ cdef void choose_blocks(Plan* plan) noexcept nogil:
     # Steps far apart use a cache line each, and at a power of two they all compete for a few sets.
     cdef Py_ssize_t left_step = labs(inner_stride(&p.k, plan.left))
     plan.packs_left = p.sources[plan.left] != NULL or p.storage != NATIVE or (
-        left_step > 128 and left_step * plan.depth > LEVEL1_BYTES and inner_stride(plan.rows, plan.left) == itemsize
+        left_step >= FAR_APART and left_step * plan.depth > LEVEL1_BYTES
+        and inner_stride(plan.rows, plan.left) == itemsize
     )
+    plan.sweeps = p.kernels.sweep[0] != NULL and not plan.dots
+    plan.left_adjacent = not plan.packs_left and p.k.rank == 1 and inner_stride(&p.k, plan.left) == itemsize
 
 
 cdef void share_out(Plan* plan, int threads) noexcept nogil:
@@ -186,10 +196,11 @@ cdef void share_out(Plan* plan, int threads) noexcept nogil:
     cdef const Product* p = plan.product
     cdef Py_ssize_t m = plan.rows.size, n = plan.columns.size, itemsize = p.kernels.itemsize
     cdef Py_ssize_t panels = ceil_div(n, plan.width), items = p.batch.size * plan.slices
-    cdef Py_ssize_t fitting = min(<Py_ssize_t>MOST_COLUMNS, cache_bytes() // 2 // (plan.depth * p.step_size * itemsize))
+    cdef Py_ssize_t room = cache_bytes() // 2
+    cdef Py_ssize_t fitting = min(<Py_ssize_t>MOST_COLUMNS, quotient(room, plan.depth * p.step_size * itemsize))
     if p.step_size > 1:  # low-bit weights come packed, so narrow blocks are free, and even out the threads
         fitting = min(fitting, 4 * plan.width)
-    cdef Py_ssize_t fewest_across = ceil_div(panels, max(1, fitting // plan.width))
+    cdef Py_ssize_t fewest_across = ceil_div(panels, max(1, quotient(fitting, plan.width)))
     cdef Py_ssize_t fewest_down = ceil_div(m, STAGED_ROWS) if plan.staged else 1
     cdef Py_ssize_t down, across, rows, columns
     cdef double cost, best = -1
@@ -202,8 +213,14 @@ cdef void share_out(Plan* plan, int threads) noexcept nogil:
             cost *= (rows + (8.0 if plan.packs_right else 1.0)) * (columns + (24.0 if plan.packs_left else 12.0))
             if best < 0 or cost < best:
                 best, plan.row_block, plan.column_block = cost, rows, columns
-    if threads > 1 and plan.row_block >= 2 * TALL_ENOUGH:  # more blocks let a quick thread relieve a slow one
+    # More blocks let a quick thread relieve a slow one.
+    if threads > 1 and plan.row_block >= 2 * TALL_ENOUGH and items * ceil_div(n, plan.column_block) < 4 * threads:
         plan.row_block = round_up(ceil_div(plan.row_block, plan.row_block // TALL_ENOUGH), BAND_ROWS)
+    # Rows of A that stay in cache cost little to read again, so narrow blocks are free, and keep the packed B small.
+    if plan.packs_right and not plan.packs_left and not has_source(p) and (
+        plan.row_block * plan.slice_depth * itemsize <= room
+    ):
+        plan.column_block = min(plan.column_block, round_up(NARROW, plan.width))
     plan.row_blocks = ceil_div(m, plan.row_block)
     plan.column_blocks = ceil_div(n, plan.column_block)
     # A task takes a run of batch items, so that small matrices share one set of offset tables.
@@ -253,7 +270,7 @@ cdef const char* pack_band(
             scratch, block.data[plan.left], block.left_rows, rows, block.left_steps, depth, lanes
         )
     for i in range(rows):
-        block.band_rows[i] = i // lanes * band.pitch + i % lanes * kernels.itemsize
+        block.band_rows[i] = quotient(i, lanes) * band.pitch + (i & (lanes - 1)) * kernels.itemsize
     for i in range(depth):
         block.band_steps[i] = i * lanes * kernels.itemsize
     return band.data
@@ -310,12 +327,12 @@ cdef void multiply_block(
     address_steps(plan, block, step, depth)
     cdef Py_ssize_t packed_from = 0 if plan.packs_right else block.columns
     if not plan.packs_right and not plan.dots and block.columns & (kernels.lanes - 1):
-        packed_from -= block.columns % width
+        packed_from = quotient(block.columns, width) * width
     cdef Panels panels = pack_panels(plan, block, packed_from, step, depth)
     cdef const char* panel
     cdef Py_ssize_t right_step = inner_stride(&p.k, plan.right), last_vectors = 0
     if not plan.dots:
-        last_vectors = (block.columns - 1) % width // kernels.lanes
+        last_vectors = quotient(block.columns - 1 - quotient(block.columns - 1, width) * width, kernels.lanes)
 
     while band < block.rows:
         rows = min(<Py_ssize_t>BAND_ROWS, block.rows - band)
@@ -327,6 +344,8 @@ cdef void multiply_block(
         while i < rows:
             # Seven or eight rows make two middling tiles: one of a row or two would wait on its own sums.
             tall = rows - i if rows - i <= TILE_ROWS else 4 if rows - i <= 8 else TILE_ROWS
+            if plan.sweeps and (block.columns <= width or depth <= SHALLOW):  # else a tile's rows of A stay in cache
+                tall = rows
             tile.a_rows, tile.c_rows, tile.addend_rows = left_rows + i, block.c_rows + i, addend_rows + i
             j, panel = 0, panels.data
             while j < block.columns:
@@ -340,10 +359,12 @@ cdef void multiply_block(
                     tile.b, tile.b_step = panel, width * itemsize
                     panel += panels.pitch
                 j += width
-                if plan.dots:
+                vectors = kernels.vectors - 1 if j < block.columns else last_vectors
+                if plan.sweeps:
+                    kernels.sweep[vectors](&tile, tall, plan.left_adjacent)
+                elif plan.dots:
                     kernels.dots[tall - 1](&tile)
                 else:
-                    vectors = kernels.vectors - 1 if j < block.columns else last_vectors
                     kernels.tile[tall - 1][vectors](&tile)
             i += tall
             if last and p.sink != NULL and not plan.staged:
@@ -409,14 +430,53 @@ cdef void open_item(const Plan* plan, Block* block, Py_ssize_t item, Py_ssize_t 
         block.sums += block.column * p.kernels.itemsize
 
 
+cdef inline bint is_one_sweep(const Plan* plan, const Block* block) noexcept nogil:
+    """Whether an item is so small and so plain that one call of a kernel does all of it."""
+    return (
+        plan.sweeps and not (plan.packs_left or plan.packs_right or plan.staged) and plan.product.sink == NULL
+        and plan.product.k.size == plan.depth and block.rows <= BAND_ROWS and block.columns <= plan.width
+        and not block.columns & (plan.product.kernels.lanes - 1)
+    )
+
+
+cdef void sweep_items(const Plan* plan, Block* block, Py_ssize_t item, Py_ssize_t stop) noexcept nogil:
+    """Multiply a run of such items, between which only four pointers change."""
+    cdef const Product* p = plan.product
+    cdef Py_ssize_t vectors = quotient(block.columns - 1, p.kernels.lanes)
+    cdef Py_ssize_t extent = inner_extent(&p.batch), left_step = inner_stride(&p.batch, plan.left), count
+    cdef Py_ssize_t right_step = inner_stride(&p.batch, plan.right), c_step = inner_stride(&p.batch, C)
+    address_band(plan, block, 0, block.rows)
+    list_offsets(&p.k, plan.left, 0, plan.depth, block.left_steps)
+    cdef Tile tile
+    tile.depth, tile.columns, tile.b_step = plan.depth, block.columns, inner_stride(&p.k, plan.right)
+    tile.a_rows, tile.a_steps = block.left_rows, block.left_steps
+    tile.c_rows, tile.addend_rows = block.c_rows, block.addend_rows
+    tile.alpha, tile.beta, tile.addend_repeats = &p.alpha, &p.beta, inner_stride(plan.columns, ADDEND) == 0
+    while item < stop:
+        open_item(plan, block, item, 0)
+        tile.a, tile.b = block.data[plan.left], block.data[plan.right] + block.column * p.kernels.itemsize
+        tile.c, tile.addend = block.data[<int>C], block.data[<int>ADDEND]
+        count = min(stop - item, (quotient(item, extent) + 1) * extent - item)
+        item += count
+        for _ in range(count):
+            p.kernels.sweep[vectors](&tile, block.rows, plan.left_adjacent)
+            tile.a, tile.b, tile.c = tile.a + left_step, tile.b + right_step, tile.c + c_step
+            if tile.addend != NULL:
+                tile.addend += inner_stride(&p.batch, ADDEND)
+
+
 cdef void multiply_task(void* job, Py_ssize_t task, int worker) noexcept nogil:
     cdef const Plan* plan = <Plan*>job
     cdef Block block
     task = open_block(plan, &block, task)
     block.scratch = plan.scratch + worker * plan.scratch_bytes
     block.sums = block.scratch + plan.sums_at
+    cdef Py_ssize_t part = quotient(task, plan.batch_blocks), item, step
+    cdef Py_ssize_t first = (task - part * plan.batch_blocks) * plan.batch_block
+    if is_one_sweep(plan, &block):
+        sweep_items(plan, &block, first, min(first + plan.batch_block, plan.product.batch.size))
+        return
     list_offsets(plan.columns, plan.right, block.column, block.columns, block.right_columns)
-    cdef Py_ssize_t part = task // plan.batch_blocks, first = task % plan.batch_blocks * plan.batch_block, item, step
     cdef Py_ssize_t start = part * plan.slice_depth, stop = min(start + plan.slice_depth, plan.product.k.size)
     for item in range(first, min(first + plan.batch_block, plan.product.batch.size)):
         open_item(plan, &block, item, part)
@@ -451,7 +511,8 @@ cdef int multiply(Product* p) except -1:
     if p.k.size == 0:
         p.k.rank = 0
     cdef Plan plan, transposed
-    if 0.9 * orient(&plan, p, False) > orient(&transposed, p, True) and not (has_source(p) or sink_stores(p)):
+    cdef double cost = orient(&plan, p, False)
+    if cost * p.batch.size > BRIEF and not (has_source(p) or sink_stores(p)) and 0.9 * cost > orient(&transposed, p, True):
         plan = transposed
     if not plan.staged and plan.columns.rank > 1:
         peel_columns(p, <Axes*>plan.columns)

@@ -49,3 +49,4 @@ cdef extern from "simd/contract.h" nogil:
         PackKernel pack[3]
         void (*finish)(const Staged*) noexcept nogil
         void (*accumulate)(char*, const char*, Py_ssize_t) noexcept nogil
+        void (*sweep[4])(const Tile*, Py_ssize_t, bint) noexcept nogil

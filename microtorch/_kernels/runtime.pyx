@@ -42,7 +42,7 @@ cdef struct Team:
     Share* shares
     int size
     uint64_t control  # the caller's floating-point mode
-    double caller_finished
+    double caller_worked  # seconds
 
 INSTRUCTION_SETS = (BASELINE_NAME.decode(), "avx2", "avx512")[:count_instruction_sets()]
 OPENMP = OPENMP_VERSION
@@ -76,15 +76,15 @@ cdef double now() noexcept nogil:
     return time.tv_sec + 1e-9 * time.tv_nsec
 
 
-cdef void count_stall(double started, double finished, double joined) noexcept:
+cdef void count_stall(double started, double worked, double joined) noexcept:
     """Stop using threads for a while if they keep us waiting, as they do when another program has their cores.
 
     A thread that has lost its core stalls the team for a whole time slice, which is many times a kernel's own time.
     Stalls may take a fifth of the time, and 20 ms beyond that. Past it, `lost_at` moves into the future.
     """
     global lost, lost_at
-    cdef double stall = joined - finished
-    if stall > 5e-4 and stall > 2 * (finished - started):
+    cdef double stall = joined - started - worked  # a team waits for its members as it starts, and as it ends
+    if stall > 5e-4 and stall > 2 * worked:
         lost = max(0.0, lost - max(0.0, joined - lost_at) / 5) + stall
         lost_at = joined + (min(0.25, 25 * stall) if lost > 0.02 else 0)
         lost = min(lost, 0.025)
@@ -98,6 +98,7 @@ cdef void work(Team* team, int worker) noexcept nogil:
     cdef int turn
     cdef Py_ssize_t index
     cdef Share* share
+    cdef double started = now() if worker == 0 else 0
     if get_float_control() != team.control:
         set_float_control(team.control)
     for turn in range(team.size):
@@ -107,7 +108,7 @@ cdef void work(Team* team, int worker) noexcept nogil:
             if index < share.end:
                 team.task(team.job, index, worker)
     if worker == 0:
-        team.caller_finished = now()
+        team.caller_worked = now() - started
 
 
 cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept:
@@ -134,7 +135,7 @@ cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcep
         for worker in prange(size, schedule="static", num_threads=size):
             work(&team, worker)
         joined = now()
-    count_stall(started, team.caller_finished, joined)
+    count_stall(started, team.caller_worked, joined)
 
 
 def set_num_threads(int count, /):

@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from microtorch._kernels.arrays cimport ceil_div, new_array, real_type
+from microtorch._kernels.arrays cimport ceil_div, new_array, quotient, real_type
 from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
 
 cnp.import_array()
@@ -16,8 +16,13 @@ cdef extern from "simd/softmax.h" nogil:
     ctypedef struct SoftmaxKernels:
         RowKernel rows[4]
         double (*cross_entropy)(char*, const char*, Py_ssize_t, double, Py_ssize_t) noexcept nogil
+        void (*few_classes)(char*, char*, const char*, const int*, double, Py_ssize_t, Py_ssize_t) noexcept nogil
+        int lanes
 
     const SoftmaxKernels* softmax_kernels[3][2]
+
+cdef enum:
+    MOST_LANES = 16
 
 cdef struct Job:
     const SoftmaxKernels* kernels
@@ -54,15 +59,32 @@ cdef void rows_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil
             (<double*>job.losses)[i] = loss
 
 
+cdef void few_classes_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
+    cdef const Job* job = <Job*>argument
+    cdef int labels[MOST_LANES]
+    cdef int64_t label
+    cdef Py_ssize_t row = task * job.share, stop = min(row + job.share, job.rows), rows, i, at
+    while row < stop:
+        rows, at = min(<Py_ssize_t>job.kernels.lanes, stop - row), row * job.columns * job.itemsize
+        for i in range(rows):
+            label = job.labels[row + i]
+            labels[i] = -1 if label == job.ignored else <int>label
+        job.kernels.few_classes(
+            job.losses + row * job.itemsize, job.out + at, job.x + at, labels, job.weight, rows, job.columns
+        )
+        row += rows
+
+
 cdef cnp.ndarray run_rows(Job* job, cnp.ndarray x, int kernel):
     cdef cnp.ndarray out = new_array(x.ndim, <Py_ssize_t*>x.shape, x)
     job.kernels = softmax_kernels[instruction_set()][real_type(x)]
     job.row = job.kernels.rows[kernel]
     job.x, job.out, job.itemsize, job.columns = x.data, out.data, cnp.PyArray_ITEMSIZE(x), x.shape[x.ndim - 1]
-    job.rows = cnp.PyArray_SIZE(x) // job.columns
-    cdef int threads = threads_for(job.rows * (30 + job.columns / 2.0))
+    job.rows = quotient(cnp.PyArray_SIZE(x), job.columns)
+    cdef bint has_few_classes = job.labels != NULL and job.columns <= job.kernels.lanes
+    cdef int threads = threads_for(job.rows * ((5 if has_few_classes else 30) + job.columns / 2.0))
     job.share = ceil_div(job.rows, threads)
-    run_tasks(rows_task, job, ceil_div(job.rows, job.share), threads)
+    run_tasks(few_classes_task if has_few_classes else rows_task, job, ceil_div(job.rows, job.share), threads)
     return out
 
 

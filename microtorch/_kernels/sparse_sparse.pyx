@@ -9,7 +9,7 @@ from libc.string cimport memcpy, memmove
 
 from microtorch._kernels.arrays cimport round_up
 from microtorch._kernels.csr cimport Csr, new_vector, number, read_matrix, read_structure, share_start
-from microtorch._kernels.runtime cimport run_tasks, threads_for
+from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
 
 cnp.import_array()
 
@@ -23,7 +23,13 @@ cdef extern from "simd/ranks.h" nogil:
     const Py_ssize_t MOST_RANKED
     void sort_by_rank(int32_t* items, Py_ssize_t count)
 
+
+cdef extern from "simd/crowded.h" nogil:
+    ctypedef Py_ssize_t (*CrowdedKernel)(const Csr*, Py_ssize_t, const Csr*, char*, int32_t*, char*) noexcept nogil
+    const CrowdedKernel* crowded_kernels[3][2]
+
 cdef enum:
+    CROWDED = 64  # a row with a term for every so many columns, or more
     MOST_GUESSED = 1 << 24  # entries of a product for which we make room without counting them first
     SPILL = 8  # sorting may write this far past the last item
 
@@ -284,7 +290,7 @@ cdef inline void move_out(number* sums, const int32_t* columns, Py_ssize_t count
         out[p] = sums[columns[p]]
     for p in range(0, count, 4):
         f = four_from(columns, p, count)
-        sums[f.column[0]] = sums[f.column[1]] = sums[f.column[2]] = sums[f.column[3]] = 0
+        sums[f.column[0]] = sums[f.column[1]] = sums[f.column[2]] = sums[f.column[3]] = -0.0
 
 
 cdef void sum_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
@@ -301,7 +307,16 @@ cdef void sum_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace*
     cdef bint is_full
     cdef number factor
     cdef Four f
+    cdef CrowdedKernel crowded = NULL
+    if number is float or number is double:
+        crowded = crowded_kernels[instruction_set()][sizeof(number) // 8][0]
+    for i in range(job.width):
+        sums[i] = -0.0
     for i in range(first, last):
+        if crowded != NULL and b.width <= CROWDED * (job.room[i + 1] - job.room[i]):
+            job.pointers[i + 1] = crowded(&a, i, &b, space.sums, job.indices + start, <char*>(out + start))
+            start += job.pointers[i + 1]
+            continue
         count = 0
         is_full = words <= 2 * (job.room[i + 1] - job.room[i])  # enough for its columns to go straight into bits
         for p in range(a.pointers[i], a.pointers[i + 1]):

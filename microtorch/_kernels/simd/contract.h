@@ -55,4 +55,6 @@ typedef struct {
     PackKernel pack[3];                       /* by storage */
     void (*finish)(const Staged *);
     void (*accumulate)(char *total, const char *part, ptrdiff_t count); /* null: K is never sliced */
+    /* Tiles down any number of rows, by vectors - 1; may be null. `adjacent` promises steps an element apart. */
+    void (*sweep[MOST_VECTORS])(const Tile *, ptrdiff_t rows, int adjacent);
 } GemmKernels;

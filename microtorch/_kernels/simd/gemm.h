@@ -15,6 +15,7 @@ static inline ptrdiff_t run_length(const ptrdiff_t *offsets, ptrdiff_t count, pt
     return n;
 }
 
+enum { TALLEST = 8, WORTH_PREFETCHING = 48 };
 enum { SHORTEST_RUN = 3 }; /* fewer elements than this move faster one by one */
 
 static inline int in_runs(const ptrdiff_t *offsets, ptrdiff_t count, ptrdiff_t itemsize) {
@@ -41,25 +42,74 @@ static const GemmKernels *const gemm_kernels[][4] = VARIANTS(&kernels);
 #define VECTORS 2
 #endif
 
-INLINE void NAME(tile)(const Tile *t, const int rows, const int vectors) {
-    V sum[TILE_ROWS][VECTORS];
-    const char *a[TILE_ROWS], *b = t->b;
+#undef SWEEPS /* nor are SSE2's, which few processors are left to run */
+#if VECTOR_BYTES == 16 && defined(__x86_64__)
+#define SWEEPS 0
+#else
+#define SWEEPS REAL
+#endif
+
+/* Rows of a tile within a sweep. A narrow tile has registers to spare, and needs more sums in flight. */
+#undef TALL
+#define TALL(vectors) (2 * (vectors) <= VECTORS ? TALLEST : TILE_ROWS)
+
+/* `vfma`, in place. In an unrolled loop GCC otherwise passes the sums from register to register, and spills them. */
+INLINE V NAME(add_product)(V sum, V a, V b) {
+#if REAL && VECTOR_BYTES > 16 && BITS == 32
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#elif REAL && VECTOR_BYTES > 16
+    __asm__ volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return vfma(a, b, sum);
+#endif
+}
+
+INLINE void NAME(step)(V sum[][VECTORS], const char **a, ptrdiff_t step, const char *b, const int rows,
+                       const int vectors) {
+    V right[VECTORS];
+    UNROLL for (int j = 0; j < vectors; j++) right[j] = vload(b + j * VECTOR_BYTES);
+    UNROLL for (int i = 0; i < rows; i++) {
+        V left = splat(*(const T *)(a[i] + step));
+        UNROLL for (int j = 0; j < vectors; j++)
+            sum[i][j] = vectors > 1 ? NAME(add_product)(sum[i][j], left, right[j]) : vfma(left, right[j], sum[i][j]);
+    }
+}
+
+/* The loop is unrolled only where most of the work is done, which keeps the build short. */
+INLINE void NAME(tile)(const Tile *t, const int rows, const int vectors, const int unrolled, int adjacent) {
+    V sum[TALLEST][VECTORS];
+    const char *a[TALLEST], *b = t->b;
     UNROLL for (int i = 0; i < rows; i++) {
         a[i] = t->a + t->a_rows[i];
-        UNROLL for (int j = 0; j < vectors; j++) {
-            sum[i][j] = (V){0};
+        UNROLL for (int j = 0; j < vectors; j++) sum[i][j] = (V){0};
+    }
+    if (t->addend == t->c && t->depth >= WORTH_PREFETCHING) { /* a store that misses holds nothing up */
+        UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
             __builtin_prefetch(t->c + t->c_rows[i] + j * VECTOR_BYTES, 1);
-        }
     }
-    const ptrdiff_t b_step = t->b_step;
-    for (const ptrdiff_t *step = t->a_steps, *end = step + t->depth; step != end; step++, b += b_step) {
-        V right[VECTORS];
-        UNROLL for (int j = 0; j < vectors; j++) right[j] = vload(b + j * VECTOR_BYTES);
-        UNROLL for (int i = 0; i < rows; i++) {
-            V left = splat(*(const T *)(a[i] + *step));
-            UNROLL for (int j = 0; j < vectors; j++) sum[i][j] = vfma(left, right[j], sum[i][j]);
+    const ptrdiff_t b_step = t->b_step, *step = t->a_steps, *const end = step + t->depth;
+    if (unrolled && t->depth >= 4) {
+        const ptrdiff_t *const whole = step + (t->depth & -4);
+        if (adjacent) {
+            const char *next[TALLEST];
+            UNROLL for (int i = 0; i < rows; i++) next[i] = a[i] + *step;
+            for (ptrdiff_t left = t->depth / 4; left; left--) {
+                UNROLL for (int k = 0; k < 4; k++, b += b_step) NAME(step)(sum, next, k * sizeof(T), b, rows, vectors);
+                UNROLL for (int i = 0; i < rows; i++) {
+                    next[i] += 4 * sizeof(T);
+                    if (vectors == 1) __asm__("" : "+r"(next[i])); /* an address with no index fuses with its FMA */
+                }
+            }
+            step = whole;
         }
+        for (; step != whole; step += 4) {
+            UNROLL for (int k = 0; k < 4; k++, b += b_step) NAME(step)(sum, a, step[k], b, rows, vectors);
+        }
+        UNROLL for (int i = 0; i < rows; i++) a[i] = t->a + t->a_rows[i]; /* so that they need no registers above */
     }
+    for (; step != end; step++, b += b_step) NAME(step)(sum, a, *step, b, rows, vectors);
 
     const ptrdiff_t last = t->columns - (vectors - 1) * W;
     if (*(const T *)t->alpha != 1) {
@@ -103,11 +153,33 @@ INLINE void NAME(dots)(const Tile *t, const int rows) {
 }
 
 #define DEFINE_TILE(rows, vectors) \
-    KERNEL void NAME(tile##rows##x##vectors)(const Tile *t) { NAME(tile)(t, rows, MIN(vectors, VECTORS)); }
+    KERNEL void NAME(tile##rows##x##vectors)(const Tile *t) { NAME(tile)(t, rows, MIN(vectors, VECTORS), 0, 0); }
 #define DEFINE_ROWS(rows) \
     DEFINE_TILE(rows, 1) DEFINE_TILE(rows, 2) DEFINE_TILE(rows, 3) DEFINE_TILE(rows, 4) \
     KERNEL void NAME(dots##rows)(const Tile *t) { NAME(dots)(t, rows); }
 DEFINE_ROWS(1) DEFINE_ROWS(2) DEFINE_ROWS(3) DEFINE_ROWS(4) DEFINE_ROWS(5) DEFINE_ROWS(6)
+
+static const GemmKernels NAME(kernels);
+
+INLINE void NAME(sweep)(const Tile *first, ptrdiff_t rows, int adjacent, const int vectors) {
+    Tile t = *first;
+    for (ptrdiff_t tall; rows; rows -= tall, t.a_rows += tall, t.c_rows += tall, t.addend_rows += tall) {
+        tall = TALL(vectors);
+        if (rows == tall || rows > tall + 2) {
+            NAME(tile)(&t, TALL(vectors), vectors, 1, adjacent);
+            continue;
+        }
+        tall = rows <= TILE_ROWS ? rows : rows / 2; /* two middling tiles: one of a row or two waits on its own sums */
+        const Tile rest = t;
+        NAME(kernels).tile[tall - 1][vectors - 1](&rest);
+    }
+}
+
+#define DEFINE_SWEEP(vectors) \
+    KERNEL void NAME(sweep##vectors)(const Tile *t, ptrdiff_t rows, int adjacent) { \
+        NAME(sweep)(t, rows, adjacent, MIN(vectors, VECTORS)); \
+    }
+DEFINE_SWEEP(1) DEFINE_SWEEP(2) DEFINE_SWEEP(3) DEFINE_SWEEP(4)
 
 /* Packs n <= W lanes whose elements are adjacent along k, a transposed square at a time. */
 INLINE void NAME(pack_turned)(int storage, T *to, const char *from, const ptrdiff_t *lanes, ptrdiff_t n,
@@ -145,6 +217,13 @@ INLINE void NAME(pack)(int storage, char *panels, const char *from, const ptrdif
             const char *row = from + lanes[0] + steps[k], *ahead = from + lanes[0] + steps[MIN(k + 4, depth - 1)];
             for (ptrdiff_t first = 0; first < count; first += width) {
                 T *to = (T *)panels + first * depth + k * width;
+                if (width == VECTORS * W && first + width <= count) {
+                    UNROLL for (int j = 0; j < VECTORS * W; j += W) {
+                        if (j * size % 64 == 0) __builtin_prefetch(ahead + (first + j) * size);
+                        vstore(to + j, vread(storage, row + (first + j) * size, W));
+                    }
+                    continue;
+                }
                 for (ptrdiff_t j = first; j < MIN(first + width, count); j += W, to += W) {
                     __builtin_prefetch(ahead + j * size);
                     vstore(to, vread(storage, row + j * size, count - j));
@@ -241,6 +320,7 @@ KERNEL void NAME(accumulate)(char *total, const char *part, ptrdiff_t count) {
 }
 
 #define TILE_OR_NONE(rows, vectors) (vectors <= VECTORS ? NAME(tile##rows##x##vectors) : NULL)
+#define SWEEP_OR_NONE(vectors) (SWEEPS && vectors <= VECTORS ? NAME(sweep##vectors) : NULL)
 #define TILES(rows) {TILE_OR_NONE(rows, 1), TILE_OR_NONE(rows, 2), TILE_OR_NONE(rows, 3), TILE_OR_NONE(rows, 4)}
 static const GemmKernels NAME(kernels) = {
     sizeof(T), W, VECTORS,
@@ -251,5 +331,6 @@ static const GemmKernels NAME(kernels) = {
 #else
     {NAME(pack_native)},
 #endif
-    NAME(finish), NAME(accumulate)};
+    NAME(finish), NAME(accumulate),
+    {SWEEP_OR_NONE(1), SWEEP_OR_NONE(2), SWEEP_OR_NONE(3), SWEEP_OR_NONE(4)}};
 #endif

@@ -22,6 +22,10 @@ typedef struct {
     PlaneKernel max_pool, unpool;
 } PlaneKernels;
 
+static inline int in_pairs(Slide s) {
+    return s.size == 2 && s.stride == 2 && s.dilation == 1 && s.padding == 0 && 2 * s.windows <= s.extent;
+}
+
 #define TEMPLATE "planes.h"
 #include "variants.h"
 static const PlaneKernels *const plane_kernels[][2] = VARIANTS(&kernels);
@@ -50,9 +54,36 @@ INLINE V NAME(spaced)(const Planes *p, const T *from, ptrdiff_t stride, VI wante
     return v;
 }
 
+/* The usual pooling, over 2 by 2 windows that tile the plane, has no borders to mind. */
+INLINE void NAME(max_of_four)(const Planes p, T *out, const T *x, T *indices) {
+    for (ptrdiff_t j = 0; j < p.across.windows; j += W) {
+        const ptrdiff_t n = MIN(p.across.windows - j, W);
+        for (ptrdiff_t i = 0; i < p.down.windows; i++) {
+            V best = {0};
+            VI where = {0};
+            UNROLL for (int a = 0; a < 2; a++) {
+                const ptrdiff_t start = (2 * i + a) * p.across.extent + 2 * j;
+                const V low = vload_n(x + start, 2 * n), high = 2 * n > W ? vload_n(x + start + W, 2 * n - W) : low;
+                UNROLL for (int b = 0; b < 2; b++) {
+                    const V value = b ? ODDS(low, high) : EVENS(low, high);
+                    const VI better = a + b ? (value > best) | (value != value) : (VI){0} - 1;
+                    best = vselect(better, value, best);
+                    where = (VI)vselect(better, (V)((VI){0} + (INDEX)(start + b)), (V)where);
+                }
+            }
+            vstore_n(out + i * p.across.windows + j, best, n);
+            vstore_n(indices + i * p.across.windows + j, (V)(where + 2 * (VI){EACH_PAIR(EVEN_LANE, ODD_LANE)}), n);
+        }
+    }
+}
+
 /* Each lane takes one window of a row. It keeps the first of equals, or the last NaN, as PyTorch does. */
 KERNEL void NAME(max_pool)(const Planes *planes, char *out, const char *x, char *indices) {
     const Planes p = *planes;
+    if (in_pairs(p.down) && in_pairs(p.across)) {
+        NAME(max_of_four)(p, (T *)out, (const T *)x, (T *)indices);
+        return;
+    }
     for (ptrdiff_t j = 0; j < p.across.windows; j += W) {
         const ptrdiff_t n = MIN(p.across.windows - j, W), left = j * p.across.stride - p.across.padding;
         const VI lanes = ((VI){EACH_PAIR(EVEN_LANE, ODD_LANE)} & vfirst(n)) * (INDEX)p.across.stride;

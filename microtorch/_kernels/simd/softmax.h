@@ -8,6 +8,10 @@ typedef struct {
     RowKernel rows[4]; /* softmax, log_softmax, and their gradients */
     /* Returns weight * -log(softmax(x)[label]), and writes its gradient to `slope`. */
     double (*cross_entropy)(char *slope, const char *x, ptrdiff_t label, double weight, ptrdiff_t n);
+    /* The same for up to `lanes` rows of up to `lanes` classes, a row to a lane. A label below zero is ignored. */
+    void (*few_classes)(char *losses, char *slopes, const char *x, const int *labels, double weight, ptrdiff_t rows,
+                        ptrdiff_t n);
+    int lanes;
 } SoftmaxKernels;
 
 #define TEMPLATE "softmax.h"
@@ -15,6 +19,8 @@ typedef struct {
 static const SoftmaxKernels *const softmax_kernels[][2] = VARIANTS(&kernels);
 
 #else
+#include "elementary.h"
+
 #define AT(row, i) ((T *)(row) + (i))
 #define EACH_VECTOR(i, n) for (ptrdiff_t i = 0; i < (n); i += W)
 
@@ -82,6 +88,31 @@ KERNEL double NAME(cross_entropy)(char *slope, const char *x, ptrdiff_t label, d
     return weight * (log(NAME(normalise)(slope, x, shift, label, weight, n)) - ((double)*AT(x, label) - shift));
 }
 
+KERNEL void NAME(few_classes)(char *losses, char *slopes, const char *x, const int *labels, double weight,
+                              ptrdiff_t rows, ptrdiff_t n) {
+    V square[W], shift = splat(-INFINITY), total = {0}, chosen = {0};
+    VI label;
+    UNROLL for (int i = 0; i < W; i++) {
+        square[i] = vload_n(AT(x, MIN(i, rows - 1) * n), n);
+        label[i] = labels[MIN(i, rows - 1)];
+    }
+    vtranspose(square);
+    for (int j = 0; j < n; j++) shift = vmax(square[j], shift);
+    for (int j = 0; j < n; j++) {
+        chosen = vselect(label == j, square[j] - shift, chosen);
+        total += square[j] = vexp(square[j] - shift);
+    }
+    const V scale = 1 / total;
+    for (int j = 0; j < n; j++) {
+        const V p = square[j] * scale;
+        square[j] = vselect(label < 0, splat(0), vselect(label == j, p - 1, p) * (T)weight);
+    }
+    vstore_n(losses, vselect(label < 0, splat(0), vlog(total) - chosen) * (T)weight, rows);
+    vtranspose(square);
+    UNROLL for (int i = 0; i < W; i++) if (i < rows) vstore_n(AT(slopes, i * n), square[i], n);
+}
+
 static const SoftmaxKernels NAME(kernels) = {
-    {NAME(softmax), NAME(log_softmax), NAME(softmax_backward), NAME(log_softmax_backward)}, NAME(cross_entropy)};
+    {NAME(softmax), NAME(log_softmax), NAME(softmax_backward), NAME(log_softmax_backward)},
+    NAME(cross_entropy), NAME(few_classes), W};
 #endif

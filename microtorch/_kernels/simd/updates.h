@@ -1,5 +1,6 @@
 /* Optimiser steps: one pass over a parameter, its gradient and its state. */
 #ifndef T
+#include <float.h>
 #include <stddef.h>
 
 typedef struct {
@@ -26,6 +27,13 @@ static const SquaresKernel squares_kernels[][2] = VARIANTS(squares);
 #define GET(array) vload_n(array + i, stop - i)
 #define PUT(array, value) vstore_n(array + i, value, stop - i)
 
+/* With no gradient, as behind a dead ReLU, a running mean decays until rounding holds it among the denormal numbers
+ * for ever. There it is far too small to move a parameter, and costs some processors a hundred cycles an operation. */
+INLINE V NAME(unless_denormal)(V x) {
+    const V least = splat(BITS == 32 ? FLT_MIN : DBL_MIN);
+    return vselect(vmax(-x, x) < least, splat(0), x);
+}
+
 KERNEL void NAME(sgd)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *velocity = (T *)arrays[2];
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, momentum = s->beta1, share = s->beta2;
@@ -35,7 +43,7 @@ KERNEL void NAME(sgd)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, cons
         if (decay != 0) g = vfma(splat(decay), p, g);
         if (velocity) {
             V v = vfma(splat(share), g, GET(velocity) * momentum);
-            PUT(velocity, v);
+            PUT(velocity, NAME(unless_denormal)(v));
             g = nesterov ? vfma(splat(momentum), v, g) : v;
         }
         PUT(parameter, vfma(splat(-lr), g, p));
@@ -52,8 +60,8 @@ KERNEL void NAME(adam)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, con
         if (decay != 0) g = vfma(splat(decay), p, g);
         m = vfma(g - m, splat(rest1), m);
         V v = vfma(g * rest2, g, GET(square) * beta2);
-        PUT(mean, m);
-        PUT(square, v);
+        PUT(mean, NAME(unless_denormal)(m));
+        PUT(square, NAME(unless_denormal)(v));
         if (largest) {
             v = vmax(GET(largest), v);
             PUT(largest, v);

@@ -17,26 +17,6 @@ _ONE_AXIS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], 
 FROM_TAPS = np.kron(_ONE_AXIS, _ONE_AXIS)  # a kernel's 16 components from its 9 taps
 FEWEST_CHANNELS = 16  # below these, the transforms cost more than they save
 FEWEST_TILES = 192
-CACHED_ELEMENTS = 1 << 18  # components made at a time
-
-
-class Tiling:
-    """A convolution's tiles, in runs of bands whose components stay in cache."""
-
-    def __init__(self, samples: int, inputs: int, outputs: int, slides: tuple[Slide, ...]) -> None:
-        self.down, self.across = (-(-slide.windows // 2) for slide in slides)
-        self.padding = [slide.padding for slide in slides]
-        bands, tiles = samples * self.down, max(FEWEST_TILES, CACHED_ELEMENTS // (16 * (inputs + outputs)))
-        count = max(1, min(bands, bands * self.across // tiles))
-        self.runs = [range(i * bands // count, (i + 1) * bands // count) for i in range(count)]
-        most = -(-bands // count) | 1  # odd, so that the 16 components do not compete for cache sets
-        self.inputs, self.outputs = (np.empty((16, most, self.across, n), FLOAT32) for n in (inputs, outputs))
-
-    def load(self, x: Array, run: range) -> tuple[Array, Array]:
-        """Transform a run of `x`. Return its components and the room for the outputs', each (16, tiles, channels)."""
-        winograd.from_inputs(x, self.inputs, run, self.down, *self.padding)
-        inputs, outputs = (a[:, : len(run)].reshape(16, -1, a.shape[3]) for a in (self.inputs, self.outputs))
-        return inputs, outputs
 
 
 def _suits(x: Array, outputs: int, groups: int, slides: tuple[Slide, ...]) -> bool:
@@ -58,25 +38,17 @@ class Winograd(Backend):
 
     def _slide_by_tiles(self, x: Array, kernel: Array, bias: Array, slides: tuple[Slide, ...], out: Array) -> bool:
         outputs, inputs = kernel.shape[:2]
-        weights = np.empty((16, inputs, outputs), FLOAT32)
-        self.contract(FROM_TAPS.reshape(16, 1, 1, 3, 3), kernel.swapaxes(0, 1), weights[..., None, None])
-        tiling, bias = Tiling(len(x), inputs, outputs, slides), None if bias is None else np.ascontiguousarray(bias)
-        for run in tiling.runs:
-            components, products = tiling.load(x, run)
-            self.contract(components[..., None], weights[:, None], products[:, :, None])
-            if not winograd.to_outputs(out, tiling.outputs, run, bias):
-                return False
-        return True
+        lines = -(-outputs // 16)
+        weights = np.zeros((16, inputs, 16 * (lines + (lines % 8 == 0))), FLOAT32)  # rows must not share cache sets
+        self.contract(FROM_TAPS.reshape(16, 1, 1, 3, 3), kernel.swapaxes(0, 1), weights[..., :outputs, None, None])
+        bias = None if bias is None else np.ascontiguousarray(bias)
+        return winograd.convolve(x, weights, bias, out, slides[0].padding, slides[1].padding)
 
     def convolve_weight(self, x: Array, grad: Array, geometry: Geometry) -> Array:
         inputs, outputs = x.shape[1], grad.shape[1]
         if not _suits(x, outputs, geometry.groups, geometry.slides):
             return super().convolve_weight(x, grad, geometry)
-        x, grad = np.ascontiguousarray(x), np.ascontiguousarray(grad)
-        tiling, sums = Tiling(len(x), inputs, outputs, geometry.slides), np.empty((16, 1, outputs, inputs), FLOAT32)
-        for run in tiling.runs:
-            components, slopes = tiling.load(x, run)
-            winograd.from_gradients(grad, tiling.outputs, run)
-            self.contract(slopes[..., None], components[:, :, None], sums, sums if run.start else None)
+        padding = (slide.padding for slide in geometry.slides)
+        sums = self.sum(winograd.correlate(np.ascontiguousarray(x), np.ascontiguousarray(grad), *padding), (0,), False)
         result = self.matmul(sums.reshape(16, -1), FROM_TAPS, trans_a=True).reshape(outputs, inputs, 3, 3)
         return result if np.isfinite(result).all() else super().convolve_weight(x, grad, geometry)

@@ -1,4 +1,7 @@
-"""Running a `Linear` and the activation after it as one op, where that cannot be noticed."""
+"""Shorter ways through neighbours in a `Sequential`, taken where no hook or patch could notice.
+
+A `Linear` and the activation after it are one op. A `ReLU` runs after the `MaxPool2d` that follows it, on fewer values.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +15,7 @@ from microtorch.core.primitive import Primitive, is_intercepted
 from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.activations import ReLU, Sigmoid, Tanh
 from microtorch.nn.modules.linear import Linear
+from microtorch.nn.modules.pooling import MaxPool2d
 from microtorch.ops.activations import _relu_backward, _sigmoid_backward, _tanh_backward
 from microtorch.ops.products import _gradient_of_a, _gradient_of_b, linear
 
@@ -26,11 +30,11 @@ class Activation:
         self.name, self.backward_name, self.post_op, self.gradient = name, f"{name}_backward", post_op, gradient
 
 
-PLAIN = {Linear, ReLU, Tanh, Sigmoid}
+PLAIN = {Linear, ReLU, Tanh, Sigmoid, MaxPool2d}
 # By `forward`, so that one that has been replaced is not mistaken for the original.
-LINEAR = Linear.forward
+LINEAR, RELU, MAX_POOL = Linear.forward, ReLU.forward, MaxPool2d.forward
 ACTIVATIONS = {
-    ReLU.forward: Activation("relu", "relu", _relu_backward),
+    RELU: Activation("relu", "relu", _relu_backward),
     Tanh.forward: Activation("tanh", "tanh", _tanh_backward),
     Sigmoid.forward: Activation("sigmoid", "logistic", _sigmoid_backward),
 }
@@ -90,20 +94,25 @@ def _(grad: Tensor, result: Tensor, x: Tensor, weight_shape: Shape, activation: 
 
 def run_in_turn(modules: Iterable[Any], x: Any) -> Any:
     """Pass `x` through the modules, as `Sequential` does."""
-    held: Any = None  # a Linear that waits to see what follows it
+    held: Any = None  # a module that waits to see what follows it
     fuses = not is_intercepted()
     for module in modules:
-        kind = type(module)
-        unwatched = kind in PLAIN and not (module._forward_pre_hooks or module._forward_hooks)
+        unwatched = fuses and type(module) in PLAIN and not (module._forward_pre_hooks or module._forward_hooks)
         forward = getattr(module.forward, "__func__", None) if unwatched else None
         if held is not None:
-            weight, bias, held = held.weight, held.bias, None
-            if forward in ACTIVATIONS and weight.ndim == 2 and (bias is None or bias.ndim == 1):
-                x = _activated_linear(x, weight, bias, ACTIVATIONS[forward])
+            first, held = held, None
+            if type(first) is Linear:
+                weight, bias = first.weight, first.bias
+                if forward in ACTIVATIONS and weight.ndim == 2 and (bias is None or bias.ndim == 1):
+                    x = _activated_linear(x, weight, bias, ACTIVATIONS[forward])
+                    continue
+            elif forward is MAX_POOL and not module.return_indices and module.dilation == 1:  # so no window is empty
+                x = first.forward(module.forward(x))
                 continue
-            x = linear(x, weight, bias)
-        if forward is LINEAR and fuses and type(x) is Tensor and x.ndim > 1 and x.dtype in FLOATS:
+            x = first.forward(x)
+        waits = forward is LINEAR or (forward is RELU and not module.inplace)
+        if waits and type(x) is Tensor and x.ndim > 1 and x.dtype in FLOATS:
             held = module
         else:
             x = module(x)
-    return x if held is None else linear(x, held.weight, held.bias)
+    return x if held is None else held.forward(x)

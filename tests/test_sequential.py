@@ -1,0 +1,78 @@
+"""The shorter ways through a `Sequential` give what its modules give one by one."""
+
+import pytest
+
+import microtorch as torch
+from microtorch import nn
+
+ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.Sigmoid]
+
+
+def one_by_one(model, x):
+    for module in model:
+        x = module(x)
+    return x
+
+
+def value_and_gradients(forward, model, x, order):
+    result = forward(model, x)
+    inputs = [x, *model.parameters()]
+    loss = (result * result).sum()
+    if order == 2:
+        loss = sum((g * g).sum() for g in torch.autograd.grad(loss, inputs, create_graph=True))
+    return [result, *torch.autograd.grad(loss, inputs)]
+
+
+def check_against_one_by_one(model, x, order):
+    found, expected = (value_and_gradients(f, model, x, order) for f in (nn.Sequential.forward, one_by_one))
+    for a, b in zip(found, expected, strict=True):
+        torch.testing.assert_close(a, b, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("shape", [(5,), (7, 5), (2, 3, 5), (0, 5), (1100, 5)])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_linear_and_its_activation(device, activation, shape, order):
+    model = nn.Sequential(nn.Linear(5, 256), activation(), nn.Linear(256, 4, bias=False), activation(), nn.Linear(4, 3))
+    x = torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
+    check_against_one_by_one(model.to(device, torch.float64), x, order)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("pool", [(2,), (3, 2, 1), (2, 2, 1, 3)])
+def test_a_relu_before_max_pooling(device, pool, order):
+    model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.MaxPool2d(*pool), nn.ReLU())
+    x = torch.randn(4, 2, 9, 11, dtype=torch.float64, device=device, requires_grad=True)
+    check_against_one_by_one(model.to(device, torch.float64), x, order)
+
+
+def test_the_pair_is_one_gemm_node():
+    result = nn.Sequential(nn.Linear(3, 4), nn.ReLU())(torch.randn(2, 3))
+    assert result.grad_fn.name() == "Gemm"
+
+
+@pytest.mark.parametrize("watched", [0, 1])
+def test_a_hook_or_a_patch_sees_its_own_module(watched):
+    model, x, seen = nn.Sequential(nn.Linear(3, 40), nn.ReLU()), torch.randn(2, 3), []
+    expected = one_by_one(model[: watched + 1], x)
+    with model[watched].register_forward_hook(lambda module, args, result: seen.append(result)):
+        model(x)
+    assert torch.equal(seen[0], expected)
+    model[watched].forward = lambda x: x * 0 + 7
+    assert (model(x) == 7).all()
+
+
+def test_only_what_a_gradient_needs_is_guarded():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh()), torch.randn(2, 3)
+    first, second = model(x).sum(), model(x).sum()
+    with torch.no_grad():
+        model[0].weight.add_(1)
+    first.backward()
+    x.add_(1)
+    with pytest.raises(RuntimeError, match=r"Gemm: .* modified by an inplace operation: float32 \(2, 3\)"):
+        second.backward()
+
+
+def test_a_sparse_input():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.ReLU()), torch.randn(5, 3).relu()
+    torch.testing.assert_close(model(x.to_sparse_csr()), model(x))
