@@ -1,4 +1,4 @@
-"""`Sequential` fuses a large `Linear` with its activation, and nobody can tell but by the graph."""
+"""`Sequential` fuses a `Linear` with its activation, and nobody can tell but by the graph."""
 
 import pytest
 
@@ -29,9 +29,9 @@ def test_values_and_two_orders_of_gradient(activation, bias):
         assert got.allclose(expected, rtol=1e-10)
 
 
-def test_small_results_and_subclasses_are_left_alone():
+def test_small_results_are_one_node_too_and_subclasses_are_left_alone():
     model, x = make()
-    assert model(x[:, :10]).grad_fn.name() == model(x[:, :300]).grad_fn.name() == "Relu"
+    assert model(x[:, :10]).grad_fn.name() == model(x[:, :300]).grad_fn.name() == "Gemm"
     model[1] = type("Mine", (nn.ReLU,), {})()
     assert model(x).grad_fn.name() == "Relu"
 

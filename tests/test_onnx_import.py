@@ -207,6 +207,13 @@ def test_layers_that_were_taken_apart_are_fused_and_near_misses_are_not(text, st
         np.testing.assert_allclose(prepared.run([given]).y, session.run(None, {"x": given})[0], 2e-5, 2e-5)
 
 
+def test_a_dynamically_quantised_layer_is_the_same_in_composed_form(as_cuda):
+    as_cuda(Backend(np, "cuda", 0))
+    x, integers = normal(2, 6), {"codes": (normal(6, 6) * 20).astype("i1"), "zeros": np.arange(6, dtype="i1")}
+    model = written(DYNAMIC, x, gain=normal(6) + 2, bias=normal(6), **integers)
+    np.testing.assert_array_equal(*(backend.run_model(model, x, device).y for device in ("CPU", "CUDA")), strict=True)
+
+
 def test_what_follows_from_shapes_is_current_and_not_handed_out():
     prepared = backend.prepare(
         written("n = Shape(x); f = Cast(n, to=1); t = Neg(w); y = Mul(f, t)", normal(1), w=np.ones(1, "f"))
