@@ -19,7 +19,11 @@
 #define NAME(name) JOIN(name, ISA, TYPE)
 #define KERNEL static TARGET __attribute__((unused))
 #define INLINE static inline TARGET __attribute__((always_inline, unused))
+#ifdef __clang__ /* it acts on a count before inlining has made the bounds constant, which leaves a tile in memory */
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 #define ISA baseline
