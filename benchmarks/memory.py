@@ -39,16 +39,19 @@ def peak_here(name: str, library: str) -> float:
     return megabytes("VmHWM") - imported
 
 
+def peaks(name: str) -> list[float]:
+    """Ours and PyTorch's, in MiB, each from a process of its own."""
+    command = [sys.executable, __file__, "--worker", name]
+    return [float(subprocess.check_output([*command, library])) for library in (OURS, "torch")]
+
+
 def main() -> int:
     if sys.argv[1:2] == ["--worker"]:
         print(peak_here(*sys.argv[2:]))
         return 0
     short = 0
     for name in [case.name for case in CASES if case.name.startswith(tuple(sys.argv[1:]) or "train/")]:
-        ours, theirs = (
-            float(subprocess.check_output([sys.executable, __file__, "--worker", name, library]))
-            for library in (OURS, "torch")
-        )
+        ours, theirs = peaks(name)
         print(f"{name:20} {'ok' if ours <= theirs else 'SHORT':5} | MiB: torch {theirs:.1f}  {OURS} {ours:.1f}")
         short += ours > theirs
     return bool(short)

@@ -265,3 +265,33 @@ def test_the_container_quota_is_read(tmp_path, text, cores):
 def test_a_senseless_thread_count_is_refused(count):
     with pytest.raises(RuntimeError, match=f"set_num_threads.*{count}"):
         microtorch.set_num_threads(count)
+
+
+def test_nothing_is_read_past_an_operand(instruction_set, run_python):
+    """Each operand ends where a page that cannot be read begins, and has NaN in its gaps."""
+    code = """
+        import ctypes, itertools, mmap
+        import numpy as np
+        from microtorch._kernels import products
+
+        SIZE = 1 << 20
+        protect, pages = ctypes.CDLL(None).mprotect, [mmap.mmap(-1, 2 * SIZE) for _ in range(2)]
+        for memory in pages:
+            start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+            assert protect(ctypes.c_void_p(start + SIZE), ctypes.c_size_t(SIZE), 0) == 0
+
+        def at_the_end(memory, batch, rows, columns, gap, turned):
+            if turned:
+                return at_the_end(memory, batch, columns, rows, gap, False).mT
+            whole = np.frombuffer(memory, np.float32, SIZE // 4)[-batch * rows * (columns + gap) :]
+            whole[:] = np.nan
+            array = whole.reshape(batch, rows, columns + gap)[..., gap:]
+            array[...] = np.random.default_rng(0).integers(-3, 4, array.shape)
+            return array
+
+        sizes = itertools.product((1, 3), (1, 9, 50), (1, 19, 600), (1, 3, 17, 70), (0, 1), (0, 1), (0, 1))
+        for batch, m, k, n, gap, a_turned, b_turned in sizes:
+            a, b = at_the_end(pages[0], batch, m, k, gap, a_turned), at_the_end(pages[1], batch, k, n, gap, b_turned)
+            assert (products.matmul(a, b) == a @ b).all(), (a.strides, b.strides)
+    """
+    run_python(code, env={**os.environ, "MICROTORCH_ISA": instruction_set})

@@ -2,64 +2,33 @@
 
 A task owns a block of C. For each block of K it packs its columns of B into panels that stay in the level 2
 cache, then sweeps rows of A across them, a register tile at a time. A is read where it lies unless its layout
-would thrash the cache. Tasks share nothing and never wait for each other.
-
-The order of every sum follows from shapes and strides alone. The thread count only decides which task owns
-an element, so results are the same bit for bit.
+would thrash the cache. Tasks share nothing and never wait for each other. plans.pxd makes those choices.
 """
 
-from libc.stdlib cimport labs
-
 from microtorch._kernels.arrays cimport (
-    OPERANDS, Axes, add_axis, ceil_div, clear_axes, inner_extent, inner_stride, list_offsets, locate, quotient,
-    round_up,
+    OPERANDS, Axes, clear_axes, inner_extent, inner_stride, list_offsets, locate, quotient, round_up,
 )
 from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.micro cimport NATIVE, TILE_ROWS, GemmKernels, Staged, Tile
-from microtorch._kernels.runtime cimport cache_bytes, run_tasks, threads_for
+from microtorch._kernels.plans cimport BAND_ROWS, MOST_COLUMNS, MOST_DEPTH, STAGED_ROWS, Plan, make_plan, sink_stores
+from microtorch._kernels.runtime cimport run_tasks
 
 cdef enum:
-    MOST_DEPTH = 512  # of a block of K
-    DOT_DEPTH = 8192
-    STREAM_DEPTH = 16  # rows of B in flight when B is read once, straight from memory
-    MOST_COLUMNS = 1024  # of a block of N
-    BAND_ROWS = 48  # rows of A addressed or packed at once: a multiple of TILE_ROWS and of every vector length
-    STAGED_ROWS = 10 * BAND_ROWS
-    TALL_ENOUGH = 512  # rows of a block at which packing its columns costs about one part in a hundred
-    LEVEL1_BYTES = 32 * 1024
-    FAR_APART = 2048  # bytes between steps, from which processors no longer foresee the next
     SHALLOW = 128  # a depth at which a whole panel of B stays in the level 1 cache
-    NARROW = 64  # columns of a block whose rows of A are in cache already
-    BRIEF = 200  # cycles: too few to be worth looking for a better plan
-    MOST_SLICES = 16
     WORTH_A_SINK = 2048  # elements
 
-cdef struct Plan:
-    const Product* product
-    const Axes* rows  # m and n, or n and m where the transposed product is the cheaper one
-    const Axes* columns
-    int left, right  # A and B, swapped with them
-    bint dots  # few columns, with k adjacent: vectorise along k
-    bint staged  # sums gather in scratch space, because C is narrower than they are or its columns lie apart
-    bint packs_left
-    bint packs_right
-    bint sweeps  # the kernels can run down many rows in one call
-    bint left_adjacent  # the tiles find A's steps an element apart
-    Py_ssize_t width  # columns in a panel
-    Py_ssize_t depth, row_block, column_block, batch_block  # the extents of a block
-    Py_ssize_t row_blocks, column_blocks, batch_blocks
-    Py_ssize_t slices, slice_depth  # K is sliced among tasks where C is too small to share out
-    Py_ssize_t pitch  # bytes in a row of staged sums
-    char* partial_sums  # [slice][batch][row], where there are several slices
-    char* scratch  # for each worker: panels of B, a band of A, staged sums
-    Py_ssize_t scratch_bytes, band_at, sums_at
+cdef struct Listed:  # the indices whose offsets a table holds
+    Py_ssize_t first, count
+
+cdef enum:  # a block's tables
+    LEFT_ROWS, C_ROWS, ADDEND_ROWS, LEFT_STEPS, RIGHT_STEPS, RIGHT_COLUMNS, TABLES
 
 cdef struct Block:  # a task's share of C, and the offset tables that address it
     Py_ssize_t item, row, rows, column, columns
-    Py_ssize_t band, step  # where the tables of rows and of steps start, or -1
     char* data[OPERANDS]
     char* sums
     char* scratch
+    Listed listed[TABLES]
     Py_ssize_t left_rows[BAND_ROWS]
     Py_ssize_t c_rows[BAND_ROWS]
     Py_ssize_t addend_rows[BAND_ROWS]
@@ -81,182 +50,19 @@ cdef void clear_product(Product* p, const GemmKernels* kernels) noexcept nogil:
     p.context, p.step_size, p.sum_size = NULL, 1, 1
 
 
-cdef inline bint has_source(const Product* p) noexcept nogil:
-    return p.sources[0] != NULL or p.sources[1] != NULL
-
-
-cdef inline bint is_custom(const Product* p) noexcept nogil:
-    return has_source(p) or p.sink != NULL
-
-
-cdef inline bint sink_stores(const Product* p) noexcept nogil:
-    return p.sink != NULL and p.data[<int>C] == NULL
-
-
-cdef inline bint adjacent(const Plan* plan, const Axes* axes, int operand) noexcept nogil:
-    """Whether the tiles can read or write the innermost of these axes as vectors."""
-    return plan.product.storage == NATIVE and (
-        axes.rank == 0 or inner_stride(axes, operand) == plan.product.kernels.itemsize
-    )
-
-
-cdef Py_ssize_t find_row(const Axes* columns, int* first) noexcept nogil:
-    """Find the last column axes that are one axis to C and the addend, whatever B does. Return their size."""
-    cdef Py_ssize_t size = inner_extent(columns)
-    first[0] = max(columns.rank - 1, 0)
-    while (
-        first[0] and columns.axis[first[0] - 1].stride[<int>C] == size * inner_stride(columns, C)
-        and columns.axis[first[0] - 1].stride[<int>ADDEND] == size * inner_stride(columns, ADDEND)
-    ):
-        first[0] -= 1
-        size *= columns.axis[first[0]].extent
-    return size
-
-
-cdef double orient(Plan* plan, const Product* p, bint transposed) noexcept nogil:
-    """Choose which operand gives the tiles their columns, and return a rough cost in cycles for one batch item."""
-    plan.product = p
-    plan.rows, plan.columns = (&p.n, &p.m) if transposed else (&p.m, &p.n)
-    plan.left, plan.right = (<int>B, <int>A) if transposed else (<int>A, <int>B)
-    cdef double m = plan.rows.size, n = plan.columns.size, k = p.k.size, lanes = p.kernels.lanes
-    plan.dots = (
-        n <= 4 and k >= 4 * lanes and p.k.rank == 1 and adjacent(plan, &p.k, A) and adjacent(plan, &p.k, B)
-        and p.kernels.dots[0] != NULL and not has_source(p)
-    )
-    cdef int first
-    cdef Py_ssize_t row = find_row(plan.columns, &first)
-    plan.staged = (
-        plan.dots
-        or p.sum_size > 1
-        or sink_stores(p)
-        or not adjacent(plan, plan.columns, C)
-        or not (adjacent(plan, plan.columns, ADDEND) or inner_stride(plan.columns, ADDEND) == 0)
-        or (plan.columns.rank > 1 and is_custom(p))
-        or (first and row < 2 * lanes)
-    )
-    if plan.dots:
-        return m * n * (k / lanes + 8)
-    if plan.staged:
-        row = plan.columns.size
-    cdef double vectors = n / row * ceil_div(row, p.kernels.lanes)
-    cdef double packing = lanes / 2 if adjacent(plan, &p.k, plan.right) else 2 * lanes
-    if adjacent(plan, plan.columns, plan.right):
-        packing = 2 * max(1, min(n, lanes) / inner_extent(plan.columns))
-    cdef double finishing = 0.5 if adjacent(plan, plan.rows, C) else 2
-    return vectors * k * (m + packing) + (finishing * m * n if plan.staged else 0)
-
-
-cdef void peel_columns(Product* p, Axes* columns) noexcept nogil:
-    """Leave the column axes along which a row of a tile is adjacent in C. The others become batch axes."""
-    cdef int d, first
-    columns.size = find_row(columns, &first)
-    for d in range(first):
-        add_axis(&p.batch, &columns.axis[d])
-    columns.rank -= first
-    for d in range(columns.rank):
-        columns.axis[d] = columns.axis[first + d]
-
-
-cdef void choose_blocks(Plan* plan) noexcept nogil:
-    """Decide all that bears on the order of the sums: nothing here may depend on the thread count."""
-    cdef const Product* p = plan.product
-    cdef Py_ssize_t m = plan.rows.size, n = plan.columns.size, k = p.k.size, itemsize = p.kernels.itemsize
-    cdef Py_ssize_t results = p.batch.size * m * round_up(n, p.kernels.lanes)
-    plan.width = 1 if plan.dots else min(p.kernels.lanes * p.kernels.vectors, round_up(n, p.kernels.lanes))
-
-    plan.slices = 1
-    if k >= 1024 and results <= 32768 and p.kernels.accumulate != NULL:
-        while plan.slices < MOST_SLICES and plan.slices * max(512, 4 * max(m, n)) <= k:
-            plan.slices *= 2
-    plan.slice_depth = round_up(ceil_div(k, plan.slices), 16)
-    plan.staged = plan.staged or plan.slices > 1
-
-    cdef Py_ssize_t right_step = labs(inner_stride(&p.k, plan.right)), most = MOST_DEPTH
-    plan.packs_right = p.sources[plan.right] != NULL or not (plan.dots or (
-        p.k.rank <= 1 and plan.columns.rank == 1 and adjacent(plan, plan.columns, plan.right)
-        and (m <= TILE_ROWS or right_step * min(k, most) <= LEVEL1_BYTES or right_step <= plan.width * itemsize)
-    ))
-    if plan.dots:
-        most = DOT_DEPTH
-    elif not plan.packs_right and m <= TILE_ROWS and right_step >= 1024:
-        most = STREAM_DEPTH
-    plan.depth = max(1, min(k, round_up(ceil_div(plan.slice_depth, max(1, ceil_div(plan.slice_depth, most))), 16)))
-    # Steps far apart use a cache line each, and at a power of two they all compete for a few sets.
-    cdef Py_ssize_t left_step = labs(inner_stride(&p.k, plan.left))
-    plan.packs_left = p.sources[plan.left] != NULL or p.storage != NATIVE or (
-        left_step >= FAR_APART and left_step * plan.depth > LEVEL1_BYTES
-        and inner_stride(plan.rows, plan.left) == itemsize
-    )
-    plan.sweeps = p.kernels.sweep[0] != NULL and not plan.dots
-    plan.left_adjacent = not plan.packs_left and p.k.rank == 1 and inner_stride(&p.k, plan.left) == itemsize
-
-
-cdef void share_out(Plan* plan, int threads) noexcept nogil:
-    """Cut C into blocks that fit the cache and load the threads evenly."""
-    cdef const Product* p = plan.product
-    cdef Py_ssize_t m = plan.rows.size, n = plan.columns.size, itemsize = p.kernels.itemsize
-    cdef Py_ssize_t panels = ceil_div(n, plan.width), items = p.batch.size * plan.slices
-    cdef Py_ssize_t room = cache_bytes() // 2
-    cdef Py_ssize_t fitting = min(<Py_ssize_t>MOST_COLUMNS, quotient(room, plan.depth * p.step_size * itemsize))
-    if p.step_size > 1:  # low-bit weights come packed, so narrow blocks are free, and even out the threads
-        fitting = min(fitting, 4 * plan.width)
-    cdef Py_ssize_t fewest_across = ceil_div(panels, max(1, quotient(fitting, plan.width)))
-    cdef Py_ssize_t fewest_down = ceil_div(m, STAGED_ROWS) if plan.staged else 1
-    cdef Py_ssize_t down, across, rows, columns
-    cdef double cost, best = -1
-    # Each block packs its own columns and reads its own rows, so more blocks cost more in all.
-    for down in range(fewest_down, fewest_down + threads):
-        rows = round_up(ceil_div(m, down), TILE_ROWS)
-        for across in range(fewest_across, min(panels, fewest_across + threads - 1) + 1):
-            columns = min(n, ceil_div(panels, across) * plan.width)
-            cost = ceil_div(items * ceil_div(m, rows) * ceil_div(n, columns), threads)
-            cost *= (rows + (8.0 if plan.packs_right else 1.0)) * (columns + (24.0 if plan.packs_left else 12.0))
-            if best < 0 or cost < best:
-                best, plan.row_block, plan.column_block = cost, rows, columns
-    # More blocks let a quick thread relieve a slow one.
-    if threads > 1 and plan.row_block >= 2 * TALL_ENOUGH and items * ceil_div(n, plan.column_block) < 4 * threads:
-        plan.row_block = round_up(ceil_div(plan.row_block, plan.row_block // TALL_ENOUGH), BAND_ROWS)
-    # Rows of A that stay in cache cost little to read again, so narrow blocks are free, and keep the packed B small.
-    if plan.packs_right and not plan.packs_left and not has_source(p) and (
-        plan.row_block * plan.slice_depth * itemsize <= room
-    ):
-        plan.column_block = min(plan.column_block, round_up(NARROW, plan.width))
-    plan.row_blocks = ceil_div(m, plan.row_block)
-    plan.column_blocks = ceil_div(n, plan.column_block)
-    # A task takes a run of batch items, so that small matrices share one set of offset tables.
-    plan.batch_blocks = p.batch.size if p.batch.size < 16 * threads else 4 * threads
-    plan.batch_block = ceil_div(p.batch.size, plan.batch_blocks)
-
-    plan.pitch = round_up(n if plan.slices > 1 else plan.column_block, p.kernels.lanes) * itemsize * p.sum_size
-    plan.band_at = round_up(plan.column_block, plan.width) * plan.depth * itemsize if not plan.dots else 0
-    plan.sums_at = plan.band_at + (BAND_ROWS * plan.depth * itemsize if plan.packs_left else 0)
-    plan.scratch_bytes = round_up(plan.sums_at + (plan.row_block * plan.pitch if plan.staged else 0), 64)
-
-
-cdef void address_steps(const Plan* plan, Block* block, Py_ssize_t step, Py_ssize_t depth) noexcept nogil:
-    if block.step != step and not plan.dots:
-        block.step = step
-        list_offsets(&plan.product.k, plan.left, step, depth, block.left_steps)
-        list_offsets(&plan.product.k, plan.right, step, depth, block.right_steps)
-
-
-cdef void address_band(const Plan* plan, Block* block, Py_ssize_t band, Py_ssize_t rows) noexcept nogil:
-    cdef Py_ssize_t i
-    if block.band == band:
-        return
-    block.band = band
-    list_offsets(plan.rows, plan.left, block.row + band, rows, block.left_rows)
-    if plan.staged:
-        for i in range(rows):
-            block.c_rows[i] = (band + i) * plan.pitch
-        return
-    list_offsets(plan.rows, C, block.row + band, rows, block.c_rows)
-    if plan.product.data[<int>ADDEND] != NULL:
-        list_offsets(plan.rows, ADDEND, block.row + band, rows, block.addend_rows)
+cdef inline Py_ssize_t address(
+    Listed* listed, Py_ssize_t* table, const Axes* axes, int operand, Py_ssize_t first, Py_ssize_t count
+) noexcept nogil:
+    """Have the table hold these indices' offsets, less the one returned. Along a single axis it is filled only once."""
+    cdef Py_ssize_t start = first if axes.rank > 1 else 0
+    if listed.count < count or listed.first != start:
+        listed.first, listed.count = start, count
+        list_offsets(axes, operand, start, count, table)
+    return (first - start) * inner_stride(axes, operand)
 
 
 cdef const char* pack_band(
-    const Plan* plan, Block* block, Py_ssize_t rows, Py_ssize_t step, Py_ssize_t depth
+    const Plan* plan, Block* block, const char* left, Py_ssize_t row, Py_ssize_t rows, Py_ssize_t step, Py_ssize_t depth
 ) noexcept nogil:
     cdef const GemmKernels* kernels = plan.product.kernels
     cdef const Source* source = plan.product.sources[plan.left]
@@ -264,11 +70,9 @@ cdef const char* pack_band(
     cdef char* scratch = block.scratch + plan.band_at
     cdef Panels band = Panels(scratch, lanes * depth * kernels.itemsize)
     if source != NULL:
-        band = source.read(source.context, scratch, block.item, block.row + block.band, rows, step, depth, lanes)
+        band = source.read(source.context, scratch, block.item, row, rows, step, depth, lanes)
     else:
-        kernels.pack[plan.product.storage](
-            scratch, block.data[plan.left], block.left_rows, rows, block.left_steps, depth, lanes
-        )
+        kernels.pack[plan.product.storage](scratch, left, block.left_rows, rows, block.left_steps, depth, lanes)
     for i in range(rows):
         block.band_rows[i] = quotient(i, lanes) * band.pitch + (i & (lanes - 1)) * kernels.itemsize
     for i in range(depth):
@@ -279,19 +83,36 @@ cdef const char* pack_band(
 cdef Panels pack_panels(
     const Plan* plan, Block* block, Py_ssize_t first, Py_ssize_t step, Py_ssize_t depth
 ) noexcept nogil:
-    """Pack the block's columns of B, from its column `first` on."""
+    """Pack the block's columns of B, from its column `first` on. For dots, each column is a row of its panel."""
     cdef const Product* p = plan.product
     cdef const Source* source = p.sources[plan.right]
     if source != NULL:
         return source.read(
             source.context, block.scratch, block.item, block.column, block.columns, step, depth, plan.width
         )
-    if first < block.columns:
+    cdef Py_ssize_t count = block.columns - first, length = round_up(depth, 16) if plan.dots else depth
+    cdef const char* right = block.data[plan.right] + address(
+        &block.listed[<int>RIGHT_COLUMNS], block.right_columns, plan.columns, plan.right, block.column + first, count
+    )
+    right += address(&block.listed[<int>RIGHT_STEPS], block.right_steps, &p.k, plan.right, step, depth)
+    if plan.dots:
+        p.kernels.pack[p.storage](block.scratch, right, block.right_steps, depth, block.right_columns, count, length)
+    else:
         p.kernels.pack[p.storage](
-            block.scratch, block.data[plan.right], block.right_columns + first, block.columns - first,
-            block.right_steps, depth, plan.width,
+            block.scratch, right, block.right_columns, count, block.right_steps, depth, plan.width
         )
-    return Panels(block.scratch, plan.width * depth * p.kernels.itemsize)
+    return Panels(block.scratch, plan.width * length * p.kernels.itemsize)
+
+
+cdef inline bint reads_too_far(
+    const Plan* plan, const Block* block, const char* right, Py_ssize_t depth
+) noexcept nogil:
+    """Tiles read whole vectors. Past a ragged end that does no harm, so long as it stays within B's own memory."""
+    cdef Py_ssize_t spare = -block.columns & (plan.product.kernels.lanes - 1)
+    right += max(0, (depth - 1) * inner_stride(&plan.product.k, plan.right))
+    return spare and not (
+        plan.sweeps and right + (block.columns + spare) * plan.product.kernels.itemsize <= plan.right_end
+    )
 
 
 cdef void hand_over(const Plan* plan, const Block* block, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
@@ -305,67 +126,91 @@ cdef void hand_over(const Plan* plan, const Block* block, Py_ssize_t start, Py_s
     p.sink.write(p.sink.context, sums, pitch, block.item, row, rows, column, columns)
 
 
+cdef void open_band(
+    const Plan* plan, Block* block, Tile* tile, Py_ssize_t band, Py_ssize_t rows, bint first
+) noexcept nogil:
+    """Point the tile at these rows of the sums, and of what is added to them."""
+    cdef Py_ssize_t i, row = block.row + band
+    if plan.staged:
+        for i in range(block.listed[<int>C_ROWS].count, rows):
+            block.c_rows[i], block.listed[<int>C_ROWS].count = i * plan.pitch, i + 1
+        tile.c = block.sums + band * plan.pitch
+    else:
+        tile.c = block.data[<int>C] + address(&block.listed[<int>C_ROWS], block.c_rows, plan.rows, C, row, rows)
+    tile.c_rows = tile.addend_rows = block.c_rows
+    tile.addend = tile.c if not first else NULL if plan.staged else block.data[<int>ADDEND]
+    if first and tile.addend != NULL:
+        tile.addend += address(&block.listed[<int>ADDEND_ROWS], block.addend_rows, plan.rows, ADDEND, row, rows)
+        tile.addend_rows = block.addend_rows
+
+
 cdef void multiply_block(
     const Plan* plan, Block* block, Py_ssize_t step, Py_ssize_t depth, bint first, bint last
 ) noexcept nogil:
     """Add one block of K to the block's sums."""
     cdef const Product* p = plan.product
     cdef const GemmKernels* kernels = p.kernels
-    cdef Py_ssize_t itemsize = kernels.itemsize, width = plan.width, band = 0, handed = 0, rows, i, j, tall, vectors
-    cdef const Py_ssize_t* left_rows = &block.band_rows[0] if plan.packs_left else &block.left_rows[0]
-    cdef const Py_ssize_t* addend_rows = &block.addend_rows[0] if first else &block.c_rows[0]
-    cdef char* c = block.sums if plan.staged else block.data[<int>C]
-    cdef const char* addend = c if not first else NULL if plan.staged else block.data[<int>ADDEND]
-    cdef Tile tile
-    tile.depth, tile.context = depth, p.context
+    cdef Py_ssize_t width = plan.width, band = 0, handed = 0, rows, i, j, tall, vectors
+    cdef Py_ssize_t right_step = inner_stride(&p.k, plan.right), right_column = inner_stride(plan.columns, plan.right)
+    cdef Py_ssize_t c_column = kernels.itemsize * p.sum_size if plan.staged else inner_stride(plan.columns, C)
+    cdef Py_ssize_t addend_column = inner_stride(plan.columns, ADDEND) if first else c_column
+    cdef Tile tile, corner
+    tile.depth, tile.context, tile.addend_repeats = depth, p.context, first and addend_column == 0
     tile.alpha = &p.one if plan.staged else &p.alpha
     tile.beta = &p.beta if first else &p.one
-    tile.addend_repeats = first and inner_stride(plan.columns, ADDEND) == 0
     tile.a_steps = &block.band_steps[0] if plan.packs_left else &block.left_steps[0]
 
-    # Tiles read whole vectors, so a last panel with a ragged end is packed even where the rest are not.
-    address_steps(plan, block, step, depth)
-    cdef Py_ssize_t packed_from = 0 if plan.packs_right else block.columns
-    if not plan.packs_right and not plan.dots and block.columns & (kernels.lanes - 1):
-        packed_from = quotient(block.columns, width) * width
-    cdef Panels panels = pack_panels(plan, block, packed_from, step, depth)
+    cdef const char* left = block.data[plan.left]
+    if plan.dots:
+        left += step * kernels.itemsize
+    elif p.sources[plan.left] == NULL:
+        left += address(&block.listed[<int>LEFT_STEPS], block.left_steps, &p.k, plan.left, step, depth)
+    cdef const char* right = NULL
+    cdef Py_ssize_t packed_from = 0, whole = quotient(block.columns - 1, width) * width
+    if not plan.packs_right:
+        right = block.data[plan.right] + block.column * right_column + step * right_step
+        packed_from = whole if not plan.dots and reads_too_far(plan, block, right, depth) else block.columns
+    cdef Panels panels = Panels(NULL, 0)
+    if packed_from < block.columns:
+        panels = pack_panels(plan, block, packed_from, step, depth)
     cdef const char* panel
-    cdef Py_ssize_t right_step = inner_stride(&p.k, plan.right), last_vectors = 0
-    if not plan.dots:
-        last_vectors = quotient(block.columns - 1 - quotient(block.columns - 1, width) * width, kernels.lanes)
+    cdef Py_ssize_t panel_step = (round_up(depth, 16) if plan.dots else width) * kernels.itemsize
+    cdef Py_ssize_t last_vectors = quotient(block.columns - 1 - whole, kernels.lanes)
+    # Down a whole band at a time, unless a tile's rows of A are worth keeping in cache while the panels pass.
+    cdef bint by_bands = (plan.sweeps or plan.dots) and (not whole or depth <= SHALLOW)
 
     while band < block.rows:
         rows = min(<Py_ssize_t>BAND_ROWS, block.rows - band)
-        address_band(plan, block, band, rows)
-        tile.a = pack_band(plan, block, rows, step, depth) if plan.packs_left else block.data[plan.left]
-        if plan.dots:
-            tile.a += step * itemsize
+        open_band(plan, block, &corner, band, rows, first)
+        tile.a, corner.a_rows = left, block.left_rows
+        if p.sources[plan.left] == NULL:
+            tile.a += address(
+                &block.listed[<int>LEFT_ROWS], block.left_rows, plan.rows, plan.left, block.row + band, rows
+            )
+        if plan.packs_left:
+            tile.a, corner.a_rows = pack_band(plan, block, tile.a, block.row + band, rows, step, depth), block.band_rows
         i = 0
         while i < rows:
             # Seven or eight rows make two middling tiles: one of a row or two would wait on its own sums.
-            tall = rows - i if rows - i <= TILE_ROWS else 4 if rows - i <= 8 else TILE_ROWS
-            if plan.sweeps and (block.columns <= width or depth <= SHALLOW):  # else a tile's rows of A stay in cache
-                tall = rows
-            tile.a_rows, tile.c_rows, tile.addend_rows = left_rows + i, block.c_rows + i, addend_rows + i
+            tall = rows - i if by_bands or rows - i <= TILE_ROWS else 4 if rows - i <= 8 or plan.dots else TILE_ROWS
+            tile.a_rows, tile.c_rows, tile.addend_rows = corner.a_rows + i, corner.c_rows + i, corner.addend_rows + i
             j, panel = 0, panels.data
             while j < block.columns:
-                tile.columns = min(width, block.columns - j)
-                tile.c = c + j * itemsize * p.sum_size
-                tile.addend = addend if addend == NULL or tile.addend_repeats else addend + j * itemsize * p.sum_size
+                tile.columns, tile.c = min(width, block.columns - j), corner.c + j * c_column
+                tile.addend = corner.addend + j * addend_column if corner.addend != NULL else NULL
                 if j < packed_from:
-                    tile.b = block.data[plan.right] + block.right_columns[j] + step * right_step
-                    tile.b_step = right_step
+                    tile.b, tile.b_step = right + j * right_column, right_column if plan.dots else right_step
                 else:
-                    tile.b, tile.b_step = panel, width * itemsize
+                    tile.b, tile.b_step = panel, panel_step
                     panel += panels.pitch
-                j += width
-                vectors = kernels.vectors - 1 if j < block.columns else last_vectors
+                vectors = kernels.vectors - 1 if j < whole else last_vectors
                 if plan.sweeps:
                     kernels.sweep[vectors](&tile, tall, plan.left_adjacent)
                 elif plan.dots:
-                    kernels.dots[tall - 1](&tile)
+                    kernels.dots(&tile, tall, c_column, addend_column)
                 else:
                     kernels.tile[tall - 1][vectors](&tile)
+                j += width
             i += tall
             if last and p.sink != NULL and not plan.staged:
                 if (band + i - handed) * block.columns >= WORTH_A_SINK or band + i == block.rows:
@@ -401,6 +246,7 @@ cdef void finish_block(const Plan* plan, const Block* block) noexcept nogil:
 
 cdef Py_ssize_t open_block(const Plan* plan, Block* block, Py_ssize_t task) noexcept nogil:
     """Give the block its rows and columns. Return the rest of the task's number: slice and run of batch items."""
+    cdef int table
     block.row = block.column = 0
     if plan.row_blocks * plan.column_blocks > 1:
         block.column = task % plan.column_blocks * plan.column_block
@@ -409,7 +255,8 @@ cdef Py_ssize_t open_block(const Plan* plan, Block* block, Py_ssize_t task) noex
         task //= plan.row_blocks
     block.rows = min(plan.row_block, plan.rows.size - block.row)
     block.columns = min(plan.column_block, plan.columns.size - block.column)
-    block.band = block.step = -1
+    for table in range(<int>TABLES):
+        block.listed[table] = Listed(0, 0)
     return task
 
 
@@ -435,34 +282,34 @@ cdef inline bint is_one_sweep(const Plan* plan, const Block* block) noexcept nog
     return (
         plan.sweeps and not (plan.packs_left or plan.packs_right or plan.staged) and plan.product.sink == NULL
         and plan.product.k.size == plan.depth and block.rows <= BAND_ROWS and block.columns <= plan.width
-        and not block.columns & (plan.product.kernels.lanes - 1)
     )
 
 
-cdef void sweep_items(const Plan* plan, Block* block, Py_ssize_t item, Py_ssize_t stop) noexcept nogil:
-    """Multiply a run of such items, between which only four pointers change."""
+cdef Py_ssize_t sweep_items(const Plan* plan, Block* block, Py_ssize_t item, Py_ssize_t stop) noexcept nogil:
+    """Multiply a run of such items, between which only four pointers change. Return the first that is left to do."""
     cdef const Product* p = plan.product
-    cdef Py_ssize_t vectors = quotient(block.columns - 1, p.kernels.lanes)
-    cdef Py_ssize_t extent = inner_extent(&p.batch), left_step = inner_stride(&p.batch, plan.left), count
-    cdef Py_ssize_t right_step = inner_stride(&p.batch, plan.right), c_step = inner_stride(&p.batch, C)
-    address_band(plan, block, 0, block.rows)
-    list_offsets(&p.k, plan.left, 0, plan.depth, block.left_steps)
+    cdef Py_ssize_t vectors = quotient(block.columns - 1, p.kernels.lanes), extent = inner_extent(&p.batch), end
+    cdef Py_ssize_t left_step = inner_stride(&p.batch, plan.left), right_step = inner_stride(&p.batch, plan.right)
+    cdef Py_ssize_t c_step = inner_stride(&p.batch, C), addend_step = inner_stride(&p.batch, ADDEND)
+    cdef Py_ssize_t left_at = address(&block.listed[<int>LEFT_STEPS], block.left_steps, &p.k, plan.left, 0, plan.depth)
+    left_at += address(&block.listed[<int>LEFT_ROWS], block.left_rows, plan.rows, plan.left, block.row, block.rows)
     cdef Tile tile
     tile.depth, tile.columns, tile.b_step = plan.depth, block.columns, inner_stride(&p.k, plan.right)
     tile.a_rows, tile.a_steps = block.left_rows, block.left_steps
-    tile.c_rows, tile.addend_rows = block.c_rows, block.addend_rows
     tile.alpha, tile.beta, tile.addend_repeats = &p.alpha, &p.beta, inner_stride(plan.columns, ADDEND) == 0
     while item < stop:
         open_item(plan, block, item, 0)
-        tile.a, tile.b = block.data[plan.left], block.data[plan.right] + block.column * p.kernels.itemsize
-        tile.c, tile.addend = block.data[<int>C], block.data[<int>ADDEND]
-        count = min(stop - item, (quotient(item, extent) + 1) * extent - item)
-        item += count
-        for _ in range(count):
+        open_band(plan, block, &tile, 0, block.rows, True)
+        tile.a, tile.b = block.data[plan.left] + left_at, block.data[plan.right] + block.column * p.kernels.itemsize
+        end = min(stop, (quotient(item, extent) + 1) * extent)
+        while item < end:
+            if reads_too_far(plan, block, tile.b, plan.depth):
+                return item
             p.kernels.sweep[vectors](&tile, block.rows, plan.left_adjacent)
-            tile.a, tile.b, tile.c = tile.a + left_step, tile.b + right_step, tile.c + c_step
+            item, tile.a, tile.b, tile.c = item + 1, tile.a + left_step, tile.b + right_step, tile.c + c_step
             if tile.addend != NULL:
-                tile.addend += inner_stride(&p.batch, ADDEND)
+                tile.addend += addend_step
+    return stop
 
 
 cdef void multiply_task(void* job, Py_ssize_t task, int worker) noexcept nogil:
@@ -473,12 +320,11 @@ cdef void multiply_task(void* job, Py_ssize_t task, int worker) noexcept nogil:
     block.sums = block.scratch + plan.sums_at
     cdef Py_ssize_t part = quotient(task, plan.batch_blocks), item, step
     cdef Py_ssize_t first = (task - part * plan.batch_blocks) * plan.batch_block
+    cdef Py_ssize_t end = min(first + plan.batch_block, plan.product.batch.size)
     if is_one_sweep(plan, &block):
-        sweep_items(plan, &block, first, min(first + plan.batch_block, plan.product.batch.size))
-        return
-    list_offsets(plan.columns, plan.right, block.column, block.columns, block.right_columns)
+        first = sweep_items(plan, &block, first, end)
     cdef Py_ssize_t start = part * plan.slice_depth, stop = min(start + plan.slice_depth, plan.product.k.size)
-    for item in range(first, min(first + plan.batch_block, plan.product.batch.size)):
+    for item in range(first, end):
         open_item(plan, &block, item, part)
         step = start
         while step == start or step < stop:  # once even for an empty sum, which still has its epilogue
@@ -510,17 +356,8 @@ cdef int multiply(Product* p) except -1:
         return 0
     if p.k.size == 0:
         p.k.rank = 0
-    cdef Plan plan, transposed
-    cdef double cost = orient(&plan, p, False)
-    if cost * p.batch.size > BRIEF and not (has_source(p) or sink_stores(p)) and 0.9 * cost > orient(&transposed, p, True):
-        plan = transposed
-    if not plan.staged and plan.columns.rank > 1:
-        peel_columns(p, <Axes*>plan.columns)
-    choose_blocks(&plan)
-    cdef double steps = <double>p.batch.size * (plan.rows.size + 4) * (p.k.size * p.step_size + 4)
-    cdef int threads = threads_for(steps * ceil_div(plan.columns.size, p.kernels.lanes) / 3)
-    share_out(&plan, threads)
-
+    cdef Plan plan
+    cdef int threads = make_plan(&plan, p)
     cdef Py_ssize_t blocks = plan.row_blocks * plan.column_blocks
     cdef Py_ssize_t partial_bytes = plan.slices * p.batch.size * plan.rows.size * plan.pitch if plan.slices > 1 else 0
     plan.scratch = allocate(threads * plan.scratch_bytes + partial_bytes)

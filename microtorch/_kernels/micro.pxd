@@ -45,7 +45,7 @@ cdef extern from "simd/contract.h" nogil:
     ctypedef struct GemmKernels:
         int itemsize, lanes, vectors
         TileKernel tile[6][4]
-        TileKernel dots[6]
+        void (*dots)(const Tile*, Py_ssize_t, Py_ssize_t, Py_ssize_t) noexcept nogil
         PackKernel pack[3]
         void (*finish)(const Staged*) noexcept nogil
         void (*accumulate)(char*, const char*, Py_ssize_t) noexcept nogil

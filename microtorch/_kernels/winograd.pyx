@@ -11,7 +11,7 @@ from microtorch._kernels.blocks cimport Matrix, from_element, multiply_panel, pa
 from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.micro cimport GemmKernels
 from microtorch._kernels.products cimport kernels_for
-from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
+from microtorch._kernels.runtime cimport Task, instruction_set, run_tasks, threads_for
 
 
 cdef extern from "simd/winograd.h" nogil:
@@ -154,7 +154,7 @@ cdef int start_job(Job* job, const float[:, :, :, ::1] x, const float[:, :, :, :
     return threads_for(2.0 * y.shape[0] * job.down * across * channels)
 
 
-cdef int run_job(Job* job, void (*task)(void*, Py_ssize_t, int) noexcept nogil, Py_ssize_t count, int threads) except -1:
+cdef int run_job(Job* job, Task task, Py_ssize_t count, int threads) except -1:
     cdef Py_ssize_t tiles = job.run * min(<Py_ssize_t>STRIP_TILES, job.inputs.tiles)
     # An odd number of lines keeps the components from competing for cache sets, and gives room to read whole vectors.
     job.inputs.component_pitch = round_up(tiles * job.inputs.channels, 2 * LINE) + LINE

@@ -51,8 +51,10 @@ typedef void (*PackKernel)(char *panels, const char *from, const ptrdiff_t *lane
 typedef struct {
     int itemsize, lanes, vectors;             /* a full tile is `vectors` vectors of `lanes` elements wide */
     TileKernel tile[TILE_ROWS][MOST_VECTORS]; /* by rows - 1 and vectors - 1 */
-    TileKernel dots[TILE_ROWS];               /* one column, with k adjacent in both operands; may be null */
-    PackKernel pack[3];                       /* by storage */
+    /* A tile of any number of rows and a few columns, with vectors along k, which is adjacent in both operands.
+     * Its columns are `b_step`, `c_step` and `addend_step` bytes apart. May be null. */
+    void (*dots)(const Tile *, ptrdiff_t rows, ptrdiff_t c_step, ptrdiff_t addend_step);
+    PackKernel pack[3]; /* by storage */
     void (*finish)(const Staged *);
     void (*accumulate)(char *total, const char *part, ptrdiff_t count); /* null: K is never sliced */
     /* Tiles down any number of rows, by vectors - 1; may be null. `adjacent` promises steps an element apart. */

@@ -134,29 +134,58 @@ INLINE void NAME(tile)(const Tile *t, const int rows, const int vectors, const i
     }
 }
 
-INLINE void NAME(dots)(const Tile *t, const int rows) {
-    V sum[TILE_ROWS];
-    const T *a[TILE_ROWS], *b = (const T *)t->b;
-    UNROLL for (int i = 0; i < rows; i++) {
-        sum[i] = (V){0};
-        a[i] = (const T *)(t->a + t->a_rows[i]);
+/* The `vsum` of each of `count` vectors, a power of two, with the shuffles shared among them. */
+INLINE void NAME(add_lanes)(V *v, const int count, T *sums) {
+    int left = count;
+    UNROLL for (int n = W; n > 1; n /= 2) {
+        const int half = left / 2;
+        if (half) left = half;
+        UNROLL for (int i = 0; i < left; i++) v[i] = ZIP_LOW(v[i], v[i + half]) + ZIP_HIGH(v[i], v[i + half]);
     }
-    ptrdiff_t k = 0;
-    for (; k + W <= t->depth; k += W) {
-        UNROLL for (int i = 0; i < rows; i++) sum[i] = vfma(vload(a[i] + k), vload(b + k), sum[i]);
+    UNROLL for (int i = 0; i < count; i++) sums[i] = v[i % left][count < W ? i * W / count : i / left];
+}
+
+INLINE void NAME(dots_of)(const Tile t, ptrdiff_t rows, const int columns, ptrdiff_t c_step, ptrdiff_t addend_step) {
+    const int tall = columns == 1 ? 8 : 4, count = columns > 2 ? 16 : 8;
+    const T alpha = *(const T *)t.alpha, beta = *(const T *)t.beta;
+    for (ptrdiff_t row = 0; row < rows; row += tall) {
+        V sum[16] = {{0}}, right[MOST_VECTORS];
+        const T *a[8];
+        UNROLL for (int i = 0; i < tall; i++) a[i] = (const T *)(t.a + t.a_rows[MIN(row + i, rows - 1)]);
+#define ADD_DOTS(n) { \
+            UNROLL for (int j = 0; j < columns; j++) right[j] = vload_n((const T *)(t.b + j * t.b_step) + k, n); \
+            UNROLL for (int i = 0; i < tall; i++) { \
+                const V left = vload_n(a[i] + k, n); \
+                UNROLL for (int j = 0; j < columns; j++) \
+                    sum[j * tall + i] = NAME(add_product)(sum[j * tall + i], left, right[j]); \
+            } \
+        }
+        ptrdiff_t k = 0;
+        for (; k + W <= t.depth; k += W) ADD_DOTS(W)
+        if (k < t.depth) ADD_DOTS(MIN(t.depth - k, W - 1))
+        T sums[16];
+        NAME(add_lanes)(sum, count, sums);
+        for (int i = 0; i < MIN(tall, rows - row); i++) {
+            char *c = t.c + t.c_rows[row + i];
+            const char *addend = t.addend ? t.addend + t.addend_rows[row + i] : NULL;
+            UNROLL for (int j = 0; j < columns; j++) {
+                const T value = alpha * sums[j * tall + i];
+                *(T *)(c + j * c_step) = addend ? value + beta * *(const T *)(addend + j * addend_step) : value;
+            }
+        }
     }
-    UNROLL for (int i = 0; i < rows; i++) {
-        if (k < t->depth) sum[i] = vfma(vload_n(a[i] + k, t->depth - k), vload_n(b + k, t->depth - k), sum[i]);
-        T earlier = t->addend ? *(const T *)(t->addend + t->addend_rows[i]) : 0;
-        *(T *)(t->c + t->c_rows[i]) = earlier + vsum(sum[i]);
-    }
+}
+
+KERNEL void NAME(dots)(const Tile *t, ptrdiff_t rows, ptrdiff_t c_step, ptrdiff_t addend_step) {
+    if (t->columns == 1 || VECTORS == 1) NAME(dots_of)(*t, rows, 1, c_step, addend_step);
+    else if (t->columns == 2 || VECTORS == 2) NAME(dots_of)(*t, rows, 2, c_step, addend_step);
+    else if (t->columns == 3) NAME(dots_of)(*t, rows, 3, c_step, addend_step);
+    else NAME(dots_of)(*t, rows, 4, c_step, addend_step);
 }
 
 #define DEFINE_TILE(rows, vectors) \
     KERNEL void NAME(tile##rows##x##vectors)(const Tile *t) { NAME(tile)(t, rows, MIN(vectors, VECTORS), 0, 0); }
-#define DEFINE_ROWS(rows) \
-    DEFINE_TILE(rows, 1) DEFINE_TILE(rows, 2) DEFINE_TILE(rows, 3) DEFINE_TILE(rows, 4) \
-    KERNEL void NAME(dots##rows)(const Tile *t) { NAME(dots)(t, rows); }
+#define DEFINE_ROWS(rows) DEFINE_TILE(rows, 1) DEFINE_TILE(rows, 2) DEFINE_TILE(rows, 3) DEFINE_TILE(rows, 4)
 DEFINE_ROWS(1) DEFINE_ROWS(2) DEFINE_ROWS(3) DEFINE_ROWS(4) DEFINE_ROWS(5) DEFINE_ROWS(6)
 
 static const GemmKernels NAME(kernels);
@@ -212,7 +241,14 @@ INLINE void NAME(pack_runs)(int storage, T *to, const char *from, const ptrdiff_
 INLINE void NAME(pack)(int storage, char *panels, const char *from, const ptrdiff_t *lanes, ptrdiff_t count,
                        const ptrdiff_t *steps, ptrdiff_t depth, ptrdiff_t width) {
     const ptrdiff_t size = storage == NATIVE ? sizeof(T) : 2;
-    if (count > 1 && is_run(lanes, count, size)) { /* read each source row from end to end */
+    const int side_by_side = count > 1 && is_run(lanes, count, size);
+    if (side_by_side && count < MIN(width + 1, VECTORS * W)) {
+        for (ptrdiff_t j = 0; j < count; j += W)
+            for (ptrdiff_t k = 0; k < depth; k++)
+                vstore((T *)panels + k * width + j, vread(storage, from + lanes[j] + steps[k], count - j));
+        return;
+    }
+    if (side_by_side) { /* read each source row from end to end */
         for (ptrdiff_t k = 0; k < depth; k++) {
             const char *row = from + lanes[0] + steps[k], *ahead = from + lanes[0] + steps[MIN(k + 4, depth - 1)];
             for (ptrdiff_t first = 0; first < count; first += width) {
@@ -239,8 +275,9 @@ INLINE void NAME(pack)(int storage, char *panels, const char *from, const ptrdif
                             width, size);
         return;
     }
-    for (ptrdiff_t j = 0; j < count; j += W) {
-        T *to = (T *)panels + (j - j % width) * depth + j % width;
+    for (ptrdiff_t j = 0, panel = 0; j < count; j += W) {
+        if (j == panel + width) panel = j;
+        T *to = (T *)panels + panel * depth + (j - panel);
         const ptrdiff_t n = MIN(count - j, W);
         if (n > 1 && is_run(lanes + j, n, size)) {
             for (ptrdiff_t k = 0; k < depth; k++) vstore(to + k * width, vread(storage, from + lanes[j] + steps[k], n));
@@ -325,7 +362,7 @@ KERNEL void NAME(accumulate)(char *total, const char *part, ptrdiff_t count) {
 static const GemmKernels NAME(kernels) = {
     sizeof(T), W, VECTORS,
     {TILES(1), TILES(2), TILES(3), TILES(4), TILES(5), TILES(6)},
-    {NAME(dots1), NAME(dots2), NAME(dots3), NAME(dots4), NAME(dots5), NAME(dots6)},
+    NAME(dots),
 #if REAL && BITS == 32
     {NAME(pack_native), NAME(pack_float16), NAME(pack_bfloat16)},
 #else

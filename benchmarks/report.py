@@ -1,0 +1,97 @@
+"""Write the table and the chart of docs/performance.md, measuring this machine's limits and each row's memory.
+
+Usage: python run.py --rounds 5 | python report.py
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from floors import FLOORS
+from harness import OURS
+from matplotlib.figure import Figure
+from memory import peaks
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs" / "performance.md"
+PEERS = {"torch": "PyTorch", "numpy": "NumPy", "jax": "JAX", "scipy": "SciPy", "onnxruntime": "ONNX Runtime"}
+
+
+class Row(NamedTuple):
+    name: str
+    target: float
+    peer: str
+    ratio: float
+    seconds: float
+
+
+def read_rows(text: str) -> list[Row]:
+    rows = []
+    for name, target, timings in re.findall(r"^(\S+) +target (\S+) +\w+ +[\d.]+x \| us: (.*)$", text, re.MULTILINE):
+        times = {library: float(us.replace(",", "")) * 1e-6 for library, us in re.findall(r"(\w+) (\S+)", timings)}
+        ours = times.pop(OURS)
+        peer = min(times, key=times.__getitem__)
+        rows.append(Row(name, float(target), PEERS.get(peer, peer.replace("_", "-")), times[peer] / ours, ours))
+    if missing := FLOORS.keys() - {row.name for row in rows}:
+        raise SystemExit(f"no result for {', '.join(sorted(missing))}")
+    return rows
+
+
+def measure_limits(sizes: list[int]) -> list[float]:
+    """Operations a second, then bytes a second at each size."""
+    with tempfile.TemporaryDirectory() as folder:
+        program, flags = Path(folder, "peak"), ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+        subprocess.run([os.environ.get("CC", "cc"), *flags, HERE / "peak.c", "-o", program], check=True)
+        return list(map(float, subprocess.check_output([program, *map(str, sizes)]).split()))
+
+
+def table(rows: list[Row]) -> str:
+    peak, *bandwidths = measure_limits([int(FLOORS[row.name][1]) for row in rows])
+    lines = [
+        f"The measured peak is {peak / 1e9:.0f} GFLOP/s in float32. Reading runs at {min(bandwidths) / 1e9:.0f} to "
+        f"{max(bandwidths) / 1e9:.0f} GB/s, by the size of what is read.\n",
+        "| Row | Our time, µs | Fastest peer | Ratio | Target | | Share of the floor | Peak MiB, ours and PyTorch's |",
+        "|---|--:|---|--:|--:|---|--:|--:|",
+    ]
+    for row, bandwidth in zip(rows, bandwidths):
+        operations, size = FLOORS[row.name]
+        share = max(operations / peak, size / bandwidth) / row.seconds
+        memory = "{:.1f}, {:.1f}".format(*peaks(row.name)) if row.name.startswith("train/") else ""
+        verdict = "" if row.ratio >= row.target else "short"
+        lines.append(
+            f"| {row.name} | {row.seconds * 1e6:,.{int(row.seconds < 1e-4)}f} | {row.peer} | {row.ratio:.2f}x "
+            f"| {row.target:g}x | {verdict} | {share:.0%} | {memory} |"
+        )
+    return "\n".join(lines)
+
+
+def chart(rows: list[Row]) -> Figure:
+    figure = Figure(figsize=(7, 8), layout="constrained")
+    axes = figure.subplots()
+    places = range(len(rows))
+    for label, colour, met in (("on target", "tab:blue", True), ("short", "tab:orange", False)):
+        own = [i for i in places if (rows[i].ratio >= rows[i].target) == met]
+        axes.barh(own, [rows[i].ratio - 1 for i in own], left=1, color=colour, label=label)
+    axes.scatter([row.target for row in rows], places, marker="|", color="black", label="target", zorder=3)
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set(xscale="log", xlabel="the fastest peer's time divided by ours", ylim=(len(rows), -1))
+    axes.set_xticks(ticks := [0.7, 1, 1.5, 2, 3, 5], [f"{tick:g}x" for tick in ticks])
+    axes.set_yticks(places, [row.name for row in rows])
+    axes.minorticks_off()
+    axes.legend(loc="upper right")
+    return figure
+
+
+def main() -> None:
+    rows = read_rows(sys.stdin.read())
+    before, _, after = PAGE.read_text().split("<!-- report.py -->")
+    PAGE.write_text(f"{before}<!-- report.py -->\n{table(rows)}\n\n<!-- report.py -->{after}")
+    chart(rows).savefig(PAGE.with_suffix(".png"), dpi=90)
+
+
+if __name__ == "__main__":
+    main()
