@@ -3,6 +3,7 @@
 import copy
 import pickle
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -362,6 +363,16 @@ def test_a_repeated_call_notices_all_that_has_changed():
         assert not twice(a).requires_grad
     twice(a).sum().backward()
     assert bias.grad.tolist() == [18, 18]
+
+
+def test_like_calls_share_their_validation_but_no_tensor():
+    for _ in range(3):
+        a, b, bias = microtorch.randn(2, 3), microtorch.randn(3, 4, requires_grad=True), microtorch.randn(4)
+        (got := matmul(a, b, bias)).sum().backward()
+        assert got.allclose(a @ b + bias, atol=1e-5) and b.grad.allclose(a.sum(0)[:, None].expand(3, 4))
+    held = weakref.ref(b)
+    del b, got
+    assert held() is None
 
 
 def test_a_plan_with_everything_open():

@@ -1,5 +1,6 @@
 """`matmul`, and the plan that validates one such product once and runs it many times."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -112,11 +113,9 @@ class Plan:
         self._checked: tuple[Any, tuple[int, ...]] = (None if self._open else [], shape)  # the last call's, that is
         self._held = [value for value in self._values if isinstance(value, Factor)]
         self._shortcut: Shortcut | None = None
-        self._is_one_product = (
-            self._keeps_weights
-            and not (self._dropout or self._stochastic or self._src_sums or self._sums or self._format.bits == 4)
-            and all(isinstance(self._values[place], np.ndarray) for place in self._irregular)
-        )
+        self._is_one_product = not (
+            self._dropout or self._stochastic or self._src_sums or self._sums or self._format.bits == 4
+        ) and all(isinstance(self._values[place], np.ndarray) for place in self._irregular)
 
     def _add(
         self, step: Step, name: str = "", value: Any = None, sizes: tuple[int, int] = (1, 1), types: Any = None
@@ -254,7 +253,8 @@ class Plan:
             result, mask = recorded_product(job, src_data, weights_data, rest)
         else:
             result, mask = product(job, src_data, weights_data, *rest)
-            if self._is_one_product and src is values[SRC] and not _needs_grad(values[WEIGHTS]):
+            lasting = weights is values[WEIGHTS] and (b is None or b.kept is not None)
+            if self._is_one_product and lasting and src is values[SRC]:
                 tensors = [None if place in self._open else x for place, x in enumerate([src, weights_data, *rest])]
                 self._shortcut = Shortcut(state, job._replace(src=None), tensors)
 
@@ -315,6 +315,13 @@ class _Once(Plan):
     _op = "fused.matmul"
 
 
+@functools.lru_cache(256)
+def _open_plan(post_ops: tuple[PostOp, ...], *kinds: tuple[Any, Any]) -> Plan:
+    """A plan for plain tensors of these shapes and types. Validation costs as much as a small product."""
+    src, weights, *bias = (Spec(*kind) for kind in kinds)
+    return _Once(src, weights, *bias, post_ops=post_ops)
+
+
 def matmul(
     src: Factor,
     weights: Factor,
@@ -338,6 +345,11 @@ def matmul(
     - `src_sums`: return last the sums of `src` over K, shaped (..., M, 1).
     - `math_mode`, `accumulation_mode`: permission to compute less precisely.
     """
+    given: Any = (src, weights) if bias is None else (src, weights, bias)
+    post_ops = (post_ops,) if isinstance(post_ops, PostOp) else tuple(post_ops)
+    is_plain = all([isinstance(x, Tensor) for x in given] + [isinstance(x, str) for x in post_ops])
+    if is_plain and out is None and not options:
+        return _open_plan(post_ops, *[(x._shape, x.dtype) for x in given])(*given, seed=seed)
     if isinstance(out, Tensor) and options.get("dtype") is None:
         options["dtype"] = out.dtype
     plan = _Once(src, weights, bias, post_ops=post_ops, **options)
