@@ -114,7 +114,7 @@ INLINE V NAME(softplus)(V x) {
 
 INLINE V NAME(logarithm)(V x) {
     enum { MANTISSA = BITS == 32 ? 23 : 52 };
-    VI tiny = x < (T)0x1p-100, bits = (VI)vselect(tiny, x * (T)0x1p64, x);
+    VI tiny = x < (T)0x1p-100, bits = (VI)vabs(vselect(tiny, x * (T)0x1p64, x)); /* a sign would overflow */
     VI exponent = (bits - (VI)splat(0.7071067811865476)) >> MANTISSA;
     V near_one = (V)(bits - (exponent << MANTISSA)), n = __builtin_convertvector(exponent - (tiny & 64), V);
     V y = vfma(n, splat(0.6931471805599453), NAME(log_ratio)((near_one - 1) / (near_one + 1)));
