@@ -27,5 +27,5 @@ def test_the_links_lead_somewhere(page):
 
 def test_importing_loads_nothing_heavy(run_python):
     heavy = {"torch", "scipy", "ml_dtypes", "cupy", "onnx", "mpi4py", "safetensors", "opt_einsum"}
-    heavy |= {"numpy.random", "microtorch.nn", "microtorch.optim", "microtorch.contraction"}
+    heavy |= {"dataclasses", "numpy.random", "microtorch.nn", "microtorch.optim", "microtorch.contraction"}
     assert heavy.isdisjoint(run_python("import sys, microtorch; print(*sys.modules)").split())

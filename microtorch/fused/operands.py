@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
 
@@ -226,11 +226,11 @@ class QuantizedTensor:
     def dequantize(self, dtype: dtypes.dtype = dtypes.float32) -> Tensor:
         """Return the numbers that the codes stand for. Gradients reach the scales, and data that is a float tensor."""
         work = dtypes.float64 if dtypes.float64 in (dtype, self.data.dtype) else dtypes.float32
-        values = (
-            self.data.to(work)
-            if self.data.requires_grad
-            else dequantize(self.data, replace(self._operand(), scale=None), work)
-        )
+        if self.data.requires_grad:
+            values = self.data.to(work)
+        else:
+            (unscaled := self._operand()).scale = None
+            values = dequantize(self.data, unscaled, work)
         if self.scale is not None:
             values = values * spread(self.scale.to(work), self.group_size, self.shape)
         return values.reshape(self.shape).to(dtype)

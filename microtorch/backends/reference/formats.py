@@ -1,7 +1,6 @@
 """The number formats of fused products, and operands that are stored in them with scales and zero points."""
 
 import math
-from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -11,19 +10,24 @@ import numpy as np
 from microtorch.backends.reference.arrays import Array, Arrays, Shape
 
 
-@dataclass(frozen=True, eq=False)
 class Format:
     """A binade is the span from one power of two to the next. Integers count as having one, with no mantissa."""
 
-    name: str
-    bits: int
-    lowest: float
-    highest: float
-    mantissa: int = 0
-    least_binade: float = 1
-    is_integer: bool = False
-    has_infinity: bool = False
-    has_nan: bool = False
+    def __init__(
+        self,
+        name: str,
+        bits: int,
+        lowest: float,
+        highest: float,
+        mantissa: int = 0,
+        least_binade: float = 1,
+        is_integer: bool = False,
+        has_infinity: bool = False,
+        has_nan: bool = False,
+    ) -> None:
+        self.name, self.bits, self.lowest, self.highest = name, bits, lowest, highest
+        self.mantissa, self.least_binade = mantissa, least_binade
+        self.is_integer, self.has_infinity, self.has_nan = is_integer, has_infinity, has_nan
 
     def __reduce__(self) -> tuple[Any, ...]:
         return format_named, (self.name,)
@@ -92,30 +96,28 @@ class Grouped(NamedTuple):
         return Grouped(self.values.swapaxes(-1, -2), self.sizes[::-1])
 
 
-@dataclass(eq=False)
 class Operand:
     """Matrices of `(codes - zero) * scale`. Codes of 4 bits lie in pairs along `packed_axis`."""
 
-    codes: Array
-    format: Format
-    shape: Shape
-    packed_axis: int = -1
-    scale: Grouped | None = None
-    zero: Grouped | None = None
-    kept: dict[Any, Any] | None = None  # where a device may keep what it packs, if these weights will be used again
-    flipped: bool = False  # whether this is the transpose of the operand that `kept` came with
+    def __init__(
+        self,
+        codes: Array,
+        format: Format,
+        shape: Shape,
+        packed_axis: int = -1,
+        scale: Grouped | None = None,
+        zero: Grouped | None = None,
+        kept: dict[Any, Any] | None = None,  # where a device may keep what it packs, if these weights are used again
+        flipped: bool = False,  # whether this is the transpose of the operand that `kept` came with
+    ) -> None:
+        self.codes, self.format, self.shape, self.packed_axis = codes, format, shape, packed_axis
+        self.scale, self.zero, self.kept, self.flipped = scale, zero, kept, flipped
 
     @property
     def mT(self) -> "Operand":
-        return replace(
-            self,
-            codes=self.codes.swapaxes(-1, -2),
-            shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]),
-            packed_axis=-3 - self.packed_axis,
-            scale=self.scale and self.scale.mT,
-            zero=self.zero and self.zero.mT,
-            flipped=not self.flipped,
-        )
+        codes, shape = self.codes.swapaxes(-1, -2), (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        scale, zero = self.scale and self.scale.mT, self.zero and self.zero.mT
+        return Operand(codes, self.format, shape, -3 - self.packed_axis, scale, zero, self.kept, not self.flipped)
 
     def group(self, axis: int) -> int:
         """The length of the runs along axis -1 or -2 that share a scale and a zero point, or 0 for the whole axis."""
