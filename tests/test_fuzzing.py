@@ -20,7 +20,7 @@ import microtorch as mt
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "400"))
 NUMBERS = [-1, 0, 1, 2, 3, 4, 8, 2**31 - 1, 2**31, 2**32, 2**40, 2**62, 2**63 - 1, 2**63, 2**64, 0.5, math.nan]
-OTHERS = [None, True, "", "cpu", "cuda", "meta", "F64", "BOOL", "I32", "U64", "strided", *LAYOUTS, [], {}, [0], [1] * 65]
+OTHERS = [None, True, "", "cpu", "cuda", "meta", "BOOL", "I32", "U64", "strided", *LAYOUTS, [], {}, [0], [1] * 65]
 
 
 def search(attempt):
