@@ -117,7 +117,24 @@ def physics_informed(t, rng):
     return model, loss
 
 
-@pytest.mark.parametrize("problem", [classifier, variational_autoencoder, physics_informed])
+def critic_with_gradient_penalty(t, rng):
+    first, second, score = t.nn.Conv2d(1, 4, 3, padding=1), t.nn.Conv2d(4, 4, 3, padding=1), t.nn.Conv2d(4, 1, 4)
+    block = t.nn.Sequential(t.nn.InstanceNorm2d(4, affine=True), t.nn.Mish(inplace=True), second)
+
+    def loss():
+        images = t.from_numpy(rng.standard_normal((6, 1, 4, 4), np.float32)).requires_grad_()
+        features = first(images)
+        residual = block(features)
+        residual += features
+        (slope,) = t.autograd.grad(score(residual).sum(), images, create_graph=True)
+        return ((slope.flatten(1).norm(2, dim=1) - 1) ** 2).mean()
+
+    return t.nn.ModuleList([first, block, score]), loss
+
+
+@pytest.mark.parametrize(
+    "problem", [classifier, variational_autoencoder, physics_informed, critic_with_gradient_penalty]
+)
 def test_loss_curves_follow_pytorchs(torch, problem):
     curves, weights = [], None
     for t in (microtorch, torch):

@@ -118,9 +118,6 @@ class _Keyed(Module):
     def __getitem__(self, key: str) -> Any:
         return self._members[key]
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        raise NotImplementedError
-
     def __delitem__(self, key: str) -> None:
         self.pop(key)
 
@@ -151,10 +148,6 @@ class _Keyed(Module):
         for key in list(self):
             delattr(self, key)
 
-    def update(self, members: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
-        for key, value in dict(members).items():
-            self[key] = value
-
 
 class ModuleDict(_Keyed):
     """A dictionary whose modules are registered, in the order of their insertion."""
@@ -167,6 +160,10 @@ class ModuleDict(_Keyed):
 
     def __setitem__(self, key: str, module: Module) -> None:
         self.add_module(key, module)
+
+    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        for key, module in dict(modules).items():
+            self[key] = module
 
 
 class ParameterDict(_Keyed):
@@ -181,8 +178,10 @@ class ParameterDict(_Keyed):
     def __setitem__(self, key: str, value: Tensor) -> None:
         self.register_parameter(key, value if isinstance(value, Parameter) else Parameter(value))
 
-    def update(self, members: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
-        super().update(sorted(members.items()) if type(members) is dict else members)
+    def update(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
+        given = dict(parameters)
+        for key in sorted(given) if type(parameters) is dict else given:
+            self[key] = given[key]
 
     def extra_repr(self) -> str:
         return "\n".join(f"({name}): {describe(parameter)}" for name, parameter in self.items())
