@@ -340,6 +340,4 @@ def test_minilm_gives_the_runtimes_embeddings(file):
         ours, theirs = ((states * inputs["attention_mask"][..., None]).sum(1) for states in (found, wanted))
         cosines += list((ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1))
         assert "quantized" in file or np.abs(found - wanted).max() < 1e-4
-    # Most sentences come out the same. In the rest a last bit flips one rounding to 8 bits, and that grows through
-    # the layers: the runtime with and without its optimiser is below 0.99 of itself for one sentence in a hundred.
-    assert np.mean(cosines) > 0.99 and np.median(cosines[3:]) > 0.99999
+    assert min(cosines) > 0.99

@@ -4,6 +4,7 @@ import pytest
 
 import microtorch as torch
 from microtorch import nn
+from microtorch.core.primitive import intercept
 
 ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.Sigmoid]
 
@@ -46,22 +47,6 @@ def test_a_relu_before_max_pooling(device, pool, order):
     check_against_one_by_one(model.to(device, torch.float64), x, order)
 
 
-def test_the_pair_is_one_gemm_node():
-    result = nn.Sequential(nn.Linear(3, 4), nn.ReLU())(torch.randn(2, 3))
-    assert result.grad_fn.name() == "Gemm"
-
-
-@pytest.mark.parametrize("watched", [0, 1])
-def test_a_hook_or_a_patch_sees_its_own_module(watched):
-    model, x, seen = nn.Sequential(nn.Linear(3, 40), nn.ReLU()), torch.randn(2, 3), []
-    expected = one_by_one(model[: watched + 1], x)
-    with model[watched].register_forward_hook(lambda module, args, result: seen.append(result)):
-        model(x)
-    assert torch.equal(seen[0], expected)
-    model[watched].forward = lambda x: x * 0 + 7
-    assert (model(x) == 7).all()
-
-
 def test_only_what_a_gradient_needs_is_guarded():
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh()), torch.randn(2, 3)
     first, second = model(x).sum(), model(x).sum()
@@ -76,3 +61,49 @@ def test_only_what_a_gradient_needs_is_guarded():
 def test_a_sparse_input():
     model, x = nn.Sequential(nn.Linear(3, 4), nn.ReLU()), torch.randn(5, 3).relu()
     torch.testing.assert_close(model(x.to_sparse_csr()), model(x))
+
+
+def make(activation=nn.ReLU, bias=True):
+    model = nn.Sequential(nn.Linear(8, 256, bias), activation()).double()
+    return model, torch.randn(2, 600, 8, dtype=torch.float64, requires_grad=True)
+
+
+def test_small_results_are_one_node_too_and_subclasses_are_left_alone():
+    model, x = make()
+    assert model(x[:, :10]).grad_fn.name() == model(x[:, :300]).grad_fn.name() == "Gemm"
+    model[1] = type("Mine", (nn.ReLU,), {})()
+    assert model(x).grad_fn.name() == "Relu"
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_hooks_are_called(place, register):
+    (model, x), calls = make(), []
+    handle = getattr(model[place], register)(lambda *args: calls.append(args))
+    model(x)
+    assert len(calls) == 1
+    handle.remove()
+    assert model(x).grad_fn.name() == "Gemm"
+
+
+def test_a_replaced_forward_is_called(monkeypatch):
+    model, x = make()
+    model[1].forward = lambda y: -1
+    assert model(x) == -1
+    model, x = make()
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, y: y)
+    assert model(x).equal(x.relu())
+
+
+def test_an_interceptor_sees_both_ops():
+    (model, x), names = make(), []
+    with intercept(lambda primitive, arguments: names.append(primitive.name) or primitive(*arguments)):
+        model(x)
+    assert names == ["Gemm", "Relu"]
+
+
+def test_errors_are_those_of_the_layer():
+    model, x = make()
+    for wrong in (x.float(), x[..., :7]):
+        with pytest.raises(RuntimeError, match="Gemm"):
+            model(wrong)

@@ -97,7 +97,9 @@ class Rewriter:
 def rewritten(steps: list[Step], outputs: list[str], constants: dict[str, Tensor], trainable: bool) -> list[Step]:
     """Steps that give the same outputs. `constants` are the values that neither training nor a call can change."""
     graph = Rewriter(steps, outputs, constants)
-    graph.apply(LAYER_NORM, graph.layer_norm)
+    # The fused form differs in its last bits, and rounding to 8 bits afterwards can grow those through the layers.
+    if not any(step.kind == "DynamicQuantizeLinear" for step in steps):
+        graph.apply(LAYER_NORM, graph.layer_norm)
     for pattern in GELUS:
         graph.apply(pattern, lambda labels: ("Gelu", [labels["x"]], {}))
     for layer in () if trainable else (LINEAR, INTEGER_LINEAR):
