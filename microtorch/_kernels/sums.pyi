@@ -1,3 +1,4 @@
-import numpy as np
+from collections.abc import Callable
+from typing import Any
 
-def sum_axes(x: np.ndarray, axes: tuple[int, ...], keepdims: bool) -> np.ndarray | None: ...
+def in_front_of(fallback: Callable[..., Any]) -> Callable[..., Any]: ...

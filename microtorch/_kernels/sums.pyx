@@ -2,7 +2,7 @@
 
 cimport numpy as cnp
 
-from microtorch._kernels.arrays cimport F32, MOST_AXES, ceil_div, new_array, real_type
+from microtorch._kernels.arrays cimport F32, MOST_AXES, ceil_div, new_array, quotient, real_type
 from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
 
@@ -59,7 +59,7 @@ cdef void sum_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
                 job.partial[(part * job.outer + item) * job.inner + column + j] = totals[j]
 
 
-def sum_axes(cnp.ndarray x not None, tuple axes not None, bint keepdims):
+cdef cnp.ndarray sum_axes(cnp.ndarray x, tuple axes, bint keepdims):
     """Sum over ascending `axes`. Return None unless they are neighbours in a C-ordered float32 or float64 array."""
     cdef int real = real_type(x)
     if real < 0 or not cnp.PyArray_IS_C_CONTIGUOUS(x) or not axes or not cnp.PyArray_SIZE(x):
@@ -84,7 +84,7 @@ def sum_axes(cnp.ndarray x not None, tuple axes not None, bint keepdims):
     job.slices = 1
     while (
         job.slices * job.outer * job.strips < MOST_SLICES
-        and job.slices * max(128, 32768 // job.inner) <= job.length
+        and job.slices * max(128, quotient(32768, job.inner)) <= job.length
     ):
         job.slices *= 2
     job.slice_length = ceil_div(job.length, job.slices)
@@ -100,3 +100,13 @@ def sum_axes(cnp.ndarray x not None, tuple axes not None, bint keepdims):
             store(&job, i, job.partial[i])
         release(job.partial)
     return out
+
+
+def in_front_of(fallback):
+    """A backend's `sum`, which leaves to `fallback` what the kernels cannot take."""
+
+    def sum(x, axes, bint keepdims, /):
+        result = sum_axes(x, axes, keepdims) if type(x) is cnp.ndarray and type(axes) is tuple else None
+        return fallback(x, axes, keepdims) if result is None else result
+
+    return sum

@@ -5,7 +5,7 @@ A row is one parameter's arrays: the parameter, its gradient, then its state. Ro
 """
 
 cimport numpy as cnp
-from libc.math cimport pow, sqrt
+from libc.math cimport NAN, pow, sqrt
 from libc.string cimport memset
 
 from microtorch._kernels.arrays cimport ceil_div, real_type, round_up
@@ -84,6 +84,7 @@ cdef list update(list rows, const Settings* settings, int rule, int fewest, int 
     cdef Row* row
     cdef float* step
     cdef Py_ssize_t size = 0
+    cdef double last_step = NAN, rate = 0, unbias = 0  # parameters are nearly always at the same step
     cdef Job job = Job(<Row*>allocate(len(rows) * sizeof(Row)), 0, 1)
     try:
         for arrays in rows:
@@ -100,8 +101,10 @@ cdef list update(list rows, const Settings* settings, int rule, int fewest, int 
             if counts:
                 step[0] += 1
             if rule == ADAM:
-                row.settings.lr /= 1 - pow(settings.beta1, step[0])
-                row.settings.unbias = 1 / sqrt(1 - pow(settings.beta2, step[0]))
+                if step[0] != last_step:
+                    last_step, rate = step[0], settings.lr / (1 - pow(settings.beta1, step[0]))
+                    unbias = 1 / sqrt(1 - pow(settings.beta2, step[0]))
+                row.settings.lr, row.settings.unbias = rate, unbias
             size += row.size
             job.count += 1
         job.threads = threads_for(size / 2.0)

@@ -528,6 +528,7 @@ def intercept(interceptor):
             Py_DECREF(link)
 
 
+@cython.wraparound(False)
 def rows_of(parameters, state, tuple keys not None):
     """For each parameter that has a gradient: the two, and these keys of its state. KeyError if one is missing."""
     cdef list rows = [], row
@@ -543,6 +544,7 @@ def rows_of(parameters, state, tuple keys not None):
     return rows
 
 
+@cython.wraparound(False)
 def update_in_place(str name not None, list rows not None, *settings):
     """Call `backend.<name>(rows of arrays, *settings)`, where each row is a parameter, its gradient and its state."""
     cdef dict by_backend = {}

@@ -16,6 +16,7 @@ class Dense(Backend):
     def __init__(self, xp: Any, kind: str, index: int | None) -> None:
         super().__init__(xp, kind, index)
         self.gemm = products.in_front_of(super().gemm)  # type: ignore[method-assign]
+        self.sum = sums.in_front_of(super().sum)  # type: ignore[method-assign]
 
     def elementwise(self, name: str, formula: Formula) -> Callable[..., Array]:
         reference = super().elementwise(name, formula)
@@ -46,10 +47,6 @@ class Dense(Backend):
             out[...] = self._scale_and_add(result, addend, alpha, beta)
         return out
 
-    def sum(self, x: Array, axes: Shape, keepdims: bool) -> Array:
-        result = sums.sum_axes(x, axes, keepdims)
-        return super().sum(x, axes, keepdims) if result is None else result
-
     def softmax(self, x: Array, axis: int, log: bool) -> Array:
         return softmax.softmax(x, log) if softmax.supports(x, axis) else super().softmax(x, axis, log)
 
@@ -59,8 +56,7 @@ class Dense(Backend):
         return super().softmax_backward(grad, result, axis, log)
 
     def cross_entropy(self, logits: Array, labels: Array, ignore_index: int, mean: bool) -> tuple[Array, Array]:
-        logits = widen(logits)
-        if softmax.supports(logits, 1):
+        if softmax.supports(logits, 1) or softmax.supports(logits := widen(logits), 1):
             return softmax.cross_entropy(logits, labels, ignore_index, mean)
         return super().cross_entropy(logits, labels, ignore_index, mean)
 
