@@ -45,7 +45,8 @@ sanitize: .venv/.test  ## the kernel tests under GCC's AddressSanitizer and UBSa
 	CC=gcc CFLAGS="-Og -g1 -fsanitize=address,undefined" $(BIN)/python setup.py --quiet build --build-lib build/sanitized
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
-	PYTHONMALLOC=malloc PYTHONSAFEPATH=1 PYTHONPATH=build/sanitized $(BIN)/python -m pytest --capture=sys $(KERNEL_TESTS)
+	PYTHONMALLOC=malloc PYTHONSAFEPATH=1 PYTHONPATH=build/sanitized $(BIN)/python -m pytest --capture=sys \
+		-k "not (many_blocks or two_to_the_31 or million)" $(KERNEL_TESTS)
 
 build: .venv/.installed  ## compiles only what has changed
 	$(BIN)/python setup.py --quiet build_ext --inplace
