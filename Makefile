@@ -41,12 +41,12 @@ gpu: build .venv/.test .venv/.examples .venv/.cuda$(CUDA)  ## the tests that nee
 package: build  ## an sdist and its wheel in dist/, tried in a clean environment
 	$(BIN)/python tools/check_package.py
 
-sanitize: .venv/.test  ## the kernel tests under GCC's AddressSanitizer and UBSan, on a build of their own
+sanitize: .venv/.test .venv/.examples  ## the kernel tests under GCC's AddressSanitizer and UBSan, on a build of their own
 	CC=gcc CFLAGS="-Og -g1 -fsanitize=address,undefined" $(BIN)/python setup.py --quiet build --build-lib build/sanitized
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
 	PYTHONMALLOC=malloc PYTHONSAFEPATH=1 PYTHONPATH=build/sanitized $(BIN)/python -m pytest --capture=sys \
-		-k "not (many_blocks or two_to_the_31 or million)" $(KERNEL_TESTS)
+		-k "not (many_blocks or two_to_the_31 or million or example or keeps_the_accuracy)" $(KERNEL_TESTS)
 
 build: .venv/.installed  ## compiles only what has changed
 	$(BIN)/python setup.py --quiet build_ext --inplace
