@@ -46,9 +46,7 @@ FLOORS: dict[str, Floor] = {
     "train/mlp-tiny": mlp([2, 32, 32, 2], 32),
     "train/mlp-mnist": mlp([784, 256, 128, 10], 128),
     "train/mlp-wide": mlp([1024, 2048, 2048, 10], 256),
-    "train/pinn": mlp(
-        [1, 32, 32, 32, 1], 256, passes=12
-    ),  # four products a layer, each with two gradients
+    "train/pinn": mlp([1, 32, 32, 32, 1], 256, passes=12),  # four products a layer, each with two gradients
     # The second convolution is counted as Winograd's method does it, with 4 multiplications in place of 9.
     "train/cnn": (2 * 64 * (2 * 784 * 9 * 32 + 3 * 196 * 4 * 32 * 64 + 3 * 31360), 4 * 64 * 2 * (784 * 32 + 196 * 96)),
     "train/gpt": (6 * 768 * (4 * (12 * 128**2 + 64 * 128) + 128 * 65), 4 * 128 * (12 * 128 * ADAM_BYTES + 768 * 60)),

@@ -168,3 +168,12 @@ def test_a_moment_without_gradients_ends_at_zero_and_not_among_the_denormals(ins
         parameter.grad.zero_()
     mean = optimizer.state[parameter]["exp_avg"] / microtorch.finfo(dtype).tiny
     assert mean.tolist() == pytest.approx([0, 0, 1e5 * 0.9**49], rel=1e-5, abs=0)
+
+
+def test_denormal_moments_are_kept_where_eps_would_not_hide_their_loss(instruction_set):
+    parameter = microtorch.zeros(3, requires_grad=True)
+    optimizer = microtorch.optim.Adam([parameter], lr=1e-3, eps=0)
+    parameter.grad = microtorch.full((3,), 3e-18)
+    for _ in range(100):
+        optimizer.step()
+    np.testing.assert_allclose(parameter.detach().numpy(), -0.1, 1e-5)  # a steady gradient moves it by lr a step

@@ -107,3 +107,10 @@ def test_errors_are_those_of_the_layer():
     for wrong in (x.float(), x[..., :7]):
         with pytest.raises(RuntimeError, match="Gemm"):
             model(wrong)
+
+
+def test_the_result_of_pooling_may_be_changed_in_place():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d(2)).double()
+    x = torch.randn(2, 1, 8, 8, dtype=torch.float64, requires_grad=True)
+    found, expected = (torch.autograd.grad(y.sub_(1).sum(), x) for y in (model(x), one_by_one(model, x)))
+    torch.testing.assert_close(found, expected)

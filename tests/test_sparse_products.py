@@ -426,3 +426,12 @@ def test_crowded_and_lonely_rows_keep_entries_that_come_to_zero(instruction_set,
     assert product.crow_indices().tolist() == expected.indptr.tolist()
     assert product.col_indices().tolist() == expected.indices.tolist()
     np.testing.assert_array_equal(product.to_dense().numpy(), (factors[0] @ factors[1]).toarray())
+
+
+def test_a_sum_that_is_flushed_to_minus_zero_keeps_its_entry(instruction_set):
+    a, b = microtorch.ones(1, 2).to_sparse_csr(), microtorch.tensor([[2e-38, 1], [-2.1e-38, 1]]).to_sparse_csr()
+    microtorch.set_flush_denormal(True)
+    try:
+        assert (a @ b).col_indices().tolist() == [0, 1]
+    finally:
+        microtorch.set_flush_denormal(False)

@@ -1,7 +1,7 @@
 /* A row of a product of sparse matrices that is crowded enough to be found by scanning a dense one.
  *
- * An untouched sum is minus zero, which no sum is once a term has been added, because each term has plus zero added
- * first. Only AVX-512 can close the gaps in a vector quickly enough for this to pay. */
+ * An untouched sum is minus zero, which no sum is once a term has been added, because plus zero is added with
+ * each. Only AVX-512 can close the gaps in a vector quickly enough for this to pay. */
 #ifndef T
 #include "sparse_operands.h"
 
@@ -25,14 +25,14 @@ KERNEL ptrdiff_t NAME(row)(const Csr *left, ptrdiff_t i, const Csr *right, char 
         const T factor = ((const T *)a.values)[p];
         for (ptrdiff_t q = b.pointers[a.indices[p]], end = b.pointers[a.indices[p] + 1]; q < end; q += W) {
             const ptrdiff_t n = MIN(end - q, W);
-            const V terms = factor * vload_n((const T *)b.values + q, n) + 0;
+            const V terms = factor * vload_n((const T *)b.values + q, n);
             const __m512i at = _mm512_maskz_loadu_epi32(LANE_MASK(n), b.indices + q);
 #if BITS == 32
             const V before = _mm512_mask_i32gather_ps(terms, LANE_MASK(n), at, sums, sizeof(T));
-            _mm512_mask_i32scatter_ps(sums, LANE_MASK(n), at, before + terms, sizeof(T));
+            _mm512_mask_i32scatter_ps(sums, LANE_MASK(n), at, before + terms + 0, sizeof(T));
 #else
             const V before = _mm512_mask_i32gather_pd(terms, LANE_MASK(n), _mm512_castsi512_si256(at), sums, sizeof(T));
-            _mm512_mask_i32scatter_pd(sums, LANE_MASK(n), _mm512_castsi512_si256(at), before + terms, sizeof(T));
+            _mm512_mask_i32scatter_pd(sums, LANE_MASK(n), _mm512_castsi512_si256(at), before + terms + 0, sizeof(T));
 #endif
         }
     }

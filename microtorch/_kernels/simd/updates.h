@@ -55,13 +55,14 @@ KERNEL void NAME(adam)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, con
     T *mean = (T *)arrays[2], *square = (T *)arrays[3], *largest = (T *)arrays[4];
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, shrink = s->shrink, eps = s->eps, unbias = s->unbias;
     const T beta2 = s->beta2, rest1 = 1 - s->beta1, rest2 = 1 - s->beta2;
+    const int flushes = eps >= 1e-9; /* a smaller one would not hide the root of what is lost */
     for (ptrdiff_t i = start; i < stop; i += W) {
         V p = GET(parameter) * shrink, g = GET(gradient) * sign, m = GET(mean);
         if (decay != 0) g = vfma(splat(decay), p, g);
         m = vfma(g - m, splat(rest1), m);
         V v = vfma(g * rest2, g, GET(square) * beta2);
-        PUT(mean, NAME(unless_denormal)(m));
-        PUT(square, NAME(unless_denormal)(v));
+        PUT(mean, flushes ? NAME(unless_denormal)(m) : m);
+        PUT(square, flushes ? NAME(unless_denormal)(v) : v);
         if (largest) {
             v = vmax(GET(largest), v);
             PUT(largest, v);

@@ -92,6 +92,10 @@ def _(grad: Tensor, result: Tensor, x: Tensor, weight_shape: Shape, activation: 
     return _gradient_of_b(activation.gradient(grad, result), x, weight_shape, 1, False, True)
 
 
+# It saves its input, since the result stands for the pooling's, which may be changed in place.
+_late_relu = Primitive("Relu", "relu(x)", x=lambda grad, x: _relu_backward(grad, x))
+
+
 def run_in_turn(modules: Iterable[Any], x: Any) -> Any:
     """Pass `x` through the modules, as `Sequential` does."""
     held: Any = None  # a module that waits to see what follows it
@@ -107,7 +111,7 @@ def run_in_turn(modules: Iterable[Any], x: Any) -> Any:
                     x = _activated_linear(x, weight, bias, ACTIVATIONS[forward])
                     continue
             elif forward is MAX_POOL and not module.return_indices and module.dilation == 1:  # so no window is empty
-                x = first.forward(module.forward(x))
+                x = _late_relu(module.forward(x))
                 continue
             x = first.forward(x)
         waits = forward is LINEAR or (forward is RELU and not module.inplace)
