@@ -14,7 +14,7 @@ from microtorch._kernels.runtime cimport cache_bytes, threads_for
 cdef enum:
     MOST_DEPTH = 512  # of a block of K
     DOT_DEPTH = 8192
-    STREAM_DEPTH = 32  # rows of B in flight when B is read once, straight from memory
+    STREAM_DEPTH = 16  # rows of B in flight when B is read once, straight from memory
     FEW_ROWS = 24  # of A, for which packing B would cost more than it saves
     MOST_COLUMNS = 1024  # of a block of N
     NARROW = 64  # columns of a block whose rows of A are in cache already
@@ -194,7 +194,7 @@ cdef inline void choose_blocks(Plan* plan) noexcept nogil:
             and (m <= FEW_ROWS or is_near)
         )
         if not plan.packs_right and not is_near and right_step >= 1024:
-            most = STREAM_DEPTH
+            most = STREAM_DEPTH if m <= TILE_ROWS and right_step * k > 32 * LEVEL1_BYTES else 2 * STREAM_DEPTH
     plan.depth = max(1, min(k, round_up(ceil_div(plan.slice_depth, max(1, ceil_div(plan.slice_depth, most))), 16)))
     plan.packs_left = p.sources[plan.left] != NULL or p.storage != NATIVE or is_left_scattered(plan)
     plan.sweeps = p.kernels.sweep[0] != NULL and not plan.dots
