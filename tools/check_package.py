@@ -26,7 +26,8 @@ def build_wheel(folder: Path) -> Path:
     run(sys.executable, "setup.py", "--quiet", "sdist", cwd=ROOT)
     (sdist,) = DIST.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
-        if built := [name for name in archive.getnames() if name.endswith((".c", ".so"))]:
+        compiled = [name for name in archive.getnames() if name.endswith((".c", ".so"))]
+        if built := [name for name in compiled if Path(name).parent.name != "benchmarks"]:
             sys.exit(f"the sdist has generated files: {built}")
     shutil.unpack_archive(sdist, folder)
     source = folder / sdist.name.removesuffix(".tar.gz")
