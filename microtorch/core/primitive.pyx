@@ -18,7 +18,7 @@ from microtorch.backends import OutOfMemoryError
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import describe
 
-from microtorch.core.tensor cimport Edge, Node, TensorBase, ThreadState, clock, put, same_shape, thread_state, wrap
+from microtorch.core.tensor cimport Edge, Node, TensorBase, ThreadState, clock, put, thread_state, wrap
 
 
 cdef extern from "Python.h":
@@ -73,12 +73,16 @@ def _timed(str name, function, tuple arguments, dict keywords):
     return stopwatch(name, lambda: quietly(function, arguments, keywords))
 
 
+cdef object outside_primitives(str prefix, str name, function, tuple arguments, dict keywords):
+    if stopwatch is None:
+        return quietly(function, arguments, keywords)
+    return _timed(prefix + name, function, arguments, keywords)
+
+
 def compute(str name not None, function, *arguments, **keywords):
     """Call a function of arrays as a primitive's forward is called: no warnings, cached memory, errors named."""
     try:
-        if stopwatch is not None:
-            return _timed(name, function, arguments, keywords)
-        return quietly(function, arguments, keywords)
+        return outside_primitives("", name, function, arguments, keywords)
     except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
         raise explain(name, error, ()) from None
 
@@ -526,52 +530,3 @@ def intercept(interceptor):
         if thread_state().interceptor == <void*>link:
             thread_state().interceptor = before
             Py_DECREF(link)
-
-
-@cython.wraparound(False)
-def rows_of(parameters, state, tuple keys not None):
-    """For each parameter that has a gradient: the two, and these keys of its state. KeyError if one is missing."""
-    cdef list rows = [], row
-    cdef TensorBase parameter
-    cdef Py_ssize_t i
-    for parameter in parameters:
-        if parameter.gradient is not None:
-            row, own = [parameter] * (2 + len(keys)), state[parameter]
-            row[1] = parameter.gradient
-            for i in range(len(keys)):
-                row[2 + i] = own[keys[i]]
-            rows.append(row)
-    return rows
-
-
-@cython.wraparound(False)
-def update_in_place(str name not None, list rows not None, *settings):
-    """Call `backend.<name>(rows of arrays, *settings)`, where each row is a parameter, its gradient and its state."""
-    cdef dict by_backend = {}
-    cdef TensorBase parameter, tensor
-    cdef list row, arrays, batch = None
-    cdef Py_ssize_t i
-    backend = None
-    for row in rows:
-        parameter, arrays = row[0], [None] * len(row)
-        for i in range(len(row)):
-            tensor = row[i]
-            if tensor is None or tensor._backend is not parameter._backend or not (
-                (i > 1 and not tensor._shape) or same_shape(tensor._shape, parameter._shape)
-            ):
-                raise explain(name, ValueError("the gradient or the state does not match the parameter"), tuple(row))
-            if tensor.layout is STRIDED and parameter.layout is STRIDED:
-                arrays[i] = tensor._array
-            else:
-                arrays[i] = tensor._stepped_with(parameter, name, i == 1)
-        if batch is None or parameter._backend is not backend:
-            backend = parameter._backend
-            batch = by_backend.setdefault(backend, [])
-        batch.append(arrays)
-    for row in rows:
-        (<TensorBase?>row[0]).version.advance()
-    for backend, batch in by_backend.items():
-        if stopwatch is None:
-            quietly(getattr(backend, name), (batch,) + settings, None)
-        else:
-            _timed(f"Optimizer.step#{name}", getattr(backend, name), (batch,) + settings, None)

@@ -102,11 +102,10 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """Return the cross-entropy of logits `(N, C, ...)` with labels `(N, ...)` or probabilities `(N, C, ...)`."""
-    if not (isinstance(input, Tensor) and isinstance(target, Tensor) and input.dtype is dtypes.float32):
-        check_floating("cross_entropy", input)
+    check_floating("cross_entropy", input)
+    if not isinstance(target, Tensor):
         check_tensors("cross_entropy", target=target)
-    if reduction != "mean" or size_average is not None or reduce is not None:
-        reduction = reduction_of("cross_entropy", size_average, reduce, reduction)
+    reduction = reduction_of("cross_entropy", size_average, reduce, reduction)
     shape = input._shape
     fuses = weight is None and not label_smoothing and 0 not in shape
     if fuses and len(shape) == 2 and target._shape == shape[:1] and target.dtype is dtypes.int64:

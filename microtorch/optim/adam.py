@@ -1,6 +1,6 @@
 """Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
 
-from microtorch.core.primitive import update_in_place
+from microtorch.core.stepping import update_in_place
 from microtorch.optim.optimizer import Group, Optimizer, Parameters
 
 

@@ -4,7 +4,7 @@ In each, `g = grad + weight_decay * p`. A step is one pass of a kernel, so `fore
 nothing.
 """
 
-from microtorch.core.primitive import update_in_place
+from microtorch.core.stepping import update_in_place
 from microtorch.optim.optimizer import Group, Optimizer, Parameters
 
 

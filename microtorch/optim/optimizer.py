@@ -7,7 +7,7 @@ from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
-from microtorch.core.primitive import rows_of
+from microtorch.core.stepping import rows_of
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.creation import tensor, zeros_like
 

@@ -1,6 +1,6 @@
 """Stochastic gradient descent."""
 
-from microtorch.core.primitive import update_in_place
+from microtorch.core.stepping import update_in_place
 from microtorch.ops.creation import zeros_like
 from microtorch.optim.optimizer import Group, Optimizer, Parameters
 
