@@ -24,7 +24,7 @@ ctypedef void (*Kernel)(const SparseJob*, Py_ssize_t, Py_ssize_t) noexcept nogil
 
 cdef extern from "simd/sparse.h" nogil:
     ctypedef struct SparseKernels:
-        Kernel product, vector, sample, solve, turn
+        Kernel product, vector, sample, solve
 
     const SparseKernels* sparse_kernels[3][2]
 
@@ -204,18 +204,6 @@ def solve(rows, cnp.ndarray values, cnp.ndarray b not None, bint upper, bint uni
         job.kernel = kernels_for(b).solve
     out = new_result(&job, job.on.a.count, job.on.columns, b)
     run_ranges(&job, job.on.columns, 2 * LINE // cnp.PyArray_ITEMSIZE(b), cost(&job))
-    return out
-
-
-def transposed_copy(cnp.ndarray b not None):
-    """`b.T`, in C order, for a real matrix."""
-    cdef Job job
-    job.kernel = kernels_for(b).turn
-    read_dense(&job, b, len(b))
-    cdef Py_ssize_t rows = job.on.columns
-    job.on.columns = len(b)
-    out = new_result(&job, rows, len(b), b)
-    run_ranges(&job, rows, LINE, 0.3 * cnp.PyArray_SIZE(b))
     return out
 
 

@@ -39,8 +39,6 @@ static const AttentionKernels *const attention_kernels[][2] = VARIANTS(&kernels)
 /* A copy, so that stores to the scratch space cannot be thought to change it. */
 #define OWN(s) const Scores copy = *s; s = &copy
 
-typedef uint32_t NAME(Words) __attribute__((vector_size(4 * W)));
-
 INLINE V NAME(score)(const Scores *s, ptrdiff_t j, ptrdiff_t i) {
     const ptrdiff_t hidden = j + s->diagonal - i;
     const V score = vload(AT(s->scores, j, i));
@@ -134,7 +132,7 @@ KERNEL void NAME(unpack)(const Scores *s, char *to, ptrdiff_t to_pitch, const ch
 KERNEL void NAME(read_flags)(char *to, const char *flags, ptrdiff_t stride, ptrdiff_t count) {
     static const T bias[] = {0, -INFINITY};
     ptrdiff_t j = 0;
-    for (signed char bytes __attribute__((vector_size(W))); stride == 1 && j + W <= count; j += W) {
+    for (NAME(Bytes) bytes; stride == 1 && j + W <= count; j += W) {
         memcpy(&bytes, flags + j, W);
         vstore((T *)to + j, vselect(__builtin_convertvector(bytes == 0, VI), splat(-INFINITY), splat(0)));
     }

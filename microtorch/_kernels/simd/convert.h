@@ -5,9 +5,8 @@
 #define vscatter NAME(vscatter)
 
 #if REAL && BITS == 32
-#define VU NAME(VU)
+#define VU NAME(Words)
 #define VH NAME(VH)
-typedef uint32_t VU __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t VH __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 INLINE V vwiden(int storage, VH stored) {

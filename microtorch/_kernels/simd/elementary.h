@@ -1,6 +1,7 @@
-/* More functions on vectors, as in maths.h, for the elementwise kernels alone. */
+/* More functions on vectors, as in maths.h, that only some families need. */
 #define vmaximum NAME(vmaximum)
 #define vminimum NAME(vminimum)
+#define vexpm1_below_zero NAME(vexpm1_below_zero)
 #define vlog NAME(vlog)
 #define vsine NAME(vsine)
 #define verf NAME(verf)
@@ -8,6 +9,12 @@
 /* NaN where either is. */
 INLINE V vmaximum(V a, V b) { return vselect(a == a, vmax(a, b), a); }
 INLINE V vminimum(V a, V b) { return vselect(a == a, vmin(a, b), a); }
+
+/* expm1(min(x, 0)) */
+INLINE V vexpm1_below_zero(V x) {
+    V n, q = vexp_parts(vmin(splat(0), vmax(splat(-40), x)), &n), scale = vpow2(n);
+    return vfma(scale, q, scale - 1);
+}
 
 /* With x = 2**e * m and m near 1, log(m) is the series of 2 atanh(s) at s = (m - 1) / (m + 1). */
 INLINE V vlog(V x) {
@@ -35,10 +42,6 @@ INLINE V vsine(V x, int quarter_turns) {
     V r = x, sine = splat(0), cosine = splat(0);
     UNROLL for (int i = 0; i < 4; i++) r = vfma(n, splat(-half_pi[i]), r);
     r = vselect(n == 0, x, r); /* keeps the sign of zero */
-    static const T inverse_factorial[] = {
-        1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880, 1. / 3628800,
-        1. / 39916800, 1. / 479001600, 1. / 6227020800, 1. / 87178291200, 1. / 1307674368000, 1. / 20922789888000,
-        1. / 355687428096000};
     UNROLL for (int i = BITS == 32 ? 10 : 16; i >= 0; i -= 2) {
         cosine = vfma(cosine, -r * r, splat(inverse_factorial[i]));
         sine = vfma(sine, -r * r, splat(inverse_factorial[i + 1]));

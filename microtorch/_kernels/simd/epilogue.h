@@ -8,7 +8,7 @@
 #define EACH_POST_OP(OP) \
     OP(relu, 0, vmax(zero, x)) \
     OP(leaky_relu, 0, vselect(x > 0, x, alpha * x)) \
-    OP(elu, 0, vselect(x > 0, x, alpha * NAME(expm1_below_zero)(x))) \
+    OP(elu, 0, vselect(x > 0, x, alpha * vexpm1_below_zero(x))) \
     OP(tanh, 0, vtanh(x)) \
     OP(logistic, 0, vsigmoid(x)) \
     OP(gelu_erf, 0, x * vnormal(x, &y)) \
@@ -20,7 +20,7 @@
     OP(hardswish, 0, x * vmin(one, vmax(zero, alpha * x + beta))) \
     OP(abs, 0, vabs(x)) \
     OP(exp, 0, vexp(x)) \
-    OP(log, 0, NAME(logarithm)(x)) \
+    OP(log, 0, vlog(x)) \
     OP(sqrt, 0, vsqrt(x)) \
     OP(square, 0, x * x) \
     OP(round, 0, NAME(nearest)(x)) \
@@ -31,8 +31,8 @@
     OP(sub, 1, x - y) \
     OP(mul, 1, x * y) \
     OP(div, 1, x / y) \
-    OP(min, 1, vselect(y != y, y, vmin(y, x))) \
-    OP(max, 1, vselect(y != y, y, vmax(y, x))) \
+    OP(min, 1, vminimum(y, x)) \
+    OP(max, 1, vmaximum(y, x)) \
     OP(eq, 1, vselect(x == y, one, zero)) \
     OP(ne, 1, vselect(x != y, one, zero)) \
     OP(lt, 1, vselect(x < y, one, zero)) \
@@ -78,21 +78,12 @@ typedef struct {
 static const EpilogueKernels *const epilogue_kernels[][2] = VARIANTS(&kernels);
 
 #else
-/* Vectors of W lanes that are narrower than V's. */
-typedef uint32_t NAME(Words) __attribute__((vector_size(4 * W)));
-typedef int32_t NAME(Integers) __attribute__((vector_size(4 * W)));
-typedef int16_t NAME(Shorts) __attribute__((vector_size(2 * W)));
-typedef int8_t NAME(Bytes) __attribute__((vector_size(W)));
+#include "elementary.h"
 
 INLINE V NAME(nearest)(V x) {
     const T whole = BY_WIDTH(0x1p23, 0x1p52); /* from here on, every number is */
     V size = vabs(x);
     return vselect(size < whole, (V)((VI)((size + whole) - whole) | ((VI)x & SIGN_BIT)), x);
-}
-
-INLINE V NAME(expm1_below_zero)(V x) {
-    V n, q = vexp_parts(vmin(splat(0), vmax(splat(-40), x)), &n), scale = vpow2(n);
-    return vfma(scale, q, scale - 1);
 }
 
 INLINE V NAME(tanh_of_softplus)(V x) {
@@ -110,16 +101,6 @@ INLINE V NAME(log_ratio)(V s) {
 INLINE V NAME(softplus)(V x) {
     V e = vexp(-vabs(x));
     return vmax(splat(0), x) + NAME(log_ratio)(e / (e + 2));
-}
-
-INLINE V NAME(logarithm)(V x) {
-    enum { MANTISSA = BITS == 32 ? 23 : 52 };
-    VI tiny = x < (T)0x1p-100, bits = (VI)vabs(vselect(tiny, x * (T)0x1p64, x)); /* a sign would overflow */
-    VI exponent = (bits - (VI)splat(0.7071067811865476)) >> MANTISSA;
-    V near_one = (V)(bits - (exponent << MANTISSA)), n = __builtin_convertvector(exponent - (tiny & 64), V);
-    V y = vfma(n, splat(0.6931471805599453), NAME(log_ratio)((near_one - 1) / (near_one + 1)));
-    y = vselect(x > 0, y, vselect(x == 0, splat(-INFINITY), splat(NAN)));
-    return vselect(x == (T)INFINITY, x, y);
 }
 
 INLINE V NAME(power)(V x, T exponent) {

@@ -58,10 +58,7 @@ static const LowBitKernels NAME(kernels);
 
 #else
 #define WORDS NAME(Words)
-typedef uint32_t WORDS __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t NAME(Halves) __attribute__((vector_size(VECTOR_BYTES)));
-typedef int16_t NAME(Shorts) __attribute__((vector_size(2 * W)));
-typedef int8_t NAME(Bytes) __attribute__((vector_size(W)));
 
 #undef VECTORS
 #if VECTOR_BYTES == 64 || defined(__aarch64__)

@@ -34,7 +34,7 @@
     MAP(silu_backward, 2, 4, a * NAME(silu_slope)(b)) \
     MAP(leaky_relu, 2, 1, vselect(a > 0, a, a * b)) \
     MAP(leaky_relu_backward, 3, 1, vselect(b > 0, a, a * c)) \
-    MAP(elu, 2, 4, vselect(a > 0, a, b * NAME(expm1_below_zero)(a))) \
+    MAP(elu, 2, 4, vselect(a > 0, a, b * vexpm1_below_zero(a))) \
     MAP(elu_backward, 3, 4, vselect(b > 0, a, a * c * vexp(b))) \
     MAP(gelu, 1, 6, a * vnormal(a, &c)) \
     MAP(gelu_backward, 2, 6, NAME(gelu_slope)(b) * a)
@@ -57,11 +57,6 @@ static const Map *const map_kernels[][2] = VARIANTS(maps);
 INLINE V NAME(silu_slope)(V x) {
     V s = vsigmoid(x);
     return s * vfma(x, 1 - s, splat(1));
-}
-
-INLINE V NAME(expm1_below_zero)(V x) {
-    V n, q = vexp_parts(vmin(splat(0), vmax(splat(-40), x)), &n), scale = vpow2(n);
-    return vfma(scale, q, scale - 1);
 }
 
 INLINE V NAME(gelu_slope)(V x) {

@@ -1,4 +1,5 @@
 /* Elementary functions on vectors, good to a few units in the last place. NaN and infinities behave as in libm. */
+#define inverse_factorial NAME(inverse_factorial)
 #define vabs NAME(vabs)
 #define vsqrt NAME(vsqrt)
 #define vpow2 NAME(vpow2)
@@ -16,6 +17,10 @@
 #endif
 #define SIGN_BIT ((VI)splat(-0.0))
 #define ROUNDER BY_WIDTH(0x1.8p23, 0x1.8p52) /* adding it leaves the nearest integer in the low bits */
+
+static const T inverse_factorial[] = {
+    1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800,
+    1. / 479001600, 1. / 6227020800, 1. / 87178291200, 1. / 1307674368000, 1. / 20922789888000, 1. / 355687428096000};
 
 INLINE V vabs(V x) { return (V)((VI)x & ~SIGN_BIT); }
 
@@ -36,9 +41,6 @@ INLINE V vpow2(V n) {
 
 /* Splits exp(x) into 2**n * (1 + q), and returns q: the Taylor series of expm1 on |r| <= ln(2) / 2. */
 INLINE V vexp_parts(V x, V *n) {
-    static const T inverse_factorial[] = {
-        1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880, 1. / 3628800,
-        1. / 39916800, 1. / 479001600, 1. / 6227020800};
     enum { DEGREE = BITS == 32 ? 7 : 13 };
     *n = vfma(x, splat(1.4426950408889634), splat(ROUNDER)) - ROUNDER;
     V r = vfma(*n, splat(-0.693145751953125), x); /* ln(2) in two parts, so that this product is exact */

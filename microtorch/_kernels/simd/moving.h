@@ -33,6 +33,7 @@ KERNEL void NAME(transpose)(
         }
 }
 
+/* Rows are often a few elements long and met again at once, which masked stores would make twice as slow. */
 KERNEL void NAME(add)(char *to, const char *from, ptrdiff_t count) {
     for (; count >= W; count -= W, to += VECTOR_BYTES, from += VECTOR_BYTES) vstore(to, vload(to) + vload(from));
     for (ptrdiff_t i = 0; i < count; i++) ((T *)to)[i] += ((const T *)from)[i];

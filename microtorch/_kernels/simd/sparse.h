@@ -9,7 +9,6 @@ typedef struct {
     SparseKernel vector;  /* rows:    out = A @ b, for one adjacent column */
     SparseKernel sample;  /* entries: out[p] = addend[row of p] . b[column of p] */
     SparseKernel solve;   /* columns: A's triangle @ out = b */
-    SparseKernel turn;    /* rows:    out = b.T, which lets the kernels above serve dense @ sparse */
 } SparseKernels;
 
 enum { WIDEST = 8, GATHERED = 256, LINE = 64 };
@@ -151,21 +150,5 @@ KERNEL void NAME(solve)(const SparseJob *job, ptrdiff_t first, ptrdiff_t last) {
     EACH_STRIP(first, last, NAME(solve_strip), job)
 }
 
-KERNEL void NAME(turn)(const SparseJob *given, ptrdiff_t first, ptrdiff_t last) {
-    const SparseJob job = *given;
-    for (ptrdiff_t start = first; start < last; start += 4 * W)
-        for (ptrdiff_t j = 0; j < job.columns; j += W)
-            for (ptrdiff_t i = start; i < MIN(last, start + 4 * W); i += W) {
-                const T *from = (const T *)job.b + j * job.b_pitch + i;
-                T *to = (T *)job.out + i * job.columns + j;
-                V block[W];
-                UNROLL for (int k = 0; k < W; k++)
-                    block[k] = vload_n(from + MIN(k, job.columns - j - 1) * job.b_pitch, last - i);
-                vtranspose(block);
-                UNROLL for (int k = 0; k < W; k++)
-                    if (i + k < last) vstore_n(to + k * job.columns, block[k], job.columns - j);
-            }
-}
-
-static const SparseKernels NAME(kernels) = {NAME(product), NAME(vector), NAME(sample), NAME(solve), NAME(turn)};
+static const SparseKernels NAME(kernels) = {NAME(product), NAME(vector), NAME(sample), NAME(solve)};
 #endif

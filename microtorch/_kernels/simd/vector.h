@@ -26,6 +26,12 @@ typedef int32_t VI __attribute__((vector_size(VECTOR_BYTES)));
 typedef int64_t VI __attribute__((vector_size(VECTOR_BYTES)));
 #endif
 
+/* Vectors of W lanes that may be narrower than V's. */
+typedef uint32_t NAME(Words) __attribute__((vector_size(4 * W)));
+typedef int32_t NAME(Integers) __attribute__((vector_size(4 * W)));
+typedef int16_t NAME(Shorts) __attribute__((vector_size(2 * W)));
+typedef int8_t NAME(Bytes) __attribute__((vector_size(W)));
+
 #if VECTOR_BYTES == 64 && BITS == 32
 #define X86(op) _mm512_##op##_ps
 #elif VECTOR_BYTES == 64

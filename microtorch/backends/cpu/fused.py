@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from microtorch._kernels import fused, lowbit
+from microtorch import _kernels
 from microtorch._kernels.runtime import get_instruction_set
 from microtorch.backends.reference import Backend
 from microtorch.backends.reference.arrays import Array
@@ -39,8 +39,8 @@ class Fused(Backend):
         if weights.kept is not None:
             return _once(self._panels, weights, dtype).multiply(a, finish)
         if a.dtype == weights.codes.dtype and not weights.scale:
-            return fused.multiply(a, weights.codes, finish)
-        return fused.multiply(a.astype(dtype, copy=False), self.dequantize(weights, dtype), finish)
+            return _kernels.fused.multiply(a, weights.codes, finish)
+        return _kernels.fused.multiply(a.astype(dtype, copy=False), self.dequantize(weights, dtype), finish)
 
     def _multiply_integers(
         self, src: Operand, weights: Operand, finish: Finish, round_src: bool, group: int
@@ -54,7 +54,7 @@ class Fused(Backend):
         return records.multiply_integers(codes, scale, zero, finish)
 
     def spread_over_bytes(self, x: Array) -> tuple[Array, Array, Array]:
-        return lowbit.spread_over_bytes(x)
+        return _kernels.lowbit.spread_over_bytes(x)
 
     def _by_row(self, src: Operand, grouped: Grouped | None, group: int, dtype: Any) -> Array:
         """The source's scales or zero points as one matrix, with a column for each group."""
@@ -66,12 +66,13 @@ class Fused(Backend):
         rows, groups = src.shape[:-1], values.shape[-1]
         return np.broadcast_to(values, (*rows, groups)).reshape(math.prod(rows), groups)
 
-    def _records(self, x: Operand, group: int, integers: bool, with_sums: bool) -> lowbit.Records:
+    def _records(self, x: Operand, group: int, integers: bool, with_sums: bool) -> "_kernels.lowbit.Records":
         scale, zero = (part and self.spread(part, x.shape, (group, 1)) for part in (x.scale, x.zero))
-        return lowbit.Records(x.codes, x.format, x.shape, x.packed_axis, group, scale, zero, integers, with_sums)
+        layout = x.format, x.shape, x.packed_axis, group
+        return _kernels.lowbit.Records(x.codes, *layout, scale, zero, integers, with_sums)
 
-    def _panels(self, x: Operand, dtype: Any) -> fused.FloatPanels:
-        return fused.FloatPanels(self.dequantize(x, dtype))
+    def _panels(self, x: Operand, dtype: Any) -> "_kernels.fused.FloatPanels":
+        return _kernels.fused.FloatPanels(self.dequantize(x, dtype))
 
 
 def _once(pack: Callable[..., Any], weights: Operand, *settings: Any) -> Any:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from microtorch._kernels import moving, ranking
+from microtorch import _kernels
+from microtorch._kernels import moving
 from microtorch.backends.reference import Backend
 from microtorch.backends.reference.arrays import Array
 
@@ -45,8 +46,8 @@ class Moves(Backend):
             super().add_elements(destination, axis, index, values)
 
     def top(self, x: Array, axis: int, k: int, largest: bool) -> Array:
-        if x.dtype.char not in "fd" or not 0 < k <= ranking.MOST_KEPT or not x.size:
+        if x.dtype.char not in "fd" or not 0 < k <= _kernels.ranking.MOST_KEPT or not x.size:
             return super().top(x, axis, k, largest)
         rows = np.ascontiguousarray(x.swapaxes(axis, -1))
-        chosen = ranking.top(rows.reshape(-1, rows.shape[-1]), k, largest)
+        chosen = _kernels.ranking.top(rows.reshape(-1, rows.shape[-1]), k, largest)
         return np.ascontiguousarray(chosen.reshape(*rows.shape[:-1], k).swapaxes(axis, -1))

@@ -2,7 +2,7 @@
 
 import math
 
-from microtorch._kernels import planes
+from microtorch import _kernels
 from microtorch.backends.reference import Backend
 from microtorch.backends.reference.arrays import Array, Shape, narrow, widen
 from microtorch.backends.reference.windows import Margins, Slide
@@ -20,14 +20,14 @@ class Planes(Backend):
         rank = len(margins)
         if (stack := _as_planes(x, rank)) is None:
             return super().padded(x, margins, fill)
-        result = planes.pad(stack, *(margins[0] if rank == 2 else (0, 0)), *margins[-1], fill)
+        result = _kernels.planes.pad(stack, *(margins[0] if rank == 2 else (0, 0)), *margins[-1], fill)
         return result.reshape(x.shape[:-rank] + result.shape[-rank:])
 
     def max_pool(self, x: Array, slides: tuple[Slide, ...]) -> tuple[Array, Array]:
         rank = len(slides)
         if (stack := _as_planes(widen(x), rank)) is None or not all(slide.windows for slide in slides):
             return super().max_pool(x, slides)
-        values, indices = planes.max_pool(stack, slides[0] if rank == 2 else Slide(1, 1), slides[-1])
+        values, indices = _kernels.planes.max_pool(stack, slides[0] if rank == 2 else Slide(1, 1), slides[-1])
         shape = x.shape[:-rank] + values.shape[-rank:]
         return narrow(values, x).reshape(shape), indices.reshape(shape)
 
@@ -35,5 +35,5 @@ class Planes(Backend):
         rank, size = len(extents), math.prod(extents)
         if size >> 31 or (stack := _as_planes(widen(values), rank)) is None:
             return super().unpool(values, indices, extents)
-        result = planes.unpool(stack, indices.reshape(stack.shape), size)
+        result = _kernels.planes.unpool(stack, indices.reshape(stack.shape), size)
         return narrow(result, values).reshape(values.shape[:-rank] + extents)

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from microtorch._kernels import semirings
+from microtorch import _kernels
 from microtorch.backends.reference import Backend
 from microtorch.backends.reference.arrays import Array
 from microtorch.backends.reference.semirings import REUSED, Factor, Factored, count_terms
@@ -21,10 +21,10 @@ class Semirings(Backend):
             super()._reduce_terms(semiring, a, b, out, winners)  # with no rows or columns, a tile would be one lane
             return
         worth_checking = winners is None and semiring != "log" and terms >= REUSED * max(a.size, b.size)
-        semirings.contract(semiring, a, b, out, winners, worth_checking and _is_tame(semiring, a, b))
+        _kernels.semirings.contract(semiring, a, b, out, winners, worth_checking and _is_tame(semiring, a, b))
 
     def packs_factors(self, dtype: np.dtype, factors: Sequence[Factor]) -> bool:
-        return dtype in (np.float32, np.float64) and all(f.array.ndim <= semirings.MOST_RANK for f in factors)
+        return dtype in (np.float32, np.float64) and all(f.array.ndim <= _kernels.semirings.MOST_RANK for f in factors)
 
     def contract_factored(self, semiring: str, a: Array, b: Array, out: Array, winners: Array = None) -> None:
         if winners is not None and count_terms(a, b) > MOST_WINNING_TERMS * out.size:
@@ -33,7 +33,7 @@ class Semirings(Backend):
             Factored(x.shape, [_readable(f, out.dtype) for f in x.factors]) if isinstance(x, Factored) else x
             for x in (a, b)
         )
-        semirings.contract(semiring, a, b, out, winners)
+        _kernels.semirings.contract(semiring, a, b, out, winners)
 
 
 def _is_tame(semiring: str, *operands: Array) -> bool:

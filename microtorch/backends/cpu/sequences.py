@@ -1,27 +1,23 @@
-"""Embedding gradients, recurrent layers and attention on the CPU's kernels."""
+"""Recurrent layers and attention on the CPU's kernels."""
 
 import math
 
 import numpy as np
 
-from microtorch._kernels import attention, embedding, recurrent
+from microtorch import _kernels
 from microtorch.backends.reference import Backend
-from microtorch.backends.reference.arrays import Array, Shape, narrow, widen
+from microtorch.backends.reference.arrays import Array, Shape
 from microtorch.backends.reference.attention import Operands, Settings
 from microtorch.backends.reference.recurrent import State, Trace
 
 
 class Sequences(Backend):
-    def sum_by_row(self, values: Array, indices: Array, rows: int, skipped: int) -> Array:
-        flat = widen(values).reshape(indices.size, values.shape[-1])
-        table = embedding.sum_by_row(flat, np.ascontiguousarray(indices, np.int64).ravel(), rows, skipped)
-        return super().sum_by_row(values, indices, rows, skipped) if table is None else narrow(table, values)
-
     def run_steps(
         self, mode: str, steps: np.ndarray, weight: Array, bias: Array, trace: Trace, state: State, output: Array
     ) -> None:
         if _worth_packing(weight, len(output)):
-            recurrent.forward(mode, steps, weight, np.ascontiguousarray(bias)[None], tuple(trace), state, output)
+            bias_row = np.ascontiguousarray(bias)[None]
+            _kernels.recurrent.forward(mode, steps, weight, bias_row, tuple(trace), state, output)
         else:
             super().run_steps(mode, steps, weight, bias, trace, state, output)
 
@@ -29,38 +25,38 @@ class Sequences(Backend):
         self, mode: str, steps: np.ndarray, weight: Array, trace: Trace, state: State, grad: Array, slopes: State
     ) -> None:
         if _worth_packing(weight, len(grad)):
-            recurrent.backward(mode, steps, weight, tuple(trace), state, np.ascontiguousarray(grad), *slopes)
+            _kernels.recurrent.backward(mode, steps, weight, tuple(trace), state, np.ascontiguousarray(grad), *slopes)
         else:
             super().run_steps_backward(mode, steps, weight, trace, state, grad, slopes)
 
     def attend(self, operands: Operands, settings: Settings) -> tuple[Array, Array]:
         query, key, value = operands[:3]
-        if not attention.supports(query, key, value):
+        if not _kernels.attention.supports(query, key, value):
             return super().attend(operands, settings)
         shape = (*operands.batch, query.shape[-2])
         result, statistics = _laid_out_like(query, (*shape, value.shape[-1])), np.empty((*shape, 2), query.dtype)
-        attention.attend((*operands, result, statistics), *settings)
+        _kernels.attention.attend((*operands, result, statistics), *settings)
         return result, statistics
 
     def attend_backward(
         self, operands: Operands, settings: Settings, result: Array, statistics: Array, grad: Array, for_mask: bool
     ) -> tuple[Array, Array, Array, Array]:
         query, key, value = operands[:3]
-        if for_mask or not attention.supports(query, key, value):
+        if for_mask or not _kernels.attention.supports(query, key, value):
             return super().attend_backward(operands, settings, result, statistics, grad, for_mask)
         # A task owns one item's gradients. Where items are few, each is cut into parts that have sums of their own.
         batch = result.shape[:-2]
         parts = max(1, min(4 // math.prod(batch), query.shape[-2] // 128))
         query_grad = _laid_out_like(query, batch + query.shape[-2:])
         sums = [_laid_out_like(x, (parts, *batch, *x.shape[-2:])) for x in (key, value)]
-        attention.differentiate((*operands, result, statistics), *settings, grad, query_grad, *sums)
+        _kernels.attention.differentiate((*operands, result, statistics), *settings, grad, query_grad, *sums)
         key_grad, value_grad = (x[0] if parts == 1 else x.sum(0) for x in sums)
         return query_grad, key_grad, value_grad, None
 
 
 def _worth_packing(weight: Array, rows: int) -> bool:
     """Large weights that meet only a few rows are better read where they lie."""
-    return recurrent.supports(weight) and (rows > 4 or weight.size < 1 << 18)
+    return _kernels.recurrent.supports(weight) and (rows > 4 or weight.size < 1 << 18)
 
 
 def _laid_out_like(array: Array, shape: Shape) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from microtorch._kernels import sparse_dense, sparse_sparse
+from microtorch import _kernels
 from microtorch.backends.reference import Backend
 from microtorch.backends.reference.arrays import Array
 from microtorch.backends.reference.sparse import Rows
@@ -11,24 +11,19 @@ LONG_ROW = 16384  # entries
 
 
 class Sparse(Backend):
-    def contiguous_copy(self, array: Array) -> Array:
-        if array.ndim == 2 and array.flags.f_contiguous and array.dtype.char in "fd" and min(array.shape) >= 8:
-            return sparse_dense.transposed_copy(array.T)
-        return super().contiguous_copy(array)
-
     def reorder(self, values: Array, order: Array) -> Array:
-        return sparse_dense.reorder(np.ascontiguousarray(values), order)
+        return _kernels.sparse_dense.reorder(np.ascontiguousarray(values), order)
 
     def _transpose(self, rows: Rows) -> tuple[Rows, Array]:
         if not rows.fits_int32:
             return super()._transpose(rows)
-        pointers, indices, order = sparse_sparse.transpose(rows)
+        pointers, indices, order = _kernels.sparse_sparse.transpose(rows)
         return Rows(pointers, indices, rows.count), order
 
     def sparse_union(self, a: Rows, b: Rows) -> tuple[Rows, Array, Array]:
         if not a.fits_int32:
             return super().sparse_union(a, b)
-        pointers, indices, a_places, b_places = sparse_sparse.union(a, b)
+        pointers, indices, a_places, b_places = _kernels.sparse_sparse.union(a, b)
         return Rows(pointers, indices, a.width), a_places, b_places
 
     def sparse_product(
@@ -44,7 +39,8 @@ class Sparse(Backend):
             values, transposed = self.reorder(values, order), False
         values = np.ascontiguousarray(values)
         if transposed:
-            product = self.sum(sparse_dense.transposed_vector_product(rows, values, dense), (0,), False)[:, None]
+            parts = _kernels.sparse_dense.transposed_vector_product(rows, values, dense)
+            product = self.sum(parts, (0,), False)[:, None]
         elif is_complex:  # a real matrix multiplies both parts of the other at once
             pairs = dense.view(values.real.dtype)
             product, turned = (
@@ -55,27 +51,28 @@ class Sparse(Backend):
             product.imag += turned.real
         elif len(values) > LONG_ROW and (split := _split_long_rows(rows)):
             pieces, joins = split
-            partial = sparse_dense.product(pieces, values, dense, None, 1, 1)
-            product = sparse_dense.product(joins, np.ones(joins.width, dense.dtype), partial, None, 1, 1)
+            partial = _kernels.sparse_dense.product(pieces, values, dense, None, 1, 1)
+            product = _kernels.sparse_dense.product(joins, np.ones(joins.width, dense.dtype), partial, None, 1, 1)
         elif is_vector:
-            product = sparse_dense.product(rows, values, dense, None, 1, 1)
+            product = _kernels.sparse_dense.product(rows, values, dense, None, 1, 1)
         else:
             if addend is not None:
                 addend = np.broadcast_to(addend, (rows.count, dense.shape[1]))
                 addend = self._adjacent(addend if addend.strides[1] else addend[:, :1]) if beta != 0 else None
-            return sparse_dense.product(rows, values, dense, addend, alpha, beta)
+            return _kernels.sparse_dense.product(rows, values, dense, addend, alpha, beta)
         return self._scale_and_add(product, addend, alpha, beta)
 
     def sampled_product(self, rows: Rows, left: Array, right: Array) -> Array:
         if not rows.fits_int32:
             return super().sampled_product(rows, left, right)
         if left.dtype.kind != "c":
-            return sparse_dense.sample(rows, self._adjacent(left), self._adjacent(right))
+            return _kernels.sparse_dense.sample(rows, self._adjacent(left), self._adjacent(right))
         result, real = np.empty(len(rows.indices), left.dtype), left.real.dtype
         turned = np.empty(left.shape, left.dtype)
         turned.real, turned.imag = left.imag, left.real
+        pairs = np.ascontiguousarray(right).view(real)
         result.real, result.imag = (
-            sparse_dense.sample(rows, np.ascontiguousarray(part).view(real), np.ascontiguousarray(right).view(real))
+            _kernels.sparse_dense.sample(rows, np.ascontiguousarray(part).view(real), pairs)
             for part in (left.conj(), turned)
         )
         return result
@@ -84,18 +81,19 @@ class Sparse(Backend):
         if not (a.fits_int32 and b.fits_int32):
             return super().sparse_multiply(a, a_values, b, b_values)
         a_values, b_values = np.ascontiguousarray(a_values), np.ascontiguousarray(b_values)
-        pointers, indices, values = sparse_sparse.multiply(a, a_values, b, b_values)
+        pointers, indices, values = _kernels.sparse_sparse.multiply(a, a_values, b, b_values)
         return Rows(pointers, indices, b.width), values
 
     def masked_product(self, a: Rows, a_values: Array, b: Rows, b_values: Array, mask: Rows) -> Array:
         if not (a.fits_int32 and b.fits_int32):
             return super().masked_product(a, a_values, b, b_values, mask)
-        return sparse_sparse.masked_product(a, np.ascontiguousarray(a_values), b, np.ascontiguousarray(b_values), mask)
+        a_values, b_values = np.ascontiguousarray(a_values), np.ascontiguousarray(b_values)
+        return _kernels.sparse_sparse.masked_product(a, a_values, b, b_values, mask)
 
     def sparse_solve(self, rows: Rows, values: Array, dense: Array, upper: bool, unit: bool) -> Array:
         if not rows.fits_int32:
             return super().sparse_solve(rows, values, dense, upper, unit)
-        return sparse_dense.solve(rows, np.ascontiguousarray(values), self._adjacent(dense), upper, unit)
+        return _kernels.sparse_dense.solve(rows, np.ascontiguousarray(values), self._adjacent(dense), upper, unit)
 
     def _adjacent(self, matrix: Array) -> Array:
         """The matrix with each row's elements next to one another."""

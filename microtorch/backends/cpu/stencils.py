@@ -1,6 +1,6 @@
 """Convolutions whose groups have too few output channels to repay a GEMM's packing."""
 
-from microtorch._kernels import stencils
+from microtorch import _kernels
 from microtorch.backends.reference import Backend
 from microtorch.backends.reference.arrays import Array
 
@@ -22,11 +22,11 @@ class Stencils(Backend):
     def weigh_windows(self, windows: Array, kernel: Array, bias: Array, out: Array) -> None:
         if not _suits(windows, out):
             return super().weigh_windows(windows, kernel, bias, out)
-        return stencils.apply(_with_rows(windows, out.ndim), kernel, bias, _with_rows(out, out.ndim))
+        return _kernels.stencils.apply(_with_rows(windows, out.ndim), kernel, bias, _with_rows(out, out.ndim))
 
     def sum_windows(self, windows: Array, grad: Array, out: Array, accumulate: bool) -> None:
         if not _suits(windows, grad):
             return super().sum_windows(windows, grad, out, accumulate)
-        sums = stencils.correlate(_with_rows(windows, grad.ndim), _with_rows(grad, grad.ndim)).reshape(out.shape)
-        out[...] = out + sums if accumulate else sums
+        sums = _kernels.stencils.correlate(_with_rows(windows, grad.ndim), _with_rows(grad, grad.ndim))
+        out[...] = sums.reshape(out.shape) + (out if accumulate else 0)
         return None

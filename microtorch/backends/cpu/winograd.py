@@ -7,7 +7,7 @@ that is not finite is computed again directly.
 
 import numpy as np
 
-from microtorch._kernels import winograd
+from microtorch import _kernels
 from microtorch.backends.reference import Backend
 from microtorch.backends.reference.arrays import FLOAT32, Array
 from microtorch.backends.reference.convolution import Geometry
@@ -42,13 +42,14 @@ class Winograd(Backend):
         weights = np.zeros((16, inputs, 16 * (lines + (lines % 8 == 0))), FLOAT32)  # rows must not share cache sets
         self.contract(FROM_TAPS.reshape(16, 1, 1, 3, 3), kernel.swapaxes(0, 1), weights[..., :outputs, None, None])
         bias = None if bias is None else np.ascontiguousarray(bias)
-        return winograd.convolve(x, weights, bias, out, slides[0].padding, slides[1].padding)
+        return _kernels.winograd.convolve(x, weights, bias, out, slides[0].padding, slides[1].padding)
 
     def convolve_weight(self, x: Array, grad: Array, geometry: Geometry) -> Array:
         inputs, outputs = x.shape[1], grad.shape[1]
         if not _suits(x, outputs, geometry.groups, geometry.slides):
             return super().convolve_weight(x, grad, geometry)
         padding = (slide.padding for slide in geometry.slides)
-        sums = self.sum(winograd.correlate(np.ascontiguousarray(x), np.ascontiguousarray(grad), *padding), (0,), False)
+        slices = _kernels.winograd.correlate(np.ascontiguousarray(x), np.ascontiguousarray(grad), *padding)
+        sums = self.sum(slices, (0,), False)
         result = self.matmul(sums.reshape(16, -1), FROM_TAPS, trans_a=True).reshape(outputs, inputs, 3, 3)
         return result if np.isfinite(result).all() else super().convolve_weight(x, grad, geometry)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from microtorch.backends.reference.arrays import Array
 from microtorch.backends.reference.attention import Attention
 from microtorch.backends.reference.convolution import Convolution
-from microtorch.backends.reference.embedding import Lookups
 from microtorch.backends.reference.fused import FusedProducts
 from microtorch.backends.reference.moving import Moving
 from microtorch.backends.reference.normalization import Normalization
@@ -32,7 +31,6 @@ class Backend(
     Convolution,
     Pooling,
     Attention,
-    Lookups,
     Recurrent,
     Normalization,
     Moving,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from microtorch.backends.reference.arrays import Array, Arrays
+from microtorch.backends.reference.arrays import Array, Arrays, narrow, widen
 
 
 def along(axis: int, index: object) -> tuple[object, ...]:
@@ -30,6 +30,11 @@ class Moving(Arrays):
                 if not (-size if wraps else 0) <= extreme < size:
                     raise IndexError(f"index {extreme} is out of bounds for a dimension of size {size}")
 
+    def check_rows(self, indices: Array, rows: int) -> None:
+        """Refuse an index outside the table. Negative ones do not count from the end."""
+        if indices.size and indices.view(f"u{indices.itemsize}").max() >= min(rows, 1 << 8 * indices.itemsize - 1):
+            raise IndexError(f"index {indices[(indices < 0) | (indices >= rows)][0]} is out of range for {rows} rows")
+
     def checked(self, x: Array, indices: tuple[object, ...]) -> tuple[object, ...]:
         """An advanced index into `x`, once its bounds are checked. NumPy checks as it indexes, where CuPy wraps."""
         return indices
@@ -43,6 +48,15 @@ class Moving(Arrays):
         """Add `values`, shaped as `take` gives them, to the slices that `index` names."""
         self.check_indices(index, destination.shape[axis], wraps)
         self.scatter_add(destination, along(axis, index), values)
+
+    def sum_by_row(self, values: Array, indices: Array, rows: int, skipped: int) -> Array:
+        """A table whose every row is the sum of the values with that index. Row `skipped`, unless -1, is zero."""
+        wide = widen(values)
+        table = self.xp.zeros((rows, values.shape[-1]), wide.dtype)
+        self.add_slices(table, 0, indices, wide)
+        if skipped >= 0:
+            table[skipped] = 0
+        return narrow(table, values)
 
     def gather(self, x: Array, axis: int, index: Array) -> Array:
         """For each element of `index`, the one of `x` in the same place but for that position along `axis`."""

@@ -1,3 +1,0 @@
-import numpy as np
-
-def sum_by_row(values: np.ndarray, indices: np.ndarray, rows: int, skipped: int) -> np.ndarray | None: ...
