@@ -2,6 +2,7 @@
 
 import math
 
+from microtorch._missing import point_to_the_table
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, axis_of, integers_of
@@ -9,6 +10,8 @@ from microtorch.ops.binding import op
 from microtorch.ops.statistics import nuclear_norm, vector_norm
 
 __all__ = ["matrix_norm", "norm", "vector_norm"]
+
+point_to_the_table(__name__)
 
 
 @op(is_method=False)

@@ -28,4 +28,20 @@ def test_the_links_lead_somewhere(page):
 def test_importing_loads_nothing_heavy(run_python):
     heavy = {"torch", "scipy", "ml_dtypes", "cupy", "onnx", "mpi4py", "safetensors", "opt_einsum"}
     heavy |= {"dataclasses", "numpy.random", "microtorch.nn", "microtorch.optim", "microtorch.contraction"}
+    heavy |= {"microtorch.autograd", "microtorch.sparse", "microtorch._kernels.attention"}
     assert heavy.isdisjoint(run_python("import sys, microtorch; print(*sys.modules)").split())
+
+
+def test_methods_that_load_later_are_there_from_the_start(run_python):
+    printed = run_python("""
+        import microtorch
+        from microtorch.ops.binding import BOUND
+        waiting = set(vars(microtorch.Tensor)) - set(BOUND)
+        early = set(BOUND)
+        print(microtorch.eye(2).to_sparse().values().tolist())
+        for name in dir(microtorch):
+            name == "onnx" or getattr(microtorch, name)
+        print(sorted(set(BOUND) - early - waiting))
+        print([name for name, value in vars(microtorch.Tensor).items() if type(value).__name__ == "_Deferred"])
+    """)
+    assert printed.splitlines() == ["[1.0, 1.0]", "[]", "[]"]

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-import microtorch
+import microtorch.autograd  # these two bind methods as well
+import microtorch.sparse
 from microtorch.ops.binding import BOUND
 
 STUB = Path(microtorch.__file__).parent / "core" / "methods.pyi"

@@ -68,7 +68,7 @@ def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    """Return whether there is a GPU whose tensor cores take bfloat16."""
+    """Return whether there is a GPU whose tensor cores take bfloat16. Nothing is emulated on older ones."""
     return is_available() and get_device_capability() >= (8, 0)
 
 
