@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -59,6 +60,69 @@ def test_members_can_be_replaced_and_removed():
     assert model.state_dict()["count"].item() == 1
     with pytest.raises(TypeError, match="'weight' must be a Parameter"):
         model.body[0].weight = microtorch.ones(3, 3)
+
+
+@pytest.mark.parametrize("remake", [lambda m: m, copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_attributes_follow_writes_to_pytorchs_private_tables(remake):
+    model, layer = remake(nn.Sequential(nn.Tanh(), nn.ReLU())), remake(nn.Linear(1, 1))
+    layer._parameters["weight"] = microtorch.full((1, 1), 2.0)
+    layer._parameters.update(bias=microtorch.ones(1))
+    assert layer(microtorch.ones(1)).item() == 3
+    model._modules["0"] = layer
+    assert model.get_submodule("0") is layer and model._modules.popitem()[0] == "1" and not hasattr(model, "1")
+    assert layer._parameters.pop("bias").item() == 1 and not hasattr(layer, "bias")
+    layer._parameters.clear()
+    assert not hasattr(layer, "weight")
+
+
+def test_a_shallow_copy_changes_alone_and_a_model_is_freed_at_once():
+    layer = nn.Linear(1, 1)
+    twin = copy.copy(layer)
+    twin.weight = nn.Parameter(microtorch.ones(1, 1))
+    assert twin.bias is layer.bias and next(layer.parameters()) is layer.weight is not twin.weight
+    reference = weakref.ref(twin)
+    del twin
+    assert reference() is None
+
+
+@pytest.mark.parametrize("name", ["float", "double", "half", "bfloat16"])
+def test_casts_by_name_leave_complex_members_alone(name):
+    model = nn.ParameterList([microtorch.tensor([1 + 2j]), microtorch.ones(1, dtype=microtorch.float64)])
+    getattr(model, name)()
+    assert model[0].tolist() == [1 + 2j] and model[1].dtype is getattr(microtorch.ones(1), name)().dtype
+
+
+def test_a_parameter_kept_as_a_buffer_stays_one():
+    loss = nn.CrossEntropyLoss(nn.Parameter(microtorch.ones(2))).cpu()
+    assert not list(loss.parameters()) and next(loss.buffers()) is loss.weight
+
+
+def test_a_submodules_own_idea_of_its_state_is_not_ignored():
+    class Unbiased(nn.Linear):
+        def state_dict(self, **options):
+            state = super().state_dict(**options)
+            del state[options["prefix"] + "bias"]
+            return state
+
+    class Extra(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    assert list(nn.Sequential(Unbiased(1, 1)).state_dict(prefix="net.")) == ["net.0.weight"]
+    with pytest.raises(NotImplementedError, match="Extra: get_extra_state"):
+        nn.Sequential(Extra()).state_dict()
+
+
+def test_parameter_containers_keep_none():
+    listed, keyed = nn.ParameterList([None, microtorch.ones(2)]), nn.ParameterDict({"a": None})
+    assert listed[-2] is keyed["a"] is None and repr(listed) == "ParameterList((1): float32 (2,))"
+
+
+def test_resetting_attention_leaves_added_parameters_alone():
+    layer = nn.MultiheadAttention(4, 2)
+    layer.position_bias = nn.Parameter(microtorch.ones(1))
+    layer._reset_parameters()
+    assert layer.position_bias.item() == 1
 
 
 def test_a_forgotten_base_init_is_named():

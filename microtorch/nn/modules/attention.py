@@ -86,13 +86,14 @@ class MultiheadAttention(Module):
         self._reset_parameters()
 
     def _reset_parameters(self) -> None:
-        for name, parameter in self.named_parameters():
-            if name.endswith("proj_weight"):
-                init.xavier_uniform_(parameter)
-            elif name.endswith("bias"):
-                init.zeros_(parameter)
-            elif name.startswith("bias"):
-                init.xavier_normal_(parameter)
+        for fill, parameters in (
+            (init.xavier_uniform_, [getattr(self, name) for name in ("in_proj_weight", *SEPARATE_WEIGHTS)]),
+            (init.zeros_, [self.in_proj_bias, self.out_proj.bias]),
+            (init.xavier_normal_, [self.bias_k, self.bias_v]),
+        ):
+            for parameter in parameters:
+                if parameter is not None:
+                    fill(parameter)
 
     def forward(
         self,

@@ -12,13 +12,25 @@ from microtorch.nn.parameter import Parameter
 __all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 
 
+def _as_parameter(value: Any) -> Any:
+    return value if value is None or isinstance(value, Parameter) else Parameter(value)
+
+
+def _position(container: Any, index: int) -> int:
+    if not -len(container) <= operator.index(index) < len(container):
+        raise IndexError(f"{type(container).__name__}: index {index} is out of range for {len(container)} members")
+    return operator.index(index) % len(container)
+
+
+def _list_parameters(container: Module) -> str:
+    return "\n".join(f"({name}): {describe(x)}" for name, x in container._parameters.items() if x is not None)
+
+
 class _Ordered(Module):
     """The list methods that `Sequential` and `ModuleList` share."""
 
     def _name_at(self, index: int) -> str:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"{type(self).__name__}: index {index} is out of range for {len(self)} modules")
-        return list(self._modules)[index]
+        return str(_position(self, index))
 
     def _renumber(self, modules: list[Module]) -> Self:
         if wrong := [type(module).__name__ for module in modules if not isinstance(module, Module | None)]:
@@ -79,6 +91,9 @@ class Sequential(_Ordered):
         named = args[0].items() if len(args) == 1 and isinstance(args[0], Mapping) else enumerate(args)
         for name, module in named:
             self.add_module(str(name), module)
+
+    def _name_at(self, index: int) -> str:
+        return list(self._modules)[_position(self, index)]
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
@@ -176,7 +191,7 @@ class ParameterDict(_Keyed):
         self.update(parameters or {})
 
     def __setitem__(self, key: str, value: Tensor) -> None:
-        self.register_parameter(key, value if isinstance(value, Parameter) else Parameter(value))
+        self.register_parameter(key, _as_parameter(value))
 
     def update(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
         given = dict(parameters)
@@ -184,7 +199,7 @@ class ParameterDict(_Keyed):
             self[key] = given[key]
 
     def extra_repr(self) -> str:
-        return "\n".join(f"({name}): {describe(parameter)}" for name, parameter in self.items())
+        return _list_parameters(self)
 
 
 class ParameterList(Module):
@@ -195,13 +210,12 @@ class ParameterList(Module):
         self.extend(values or ())
 
     def __getitem__(self, index: int | slice) -> Any:
-        return ParameterList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
+        if isinstance(index, slice):
+            return ParameterList(list(self)[index])
+        return self._parameters[str(_position(self, index))]
 
     def __setitem__(self, index: int, value: Tensor) -> None:
-        self._put(range(len(self))[index], value)
-
-    def _put(self, index: int, value: Tensor) -> None:
-        self.register_parameter(str(index), value if isinstance(value, Parameter) else Parameter(value))
+        self.register_parameter(str(_position(self, index)), _as_parameter(value))
 
     def __len__(self) -> int:
         return len(self._parameters)
@@ -216,8 +230,8 @@ class ParameterList(Module):
     def extend(self, values: Iterable[Tensor]) -> Self:
         """Add parameters at the end."""
         for value in list(values):
-            self._put(len(self), value)
+            self.register_parameter(str(len(self)), _as_parameter(value))
         return self
 
     def extra_repr(self) -> str:
-        return "\n".join(f"({name}): {describe(parameter)}" for name, parameter in self._parameters.items())
+        return _list_parameters(self)

@@ -107,17 +107,19 @@ class Module(Registry):
         for parameter in self.parameters():
             parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.detach().zero_()
 
-    @no_grad
     def to(self, *args: Any, device: DeviceLike = None, dtype: Any = None, non_blocking: bool = False) -> Self:
         """Move parameters and buffers to a device, and cast the floating-point ones. Parameters stay themselves."""
         backend, dtype = parse_to(args, device, dtype)
         if dtype is not None and dtype._category < dtypes.FLOATING:
             raise TypeError(f"{type(self).__name__}.to: expected a floating-point or complex dtype, got {dtype}")
         where = None if backend is None else attributes.device(backend.kind, backend.index)
+        return self.__convert(lambda x: x.to(where, dtype if x.dtype._category >= dtypes.FLOATING else None))
 
-        def convert(tensor: Tensor) -> Tensor:
-            return tensor.to(where, dtype if tensor.dtype._category >= dtypes.FLOATING else None)
+    def __cast_real(self, dtype: dtypes.dtype) -> Self:
+        return self.__convert(lambda x: x.to(dtype) if x.dtype.is_floating_point else x)
 
+    @no_grad
+    def __convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
         # Everything is converted before anything is replaced, so that a failure leaves the module as it was.
         parameters = [(p, convert(p), None if p.grad is None else convert(p.grad)) for p in self.parameters()]
         buffers = {buffer: convert(buffer) for buffer in self.buffers()}
@@ -126,7 +128,7 @@ class Module(Registry):
             parameter.grad = grad
         for module in self.modules():
             for name, buffer in module._buffers.items():
-                setattr(module, name, buffers.get(buffer, buffer))
+                module._buffers[name] = buffers.get(buffer, buffer)
         return self
 
     def cpu(self) -> Self:
@@ -138,35 +140,39 @@ class Module(Registry):
         return self.to("cuda" if device is None else device)
 
     def float(self) -> Self:
-        """Cast to float32."""
-        return self.to(dtypes.float32)
+        """Cast what is floating-point, and not complex, to float32."""
+        return self.__cast_real(dtypes.float32)
 
     def double(self) -> Self:
-        """Cast to float64."""
-        return self.to(dtypes.float64)
+        """Cast what is floating-point, and not complex, to float64."""
+        return self.__cast_real(dtypes.float64)
 
     def half(self) -> Self:
-        """Cast to float16."""
-        return self.to(dtypes.float16)
+        """Cast what is floating-point, and not complex, to float16."""
+        return self.__cast_real(dtypes.float16)
 
     def bfloat16(self) -> Self:
-        """Cast to bfloat16."""
-        return self.to(dtypes.bfloat16)
+        """Cast what is floating-point, and not complex, to bfloat16."""
+        return self.__cast_real(dtypes.bfloat16)
 
-    def __state(self, prefix: str = "") -> Iterator[tuple[str, "Module", str]]:
-        """Each entry of the state: its key, its module and its name there."""
-        for path, module in self.named_modules(remove_duplicate=False):
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is not None and name not in module._non_persistent_buffers_set:
-                    yield prefix + dotted(path, name), module, name
+    def __own_state(self) -> dict[str, Tensor]:
+        if hasattr(type(self), "get_extra_state"):
+            raise NotImplementedError(f"{type(self).__name__}: get_extra_state is not supported; keep it in a buffer")
+        members = {**self._parameters, **self._buffers}
+        return {
+            name: x for name, x in members.items() if x is not None and name not in self._non_persistent_buffers_set
+        }
 
     def state_dict(
         self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
         """Return the parameters and persistent buffers by dotted name. They share the module's memory."""
         destination = OrderedDict() if destination is None else destination
-        for key, module, name in self.__state(prefix):
-            destination[key] = getattr(module, name) if keep_vars else getattr(module, name).detach()
+        for name, tensor in self.__own_state().items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        for name, module in self._modules.items():
+            if module is not None:
+                module.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         return destination
 
     @no_grad
@@ -176,7 +182,8 @@ class Module(Registry):
         """Copy in a state, or with `assign` take its tensors themselves. If it does not fit, nothing changes."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict: expected a dictionary, got {type(state_dict).__name__}")
-        own = {key: (module, name) for key, module, name in self.__state()}
+        modules = self.named_modules(remove_duplicate=False)
+        own = {dotted(path, name): (module, name) for path, module in modules for name in module.__own_state()}
         keys = IncompatibleKeys(
             [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
         )

@@ -1,15 +1,50 @@
 """How a module keeps track of its parameters, buffers and submodules."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from microtorch.core.tensor import Tensor
 from microtorch.nn.parameter import Parameter
 
+TABLES = ("_parameters", "_buffers", "_modules")
+
 
 def dotted(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
+
+
+class Table(dict[str, Any]):
+    """One kind of a module's members. Scripts write to PyTorch's `_modules` and its kin, so the attributes follow."""
+
+    def __init__(self, owner: "Registry", members: Any = ()) -> None:
+        super().__init__(members)
+        self.owner = weakref.ref(owner)  # a cycle would delay the freeing of a model
+
+    def __setitem__(self, name: str, member: Any) -> None:
+        super().__setitem__(name, member)
+        getattr(self.owner(), "__dict__", {})[name] = member
+
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        getattr(self.owner(), "__dict__", {}).pop(name, None)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        if name not in self:
+            return super().pop(name, *default)
+        member = self[name]
+        del self[name]
+        return member
+
+    def popitem(self) -> tuple[str, Any]:
+        name = next(reversed(self), "")
+        return name, self.pop(name)
+
+    update, clear, setdefault = MutableMapping.update, MutableMapping.clear, MutableMapping.setdefault
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())  # the owner's copy makes a table of it again
 
 
 class Registry:
@@ -24,7 +59,12 @@ class Registry:
     _non_persistent_buffers_set: set[str]
 
     def __init__(self) -> None:
-        self.__dict__.update(_parameters={}, _buffers={}, _modules={}, _non_persistent_buffers_set=set())
+        self.__dict__.update({table: Table(self) for table in TABLES}, _non_persistent_buffers_set=set())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Even a shallow copy has its own attributes, so it needs its own tables."""
+        tables = {table: Table(self, state[table]) for table in TABLES}
+        self.__dict__.update(state, **tables, _non_persistent_buffers_set=set(state["_non_persistent_buffers_set"]))
 
     if TYPE_CHECKING:
 
@@ -73,8 +113,8 @@ class Registry:
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        for table in (self._parameters, self._buffers, self._modules):
-            table.pop(name, None)
+        for table in TABLES:
+            self.__dict__[table].pop(name, None)
         self._non_persistent_buffers_set.discard(name)
 
     def named_modules(
