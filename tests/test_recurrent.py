@@ -207,3 +207,9 @@ def test_the_loss_curve_of_an_lstm_follows_pytorch(torch, device):
     assert_same_loss_curve(
         torch, lambda t: t.nn.ModuleList([t.nn.LSTM(3, 24, 2), t.nn.Linear(24, 3)]), loss, device, 50
     )
+
+
+def test_a_cell_of_ones_own_gets_pytorchs_weights(torch):
+    ours, theirs = (t.nn.RNNCellBase(2, 3, False, num_chunks=5) for t in (microtorch, torch))
+    assert repr(ours) == repr(theirs) and ours.bias_ih is None
+    assert [(name, x.shape) for name, x in ours.named_parameters()] == [("weight_ih", (15, 2)), ("weight_hh", (15, 3))]

@@ -6,14 +6,15 @@ from microtorch.nn.modules.activations import *
 from microtorch.nn.modules.attention import *
 from microtorch.nn.modules.containers import *
 from microtorch.nn.modules.convolution import *
+from microtorch.nn.modules.dropout import *
 from microtorch.nn.modules.embedding import *
-from microtorch.nn.modules.images import *
 from microtorch.nn.modules.linear import *
 from microtorch.nn.modules.losses import *
 from microtorch.nn.modules.module import Module as Module
 from microtorch.nn.modules.normalization import *
 from microtorch.nn.modules.pooling import *
 from microtorch.nn.modules.recurrent import *
+from microtorch.nn.modules.shapes import *
 from microtorch.nn.modules.sparse_linear import *
 from microtorch.nn.modules.transformer import *
 from microtorch.nn.parameter import Parameter as Parameter

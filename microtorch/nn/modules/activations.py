@@ -1,4 +1,4 @@
-"""Activation functions and dropout, as modules."""
+"""Activation functions, as modules."""
 
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
@@ -13,7 +13,6 @@ __all__ = [
     "GELU",
     "GLU",
     "SELU",
-    "Dropout",
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
@@ -235,19 +234,3 @@ class LogSoftmax(_AlongDim):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.log_softmax(input, self.dim)
-
-
-class Dropout(Module):
-    """While training, zeroes each element with probability `p`, and divides the rest by `1 - p`."""
-
-    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        super().__init__()
-        if not 0 <= p <= 1:
-            raise ValueError(f"Dropout: p must be between 0 and 1, got {p}")
-        self.p, self.inplace = p, inplace
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.dropout(input, self.p, self.training, self.inplace)
-
-    def extra_repr(self) -> str:
-        return f"p={self.p}, inplace={self.inplace}"

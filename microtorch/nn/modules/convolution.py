@@ -7,8 +7,8 @@ from typing import ClassVar
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
 from microtorch.core.tensor import Tensor, describe
-from microtorch.nn import init
 from microtorch.nn.modules.module import Module
+from microtorch.nn.modules.shared import start_uniform, unusual
 from microtorch.nn.parameter import Parameter
 from microtorch.ops import convolution
 from microtorch.ops.arguments import Shape
@@ -64,10 +64,7 @@ class _ConvNd(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = max(math.prod(self.weight.shape[1:]), 1) ** -0.5
-        for parameter in (self.weight, self.bias):
-            if parameter is not None:
-                init.uniform_(parameter, -bound, bound)
+        start_uniform((self.weight, self.bias), math.prod(self.weight.shape[1:]))
 
     def _margins(self) -> list[tuple[int, int]]:
         return margins_of(type(self).__name__, self.padding, self.kernel_size, self.stride, self.dilation)
@@ -84,20 +81,12 @@ class _ConvNd(Module):
 
     def extra_repr(self) -> str:
         zeros, ones = (0,) * self._rank, (1,) * self._rank
-        unusual = [
-            f", {name}={value}"
-            for name, value, usual in (
-                ("padding", self.padding, zeros),
-                ("dilation", self.dilation, ones),
-                ("output_padding", self.output_padding, zeros),
-                ("groups", self.groups, 1),
-                ("bias", self.bias is not None, True),
-                ("padding_mode", self.padding_mode, "zeros"),
-            )
-            if value != usual
-        ]
+        settings = {**vars(self), "bias": self.bias is not None}
+        rest = unusual(
+            settings, padding=zeros, dilation=ones, output_padding=zeros, groups=1, bias=True, padding_mode="zeros"
+        )
         sizes = f"kernel_size={self.kernel_size}, stride={self.stride}"
-        return f"{self.in_channels}, {self.out_channels}, {sizes}{''.join(unusual)}"
+        return f"{self.in_channels}, {self.out_channels}, {sizes}{rest}"
 
 
 class _ConvTransposeNd(_ConvNd):

@@ -8,6 +8,7 @@ from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import init
 from microtorch.nn.modules.module import Module
+from microtorch.nn.modules.shared import unusual
 from microtorch.nn.parameter import Parameter
 from microtorch.ops.creation import empty
 from microtorch.ops.embedding import embedding, padding_row
@@ -75,8 +76,5 @@ class Embedding(Module):
         )
 
     def extra_repr(self) -> str:
-        defaults = {"padding_idx": None, "max_norm": None, "norm_type": 2, "scale_grad_by_freq": False, "sparse": False}
-        changed = [
-            f", {name}={getattr(self, name)}" for name, value in defaults.items() if getattr(self, name) != value
-        ]
-        return f"{self.num_embeddings}, {self.embedding_dim}{''.join(changed)}"
+        rest = unusual(vars(self), padding_idx=None, max_norm=None, norm_type=2, scale_grad_by_freq=False, sparse=False)
+        return f"{self.num_embeddings}, {self.embedding_dim}{rest}"

@@ -1,17 +1,17 @@
-"""The linear layer, and the layers that only pass values on."""
+"""The linear layer, and the layer that does nothing."""
 
 from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
 from microtorch.core.tensor import Tensor
-from microtorch.nn import init
 from microtorch.nn.modules.module import Module
+from microtorch.nn.modules.shared import start_uniform
 from microtorch.nn.parameter import Parameter
 from microtorch.ops.creation import empty
 from microtorch.ops.products import linear
 
-__all__ = ["Flatten", "Identity", "Linear"]
+__all__ = ["Identity", "Linear"]
 
 
 class Linear(Module):
@@ -37,30 +37,13 @@ class Linear(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = self.in_features**-0.5 if self.in_features else 0
-        for parameter in (self.weight, self.bias):
-            if parameter is not None:
-                init.uniform_(parameter, -bound, bound)
+        start_uniform((self.weight, self.bias), self.in_features)
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-
-
-class Flatten(Module):
-    """Merges the dimensions from `start_dim` to `end_dim`: by default, all but the batch."""
-
-    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        super().__init__()
-        self.start_dim, self.end_dim = start_dim, end_dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        return input.flatten(self.start_dim, self.end_dim)
-
-    def extra_repr(self) -> str:
-        return f"start_dim={self.start_dim}, end_dim={self.end_dim}"
 
 
 class Identity(Module):

@@ -8,8 +8,8 @@ from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
 from microtorch.core.autocasting import autocast_raises
 from microtorch.core.tensor import Tensor, describe
-from microtorch.nn import init
 from microtorch.nn.modules.module import Module
+from microtorch.nn.modules.shared import start_uniform, unusual
 from microtorch.nn.parameter import Parameter
 from microtorch.nn.utils.rnn import PackedSequence, step_sizes
 from microtorch.ops.arguments import Shape, check_tensors
@@ -21,7 +21,6 @@ from microtorch.ops.sampling import dropout
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
-DEFAULTS = {"proj_size": 0, "num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}
 
 
 def _mode_of(nonlinearity: str) -> str:
@@ -38,20 +37,18 @@ class _Recurrent(Module):
     hidden_size: int
     bias: bool
 
-    def _shapes(self, input_size: int, proj_size: int) -> list[Shape | None]:
+    def _shapes(self, gates: int, input_size: int, proj_size: int) -> list[Shape | None]:
         """The shapes of one direction's `WEIGHTS`."""
-        rows = GATE_COUNTS[self.mode] * self.hidden_size
+        rows = gates * self.hidden_size
         bias, projection = (rows,) if self.bias else None, (proj_size, self.hidden_size) if proj_size else None
         return [(rows, input_size), (rows, proj_size or self.hidden_size), bias, bias, projection]
 
     def reset_parameters(self) -> None:
-        bound = self.hidden_size**-0.5 if self.hidden_size else 0
-        for parameter in self.parameters():
-            init.uniform_(parameter, -bound, bound)
+        start_uniform(self.parameters(), self.hidden_size)
 
     def _weights(self, suffix: str, input: Tensor, proj_size: int) -> list[Tensor | None]:
         """One direction's `WEIGHTS`, checked, because they may have been replaced."""
-        shapes, owner = self._shapes(input._shape[-1], proj_size), type(self).__name__
+        shapes, owner = self._shapes(GATE_COUNTS[self.mode], input._shape[-1], proj_size), type(self).__name__
         weights: list[Any] = [shape and getattr(self, name + suffix) for name, shape in zip(WEIGHTS, shapes)]
         for name, weight, shape in zip(WEIGHTS, weights, shapes):
             if shape and (weight._shape != shape or weight.dtype is not input.dtype):
@@ -81,12 +78,6 @@ class _Recurrent(Module):
             raise ValueError(
                 f"{type(self).__name__}: expected a {batched - 1}-D or {batched}-D input, got {describe(input)}"
             )
-
-    def _describe(self, defaults: dict[str, Any]) -> str:
-        changed = [
-            f", {name}={getattr(self, name)}" for name, value in defaults.items() if getattr(self, name) != value
-        ]
-        return f"{self.input_size}, {self.hidden_size}{''.join(changed)}"
 
 
 class RNNBase(_Recurrent):
@@ -130,7 +121,8 @@ class RNNBase(_Recurrent):
         self.bidirectional, self.proj_size = bidirectional, proj_size
         for layer in range(num_layers):
             suffixes = self._suffixes(layer)
-            shapes = self._shapes(len(suffixes) * (proj_size or hidden_size) if layer else input_size, proj_size)
+            width = len(suffixes) * (proj_size or hidden_size) if layer else input_size
+            shapes = self._shapes(GATE_COUNTS[mode], width, proj_size)
             for suffix in suffixes:
                 for name, shape in zip(WEIGHTS, shapes):
                     if shape:
@@ -196,7 +188,10 @@ class RNNBase(_Recurrent):
         return rows, [stack(parts) for parts in zip(*final)]
 
     def extra_repr(self) -> str:
-        return self._describe(DEFAULTS)
+        rest = unusual(
+            vars(self), proj_size=0, num_layers=1, bias=True, batch_first=False, dropout=0, bidirectional=False
+        )
+        return f"{self.input_size}, {self.hidden_size}{rest}"
 
 
 class RNN(RNNBase):
@@ -237,10 +232,30 @@ class LSTM(RNNBase):
 
 
 class RNNCellBase(_Recurrent):
-    """One step of a recurrent layer. `forward(input, hx=None)` returns the next state.
+    """The weights of a cell, with `num_chunks * hidden_size` rows. A subclass defines `forward`."""
 
-    `input` is `(batch, input_size)` or `(input_size,)`, and a state has `hidden_size` in its place.
-    """
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool,
+        num_chunks: int,
+        device: DeviceLike = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
+        for name, shape in zip(WEIGHTS[:4], self._shapes(num_chunks, input_size, 0)):
+            self.register_parameter(name, Parameter(empty(shape, device=device, dtype=dtype)) if shape else None)
+        self.reset_parameters()
+
+    def extra_repr(self) -> str:
+        rest = unusual({"nonlinearity": "tanh", **vars(self)}, bias=True, nonlinearity="tanh")
+        return f"{self.input_size}, {self.hidden_size}{rest}"
+
+
+class _Cell(RNNCellBase):
+    """One step of the recurrent layer that `mode` names."""
 
     def __init__(
         self,
@@ -250,14 +265,11 @@ class RNNCellBase(_Recurrent):
         device: DeviceLike = None,
         dtype: dtypes.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
-        for name, shape in zip(WEIGHTS[:4], self._shapes(input_size, 0)):
-            self.register_parameter(name, Parameter(empty(shape, device=device, dtype=dtype)) if shape else None)
-        self.reset_parameters()
+        super().__init__(input_size, hidden_size, bias, GATE_COUNTS[self.mode], device, dtype)
 
     @autocast_raises
     def forward(self, input: Tensor, hx: Any = None) -> Any:
+        """Return the next state, which is `([batch,] hidden_size)` for an input of `([batch,] input_size)`."""
         self._check_rank(input, 2)
         weights, state = self._weights("", input, 0), self._initial(hx, input, input._shape[:-1], 0)
         if input.ndim == 2:
@@ -267,11 +279,8 @@ class RNNCellBase(_Recurrent):
             state = [part.squeeze(0) for part in state[1:]]
         return tuple(state) if self.mode == "LSTM" else state[0]
 
-    def extra_repr(self) -> str:
-        return self._describe({"bias": True})
 
-
-class RNNCell(RNNCellBase):
+class RNNCell(_Cell):
     """One step of `RNN`."""
 
     def __init__(
@@ -286,17 +295,14 @@ class RNNCell(RNNCellBase):
         self.mode, self.nonlinearity = _mode_of(nonlinearity), nonlinearity
         super().__init__(input_size, hidden_size, bias, device, dtype)
 
-    def extra_repr(self) -> str:
-        return self._describe({"bias": True, "nonlinearity": "tanh"})
 
-
-class GRUCell(RNNCellBase):
+class GRUCell(_Cell):
     """One step of `GRU`."""
 
     mode = "GRU"
 
 
-class LSTMCell(RNNCellBase):
+class LSTMCell(_Cell):
     """One step of `LSTM`. The state is the pair `(h, c)`."""
 
     mode = "LSTM"

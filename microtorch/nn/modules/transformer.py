@@ -9,9 +9,9 @@ from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
 from microtorch.core.tensor import Tensor
 from microtorch.nn import functional, init
-from microtorch.nn.modules.activations import Dropout
 from microtorch.nn.modules.attention import MultiheadAttention, is_causal_mask
 from microtorch.nn.modules.containers import ModuleList
+from microtorch.nn.modules.dropout import Dropout
 from microtorch.nn.modules.linear import Linear
 from microtorch.nn.modules.module import Module
 from microtorch.nn.modules.normalization import LayerNorm

@@ -96,10 +96,8 @@ def pack_padded_sequence(
     input: Tensor, lengths: Lengths, batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
     """Pack the first `lengths` steps of each sequence. With `enforce_sorted`, the longest must come first already."""
-    op, counts = (
-        "pack_padded_sequence",
-        np.array(lengths.tolist() if isinstance(lengths, Tensor) else lengths, np.int64),
-    )
+    op = "pack_padded_sequence"
+    counts = np.array(lengths.tolist() if isinstance(lengths, Tensor) else lengths, np.int64)
     steps = input.transpose(0, 1) if batch_first else input
     if not input.numel() or input.ndim < 2 or counts.shape != steps.shape[1:2]:
         raise RuntimeError(f"{op}: expected a length for each sequence of {describe(input)}, got {counts.size}")

@@ -1,16 +1,28 @@
-"""Layers that reshape, resize, pad or drop whole channels."""
+"""Layers that reshape, resize or pad."""
 
 from collections.abc import Sequence
 
 from microtorch.core.tensor import Tensor
-from microtorch.nn.modules.activations import Dropout
 from microtorch.nn.modules.module import Module
 from microtorch.ops.convolution import Sizes
 from microtorch.ops.rearranging import pad
 from microtorch.ops.resizing import interpolate, pixel_shuffle
-from microtorch.ops.sampling import dropout1d, dropout2d
 
-__all__ = ["Dropout1d", "Dropout2d", "PixelShuffle", "ReflectionPad2d", "Unflatten", "Upsample", "ZeroPad2d"]
+__all__ = ["Flatten", "PixelShuffle", "ReflectionPad2d", "Unflatten", "Upsample", "ZeroPad2d"]
+
+
+class Flatten(Module):
+    """Merges the dimensions from `start_dim` to `end_dim`: by default, all but the batch."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        super().__init__()
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.flatten(self.start_dim, self.end_dim)
+
+    def extra_repr(self) -> str:
+        return f"start_dim={self.start_dim}, end_dim={self.end_dim}"
 
 
 class Unflatten(Module):
@@ -94,17 +106,3 @@ class ReflectionPad2d(_Pad2d):
     """Adds margins that mirror the image: one width for all, or left, right, top and bottom."""
 
     _mode = "reflect"
-
-
-class Dropout1d(Dropout):
-    """While training, zeroes whole channels of `([batch,] channels, length)`, each with probability `p`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return dropout1d(input, self.p, self.training, self.inplace)
-
-
-class Dropout2d(Dropout):
-    """While training, zeroes whole channels of `(batch, channels, height, width)`, each with probability `p`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return dropout2d(input, self.p, self.training, self.inplace)

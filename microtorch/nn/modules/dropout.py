@@ -1,0 +1,37 @@
+"""Layers that zero values at random while training."""
+
+from microtorch.core.tensor import Tensor
+from microtorch.nn.modules.module import Module
+from microtorch.ops.sampling import dropout, dropout1d, dropout2d
+
+__all__ = ["Dropout", "Dropout1d", "Dropout2d"]
+
+
+class Dropout(Module):
+    """While training, zeroes each element with probability `p`, and divides the rest by `1 - p`."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__()
+        if not 0 <= p <= 1:
+            raise ValueError(f"Dropout: p must be between 0 and 1, got {p}")
+        self.p, self.inplace = p, inplace
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p, self.training, self.inplace)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, inplace={self.inplace}"
+
+
+class Dropout1d(Dropout):
+    """While training, zeroes whole channels of `([batch,] channels, length)`, each with probability `p`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout1d(input, self.p, self.training, self.inplace)
+
+
+class Dropout2d(Dropout):
+    """While training, zeroes whole channels of `(batch, channels, height, width)`, each with probability `p`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout2d(input, self.p, self.training, self.inplace)
