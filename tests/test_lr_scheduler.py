@@ -132,6 +132,13 @@ def test_a_callable_object_keeps_its_attributes():
     assert twin.get_last_lr() == [0.05, 0.2]
 
 
+def test_a_group_that_the_schedule_cannot_cover_is_refused():
+    scheduler = lr_scheduler.LambdaLR(optimiser := optimiser_of(mt), lambda n: 0.5**n)
+    optimiser.add_param_group({"params": [mt.zeros(1)]})
+    with pytest.raises(ValueError, match="LambdaLR: .* each of 3 parameter groups"):
+        scheduler.step()
+
+
 def test_bad_input():
     optimiser = optimiser_of(mt)
     for make, message in [

@@ -287,6 +287,27 @@ def test_bad_arguments():
             kind(params, **options)
 
 
+def test_a_group_is_the_dictionary_that_was_given():
+    weight = mt.ones(1, requires_grad=True)
+    optimiser = optim.SGD([group := {"params": iter([weight])}], lr=0.5)
+    group["lr"], weight.grad = 3, mt.ones(1)
+    optimiser.step()
+    assert weight.item() == -2
+
+
+def test_a_parameter_listed_twice_is_warned_of():
+    with pytest.warns(UserWarning, match="SGD: .*duplicate parameters"):
+        optim.SGD([mt.ones(1)] * 2)
+
+
+def test_adamw_stays_itself_with_adams_state():
+    weight = mt.ones(1, requires_grad=True)
+    optimiser, weight.grad = optim.AdamW([weight]), mt.zeros(1)
+    optimiser.load_state_dict(optim.Adam([weight], 0.5, weight_decay=0.5).state_dict())
+    optimiser.step()
+    assert weight.item() == 0.75
+
+
 def rosenbrock(x, y):
     return (100 * (y - x**2) ** 2 + (1 - x) ** 2).sum()
 

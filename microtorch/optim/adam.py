@@ -1,5 +1,7 @@
 """Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
 
+from typing import Any
+
 from microtorch.core.stepping import update_in_place
 from microtorch.optim.optimizer import Group, Optimizer, Parameters
 
@@ -71,3 +73,8 @@ class AdamW(Adam):
             params, lr, betas, eps, weight_decay, amsgrad,
             foreach=foreach, maximize=maximize, capturable=capturable, fused=fused, decoupled_weight_decay=True,
         )  # fmt: skip
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True  # even if the state is Adam's

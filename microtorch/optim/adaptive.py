@@ -37,7 +37,8 @@ class RMSprop(Optimizer):
         self._check_range(group, "lr", "alpha", "eps", "weight_decay", "momentum")
 
     def _moments(self, group: Group) -> tuple[str, ...]:
-        return ("square_avg",) + ("momentum_buffer",) * bool(group["momentum"]) + ("grad_avg",) * group["centered"]
+        optional = ("momentum_buffer",) * bool(group["momentum"]) + ("grad_avg",) * bool(group["centered"])
+        return ("square_avg", *optional)
 
     def _update(self, group: Group) -> None:
         settings = (group[key] for key in ("alpha", "eps", "weight_decay", "momentum", "centered", "maximize"))

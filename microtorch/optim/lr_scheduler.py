@@ -66,7 +66,7 @@ class LRScheduler:
         return [lr * factor if self._step_count > 1 else lr for lr in self._rates()]
 
     def _apply(self, rates: Iterable[float]) -> None:
-        for group, lr in zip(self.optimizer.param_groups, rates):
+        for group, lr in zip(self.optimizer.param_groups, self._per_group("rate", list(rates))):
             group["lr"] = float(lr)
         self._last_lr = self._rates()
 

@@ -1,6 +1,7 @@
 """What all optimisers share: parameter groups, state, and the outline of a step."""
 
 import copy
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -64,7 +65,10 @@ class Optimizer:
             if id(parameter) in taken:
                 raise ValueError(f"{name}: a parameter, {describe(parameter)}, is in more than one group")
         self._check(group)
-        self.param_groups.append(group)
+        if len(set(map(id, parameters))) < len(parameters):
+            warnings.warn(f"{name}: a group has duplicate parameters, which each step moves twice", stacklevel=3)
+        param_group.update(group)  # a script may keep its dictionary, and set the rate there
+        self.param_groups.append(param_group)
 
     def _check(self, group: Group) -> None:
         """Refuse settings that make no sense."""
