@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import microtorch as mt
+from microtorch.backends import Backend
 from microtorch.utils import data
 from microtorch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -51,6 +52,7 @@ def no_worker_outlives_its_test():
         {"batch_size": None},
         {"batch_size": 2, "sampler": [3, 3, 0]},
         {"batch_sampler": [[1], [5, 2]]},
+        {"batch_sampler": [{1, 3}, range(2)]},
     ],
 )
 def test_batches_match_pytorch(options, torch):
@@ -83,6 +85,13 @@ def test_tensors_in_memory_are_gathered_once_a_batch(device):
     assert len([name for name in calls if name != "To"]) == 4
     assert sorted(mt.cat([y for _, y in batches]).tolist()) == sorted(3 * i for i in first.indices)
     assert all(rows[:, 0].tolist() == y.tolist() for rows, y in batches)
+
+
+def test_indices_may_come_once_or_be_on_a_gpu(as_cuda):
+    as_cuda(Backend(np, "cuda", 0))
+    dataset = Subset(mt.arange(5, device="cuda") * 2, mt.tensor([4, 1, 3], device="cuda"))
+    assert [batch.tolist() for batch in DataLoader(dataset, 2)] == [[8, 2], [6]]
+    assert [batch.tolist() for batch in DataLoader(mt.arange(5), batch_sampler=[iter([4, 1])])] == [[4, 1]]
 
 
 def test_subclasses_fetch_in_their_own_way():
@@ -229,6 +238,9 @@ def test_bad_input():
         (lambda: DataLoader(Shared(), shuffle=True), ValueError, "IterableDataset"),
         (lambda: data.random_split(range(5), [2, 2]), ValueError, "sum to 5"),
         (lambda: data.WeightedRandomSampler([1, -1], 1), ValueError, "negative"),
+        (lambda: data.WeightedRandomSampler([1, 0, 1], 3, False), ValueError, "3 of 2"),
+        (lambda: setattr(DataLoader([1]), "batch_size", 2), ValueError, "batch_size cannot be set"),
+        (lambda: list(DataLoader(Subset(TensorDataset(mt.ones(2)), mt.tensor([0.5])))), IndexError, "float32"),
         (lambda: list(DataLoader(TensorDataset(mt.ones(2)), sampler=[2])), IndexError, "2"),
         (lambda: data.default_collate([np.ones(2), np.ones(3)]), RuntimeError, "equal size"),
         (lambda: data.default_collate([[1], [1, 2]]), RuntimeError, "equal size"),

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from microtorch.core import dtypes
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import Tensor
 from microtorch.ops.exchange import from_numpy
@@ -25,6 +26,7 @@ from microtorch.utils.data.sampler import (
 from microtorch.utils.data.workers import NewPass, Pool
 
 T = TypeVar("T", covariant=True)
+FIXED = ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler")  # since each is built from the others
 
 
 class End:
@@ -34,6 +36,12 @@ class End:
 def _behaves_as(dataset: Any, kind: Any) -> bool:
     """A subclass that fetches in its own way must be asked for each sample."""
     return getattr(type(dataset), "__getitem__", None) is kind.__getitem__ and not hasattr(dataset, "__getitems__")
+
+
+def _is_row(index: Any) -> bool:
+    if isinstance(index, Tensor):
+        return not index.ndim and index.dtype in (dtypes.int64, dtypes.int32)
+    return isinstance(index, np.integer)
 
 
 class Fetcher:
@@ -61,10 +69,11 @@ class Fetcher:
             return End if (batch := next(self.stream, End)) is End else self.collate(batch)
         if not self.batches:
             return self.collate(self.dataset[indices])
+        indices = list(indices) if self.gathers else indices  # which reads them twice
         for subset in self.subsets:
             indices = [subset.indices[i] for i in indices]
-        if self.gathers and all(type(i) is int or isinstance(i, np.integer | Tensor) for i in indices):
-            rows = self.source[from_numpy(np.array(indices, np.int64))]
+        if self.gathers and all(type(i) is int or _is_row(i) for i in indices):
+            rows = self.source[from_numpy(np.fromiter(indices, np.int64))]
             return rows if isinstance(rows, Tensor) else list(rows)
         fetch = getattr(self.source, "__getitems__", None)
         return self.collate(fetch(indices) if fetch else [self.source[i] for i in indices])
@@ -78,6 +87,8 @@ class DataLoader(Generic[T]):
     whatever `in_order` says. A worker's error or death is raised here, as is a wait of more than `timeout` seconds.
     `pin_memory` changes nothing.
     """
+
+    __initialized = False
 
     def __init__(
         self,
@@ -132,7 +143,13 @@ class DataLoader(Generic[T]):
         self.num_workers, self.timeout, self.worker_init_fn = num_workers, timeout, worker_init_fn
         self.multiprocessing_context, self.persistent_workers = multiprocessing_context, persistent_workers
         self.pin_memory = pin_memory
-        self._idle: Pool | None = None
+        self._idle: Pool | None = None  # persistent workers, between passes
+        self.__initialized = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in FIXED and self.__initialized:
+            raise ValueError(f"DataLoader: {name} cannot be set once the loader is made; make a new one")
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         if isinstance(self.dataset, IterableDataset):

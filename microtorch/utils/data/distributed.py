@@ -7,8 +7,6 @@ import numpy as np
 from microtorch.distributed import get_rank, get_world_size
 from microtorch.utils.data.sampler import Sampler, count_batches, each_index
 
-__all__ = ["DistributedSampler"]
-
 
 class DistributedSampler(Sampler[int]):
     """This rank's share of the indices: every `num_replicas`-th of an order that all ranks agree on.

@@ -46,9 +46,6 @@ def count_batches(length: int, size: int, drop_last: bool) -> int:
 class Sampler(Generic[T]):
     """The base class of samplers. A subclass defines `__iter__`, and usually `__len__`."""
 
-    def __init__(self, data_source: Sized | None = None) -> None:
-        """The argument is for subclasses that pass theirs on. It is not kept."""
-
     def __iter__(self) -> Iterator[T]:
         raise NotImplementedError(f"{type(self).__name__} has no __iter__()")
 
@@ -121,6 +118,8 @@ class WeightedRandomSampler(Sampler[int]):
         values = self.weights.numpy(force=True)
         if values.ndim != 1 or not (values >= 0).all() or not 0 < values.sum() < math.inf:
             raise ValueError("WeightedRandomSampler: expected a sequence of finite weights, none negative, not all 0")
+        if not replacement and num_samples > (usable := np.count_nonzero(values)):
+            raise ValueError(f"WeightedRandomSampler: cannot draw {num_samples} of {usable} without replacement")
 
     def __iter__(self) -> Iterator[int]:
         source, weights = _own_stream(self.generator), self.weights.numpy(force=True)
