@@ -77,6 +77,10 @@ def check_collectives(device):
     for work in [dist.all_reduce(x, async_op=True) for x in tensors]:
         work.wait()
     assert all((x == SIZE).all() for x in tensors)
+    work = dist.all_reduce(tensors[0], async_op=True)
+    while not work.is_completed():
+        os.sched_yield()
+    assert tensors[0].item() == SIZE**2
     dist.barrier()
 
 

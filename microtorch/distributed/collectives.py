@@ -59,7 +59,8 @@ def reduce_array(what: str, array: np.ndarray, op: str = "SUM", finish: Any = la
 def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: None = None, async_op: bool = False) -> Work | None:
     """Replace the tensor with the sum, or another `op`, of all ranks' tensors. Half types add up in float32.
 
-    With `async_op`, this and the other collectives return at once, and the result is there after `.wait()`.
+    With `async_op`, this and the other collectives return at once, and the result is there after `.wait()`, or once
+    `.is_completed()` is True.
     """
     world, signature = current("all_reduce", group), _signature("all_reduce", tensor)
     if not isinstance(op, ReduceOp):

@@ -74,16 +74,12 @@ class World:
             self._listen()
             time.sleep(0.002)  # MPI's own wait would spin, on a core that a rank still at work can use
 
-    def wait(self, request: Any, number: int, what: str) -> None:
-        deadline = time.monotonic() + self.timeout
-        while not request.Test():
-            self._listen()
-            for rank, count in self.departed.items():
-                if count < number:
-                    raise RuntimeError(f"{what}: rank {rank} has exited without taking part")
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"{what}: timed out after {self.timeout:g} seconds of waiting for the other ranks")
-            os.sched_yield()
+    def check_present(self, number: int, what: str) -> None:
+        """Raise if a rank has left before the collective with this number."""
+        self._listen()
+        for rank, count in self.departed.items():
+            if count < number:
+                raise RuntimeError(f"{what}: rank {rank} has exited without taking part")
 
 
 class Work:
@@ -99,18 +95,26 @@ class Work:
         _unfinished[self] = start  # MPI goes on using the buffers, even if the caller drops them
 
     def is_completed(self) -> bool:
-        """Let MPI make progress, and return whether `wait` has nothing left to wait for."""
-        return self._check.Test() and self._checksums.sum() == 0 and self._request.Test()
+        """Let MPI make progress, and return whether the result is in place."""
+        if self not in _unfinished:
+            return True
+        checked = self._check.Test()
+        if checked and self._checksums.sum():  # the largest is not the smallest
+            raise RuntimeError(f"{self._what}: another rank is in a different collective, or has other tensors")
+        if not (checked and self._request.Test()):
+            self._world.check_present(self._number, self._what)
+            return False
+        del _unfinished[self]
+        self._finish()
+        return True
 
     def wait(self) -> bool:
         """Wait until the result is in place."""
-        if self in _unfinished:
-            self._world.wait(self._check, self._number, self._what)
-            if self._checksums.sum():  # the largest is not the smallest
-                raise RuntimeError(f"{self._what}: another rank is in a different collective, or has other tensors")
-            self._world.wait(self._request, self._number, self._what)
-            del _unfinished[self]
-            self._finish()
+        timeout, began = self._world.timeout, time.monotonic()
+        while not self.is_completed():
+            if time.monotonic() - began > timeout:
+                raise RuntimeError(f"{self._what}: timed out after {timeout:g} seconds of waiting for the other ranks")
+            os.sched_yield()
         return True
 
 
