@@ -13,8 +13,8 @@ from microtorch.utils.tables import as_html, as_text
 
 @dataclass(repr=False)
 class Summary:
-    heading: list[str]
-    rows: list[list[str]]
+    _heading: list[str]
+    _rows: list[list[str]]
     parameters: int
     trainable: int
 
@@ -22,10 +22,10 @@ class Summary:
         return f"{self.parameters:,} parameters, {self.trainable:,} trainable"
 
     def __repr__(self) -> str:
-        return f"{as_text(self.heading, self.rows, len(self.heading) - 1)}\n{self._totals()}"
+        return f"{as_text(self._heading, self._rows, len(self._heading) - 1)}\n{self._totals()}"
 
     def _repr_html_(self) -> str:
-        return f"{as_html(self.heading, self.rows, len(self.heading) - 1)}<p>{self._totals()}</p>"
+        return f"{as_html(self._heading, self._rows, len(self._heading) - 1)}<p>{self._totals()}</p>"
 
 
 def _count(parameter: Tensor) -> int:

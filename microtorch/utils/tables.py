@@ -14,7 +14,7 @@ def as_text(heading: list[str], rows: list[list[str]], left: int = 1) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def as_html(heading: list[str], rows: list[list[str]], left: int = 1) -> str:
+def as_html(heading: list[str], rows: list[list[str]], left: int) -> str:
     def line(tag: str, row: list[str]) -> str:
         cells = (
             f'<{tag} style="text-align:{"left" if i < left else "right"};white-space:pre">{escape(cell)}</{tag}>'
