@@ -1,11 +1,10 @@
 """Train a multilayer perceptron, quantise it in several ways, and report each one's size, accuracy and latency."""
 
-import argparse
 import sys
 import timeit
 from pathlib import Path
 
-from datasets import load_digits, load_idx_folder
+from image_options import make_parser, set_up
 from train_mlp import evaluate, make_model, train
 
 import microtorch as torch
@@ -37,26 +36,18 @@ def report(name: str, model: nn.Module, path: Path, images: torch.Tensor, labels
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder of IDX files, such as Fashion-MNIST's; default: digits")
-    parser.add_argument("--epochs", type=int, help="default: 40 for the digits, 12 with --data")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seed", type=int, default=0)
+    parser = make_parser(__doc__)
     parser.add_argument("--out", type=Path, default=Path("out/quantize_mlp"), help="the folder to save the models in")
     args = parser.parse_args()
-    if args.epochs is not None and args.epochs < 1:
-        parser.error("--epochs must be at least 1")
+    data, classes = set_up(args)
     try:
-        arrays = load_idx_folder(args.data) if args.data else load_digits()
         args.out.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot start: {error}")
+    except OSError as error:
+        sys.exit(f"cannot make the folder: {error}")
 
-    torch.manual_seed(args.seed)
-    data = [torch.from_numpy(array).to(args.device) for array in arrays]
-    sizes = arrays[0][0].size, int(max(arrays[1].max(), arrays[3].max())) + 1
+    sizes = data[0][0].numel(), classes
     model = make_model(*sizes).to(args.device)
-    train(model, data, args.epochs or (12 if args.data else 40))
+    train(model, data, args.epochs)
 
     print(f"{'weights':30}{'kB':>8}{'accuracy':>10}" + "".join(f"{f'us, batch {size}':>16}" for size in BATCH_SIZES))
     torch.save(model.state_dict(), args.out / "float32.safetensors")

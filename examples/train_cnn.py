@@ -1,11 +1,8 @@
 """Train a network of two convolutions with pooling on Fashion-MNIST's IDX files (Xiao, Rasul and Vollgraf, 2017)."""
 
-import argparse
-import sys
 import time
-from pathlib import Path
 
-from datasets import load_idx_folder
+from image_options import make_parser, set_up
 from tqdm import tqdm
 
 import microtorch as torch
@@ -51,22 +48,9 @@ def train(model: nn.Module, data: list[torch.Tensor], epochs: int, batch_size: i
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="a folder of IDX files, gzipped or not")
-    parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    if args.epochs < 1:
-        parser.error("--epochs must be at least 1")
-    try:
-        train_x, train_y, test_x, test_y = load_idx_folder(args.data)
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot read the data: {error}")
-
-    torch.manual_seed(args.seed)
-    data = [torch.from_numpy(array).to(args.device) for array in (train_x[:, None], train_y, test_x[:, None], test_y)]
-    model = make_model(*train_x.shape[1:], int(max(train_y.max(), test_y.max())) + 1).to(args.device)
+    args = make_parser(__doc__, epochs=2, needs_data=True).parse_args()
+    data, classes = set_up(args)
+    model = make_model(*data[0].shape[2:], classes).to(args.device)
     start = time.perf_counter()
     train(model, data, args.epochs)
     print(f"trained in {time.perf_counter() - start:.1f} s")

@@ -3,6 +3,7 @@
     mpiexec -n 2 python examples/train_distributed.py --data DIR
 
 After each epoch it saves a checkpoint, from which --resume goes on with any number of ranks.
+--device cuda gives each rank on a host a GPU of its own.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import os
 import sys
 from pathlib import Path
 
-from datasets import load_idx_folder
+from image_options import make_parser, positive, set_up
 from train_cnn import accuracy, make_model
 
 import microtorch as torch
@@ -56,27 +57,18 @@ def train(model: nn.Module, data: list[torch.Tensor], args: argparse.Namespace) 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True, help="a folder of IDX files, gzipped or not")
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--batch-size", type=int, default=64, help="of all ranks together")
-    parser.add_argument("--device", default="cpu", help="cuda gives each rank on a host a GPU of its own")
-    parser.add_argument("--seed", type=int, default=0)
+    parser = make_parser(__doc__, epochs=3, needs_data=True)
+    parser.add_argument("--batch-size", type=positive, default=64, help="of all ranks together")
     parser.add_argument("--checkpoint", type=Path, default=Path("out/distributed.safetensors"))
     parser.add_argument("--resume", action="store_true")
     args = parser.parse_args()
     dist.init_process_group()
-    if min(args.epochs, args.batch_size) < 1 or args.batch_size % dist.get_world_size():
-        parser.error("--epochs and --batch-size must be positive, and the number of ranks must divide --batch-size")
-    try:
-        train_x, train_y, test_x, test_y = load_idx_folder(args.data)
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot read the data: {error}")
-
-    torch.manual_seed(args.seed)
-    device = f"cuda:{os.environ['LOCAL_RANK']}" if args.device == "cuda" else args.device
-    data = [torch.from_numpy(array).to(device) for array in (train_x[:, None], train_y, test_x[:, None], test_y)]
-    train(make_model(*train_x.shape[1:], int(max(train_y.max(), test_y.max())) + 1).to(device), data, args)
+    if args.batch_size % dist.get_world_size():
+        parser.error("the number of ranks must divide --batch-size")
+    if args.device == "cuda":
+        args.device = f"cuda:{os.environ['LOCAL_RANK']}"
+    data, classes = set_up(args)
+    train(make_model(*data[0].shape[2:], classes).to(args.device), data, args)
     dist.destroy_process_group()
 
 

@@ -1,12 +1,10 @@
 """Train a multilayer perceptron on scikit-learn's digits, or with --data on Fashion-MNIST's IDX files."""
 
-import argparse
 import math
-import sys
 import time
 from pathlib import Path
 
-from datasets import load_digits, load_idx_folder
+from image_options import make_parser, set_up
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
@@ -68,25 +66,13 @@ def plot(curves: dict[str, list[float]], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder of IDX files, gzipped or not")
-    parser.add_argument("--epochs", type=int, help="default: 40 for the digits, 12 with --data")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seed", type=int, default=0)
+    parser = make_parser(__doc__)
     parser.add_argument("--plot", type=Path, default=Path("out/train_mlp.png"))
     args = parser.parse_args()
-    if args.epochs is not None and args.epochs < 1:
-        parser.error("--epochs must be at least 1")
-    try:
-        arrays = load_idx_folder(args.data) if args.data else load_digits()
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot read the data: {error}")
-
-    torch.manual_seed(args.seed)
-    data = [torch.from_numpy(array).to(args.device) for array in arrays]
-    model = make_model(arrays[0][0].size, int(max(arrays[1].max(), arrays[3].max())) + 1).to(args.device)
+    data, classes = set_up(args)
+    model = make_model(data[0][0].numel(), classes).to(args.device)
     start = time.perf_counter()
-    curves = train(model, data, args.epochs or (12 if args.data else 40))
+    curves = train(model, data, args.epochs)
     print(f"held-out accuracy {curves['held-out accuracy'][-1]:.4f} after {time.perf_counter() - start:.1f} s")
     plot(curves, args.plot)
     print(f"curves saved in {args.plot}")
