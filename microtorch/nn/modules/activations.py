@@ -1,4 +1,4 @@
-"""Activation functions and dropout, as modules."""
+"""Activation functions, as modules."""
 
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
@@ -9,27 +9,9 @@ from microtorch.nn.parameter import Parameter
 from microtorch.ops.creation import full
 
 __all__ = [
-    "ELU",
-    "GELU",
-    "GLU",
-    "SELU",
-    "Dropout",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "LeakyReLU",
-    "LogSigmoid",
-    "LogSoftmax",
-    "Mish",
-    "PReLU",
-    "ReLU",
-    "ReLU6",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softplus",
-    "Tanh",
-]
+    "ELU", "GELU", "GLU", "SELU", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU", "LogSigmoid", "LogSoftmax",
+    "Mish", "PReLU", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh",
+]  # fmt: skip
 
 
 class _MayBeInPlace(Module):
@@ -151,20 +133,6 @@ class PReLU(Module):
         return f"num_parameters={self.num_parameters}"
 
 
-class GLU(Module):
-    """The first half of `x` along `dim`, times the sigmoid of the second half."""
-
-    def __init__(self, dim: int = -1) -> None:
-        super().__init__()
-        self.dim = dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.glu(input, self.dim)
-
-    def extra_repr(self) -> str:
-        return f"dim={self.dim}"
-
-
 class Softplus(Module):
     """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` passes `threshold`."""
 
@@ -223,6 +191,18 @@ class _AlongDim(Module):
         return f"dim={self.dim}"
 
 
+class GLU(_AlongDim):
+    """The first half of `x` along `dim`, times the sigmoid of the second half."""
+
+    dim: int
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(dim)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.glu(input, self.dim)
+
+
 class Softmax(_AlongDim):
     """`exp(x)`, scaled to sum to 1 along `dim`."""
 
@@ -235,19 +215,3 @@ class LogSoftmax(_AlongDim):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.log_softmax(input, self.dim)
-
-
-class Dropout(Module):
-    """While training, zeroes each element with probability `p`, and divides the rest by `1 - p`."""
-
-    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        super().__init__()
-        if not 0 <= p <= 1:
-            raise ValueError(f"Dropout: p must be between 0 and 1, got {p}")
-        self.p, self.inplace = p, inplace
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.dropout(input, self.p, self.training, self.inplace)
-
-    def extra_repr(self) -> str:
-        return f"p={self.p}, inplace={self.inplace}"
