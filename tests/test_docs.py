@@ -30,6 +30,10 @@ def test_importing_loads_nothing_heavy(run_python):
     heavy |= {"dataclasses", "numpy.random", "microtorch.nn", "microtorch.optim", "microtorch.contraction"}
     heavy |= {"microtorch.autograd", "microtorch.sparse", "microtorch._kernels.attention"}
     assert heavy.isdisjoint(run_python("import sys, microtorch; print(*sys.modules)").split())
+    assert (
+        "microtorch.sparse"
+        not in run_python("import sys, microtorch.nn, microtorch.optim; print(*sys.modules)").split()
+    )
 
 
 def test_methods_that_load_later_are_there_from_the_start(run_python):

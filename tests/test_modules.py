@@ -273,3 +273,21 @@ def test_loss_modules_match_pytorch(torch, name, options):
         for t in (microtorch, torch)
     )
     np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-5)
+
+
+def test_a_state_may_lack_the_count_of_batches():
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    state = {key: value + 1 for key, value in model.state_dict().items() if "batches" not in key}
+    assert model.load_state_dict(state).missing_keys == []
+    assert model[0].running_var.tolist() == [2, 2] and model[0].num_batches_tracked == 0
+    del state["0.running_var"]
+    with pytest.raises(RuntimeError, match="Missing key"):
+        model.load_state_dict(state)
+
+
+def test_a_sequential_runs_what_its_subclass_iterates():
+    class Backwards(nn.Sequential):
+        def __iter__(self):
+            return reversed(self._modules.values())
+
+    assert Backwards(nn.Linear(3, 5)).extend(sequential=[nn.Linear(2, 3)])(microtorch.ones(1, 2)).shape == (1, 5)

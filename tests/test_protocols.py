@@ -316,3 +316,12 @@ def test_every_name_in_the_table_of_what_is_there_exists():
     for owner, names in rows:
         for name in re.findall(r"`([\w.]+)`", names):
             operator.attrgetter(f"{owner}.{name}".lstrip("."))(microtorch)
+
+
+def test_dtypes_are_fixed_and_their_limits_need_one():
+    with pytest.raises(TypeError):
+        microtorch.dtype("float32", 8, 2)
+    for limits in (microtorch.finfo, microtorch.iinfo):
+        with pytest.raises(TypeError, match=f"{limits.__name__}: dtype must be"):
+            limits("float32")
+    assert microtorch.finfo(float).bits == microtorch.iinfo(int).bits == 64

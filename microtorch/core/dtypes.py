@@ -14,11 +14,15 @@ _BY_NUMPY: dict[np.dtype, "dtype"] = {}
 class dtype:
     """The type of a tensor's elements, such as `microtorch.float32`."""
 
-    def __init__(self, name: str, itemsize: int, category: int) -> None:
-        self._name, self.itemsize, self._category = name, itemsize, category
-        self.is_floating_point, self.is_complex = category == FLOATING, category == COMPLEX
-        self.is_signed = name not in ("bool", "uint8")
-        BY_NAME[name] = self
+    _name: str
+    _category: int
+    itemsize: int
+    is_floating_point: bool
+    is_complex: bool
+    is_signed: bool
+
+    def __init__(self) -> None:
+        raise TypeError("dtype: cannot make a new one; use microtorch.float32 and its kin")
 
     @property
     def _library(self) -> Any:
@@ -39,21 +43,29 @@ class dtype:
         return BY_NAME[f"float{4 * self.itemsize}"] if self.is_complex else self
 
 
-bool_ = dtype("bool", 1, BOOLEAN)
-uint8 = dtype("uint8", 1, INTEGER)
-int8 = dtype("int8", 1, INTEGER)
-int16 = dtype("int16", 2, INTEGER)
-int32 = dtype("int32", 4, INTEGER)
-int64 = dtype("int64", 8, INTEGER)
-float16 = dtype("float16", 2, FLOATING)
-bfloat16 = dtype("bfloat16", 2, FLOATING)
-float32 = dtype("float32", 4, FLOATING)
-float64 = dtype("float64", 8, FLOATING)
-complex64 = dtype("complex64", 8, COMPLEX)
-complex128 = dtype("complex128", 16, COMPLEX)
+def _define(name: str, itemsize: int, category: int) -> dtype:
+    made = BY_NAME[name] = object.__new__(dtype)
+    made._name, made._category, made.itemsize = name, category, itemsize
+    made.is_floating_point, made.is_complex = category == FLOATING, category == COMPLEX
+    made.is_signed = name not in ("bool", "uint8")
+    return made
+
+
+bool_ = _define("bool", 1, BOOLEAN)
+uint8 = _define("uint8", 1, INTEGER)
+int8 = _define("int8", 1, INTEGER)
+int16 = _define("int16", 2, INTEGER)
+int32 = _define("int32", 4, INTEGER)
+int64 = _define("int64", 8, INTEGER)
+float16 = _define("float16", 2, FLOATING)
+bfloat16 = _define("bfloat16", 2, FLOATING)
+float32 = _define("float32", 4, FLOATING)
+float64 = _define("float64", 8, FLOATING)
+complex64 = _define("complex64", 8, COMPLEX)
+complex128 = _define("complex128", 16, COMPLEX)
 # These two are for storage: tensors of them convert and copy, and do not promote.
-float8_e4m3fn = dtype("float8_e4m3fn", 1, FLOATING)
-float8_e5m2 = dtype("float8_e5m2", 1, FLOATING)
+float8_e4m3fn = _define("float8_e4m3fn", 1, FLOATING)
+float8_e5m2 = _define("float8_e5m2", 1, FLOATING)
 
 _default = float32
 
@@ -128,7 +140,7 @@ class finfo:
     """The limits of a floating-point dtype."""
 
     def __init__(self, type: dtype | None = None) -> None:
-        type = type or _default
+        type = _default if type is None else as_dtype("finfo", type)
         if type._category < FLOATING:
             raise TypeError(f"finfo: expected a floating-point dtype, got {type}; use iinfo")
         info = type._library.finfo(type._numpy)
@@ -142,6 +154,7 @@ class iinfo:
     """The limits of an integer dtype."""
 
     def __init__(self, type: dtype) -> None:
+        type = as_dtype("iinfo", type)
         if type._category != INTEGER:
             raise TypeError(f"iinfo: expected an integer dtype, got {type}; use finfo")
         info = np.iinfo(type._numpy)

@@ -54,8 +54,8 @@ class _GradMode:
 
 
 class _FixedMode(_GradMode):
-    def __new__(cls, function: Any = None) -> Any:
-        return super().__new__(cls) if function is None else cls()(function)  # `@no_grad` without parentheses
+    def __new__(cls, orig_func: Any = None) -> Any:
+        return super().__new__(cls) if orig_func is None else cls()(orig_func)  # `@no_grad` without parentheses
 
 
 class no_grad(_FixedMode):

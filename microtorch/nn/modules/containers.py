@@ -100,11 +100,15 @@ class Sequential(_Ordered):
             return Sequential(dict(list(self._modules.items())[index]))
         return self._modules[self._name_at(index)]
 
+    def extend(self, sequential: Iterable[Module]) -> Self:
+        """Add modules at the end."""
+        return super().extend(sequential)
+
     def __add__(self, other: "Sequential") -> "Sequential":
         return Sequential(*self, *other)
 
     def forward(self, input: Any) -> Any:
-        return run_in_turn(self._modules.values(), input)
+        return run_in_turn(self._modules.values() if type(self) is Sequential else self, input)
 
 
 class ModuleList(_Ordered):

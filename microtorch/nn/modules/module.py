@@ -30,6 +30,7 @@ class Module(Registry):
     """Subclass this, set parameters and other modules as attributes, and define `forward`."""
 
     training: bool
+    _optional_state: tuple[str, ...] = ()  # members that a loaded state may lack
     _forward_pre_hooks: dict[int, tuple[Callable[..., Any], bool]]
     _forward_hooks: dict[int, tuple[Callable[..., Any], bool]]
 
@@ -184,8 +185,9 @@ class Module(Registry):
             raise TypeError(f"load_state_dict: expected a dictionary, got {type(state_dict).__name__}")
         modules = self.named_modules(remove_duplicate=False)
         own = {dotted(path, name): (module, name) for path, module in modules for name in module.__own_state()}
+        needed = [key for key, (module, name) in own.items() if name not in module._optional_state]
         keys = IncompatibleKeys(
-            [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
+            [key for key in needed if key not in state_dict], [key for key in state_dict if key not in own]
         )
         faults = [f"{kind} key(s): {names}" for kind, names in zip(("Missing", "Unexpected"), keys) if names and strict]
         found = [(key, *own[key], value) for key, value in state_dict.items() if key in own]

@@ -145,6 +145,7 @@ class _BatchNorm(_Affine):
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
+    _optional_state = ("num_batches_tracked",)  # old checkpoints, and those of other libraries, have none
 
     def __init__(
         self,

@@ -8,8 +8,8 @@ from microtorch.core.tensor import Tensor, describe
 from microtorch.nn.modules.linear import Linear
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
+from microtorch.ops.arguments import check_tensors
 from microtorch.ops.products import linear
-from microtorch.sparse.entries import check_sparse
 
 __all__ = ["SparseLinear"]
 
@@ -24,11 +24,11 @@ class SparseLinear(Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        check_sparse("SparseLinear", weight)
+        check_tensors("SparseLinear", weight=weight)
+        if weight.layout is Layout.strided or weight.ndim != 2:
+            raise RuntimeError(f"SparseLinear: weight must be a sparse matrix, got {describe(weight)}")
         self.weight = Parameter(weight)
         self.register_parameter("bias", None if bias is None else Parameter(bias))
-        if weight.ndim != 2:
-            raise RuntimeError(f"SparseLinear: weight must be a matrix, got {describe(weight)}")
         self.out_features, self.in_features = weight.shape
         if bias is not None and bias.shape != (self.out_features,):
             raise RuntimeError(f"SparseLinear: the bias, {describe(bias)}, does not fit the weight, {describe(weight)}")
