@@ -153,6 +153,9 @@ def test_file_objects():
         assert mt.load(pipe).tolist() == [1, 1]
     with pytest.raises(TypeError, match="binary"):
         mt.load(io.StringIO())
+    for value, wrong in (1, io.StringIO()), ("the wrong way round.pt", {}):
+        with pytest.raises(TypeError, match="save: f must be a path or a file opened in binary mode"):
+            mt.save(value, wrong)
 
 
 def test_map_location(device):
@@ -162,6 +165,19 @@ def test_map_location(device):
         loaded(data)
     for where in device, mt.device(device), {"cuda:99": device}, lambda tensor, saved_on: tensor.to(device):
         assert summary(loaded(data, where)) == summary(mt.ones(2, device=device))
+
+
+def test_a_fault_in_placing_a_tensor_is_not_put_down_to_the_file():
+    def full(tensor, saved_on):
+        raise mt.OutOfMemoryError("no room")
+
+    for where, error, message in [
+        (lambda tensor: tensor, RuntimeError, "map_location raised TypeError"),
+        (lambda tensor, saved_on: "cpu", RuntimeError, "map_location must return a Tensor or None, not str"),
+        (full, mt.OutOfMemoryError, "^no room"),
+    ]:
+        with pytest.raises(error, match=message):
+            loaded(saved(mt.ones(2)), where)
 
 
 def test_what_cannot_be_saved_leaves_the_file_alone(tmp_path):

@@ -1,10 +1,8 @@
 """Writing a model as an ONNX file."""
 
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,7 +19,7 @@ from microtorch.onnx.loading import FIRST_OPSET, LAST_OPSET, Graph
 from microtorch.onnx.tensors import element_type_of
 from microtorch.onnx.tracing import Call, Formula, Sizes, Trace, Value, merge, trace
 from microtorch.ops.creation import arange
-from microtorch.serialization.files import replacing
+from microtorch.serialization.files import File, write
 
 Axes = list[dict[int, str]]  # for each input, the names of its open axes
 Run = Callable[[list[Tensor]], list[Tensor]]
@@ -154,7 +152,7 @@ def _verify(exported: ModelProto, run: Run, inputs: list[Tensor]) -> None:
 def export(
     model: Module,
     args: Any = (),
-    f: str | os.PathLike[str] | IO[bytes] | None = None,
+    f: File | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
     input_names: Sequence[str] | None = None,
@@ -226,9 +224,6 @@ def export(
 
     if verbose:
         print(onnx.printer.to_text(exported.graph))
-    if isinstance(f, str | os.PathLike):
-        with replacing(Path(f)) as file:
-            file.write(exported.SerializeToString())
-    elif f is not None:
-        f.write(exported.SerializeToString())
+    if f is not None:
+        write("onnx.export", f, [memoryview(exported.SerializeToString())])
     return exported

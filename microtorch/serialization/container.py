@@ -5,7 +5,7 @@ Arrays go to and from the file one at a time, so that neither direction holds a 
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from typing import IO, Any, NamedTuple
@@ -54,12 +54,6 @@ def encode(entries: dict[str, Entry], metadata: dict[str, str]) -> Iterator[memo
         raise ValueError(f"save: plain values take {len(text)} bytes, past {LARGEST_HEADER}; keep bulk data in tensors")
     opening = memoryview(len(text).to_bytes(8, "little") + text)
     return chain([opening], (_bytes_of(entries[name].fetch()) for name in order))
-
-
-def write(file: IO[bytes], pieces: Iterable[memoryview]) -> None:
-    for piece in pieces:
-        while piece:
-            piece = piece[file.write(piece) or len(piece) :]  # an unbuffered file may take only a part
 
 
 def read_array(file: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:

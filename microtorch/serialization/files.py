@@ -6,13 +6,14 @@ import pickle
 import secrets
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from microtorch.backends import OutOfMemoryError
 from microtorch.serialization import container, pytorch, tree
-from microtorch.serialization.tensors import MapLocation, placer
+from microtorch.serialization.tensors import MapLocation, Place, placer
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -21,7 +22,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, 
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
     """A new file, which takes the place of `path` once all of it is on the disk."""
     if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
         with path.open("wb") as file:
@@ -44,17 +45,28 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
+def _check_file(op: str, f: Any, method: str) -> None:
+    if isinstance(f, io.TextIOBase) or not hasattr(f, method):
+        raise TypeError(f"{op}: f must be a path or a file opened in binary mode, not {type(f).__name__}")
+
+
+def write(op: str, f: File, pieces: Iterable[memoryview]) -> None:
+    """Write to a binary file, or replace what is at a path."""
+    if isinstance(f, str | os.PathLike):
+        with _replacing(Path(f)) as file:
+            return write(op, file, pieces)
+    _check_file(op, f, "write")
+    for piece in pieces:
+        while piece:
+            piece = piece[f.write(piece) or len(piece) :]  # an unbuffered file may take only a part
+
+
 def save(obj: Any, f: File) -> None:
     """Save nested dictionaries, lists and tuples of tensors and plain values, at a path or in a binary file.
 
     A file at the path is replaced only once the new one is whole.
     """
-    entries, metadata = tree.flatten(obj)
-    pieces = container.encode(entries, metadata)
-    if not isinstance(f, str | os.PathLike):
-        return container.write(f, pieces)
-    with replacing(Path(f)) as file:
-        container.write(file, pieces)
+    write("save", f, container.encode(*tree.flatten(obj)))
 
 
 def load(f: File, map_location: MapLocation = None, *, weights_only: bool | None = None, mmap: bool = False) -> Any:
@@ -68,12 +80,11 @@ def load(f: File, map_location: MapLocation = None, *, weights_only: bool | None
     if isinstance(f, str | os.PathLike):
         with open(f, "rb") as file:
             return _read(file, repr(os.fspath(f)), place)
-    if isinstance(f, io.TextIOBase) or not hasattr(f, "readinto"):
-        raise TypeError(f"load: expected a path or a file opened in binary mode, got {type(f).__name__}")
+    _check_file("load", f, "readinto")
     return _read(f, "the file", place)
 
 
-def _read(file: IO[bytes], name: str, place: Any) -> Any:
+def _read(file: IO[bytes], name: str, place: Place) -> Any:
     file = file if file.seekable() else io.BytesIO(file.read())
     start, opening, end = file.tell(), file.read(16), file.seek(0, os.SEEK_END)
     file.seek(start)
@@ -90,6 +101,8 @@ def _read(file: IO[bytes], name: str, place: Any) -> Any:
         if opening.startswith(b"\x80"):
             raise ValueError("it is a pickle, or in PyTorch's format from before 1.6; save it again with PyTorch")
         raise ValueError(f"it is neither a safetensors file nor a PyTorch zip file: it starts with {opening!r}")
+    except OutOfMemoryError:  # a RuntimeError, but no fault of the file's
+        raise
     except pickle.UnpicklingError as error:
         raise pickle.UnpicklingError(f"load: cannot read {name}: {error}") from None
     except zipfile.BadZipFile as error:

@@ -23,8 +23,14 @@ def placer(map_location: MapLocation) -> Place:
         if isinstance(map_location, Mapping):
             target = map_location.get(saved_on, saved_on)
         elif callable(map_location):
-            if (moved := map_location(tensor, saved_on)) is not None:
+            try:
+                moved = map_location(tensor, saved_on)
+            except (TypeError, AttributeError, LookupError) as error:  # which would be put down to a damaged file
+                raise RuntimeError(f"map_location raised {error!r}") from error
+            if isinstance(moved, Tensor):
                 return moved
+            if moved is not None:
+                raise RuntimeError(f"map_location must return a Tensor or None, not {type(moved).__name__}")
         elif map_location is not None:
             target = map_location
         try:

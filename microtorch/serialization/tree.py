@@ -22,9 +22,10 @@ from microtorch.sparse.storage import INDEX_NAMES
 
 VERSION = 1
 VERSION_KEY, CONTENTS_KEY = "microtorch.version", "microtorch.contents"
-DEEPEST = MOST_ALIKE = 100
+DEEPEST = 100
+MOST_ALIKE = 100  # keys of one dictionary or set that share a hash
 
-Path = tuple[Any, ...]
+Keys = tuple[Any, ...]  # the keys and positions that lead to a value
 Record = dict[str, Any]
 
 SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": Size}
@@ -38,7 +39,7 @@ TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {  #
 TAGS = {kind: tag for tag, kind in SEQUENCES.items()} | {kind: tag for tag, (kind, *_) in TEXTS.items()}
 
 
-def _dotted(path: Path) -> str:
+def _dotted(path: Keys) -> str:
     return ".".join(map(str, path)) if path else "value"
 
 
@@ -52,9 +53,9 @@ def _span(tensor: Tensor) -> tuple[str, str, int, int]:
 class Flattener:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
-        self.tensors: dict[Tensor, tuple[int, Path]] = {}
+        self.tensors: dict[Tensor, tuple[int, Keys]] = {}
 
-    def node(self, value: Any, path: Path) -> Any:
+    def node(self, value: Any, path: Keys) -> Any:
         kind = type(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return value
@@ -79,17 +80,17 @@ class Flattener:
             advice = "a checkpoint holds no code, so save its state_dict() and restore it with load_state_dict()"
         raise TypeError(f"save: cannot save {_dotted(path) if path else 'this'}, of type {kind.__name__}: {advice}")
 
-    def store(self, path: Path, entry: Entry) -> Record:
+    def store(self, path: Keys, entry: Entry) -> Record:
         name = _dotted(path)
         while name in self.entries or name == METADATA:
             name += f"#{len(self.entries)}"
         self.entries[name] = entry
         return {"data": name, "view_as": "complex128"} if entry.dtype.name == "complex128" else {"data": name}
 
-    def store_tensor(self, path: Path, tensor: Tensor) -> Record:
+    def store_tensor(self, path: Keys, tensor: Tensor) -> Record:
         return self.store(path, Entry(tensor._array.dtype, tensor._shape, partial(tensor.numpy, force=True)))
 
-    def store_sparse(self, path: Path, tensor: Tensor) -> Record:
+    def store_sparse(self, path: Keys, tensor: Tensor) -> Record:
         parts = {name: getattr(tensor, name)() for name in INDEX_NAMES[tensor.layout]} | {"values": tensor._values()}
         stored = [self.store_tensor((*path, name), part) for name, part in parts.items()]
         return {"layout": tensor.layout.name, "shape": tensor._shape, "parts": stored}
