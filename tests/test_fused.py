@@ -442,6 +442,10 @@ PLAN = Plan(Spec((None, 96)), B, post_ops=Binary("mul", Spec((None, 4))))
         (NotImplementedError, "integer weights", lambda: matmul(A, B, quantize_src=True)),
         (NotImplementedError, "32 in src.scale .* 48 in weights.scale", lambda: matmul(
             QuantizedTensor(A, ones(3), group_size=32), QuantizedTensor(B, ones(2, 1), group_size=(48, 1)))),
+        (ValueError, "Spec: dtype is 'int5'", lambda: Spec((4,), "int5")),
+        (TypeError, "Spec: dtype must be", lambda: Spec((4,), float)),
+        (TypeError, "dequantize: dtype", lambda: QuantizedTensor(B, 0.5).dequantize(microtorch.int8)),
+        (TypeError, "operand must be a Tensor", lambda: matmul(A, B, post_ops=Binary("add", np.complex64(1j)))),
         (TypeError, "weights must be a Tensor", lambda: matmul(A, B.numpy())),
         (TypeError, "src must be a Tensor", lambda: matmul(Spec((2, 96)), B)),
         (TypeError, "operand must be a Tensor", lambda: matmul(A, B, post_ops=Binary("add", None))),
@@ -514,3 +518,28 @@ def test_gradients_reach_scales():
     data = microtorch.randint(-9, 9, (40, 3)).char()
     matmul(a, QuantizedTensor(data, scale, group_size=(32, 1))).sum().backward()
     assert_allclose(scale.grad.numpy(), np.add.reduceat(a.numpy().sum(0)[:, None] * data.numpy(), [0, 32]), atol=1e-3)
+
+
+def test_src_is_rounded_while_scales_are_learned(kernels):
+    a = (microtorch.randn(4, 40) * microtorch.logspace(2, -2, 40)).requires_grad_()
+    data, scale = microtorch.randint(-9, 9, (40, 3)).char(), microtorch.rand(2, 3, requires_grad=True)
+    weights = QuantizedTensor(data, scale, group_size=(32, 1))
+    with microtorch.no_grad():
+        unrecorded, exact = matmul(a, weights, quantize_src=True), matmul(a, weights)
+    recorded, sums = matmul(a, weights, quantize_src=True, src_sums=True)
+    assert recorded.allclose(unrecorded, atol=1e-3) and not recorded.allclose(exact, atol=1e-2)
+    assert sums.equal(a.sum(-1, True))
+    recorded.sum().backward()
+    assert a.grad.allclose(weights.dequantize().sum(1).expand(4, 40), atol=1e-5)
+    assert (scale * scale.grad).sum(0).allclose(unrecorded.sum(0), atol=1e-2)  # it is linear in the scales
+
+
+def test_a_gradient_uses_the_scales_and_zero_points_of_its_own_product(kernels):
+    a = microtorch.randn(4, 16, requires_grad=True)
+    weights = QuantizedTensor(microtorch.randint(9, (16, 3)).char(), microtorch.rand(3), codes(3))
+    expected = weights.dequantize().sum(1).expand(4, 16)
+    results = matmul(a, weights), Plan(a, weights)(), matmul(weights.mT, a.mT)
+    weights.scale *= 2
+    weights.zero_point += 1
+    for result in results:
+        assert microtorch.autograd.grad(result.sum(), a)[0].allclose(expected, atol=1e-5)

@@ -120,6 +120,7 @@ def test_structure_is_kept():
     small = quantize_model(model, "int8", skip=["2"])
     assert small[0] is small[1] and not small[0].training
     assert [type(small[2][0]), type(small[3])] == [nn.Linear, type(model[3])] and small[3] is not model[3]
+    assert type(quantize_model(model, "int8", skip=iter(["2"]))[2][0]) is nn.Linear
     small(microtorch.ones(4))
     assert calls == [QuantizedLinear] * 2
     assert "dtype='int4'" in repr(quantize_model(shared, "int4"))

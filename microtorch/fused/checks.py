@@ -7,7 +7,8 @@ from microtorch.backends.reference.formats import Format
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import Tensor
-from microtorch.fused.operands import QuantizedTensor, Spec, format_of, stored
+from microtorch.fused.operands import QuantizedTensor, Spec, format_of, name_of, stored
+from microtorch.ops.arguments import check_tensors
 
 MOST_RANK = 12
 MOST_POST_OPS = 32
@@ -16,10 +17,6 @@ MODES = {
     "math_mode": ("strict", "bf16", "f16", "tf32", "any"),
     "accumulation_mode": ("strict", "relaxed", "any", "f32", "f16", "s32"),
 }
-
-
-def name_of(dtype: Any) -> str:
-    return getattr(dtype, "_name", dtype)
 
 
 def check_modes(op: str, **modes: str) -> None:
@@ -118,8 +115,7 @@ def check_devices(op: str, named: Sequence[tuple[str, Any]]) -> None:
 
 
 def check_out(op: str, out: Any, shape: tuple[int, ...], form: Format) -> None:
-    if not isinstance(out, Tensor):
-        raise TypeError(f"{op}: out must be a Tensor, not {type(out).__name__}")
+    check_tensors(op, out=out)
     if form.bits == 4:
         raise NotImplementedError(f"{op}: out is not implemented for a result of {form.name}")
     if out.dtype is not dtypes.named(form.name) or out._shape != shape:

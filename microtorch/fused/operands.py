@@ -8,21 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from microtorch.backends import Array, Backend
 from microtorch.backends.reference.formats import FORMATS, Format, Grouped, Operand
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, Size, device, layout
 from microtorch.core.primitive import Primitive, compute
 from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.ops.arguments import check_tensors
 
 TypeLike = dtypes.dtype | str
 GroupSize = int | tuple[int, int] | None
-NUMBERS = (int, float, np.number)
+NUMBERS = (int, float, np.integer, np.floating)
 SCALE_TYPES = ("float32", "float16", "bfloat16")
 ZERO_POINT_TYPES = ("int32", "int8", "uint8", "int4", "uint4")
 
 
+def name_of(dtype: TypeLike) -> str:
+    return dtype._name if isinstance(dtype, dtypes.dtype) else dtype
+
+
 def format_of(op: str, argument: str, dtype: TypeLike) -> Format:
-    name = dtype._name if isinstance(dtype, dtypes.dtype) else dtype
+    name = name_of(dtype)
     if not isinstance(name, str):
         raise TypeError(f"{op}: {argument} must be a dtype or the name of one, not {dtype!r}")
     if name not in FORMATS:
@@ -56,7 +62,7 @@ def check_groups(op: str, argument: str, given: Sequence[Any], shape: Sequence[A
 
 
 def check_type(op: str, argument: str, value: Any, allowed: Sequence[str]) -> None:
-    name = getattr(value.dtype, "_name", value.dtype)
+    name = name_of(value.dtype)
     if name not in allowed:
         wrong_kind = ("float" in name) != ("float" in allowed[0])
         raise (ValueError if wrong_kind else NotImplementedError)(
@@ -95,8 +101,11 @@ class Spec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
         for axis, extent in enumerate(self.shape):
-            if not (extent is None or (extent is ... and axis == 0) or (isinstance(extent, int) and extent >= 0)):
+            is_size = isinstance(extent, int | np.integer) and extent >= 0
+            if not (is_size or extent is None or (extent is ... and axis == 0)):
                 raise ValueError(f"Spec: axis {axis} of shape is {extent!r}, not a size, None or a leading ...")
+        if name_of(self.dtype) not in dtypes.BY_NAME:
+            format_of("Spec", "dtype", self.dtype)
 
 
 class QuantizedTensor:
@@ -121,8 +130,7 @@ class QuantizedTensor:
         packed_axis: int = -1,
     ) -> None:
         op = "QuantizedTensor"
-        if not isinstance(data, Tensor):
-            raise TypeError(f"{op}: data must be a Tensor, not {type(data).__name__}")
+        check_tensors(op, data=data)
         form = self._format = format_of(op, "dtype", data.dtype if dtype is None else dtype)
         self.data, self.dtype, self.packed_axis = data, form.name, packed_axis
         self.shape = Size(self._check_data(shape))
@@ -225,6 +233,8 @@ class QuantizedTensor:
 
     def dequantize(self, dtype: dtypes.dtype = dtypes.float32) -> Tensor:
         """Return the numbers that the codes stand for. Gradients reach the scales, and data that is a float tensor."""
+        if not (isinstance(dtype, dtypes.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dequantize: dtype must be a floating-point microtorch.dtype, not {dtype!r}")
         work = dtypes.float64 if dtypes.float64 in (dtype, self.data.dtype) else dtypes.float32
         if self.data.requires_grad:
             values = self.data.to(work)
@@ -239,7 +249,7 @@ class QuantizedTensor:
         return f"QuantizedTensor(shape={tuple(self.shape)}, dtype={self.dtype!r}, group_size={self.group_size})"
 
 
-def _dequantized(backend: Any, codes: Any, x: Operand, dtype: dtypes.dtype) -> Any:
+def _dequantized(backend: Backend, codes: Array, x: Operand, dtype: dtypes.dtype) -> Array:
     values = backend.dequantize(x, dtype._numpy)
     return values.copy() if values is x.codes else values
 
@@ -247,8 +257,9 @@ def _dequantized(backend: Any, codes: Any, x: Operand, dtype: dtypes.dtype) -> A
 dequantize = Primitive("Dequantize", _dequantized)
 
 
-def _grouped(values: Any, sizes: tuple[int, int]) -> Grouped:
-    values = values.reshape((1,) * (2 - values.ndim) + values.shape)
+def _grouped(values: Array, sizes: tuple[int, int]) -> Grouped:
+    """A copy, since a gradient reads it later, and only the codes are watched for changes in place."""
+    values = values.copy("K").reshape((1,) * (2 - values.ndim) + values.shape)
     rows, columns = values.shape[-2:]
     return Grouped(values, (sizes[0] if rows > 1 else 0, sizes[1] if columns > 1 else 0))
 
@@ -273,19 +284,18 @@ def stored(value: Any) -> Any:
     return value.data if isinstance(value, QuantizedTensor) else value
 
 
+def codes_of(backend: Backend, x: Array, form: Format) -> Array:
+    """The nearest codes to float32 or float64 values, as they are stored."""
+    codes = backend.encode(backend.round_to(x, form), form)
+    return backend.pack_pairs(codes) if form.bits == 4 else codes
+
+
 def pack(values: Tensor, dtype: TypeLike) -> QuantizedTensor:
     """Round numbers, unscaled, to the nearest of a type of 8 or 4 bits, and store their codes."""
     form = format_of("pack", "dtype", dtype)
-    if not isinstance(values, Tensor):
-        raise TypeError(f"pack: values must be a Tensor, not {type(values).__name__}")
+    check_tensors("pack", values=values)
     if form.bits > 8 or not values.ndim or values.dtype.is_complex:
         raise ValueError(f"pack: expected a real tensor and a type of 8 or 4 bits, got {describe(values)}, {form.name}")
-    backend = values._backend
-
-    def encoded(x: Any) -> Any:
-        x = x.astype(np.float64 if x.itemsize == 8 else np.float32)
-        codes = backend.encode(backend.round_to(x, form), form)
-        return backend.pack_pairs(codes) if form.bits == 4 else codes
-
-    codes = wrap(compute("pack", encoded, values.to_dense()._array), backend)
+    backend, wide = values._backend, dtypes.float64 if values.dtype.itemsize == 8 else dtypes.float32
+    codes = wrap(compute("pack", codes_of, backend, values.detach().to_dense().to(wide)._array, form), backend)
     return QuantizedTensor(codes, dtype=form.name, shape=values.shape)

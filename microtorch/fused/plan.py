@@ -15,7 +15,7 @@ from microtorch.core.tensor import Tensor, is_grad_enabled, wrap
 from microtorch.fused import checks, operands
 from microtorch.fused.operands import GroupSize, QuantizedTensor, Spec, TypeLike, format_of
 from microtorch.fused.post_ops import Binary, Eltwise, PostOp, PRelu, Sum
-from microtorch.fused.product import ADD, Job, product, recorded_product
+from microtorch.fused.product import ADD, Job, product, recorded_product, round_rows
 from microtorch.ops.sampling import source_of
 
 Factor = Tensor | QuantizedTensor
@@ -236,7 +236,10 @@ class Plan:
             seed = int(source_of(None).integers(2**63)) if self._dropout or self._stochastic else 0
         elif not 0 <= (seed := operator.index(seed)) < 2**64:
             raise ValueError(f"{self._op}: seed must be from 0 to 2**64 - 1, got {seed}")
+        round_src = self._round_src
         if recording:  # scales that are being learned are applied by ops
+            if round_src and _needs_grad(weights):
+                src, round_src = round_rows(_values_of(src), weights._operand().group(-2)), False
             src, weights = (_learnable(factor) for factor in (src, weights))
 
         a = None if isinstance(src, Tensor) else src._operand()
@@ -247,7 +250,7 @@ class Plan:
         src_data, weights_data = src if a is None else src.data, operands.stored(weights)
         for place in self._irregular:
             rest[place - FIRST_STEP] = self._regular(values[place], self._arguments[place].sizes, shape, src_data)
-        job = Job(a, b, shape, form, self._steps, seed, self._stochastic, self._round_src)
+        job = Job(a, b, shape, form, self._steps, seed, self._stochastic, round_src)
         result: Any
         if recording and self._steps not in ([], [ADD]):
             result, mask = recorded_product(job, src_data, weights_data, rest)
@@ -258,7 +261,7 @@ class Plan:
                 tensors = [None if place in self._open else x for place, x in enumerate([src, weights_data, *rest])]
                 self._shortcut = Shortcut(state, job._replace(src=None), tensors)
 
-        sums = [_sum_over_k(src)] if self._src_sums else []  # before `out`, which may be `src`, is written
+        sums = [_sum_over_k(values[SRC])] if self._src_sums else []  # before `out`, which may be `src`, is written
         if form.bits == 4:
             result = QuantizedTensor(result, dtype=form.name, shape=shape)
         elif out is not None:

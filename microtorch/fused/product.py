@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from microtorch.backends import Array, Backend
 from microtorch.backends.reference.arrays import Shape
 from microtorch.backends.reference.formats import FORMATS, Format, Operand, plain
@@ -59,6 +61,14 @@ def _gradient_of_weights(grad: Tensor, job: Job, src: Tensor, weights_shape: Sha
 product = Primitive(
     "FusedMatMul", _multiply, src=_gradient_of_src, weights=_gradient_of_weights, operands=lambda grad: [grad]
 )
+
+
+def _rounded_rows(backend: Backend, src: Array, group: int) -> Array:
+    return backend.dequantize(backend.round_rows(plain(src), group), np.float32)
+
+
+# What `quantize_src` does to the source, for a product whose weights are no longer integers.
+round_rows = Primitive("RoundRows", _rounded_rows, src=lambda grad: grad)
 
 
 def recorded_product(job: Job, src: Tensor, weights: Tensor, operands: Sequence[Any]) -> tuple[Tensor, Tensor | None]:

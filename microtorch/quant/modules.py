@@ -1,7 +1,7 @@
 """The quantised linear layer, and turning a model's layers into it."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Any
 
 from microtorch.core import dtypes
@@ -11,6 +11,7 @@ from microtorch.fused.operands import TypeLike, stored
 from microtorch.nn.modules.linear import Linear
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
+from microtorch.ops.arguments import check_tensors
 from microtorch.quant.weights import group_length, low_bit_format, quantize_as
 
 
@@ -35,8 +36,10 @@ class QuantizedLinear(Module):
         ):
             raise ValueError(f"QuantizedLinear: expected a matrix with scales in groups along its rows, got {weight}")
         self.out_features, self.in_features = weight.shape
-        if bias is not None and bias.shape != (self.out_features,):
-            raise ValueError(f"QuantizedLinear: bias is {describe(bias)}, for {self.out_features} output features")
+        if bias is not None:
+            check_tensors("QuantizedLinear", bias=bias)
+            if bias.shape != (self.out_features,):
+                raise ValueError(f"QuantizedLinear: bias is {describe(bias)}, for {self.out_features} output features")
         if quantize_inputs and not form.is_integer:
             raise NotImplementedError(f"QuantizedLinear: quantize_inputs needs integer weights, not {form.name}")
         self.weight_dtype, self.group_size, self.quantize_inputs = form.name, group, quantize_inputs
@@ -46,7 +49,7 @@ class QuantizedLinear(Module):
         for name, tensor in zip(self._names, (codes, weight.scale, stored(zero))):
             self.register_buffer(name, tensor)
         self.register_parameter("bias", bias if bias is None or isinstance(bias, Parameter) else Parameter(bias))
-        self._plan: tuple[Any, ...] = (None, None)  # what it was made for, and the plan
+        self._plan: tuple[Any, ...] = (None, None)  # what it was made for, the plan, and the tensors that it holds
 
     @property
     def quantized_weight(self) -> QuantizedTensor:
@@ -65,14 +68,14 @@ class QuantizedLinear(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
-            raise TypeError(f"QuantizedLinear: input must be a Tensor, not {type(input).__name__}")
+            check_tensors("QuantizedLinear", input=input)
         if input._shape[-1:] != (self.in_features,) or not input.dtype.is_floating_point:
             raise RuntimeError(
                 f"QuantizedLinear: expected floats with {self.in_features} features, got {describe(input)}"
             )
         if input.ndim == 1:
             return self.forward(input[None])[0]
-        # The plan holds these tensors, so their ids stay theirs.
+        # These are kept beside the plan, so that their ids stay theirs.
         held = [self.bias, *self._buffers.values()]
         state = (
             input.dtype,
@@ -103,7 +106,7 @@ def quantize_model(
     group_size: int | None = None,
     *,
     quantize_inputs: bool = False,
-    skip: Collection[str] = (),
+    skip: Iterable[str] = (),
 ) -> Module:
     """Return a copy of a model in which each `Linear` is a `QuantizedLinear`. The model itself is not changed.
 
@@ -115,7 +118,7 @@ def quantize_model(
     low_bit_format("quantize_model", dtype)
     group_length("quantize_model", group_size, 1)
     named = dict(model.named_modules(remove_duplicate=False))
-    skip = [skip] if isinstance(skip, str) else skip
+    skip = [skip] if isinstance(skip, str) else list(skip)
     if unknown := [name for name in skip if name not in named]:
         raise ValueError(f"quantize_model: skip names {unknown[0]!r}, which is not in the model")
     skipped = {layer for name in skip for layer in named[name].modules()}

@@ -9,7 +9,7 @@ from microtorch.backends.reference.formats import FORMATS, Format
 from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive, compute
 from microtorch.core.tensor import Tensor, describe, wrap
-from microtorch.fused.operands import QuantizedTensor, TypeLike
+from microtorch.fused.operands import QuantizedTensor, TypeLike, codes_of, name_of
 
 FLOAT32 = FORMATS["float32"]
 BLOCK = 1 << 16  # elements rounded at a time, which bounds the temporaries and keeps them in cache
@@ -17,7 +17,7 @@ BLOCK = 1 << 16  # elements rounded at a time, which bounds the temporaries and 
 
 def low_bit_format(op: str, dtype: TypeLike) -> Format:
     choices = {name: form for name, form in FORMATS.items() if form.bits <= 8}
-    name = getattr(dtype, "_name", dtype)
+    name = name_of(dtype)
     if name not in choices:
         raise ValueError(f"{op}: dtype is {dtype!r}, not one of {', '.join(choices)}")
     return choices[name]
@@ -42,8 +42,7 @@ def _round_rows(backend: Backend, rows: Array, form: Format, group: int) -> tupl
     scale = xp.where(span > 0, xp.clip(span / form.highest, FLOAT32.least_binade, most), 1).astype(np.float32)
     zero = xp.minimum(xp.rint(-low / scale), form.highest) if form.lowest == 0 else xp.zeros_like(low)
     x = xp.clip(x / scale + zero, -form.highest, form.highest).reshape(count, groups * group)[:, :columns]
-    codes = backend.encode(backend.round_to(x, form), form)
-    return backend.pack_pairs(codes) if form.bits == 4 else codes, scale[..., 0], zero[..., 0].astype(np.uint8)
+    return codes_of(backend, x, form), scale[..., 0], zero[..., 0].astype(np.uint8)
 
 
 def _round(backend: Backend, weight: Array, form: Format, group: int) -> list[Array]:
