@@ -241,6 +241,7 @@ NEEDS_GRAD = microtorch.ones((), requires_grad=True)
         (lambda: Windowed.sliding(X, [7]), ValueError, "do not fit"),
         (lambda: Procedural(lambda i: X, [3]).to_dense(), RuntimeError, r"gave.*\(4, 6\)"),
         (lambda: Procedural(lambda i: 1.0, [3]).to_dense(), TypeError, "result must be a Tensor"),
+        (lambda: Procedural.constant(1j, [3]).to_dense(), TypeError, "values are complex"),
         (lambda: contract("i->", Procedural(lambda i: i * NEEDS_GRAD, [3])), RuntimeError, "as a parameter"),
         (lambda: contract("i->", Procedural(lambda i: 1 - i, [3]), semiring="max_product"), ValueError, "negative"),
         (lambda: contract("ij->", Scaled(X, -X), semiring="max_product"), ValueError, "negative"),

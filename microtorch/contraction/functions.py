@@ -7,7 +7,7 @@ from typing import Any
 from microtorch.backends.reference.semirings import SEMIRINGS
 from microtorch.contraction.dense import relabel, sum_labels, sum_products
 from microtorch.contraction.execution import accumulated, check_sign, execute, result_dtype, setting_for
-from microtorch.contraction.operands import Operand, check_operand
+from microtorch.contraction.operands import Operand, broadcasts_to, check_operand
 from microtorch.contraction.plan import Plan, plan_for
 from microtorch.contraction.spec import LETTERS, distinct, split_arguments
 from microtorch.core.autocasting import autocast_lowers
@@ -65,7 +65,7 @@ def _contract(
     if accumulate is not None:
         check_tensors(op, accumulate=accumulate)
         everything, shape = (*operands, accumulate), tuple(plan.spec.extents[label] for label in plan.spec.output)
-        if accumulate.ndim > len(shape) or any(n not in (1, m) for n, m in zip(accumulate.shape[::-1], shape[::-1])):
+        if not broadcasts_to(accumulate, shape):
             raise RuntimeError(f"{op}: accumulate, {describe(accumulate)}, does not broadcast to the result, {shape}")
     dtype = result_dtype(op, semiring, everything)
     setting = setting_for(op, plan, semiring, dtype, everything)

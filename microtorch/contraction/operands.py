@@ -97,6 +97,10 @@ def check_operand(op: str, name: str, x: Any) -> None:
         check_tensors(op, **{name: x})
 
 
+def broadcasts_to(x: Tensor, shape: Shape) -> bool:
+    return x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x._shape[::-1], shape[::-1]))
+
+
 def _sizes(op: str, name: str, given: int | Sequence[int], count: int, least: int | None = None) -> Shape:
     """One integer for each of `count` axes, where a single number stands for all."""
     values = integers_of(op, (given,))
@@ -159,8 +163,8 @@ class Scaled(Virtual):
             for part, block in zip(self._parts, self._blocks)
         ]
 
-    def unbind(self) -> list["Scaled"]:
-        """Return the slices along the first dimension."""
+    def _unbind(self) -> list["Scaled"]:
+        """The slices along the first dimension."""
         rank, count = len(self.shape), self.shape[0]
         levels = []
         for part, block in zip(self._parts, self._blocks):
@@ -324,8 +328,10 @@ class Procedural(Virtual):
         values = self._function(*coordinates, *self._parts)
         check_tensors("Procedural", **{"the function's result": values})
         shape = np.broadcast_shapes(*(c._shape for c in coordinates))
-        if values.ndim > len(shape) or any(n not in (1, m) for n, m in zip(values.shape[::-1], shape[::-1])):
+        if not broadcasts_to(values, shape):
             raise RuntimeError(f"Procedural: the function gave {describe(values)} for coordinates of {shape}")
+        if values.dtype.is_complex and not self.dtype.is_complex:
+            raise TypeError(f"Procedural: the values are complex, but dtype is {self.dtype}; pass a complex one")
         return values.to(coordinates[0].device if coordinates else values.device, self.dtype)
 
     def _check_closure(self, backend: Backend) -> None:

@@ -57,8 +57,8 @@ def _by_routes(pair: Pair, side: int, indexed: bool) -> Result:
     by_row = aligned(other.value, other.labels, rows + rest).expand(pair.shape(rows + rest))
     groups = by_row.reshape(-1, *pair.shape(rest)).index_select(0, wrap(order, pair.backend)).split(counts)
 
-    parts = []
-    for count, group, matrix in zip(counts, groups, stack.unbind()):
+    matrices, parts = stack.unbind() if isinstance(stack, Tensor) else stack._unbind(), []
+    for count, group, matrix in zip(counts, groups, matrices):
         if count:
             terms = [Term(group, ROW + rest)]
             terms.insert(side, Term(matrix.to(pair.dtype) if isinstance(matrix, Tensor) else matrix, inner))
