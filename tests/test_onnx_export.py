@@ -126,6 +126,56 @@ def test_a_model_with_a_fixed_batch_says_so():
         microtorch.onnx.export(model, x, dynamic_axes={"input": [0]})
 
 
+@pytest.mark.parametrize(
+    ("model", "width"),
+    [
+        (Calls(lambda x: x[..., : x.shape[-1] // 4]), 11),
+        (Calls(lambda x: x.chunk(4, -1)[0]), 12),
+        (nn.MaxPool2d(3, 2, ceil_mode=True), 9),
+        (nn.Sequential(nn.Conv2d(1, 2, 4, 4), nn.Flatten(2)), 11),
+    ],
+)
+def test_a_rounded_size_is_not_taken_for_a_constant(model, width):
+    x = microtorch.randn(2, 1, 9, width)
+    with pytest.raises(NotImplementedError, match="round a size"):
+        microtorch.onnx.export(model, x, dynamic_axes={"input": [3]})
+    assert_exports(model, x, microtorch.randn(7, 1, 9, width))
+
+
+def test_an_integer_that_was_read_in_python_is_noticed_in_a_batch_of_one():
+    with pytest.raises(NotImplementedError, match=r"item\(\)"):
+        microtorch.onnx.export(Calls(lambda x: x * x[0, 0].item()), microtorch.tensor([[1, 2, 3]]))
+
+
+@pytest.mark.parametrize("spec", [{0: "rows", 1: None}, {0: "rows", 1: 3}, ["rows", None]])
+def test_dynamic_shapes_leave_unnamed_axes_fixed(spec):
+    exported = assert_exports(nn.Linear(3, 2), microtorch.randn(2, 3), microtorch.randn(9, 3), dynamic_shapes=(spec,))
+    assert [dim.dim_param or dim.dim_value for dim in exported.graph.input[0].type.tensor_type.shape.dim] == ["rows", 3]
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "error", "pattern"),
+    [
+        (abs, {"dynamic_shapes": {"x": {0: "rows"}}}, ValueError, "dynamic_shapes must be a tuple"),
+        (abs, {"dynamic_shapes": (None, None)}, ValueError, "dynamic_shapes must be a tuple"),
+        (abs, {"input_names": "x"}, TypeError, "a list of names"),
+        (abs, {"input_names": ["x"], "output_names": ["x"]}, ValueError, "must all differ"),
+        (lambda x: None, {}, ValueError, "returns no tensor"),
+        (lambda x: x / len(x) ** 0.5, {"dynamic_axes": {"input": [0]}}, NotImplementedError, "Div depends on the open"),
+    ],
+)
+def test_bad_arguments_are_named(function, options, error, pattern):
+    with pytest.raises(error, match=pattern):
+        microtorch.onnx.export(Calls(function), microtorch.ones(2, 3), **options)
+
+
+def test_a_quantised_layer_in_float64_is_written_as_floats():
+    with pytest.warns(UserWarning, match="written as floats"):
+        assert_exports(
+            microtorch.quant.quantize_model(nn.Linear(32, 3), "int8").double(), microtorch.randn(2, 32).double()
+        )
+
+
 def written_through_a_view(x):
     x[0] = 1
     return x * 2
@@ -136,6 +186,8 @@ def written_through_a_view(x):
     [
         (lambda x: x.cumprod(0).erfinv(), "Cumprod, Erfinv"),
         (lambda x: x * x[0, 0].item(), r"item\(\)"),
+        (lambda x: x / x.max().item(), r"item\(\)"),
+        (lambda x: nn.functional.max_pool1d(x, 2, return_indices=True), "indices"),
         (lambda x: x + microtorch.randn_like(x), "random"),
         (written_through_a_view, "through a view"),
     ],

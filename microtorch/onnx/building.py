@@ -12,13 +12,14 @@ from microtorch.onnx.tensors import element_type_of
 from microtorch.onnx.tracing import Formula, Unknown, Value
 
 
-class SizeDependent(NotImplementedError):
-    """The model depends on an open axis in a way that the graph cannot say."""
+class Untraceable(NotImplementedError):
+    """The model depends on its inputs' sizes or values in a way that the graph cannot say."""
 
 
 class Builder:
     def __init__(self, opset: int, reserved: Iterable[str]) -> None:
         self.opset = opset
+        self.op = ""  # the primitive that is being written, for messages
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
         self.names: dict[int, str] = {}  # by a value's number
@@ -43,9 +44,7 @@ class Builder:
         for part in item if isinstance(item, tuple | list) else ():
             self.fixed(part)
         if isinstance(item, Formula | Unknown):
-            raise SizeDependent(
-                f"onnx.export: the model depends on the open axes in a way that cannot be exported: {item}"
-            )
+            raise Untraceable(f"onnx.export: {self.op} depends on the open axes in a way that cannot be exported")
         return item
 
     def constant(self, array: np.ndarray) -> str:
@@ -107,6 +106,8 @@ class Builder:
 
     def name_of(self, value: Value) -> str:
         if self.fixed(value).number not in self.names:
+            if not value.data:
+                raise NotImplementedError("onnx.export: an op's further results, such as indices, have no ONNX form")
             self.names[value.number] = self._from_data(value)
         return self.names[value.number]
 
@@ -123,7 +124,7 @@ class Builder:
         if first.ndim == 1 and all((array == first[0] + np.arange(len(array))).all() for array in arrays):
             counted = self.cast(self.count_to(value.shape[0]), value.dtype)
             return self.add("Add", counted, self.constant(np.array(first[0]))) if first[0] else counted
-        raise SizeDependent(
+        raise Untraceable(
             f"onnx.export: the model makes a {value.dtype._name} tensor of shape {first.shape} that is random, or "
             "depends on the open axes, and is neither filled with one number nor an arange"
         )

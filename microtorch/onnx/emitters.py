@@ -34,7 +34,7 @@ def _elementwise(op: str, negated: bool = False) -> Callable[..., str]:
     return emit
 
 
-SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor Log Mul Neg Reciprocal Relu
+SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor Log Mul Neg Relu
 Round Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh"""
 RENAMED = {
     "Sgn": "Sign", "Maximum": "Max", "Minimum": "Min", "eq": "Equal", "lt": "Less", "le": "LessOrEqual",

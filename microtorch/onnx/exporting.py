@@ -10,10 +10,10 @@ from onnx import ModelProto, helper
 
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import no_grad
-from microtorch.core.tensor import Tensor
+from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import Module
 from microtorch.onnx import layer_emitters  # noqa: F401  (adds its rows)
-from microtorch.onnx.building import Builder, SizeDependent
+from microtorch.onnx.building import Builder, Untraceable
 from microtorch.onnx.emitters import EMITTERS
 from microtorch.onnx.loading import FIRST_OPSET, LAST_OPSET, Graph
 from microtorch.onnx.tensors import element_type_of
@@ -23,6 +23,7 @@ from microtorch.serialization.files import File, write
 
 Axes = list[dict[int, str]]  # for each input, the names of its open axes
 Run = Callable[[list[Tensor]], list[Tensor]]
+MISFITS = (RuntimeError, IndexError, ValueError)  # what an op raises for sizes that do not fit
 MOST_BYTES = 2**31 - 2**20  # protobuf's limit on a message, less room for the graph
 
 
@@ -41,6 +42,8 @@ def _refilled(tree: Any, tensors: Any) -> Any:
 
 
 def _named(role: str, given: Sequence[str] | None, count: int) -> list[str]:
+    if isinstance(given, str):
+        raise TypeError(f"onnx.export: {role}_names must be a list of names, not {given!r}")
     given = list(given or ())
     if len(given) > count:
         raise RuntimeError(f"onnx.export: got {len(given)} {role}_names for {count} {role}s")
@@ -48,11 +51,25 @@ def _named(role: str, given: Sequence[str] | None, count: int) -> list[str]:
 
 
 def _open_axes(spec: Any, name: str, rank: int) -> dict[int, str]:
-    """From a list of axes, or a dictionary of their names."""
+    """From a list of axes, or a dictionary of their names, in which None or a size leaves an axis fixed."""
     named = spec if isinstance(spec, Mapping) else dict.fromkeys(spec or (), "")
-    if wrong := [axis for axis in named if not -rank <= axis < rank]:
-        raise ValueError(f"onnx.export: {name!r} has {rank} dimensions, so no axis {wrong[0]}")
-    return {axis % rank: getattr(label, "__name__", label) or f"{name}_{axis}" for axis, label in named.items()}
+    if wrong := [axis for axis in named if axis not in range(-rank, rank)]:
+        raise ValueError(f"onnx.export: {name!r} has {rank} dimensions, so no axis {wrong[0]!r}")
+    opened = {axis: label for axis, label in named.items() if not isinstance(label, int | None)}
+    return {axis % rank: getattr(label, "__name__", label) or f"{name}_{axis}" for axis, label in opened.items()}
+
+
+def _given_axes(inputs: list[Tensor], names: list[list[str]], by_name: Mapping[str, Any], by_place: Any) -> Axes:
+    """Read `dynamic_axes`, or else `dynamic_shapes`, where a list has a name for each axis."""
+    if unknown := [name for name in by_name if name not in names[0] + names[1]]:
+        raise ValueError(f"onnx.export: dynamic_axes names {unknown[0]!r}, which is not among {names}")
+    if not by_place:
+        specs = [by_name.get(name) for name in names[0]]
+    elif isinstance(by_place, Mapping) or len(by_place) != len(inputs):
+        raise ValueError(f"onnx.export: dynamic_shapes must be a tuple with an entry for each of {names[0]}")
+    else:
+        specs = [dict(enumerate(spec)) if isinstance(spec, Sequence) else spec for spec in by_place]
+    return [_open_axes(spec, name, x.ndim) for spec, name, x in zip(specs, names[0], inputs)]
 
 
 def _probes(inputs: list[Tensor], axes: Axes) -> list[Sizes]:
@@ -96,7 +113,7 @@ def _build(
 ) -> ModelProto:
     outlines = {tuple((call.name, len(call.arguments), len(call.results)) for call in each.calls) for each in traces}
     if len(outlines) > 1:
-        raise SizeDependent("onnx.export: the model runs different ops at different sizes of the open axes")
+        raise Untraceable("onnx.export: the model runs different ops at different sizes of the open axes")
     traced: Trace = merge(traces, sizes)
     calls = _needed(traced)
     if missing := sorted({call.name for call in calls} - EMITTERS.keys()):
@@ -108,6 +125,7 @@ def _build(
     g.names = {value.number: name for value, name in zip(traced.inputs, names[0])}
     g.axes = {label: (name, axis) for name, named in zip(names[0], axes) for axis, label in named.items()}
     for call in calls:
+        g.op = call.name
         made = EMITTERS[call.name](g, call.results[0], *call.arguments)
         g.names.update(
             zip((x.number for x in call.results if x is not None), [made] if isinstance(made, str) else made)
@@ -126,27 +144,46 @@ def _build(
     return helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="microtorch")
 
 
-def _verify(exported: ModelProto, run: Run, inputs: list[Tensor]) -> None:
-    """Compare on inputs that no trace saw, which shows up sizes fitted wrongly and values that were read in Python."""
+def _altered(x: Tensor) -> Tensor:
+    """Other values within the same range. Whole numbers may be masks or indices, so they only change places."""
+    x = x.detach().flip(tuple(range(x.ndim)))
+    return x.where(x == x.round(), 0.75 * x) if x.dtype.is_floating_point and x.dtype.itemsize > 1 else x
+
+
+def _agree(wanted: Tensor, found: Tensor, rounds_inputs: bool) -> bool:
+    tolerance = 0.05 if rounds_inputs or wanted.dtype.itemsize == 2 else 1e-3
+    a, b = (x.to(dtypes.float64).numpy(force=True) for x in (wanted, found))
+    scale = np.abs(a[np.isfinite(a)]).max(initial=1e-3)
+    return a.shape == b.shape and np.allclose(a, b, 0, tolerance * scale, equal_nan=True)
+
+
+def _verify(exported: ModelProto, run: Run, inputs: list[Tensor], axes: Axes, base: Sizes) -> None:
+    """Compare on the example, then on values and sizes that no trace saw.
+
+    That shows up values that were read in Python, and sizes such as `n // 4` that the traces were too close to tell.
+    """
     try:
         onnx.checker.check_model(exported, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise NotImplementedError(f"onnx.export: the opset cannot hold this model; try a later one. {error}") from None
-    inputs = [
-        x.detach().flip(tuple(range(x.ndim))) if x.dtype.is_floating_point else x.flip(0) if x.ndim else x
-        for x in inputs
-    ]
+    graph = Graph(exported, trainable=False).to(inputs[0].device)
     rounds_inputs = any(a.name == "accuracy_level" and a.i for node in exported.graph.node for a in node.attribute)
-    found = _leaves(Graph(exported, trainable=False).to(inputs[0].device)(*inputs))
-    for ours, theirs in zip(run([x.clone() for x in inputs]), found, strict=True):
-        tolerance = 0.05 if rounds_inputs or ours.dtype.itemsize == 2 else 1e-3
-        a, b = (x.to(dtypes.float64).numpy(force=True) for x in (ours, theirs))
-        scale = np.abs(a[np.isfinite(a)]).max(initial=1e-3)
-        if a.shape != b.shape or not np.allclose(a, b, 0, tolerance * scale, equal_nan=True):
-            raise SizeDependent(
-                "onnx.export: on other inputs the graph does not give the model's results. "
-                "The model may branch on its data, or read values with item()"
-            )
+    near, far = {label: n - 1 for label, n in base.items()}, {label: max(n // 2, 3) for label, n in base.items()}
+    for given in inputs, *([_altered(x) for x in _resized(inputs, axes, sizes)] for sizes in (near, far)):
+        try:
+            wanted = run([x.clone() for x in given])
+        except Exception:  # the model takes no such inputs, so its graph need not
+            continue
+        differs = Untraceable(
+            f"onnx.export: on other inputs, {', '.join(map(describe, given))}, the graph does not give the model's "
+            "results. The model may branch on its data, read values with item(), or round a size that is open"
+        )
+        try:
+            found = _leaves(graph(*given))
+        except MISFITS as error:
+            raise differs from error
+        if len(found) != len(wanted) or not all(_agree(a, b, rounds_inputs) for a, b in zip(wanted, found)):
+            raise differs
 
 
 def export(
@@ -159,7 +196,7 @@ def export(
     output_names: Sequence[str] | None = None,
     opset_version: int | None = None,
     dynamic_axes: Mapping[str, Any] | None = None,
-    dynamic_shapes: Sequence[Mapping[int, Any] | None] | None = None,
+    dynamic_shapes: Sequence[Any] | None = None,
     export_params: bool = True,
     verbose: bool | None = None,
     do_constant_folding: bool = True,
@@ -188,26 +225,26 @@ def export(
         sizes = _probes(inputs, axes)
         try:
             traces = [trace(model, run, _resized(inputs, axes, at)) for at in sizes]
-        except (RuntimeError, IndexError, ValueError) as error:
+        except MISFITS as error:
             if isinstance(error, NotImplementedError):
                 raise
-            raise SizeDependent(
+            raise Untraceable(
                 f"onnx.export: the model does not run at other sizes of the open axes: {error}"
             ) from error
         exported = _build(model, traces, sizes, axes, names, opset)
-        _verify(exported, run, inputs)
+        _verify(exported, run, inputs, axes, sizes[0])
         return exported
 
     modes = {layer: layer.training for layer in model.modules()}
     try:
         with no_grad():
             model.eval()
-            count = len(run([x.clone() for x in inputs]))
+            if not (count := len(run([x.clone() for x in inputs]))):
+                raise ValueError("onnx.export: the model returns no tensor, nor a tuple, list or dictionary of them")
             names = [_named("input", input_names, len(inputs)), _named("output", output_names, count)]
-            if unknown := [name for name in dynamic_axes or () if name not in names[0] + names[1]]:
-                raise ValueError(f"onnx.export: dynamic_axes names {unknown[0]!r}, which is not among {names}")
-            specs = dynamic_shapes or [(dynamic_axes or {}).get(name) for name in names[0]]
-            axes = [_open_axes(spec, name, x.ndim) for spec, name, x in zip(specs, names[0], inputs, strict=True)]
+            if len({*names[0], *names[1]}) < len(inputs) + count:
+                raise ValueError(f"onnx.export: the names of the inputs and outputs must all differ, got {names}")
+            axes = _given_axes(inputs, names, dynamic_axes or {}, dynamic_shapes)
             if dynamic_axes is not None or dynamic_shapes is not None:
                 exported = attempt(axes)
             else:
@@ -215,7 +252,7 @@ def export(
                     exported = attempt(
                         [{0: "batch"} if x.ndim and x._shape[:1] == inputs[0]._shape[:1] else {} for x in inputs]
                     )
-                except SizeDependent as error:
+                except Untraceable as error:
                     exported = attempt(axes)
                     warnings.warn(f"{error}. So the batch size is fixed", stacklevel=2)
     finally:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from microtorch.backends import CPU
 from microtorch.core import dtypes
 from microtorch.fused.operands import stored
 from microtorch.onnx.building import Builder
@@ -97,19 +98,12 @@ def _attention(
     return g.add("MatMul", weights, value)
 
 
-def _packed(codes: np.ndarray, bits: int) -> np.ndarray:
-    if bits == 8:
-        return codes
-    codes = np.pad(codes, [(0, 0), (0, codes.shape[1] % 2)])
-    return codes[:, 0::2] | codes[:, 1::2] << 4
-
-
 @emitter("QuantizedLinear")
 def _quantized_linear(g: Builder, y: Value, x: Value, layer: QuantizedLinear, bias: Value | None) -> str:
     """MatMulNBits takes unsigned codes, in blocks of 16 to 256. A longer group becomes blocks that share a scale."""
     weight, rows, columns = layer.quantized_weight, layer.out_features, layer.in_features
     block = math.gcd(256, layer.group_size) if layer.group_size < columns else 32
-    if "int" not in weight.dtype or block < 16:
+    if "int" not in weight.dtype or block < 16 or y.dtype is dtypes.float64:
         warnings.warn(f"onnx.export: MatMulNBits cannot hold {weight}, so it is written as floats", stacklevel=2)
         result = g.add("MatMul", x, g.initializer(weight.dequantize(y.dtype).numpy(force=True).T))
         return result if bias is None else g.add("Add", result, bias)
@@ -126,7 +120,8 @@ def _quantized_linear(g: Builder, y: Value, x: Value, layer: QuantizedLinear, bi
     scale, zero_point = (
         None if part is None else part.numpy(force=True) for part in map(stored, (weight.scale, weight.zero_point))
     )
-    zero = _packed(by_block(middle + (0 if zero_point is None else zero_point.astype(int))).astype(np.uint8), bits)
+    zero = by_block(middle + (0 if zero_point is None else zero_point.astype(int))).astype(np.uint8)
+    zero = CPU.pack_pairs(zero) if bits == 4 else zero
     stored_parts = map(g.initializer, (data, by_block(scale).astype(y.dtype._numpy), zero))
     level = 4 if layer.quantize_inputs else 0
     return g.add(
