@@ -285,6 +285,14 @@ def test_one_message_lists_all_that_is_missing():
         microtorch.onnx.load(model_of([helper.make_node("Clip", ["x"], ["y"])], {"x": normal(2)}, {}, 9))
 
 
+def test_resize_refuses_what_it_would_get_wrong():
+    x, scales = np.arange(4, dtype="u1"), np.array([2], "f")
+    with pytest.raises(NotImplementedError, match="Resize: expected a floating-point tensor"):
+        backend.run_node(helper.make_node("Resize", ["x", "", "s"], ["y"], mode="linear"), [x, scales])
+    with pytest.raises(NotImplementedError, match="Resize with nearest_mode='odd'"):
+        backend.run_node(helper.make_node("Resize", ["x", "", "s"], ["y"], nearest_mode="odd"), [x, scales])
+
+
 def test_every_truncation_is_named(tmp_path):
     data, path = small_network().SerializeToString(), tmp_path / "cut.onnx"
     for length in [*range(0, len(data) - 40, 97), len(data) - 1]:

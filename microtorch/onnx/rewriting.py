@@ -59,7 +59,7 @@ class Rewriter:
             if labels.get(pattern, name) == name:
                 yield labels | {pattern: name}, []
         elif not isinstance(pattern, tuple):
-            if self.is_number(name) and self.constants[name].item() == np.array(pattern, self.dtype_of(name)):
+            if self.is_number(name) and (x := self.constants[name]).item() == np.array(pattern, x.dtype._numpy):
                 yield labels, []
         elif (step := self.makers.get(name)) and step.kind == pattern[0] and len(step.inputs) == len(pattern) - 1:
             attributes = {key: x for key, x in step.keywords.items() if key not in DEFAULTS or x != DEFAULTS[key]}
@@ -74,9 +74,6 @@ class Rewriter:
 
     def is_number(self, name: str) -> bool:
         return name in self.constants and not self.constants[name].ndim and self.constants[name].is_floating_point()
-
-    def dtype_of(self, name: str) -> np.dtype:
-        return self.constants[name].dtype._numpy
 
     def layer_norm(self, labels: Labels) -> Replacement:
         if not self.is_number(labels["epsilon"]):

@@ -11,7 +11,7 @@ from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor
 from microtorch.nn import functional
 from microtorch.onnx.operators.table import integers, operator
-from microtorch.ops.arguments import axis_of, widened
+from microtorch.ops.arguments import axis_of, check_floating, widened
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Sizes = Sequence[int] | None
@@ -127,6 +127,7 @@ operator("GlobalAveragePool")(lambda x: x.mean(tuple(range(2, x.ndim)), True))
 operator("GlobalMaxPool")(lambda x: x.amax(tuple(range(2, x.ndim)), True))
 
 Coordinates = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 NEAREST: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
@@ -142,11 +143,14 @@ def resize(
     coordinate_transformation_mode: Coordinates = "half_pixel",
     cubic_coeff_a: float = -0.75, exclude_outside: Literal[0] = 0, extrapolation_value: float = 0,
     keep_aspect_ratio_policy: Literal["stretch"] = "stretch", mode: Literal["nearest", "linear"] = "nearest",
-    nearest_mode: str = "round_prefer_floor",
+    nearest_mode: Rounding = "round_prefer_floor",
 ) -> Tensor:  # fmt: skip
     """`roi`, `cubic_coeff_a` and `extrapolation_value` bear only on modes that are refused."""
+    if mode == "linear":
+        check_floating("Resize", x)
     by_size, rule = bool(integers(sizes)), coordinate_transformation_mode
-    for given, wanted in zip(axes or range(x.ndim), integers(sizes if by_size else scales), strict=True):
+    targets = integers(sizes) or ([] if scales is None else scales.tolist())
+    for given, wanted in zip(axes or range(x.ndim), targets, strict=True):
         axis = axis_of("Resize", given, x.ndim)
         n = x._shape[axis]
         length, scale = (wanted, wanted / n) if by_size else (int(n * wanted), wanted)
