@@ -10,7 +10,8 @@ from onnx.backend.base import BackendRep, namedtupledict
 from microtorch.backends import CPU
 from microtorch.core.attributes import backend_of
 from microtorch.core.tensor import Tensor, wrap
-from microtorch.onnx.loading import LAST_OPSET, Graph, Source, lent, read
+from microtorch.onnx.loading import Graph, lent
+from microtorch.onnx.reading import LAST_OPSET, Source, read
 from microtorch.ops.creation import tensor
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]

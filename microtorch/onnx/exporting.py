@@ -15,7 +15,8 @@ from microtorch.nn import Module
 from microtorch.onnx import layer_emitters  # noqa: F401  (adds its rows)
 from microtorch.onnx.building import Builder, Untraceable
 from microtorch.onnx.emitters import EMITTERS
-from microtorch.onnx.loading import FIRST_OPSET, LAST_OPSET, Graph
+from microtorch.onnx.loading import Graph
+from microtorch.onnx.reading import FIRST_OPSET, LAST_OPSET
 from microtorch.onnx.tensors import element_type_of
 from microtorch.onnx.tracing import Call, Formula, Sizes, Trace, Value, merge, trace
 from microtorch.ops.creation import arange
