@@ -12,6 +12,7 @@ __all__ = ["assert_close"]
 point_to_the_table(__name__)
 
 RELATIVE_TOLERANCE = {"float16": 1e-3, "bfloat16": 1.6e-2, "float32": 1.3e-6, "float64": 1e-7}
+PYTHON_DTYPES = {float: dtypes.float64, complex: dtypes.complex128}
 
 
 def _default_tolerances(*tensors: Tensor) -> tuple[float, float]:
@@ -62,7 +63,7 @@ def assert_close(
             return first_of(a, b, range(len(a))) if len(a) == len(b) else f"the lengths differ: {len(a)} and {len(b)}"
         if a is None or b is None:
             return None if a is b else "only one is None"
-        a, b = (as_tensor(x, dtypes.float64 if type(x) is float else None) for x in (a, b))
+        a, b = (as_tensor(x, PYTHON_DTYPES.get(type(x))) for x in (a, b))
         for name, checked in checks.items():
             if checked and getattr(a, name) != getattr(b, name):
                 return f"the {name}s differ: {getattr(a, name)} and {getattr(b, name)}"

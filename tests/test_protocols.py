@@ -84,6 +84,19 @@ t.multinomial(t.ones(2), 3) ; t.multinomial(t.zeros(2), 1) ; t.multinomial(t.ten
 t.multinomial(t.tensor([t.nan, 2]), 1) ; t.empty(2**62) ; t.zeros(2**31, 2**31) ; t.ones(2**45) ; t.rand(2**45)
 t.arange(2**45) ; t.ones(1).repeat(2**45) ; t.ones(1).expand(2**45) + 1 ; t.ones(1).expand(2**45).contiguous()
 t.cat([t.ones(1).expand(2**45)] * 2)
+t.ones(2, 1).squeeze(np.int64(1)) ; t.ones(2, 1).max(np.int64(0)) ; t.ones(2, 3).any(np.int64(0))
+t.nn.functional.max_pool1d(t.arange(6.0)[None], 2, np.int64(3)) ; t.full((2,), 200).byte().sum_to_size(1)
+t.isclose(t.tensor(2**40), t.tensor(2**40 + 1), 0, 0) ; t.isinf(t.tensor([3e38 + 3e38j, complex(t.nan, t.inf)]))
+t.angle(t.tensor([-0.0, -1])) ; t.arange(8).view(2, 2, 2)[:, [0, 1], ..., [1, 1]] ; t.logit(t.tensor([3]).byte())
+t.tensor([300], dtype=t.uint8) ; t.tensor(t.nan, dtype=t.int64) ; t.tensor([2**53 + 1, 1.0], dtype=t.int64)
+t.tensor([2**70], dtype=t.float32) ; t.ones(1).byte().__setitem__(0, 300) ; t.linalg.vector_norm(t.tensor([t.nan]), 0)
+t.arange(11.0).quantile(0.7, interpolation="lower") ; t.arange(11.0).quantile(0.1, interpolation="higher")
+t.linalg.vector_norm(t.tensor([1j]), dtype=t.float32) ; (t.ones(2, 3).double() * 1e200).norm("nuc")
+(t.ones(2, 3).double() * 1e-200).norm("nuc") ; t.nn.functional.l1_loss(t.ones(2), t.zeros(2), size_average=0)
+t.zeros(1).half().addcmul(t.tensor([1e4]).half(), t.tensor([1e-4]).half(), value=100)
+t.zeros(1).half().addcdiv(*[t.tensor([1e-5]).half()] * 2, value=1e-3) ; t.randint(3, 5) ; t.randperm(300, dtype=t.uint8)
+t.tensor([-6e4]).half().lerp(t.tensor([6e4]).half(), 0.5) ; t.zeros(50).byte().random_(255, None)
+t.autograd.grad(t.nn.functional.gelu(x := t.tensor(2e3).half().requires_grad_(), approximate="tanh"), x)
 """
 PRINTED = """
 t.tensor(1.5) ; t.tensor([1.0, 20.0]) ; t.tensor([[0.5, -1.25], [3, 100]]) ; t.tensor([1e-6, 1]) ; t.tensor([1e10])
@@ -302,6 +315,7 @@ def test_deterministic_mode_refuses_unordered_sums_off_the_cpu():
     t.tensor(t.nan), t.tensor(t.nan), equal_nan=True ; {"a": [t.ones(1)]}, {"a": [t.ones(1)]}
     {"a": [t.ones(1)]}, {"a": [t.zeros(1)]} ; {"a": 1}, {"b": 1} ; [1], [1, 2]
     t.ones(2, 2), t.ones(2, 2).T, check_stride=True ; t.tensor([True]), t.tensor([False]) ; np.ones(2), np.ones(2)
+    t.tensor([2**40]), t.tensor([2**40 + 1]) ; 1 + 1e-6j, 1 + 0j
     """),
 )
 def test_assert_close_agrees_with_pytorch(arguments, torch):

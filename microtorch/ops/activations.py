@@ -6,7 +6,7 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import axis_of, check_floating
+from microtorch.ops.arguments import axis_of, check_floating, narrowed, widened
 from microtorch.ops.arithmetic import conjugate
 from microtorch.ops.binding import op
 from microtorch.ops.comparison import where
@@ -108,7 +108,8 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
         return _gelu(input)
     if approximate != "tanh":
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
-    return input * sigmoid(input * (1 + 0.044715 * input * input) * math.sqrt(8 / math.pi))
+    x = widened(input)
+    return narrowed(x * _sigmoid(x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi)), input)
 
 
 def _apply(op: str, input: Tensor, inplace: bool, primitive: Primitive, *settings: float) -> Tensor:

@@ -33,6 +33,11 @@ def axes_of(op: str, dims: Dims, rank: int) -> Shape:
     return tuple(sorted(axes) if axes and rank else range(rank))
 
 
+def is_empty(dims: Dims) -> bool:
+    """Whether this is a sequence of nothing. Comparing with `()` would fail for a NumPy integer."""
+    return isinstance(dims, tuple | list) and not dims
+
+
 def integers_of(op: str, values: tuple[Any, ...], keyword: Sequence[int] | None = None) -> Shape:
     """Sizes or dimensions that were passed one by one, as one sequence, or by keyword."""
     if keyword is not None:
@@ -69,6 +74,11 @@ def check_index(op: str, index: Tensor) -> None:
         raise RuntimeError(f"{op}: expected an int64 or int32 index, got {describe(index)}")
 
 
-def widened(input: Tensor) -> Tensor:
+def widened(x: Any) -> Any:
     """A 16-bit float tensor as float32, for an op of several steps that should round once."""
-    return input.float() if input.dtype.is_floating_point and input.dtype.itemsize == 2 else input
+    return x.float() if isinstance(x, Tensor) and x.dtype.itemsize == 2 and x.dtype.is_floating_point else x
+
+
+def narrowed(result: Tensor, like: Tensor) -> Tensor:
+    """Undo `widened(like)` on a result computed from it."""
+    return result if result.dtype is like.dtype else result.to(like.dtype)

@@ -10,7 +10,7 @@ from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive, compute
 from microtorch.core.promotion import promote, result_type
 from microtorch.core.tensor import Tensor
-from microtorch.ops.arguments import Number, Operand, check_floating, check_real, widened
+from microtorch.ops.arguments import Number, Operand, check_floating, check_real, narrowed, widened
 from microtorch.ops.binding import BOUND, bind, bind_operator, method, op
 from microtorch.ops.comparison import where
 from microtorch.ops.mutation import check_writable, is_recorded, observers
@@ -86,9 +86,10 @@ def _(grad: Tensor, a: Operand, b: Tensor, result: Tensor) -> Tensor:
     return grad * conjugate(result * where((base == 0) & (b.real >= 0), 1, base).log())
 
 
-def _scaled(op: str, other: Any, alpha: Number, dtype: dtypes.dtype) -> Operand:
+def scaled(op: str, other: Any, alpha: Operand, dtype: dtypes.dtype) -> Any:
+    """`other * alpha`, for a factor that must not change the op's dtype."""
     if not dtypes.can_cast(result_type(alpha), dtype) and not (dtype is dtypes.bool_ and isinstance(alpha, int)):
-        raise RuntimeError(f"{op}: alpha={alpha!r} does not suit operands of {dtype}")
+        raise RuntimeError(f"{op}: a factor of {alpha!r} does not suit operands of {dtype}")
     return other * (bool(alpha) if dtype is dtypes.bool_ else alpha)
 
 
@@ -96,14 +97,14 @@ def _scaled(op: str, other: Any, alpha: Number, dtype: dtypes.dtype) -> Operand:
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """Return `input + alpha * other`."""
     a, b = promote("add", input, other)
-    return _add(a, b if alpha == 1 else _scaled("add", b, alpha, result_type(a, b)))
+    return _add(a, b if alpha == 1 else scaled("add", b, alpha, result_type(a, b)))
 
 
 @op("subtract", in_place=True, operator="sub")
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """Return `input - alpha * other`."""
     a, b = promote("sub", input, other)
-    return _sub(a, b if alpha == 1 else _scaled("sub", b, alpha, result_type(a, b)))
+    return _sub(a, b if alpha == 1 else scaled("sub", b, alpha, result_type(a, b)))
 
 
 @op("multiply", in_place=True, operator="mul")
@@ -217,25 +218,32 @@ def reciprocal(input: Tensor) -> Tensor:
     return div(1, input)
 
 
+def _add_scaled(op: str, combine: Primitive, value: Operand, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    a, b = widened(a), widened(b)
+    return narrowed(x + combine(a if value == 1 else scaled(op, a, value, a.dtype), b), x)
+
+
 @op(in_place=True)
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """Return `input + value * tensor1 * tensor2`."""
-    return add(input, mul(tensor1 if value == 1 else mul(tensor1, value), tensor2))
+    return _add_scaled("addcmul", _mul, value, *promote("addcmul", input, tensor1, tensor2))
 
 
 @op(in_place=True)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """Return `input + value * tensor1 / tensor2`."""
-    return add(input, div(tensor1 if value == 1 else mul(tensor1, value), tensor2))
+    return _add_scaled("addcdiv", _div, value, *promote("addcdiv", input, tensor1, tensor2, floating=True))
 
 
 @op(in_place=True)
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """Return `input + weight * (end - input)`, from the nearer end, so that both ends are exact."""
-    step = sub(end, input)
-    if isinstance(weight, Tensor):
-        return where(weight.abs() < 0.5, input + weight * step, end - (1 - weight) * step)
-    return input + weight * step if weight.__abs__() < 0.5 else end - (1 - weight) * step
+    input, end, share = promote("lerp", input, end, weight)
+    start, end, share = widened(input), widened(end), widened(share)
+    step = end - start
+    if isinstance(share, Tensor):
+        return narrowed(where(share.abs() < 0.5, start + share * step, end - (1 - share) * step), input)
+    return narrowed(start + share * step if share.__abs__() < 0.5 else end - (1 - share) * step, input)
 
 
 def _whole(primitive: Primitive, input: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ def isneginf(input: Tensor) -> Tensor:
 @op()
 def isinf(input: Tensor) -> Tensor:
     """Return where the elements are infinite."""
-    return isposinf(input.abs())
+    return isinf(input.real) | isinf(input.imag) if input.dtype.is_complex else isposinf(input.abs())
 
 
 @op()
@@ -136,8 +136,10 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
     if input.dtype is not other.dtype:
         raise RuntimeError(f"isclose: expected one dtype, got {describe(input)} and {describe(other)}")
     a, b = promote("isclose", input.detach(), other.detach(), floating=True)
-    error = (a - b).abs()
-    close = eq(input, other) | (isfinite(error) & (error <= atol + rtol * b.abs()))
+    close = eq(input, other)
+    if rtol or atol:  # as floats, large integers that differ may have no error
+        error = (a - b).abs()
+        close = close | (isfinite(error) & (error <= atol + rtol * b.abs()))
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 
 

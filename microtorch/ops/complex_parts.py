@@ -78,4 +78,6 @@ def polar(abs: Tensor, angle: Tensor) -> Tensor:
 @op()
 def angle(input: Tensor) -> Tensor:
     """Return each element's angle from the positive real axis."""
-    return (imag(input) if input.dtype.is_complex else input.new_zeros(())).atan2(real(input))
+    if input.dtype.is_complex:
+        return imag(input).atan2(real(input))
+    return input.new_zeros(()).atan2(input + 0)  # which turns -0.0 into 0.0

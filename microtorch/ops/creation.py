@@ -105,14 +105,14 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     if options.get("dtype") is not None:
         leaves = [x for x in leaves if not (isinstance(x, np.generic | np.ndarray) and x.dtype.kind == "u")]
     inferred = functools.reduce(dtypes.promote_types, map(_dtype_of, leaves)) if leaves else None
-    host = np.asarray(_unwrapped(data) if any(isinstance(leaf, Tensor) for leaf in leaves) else data)
-    if host.dtype.kind in "Ou" and not isinstance(data, np.ndarray):  # Python integers too large for int64
-        host = np.array(data, object)
+    values = _unwrapped(data) if any(isinstance(leaf, Tensor) for leaf in leaves) else data
+    host = np.asarray(values)
 
     def make(backend: Backend, dtype: np.dtype) -> Array:
         if host.dtype.kind == "c" and dtype.kind != "c":
             raise ValueError(f"cannot convert complex numbers to {dtype}")
-        return backend.from_host(host.astype(dtype, order="C"))
+        checked = dtype.kind in "iu" and dtype != host.dtype  # NumPy refuses Python numbers that do not fit
+        return backend.from_host(np.array(values if checked else host, dtype, order="C"))
 
     return create("tensor", make, inferred, options)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from microtorch.ops.broadcasting import broadcast_shapes
 from microtorch.ops.creation import Options
 from microtorch.ops.mutation import write
 from microtorch.ops.ordering import searchsorted
-from microtorch.ops.sampling import Generator, rand, rand_like, randint_like, randn
+from microtorch.ops.sampling import Generator, rand, rand_like, randint_like, randn, whole_numbers
 
 __all__ = ["bernoulli", "multinomial", "normal"]
 
@@ -77,14 +77,12 @@ def exponential_(self: Tensor, lambd: float = 1, *, generator: Generator | None 
 
 
 @method
-def random_(self: Tensor, from_: int = 0, to: int | None = None, *, generator: Generator | None = None) -> Tensor:
-    """Fill with integers from [from_, to). `random_(n)` starts from 0, and `random_()` spans what the dtype holds."""
-    if to is None and from_:
+def random_(self: Tensor, from_: int = 0, to: Any = ..., *, generator: Generator | None = None) -> Tensor:
+    """Fill with integers from [from_, to). `random_(n)` starts from 0. With no end, the dtype sets the limit."""
+    if to is ... and from_:
         from_, to = 0, from_
-    elif to is None and self.dtype.is_floating_point:
-        to = round(2 / dtypes.finfo(self.dtype).eps) + 1
-    elif to is None:
-        to = 2 if self.dtype is dtypes.bool_ else dtypes.iinfo(self.dtype).max + 1
+    elif to is ... or to is None:
+        to = whole_numbers(self.dtype).stop
     return write("random_", self, randint_like(self, from_, to, generator=generator))
 
 

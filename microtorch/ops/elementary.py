@@ -85,7 +85,7 @@ def exp2(input: Tensor) -> Tensor:
 @op(in_place=True)
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """Return the inverse of `sigmoid`, of `input` clamped to [eps, 1 - eps]."""
-    p = input if eps is None else input.clamp(eps, 1 - eps)
+    (p,) = promote("logit", input if eps is None else input.clamp(eps, 1 - eps), floating=True)
     return log(p / (1 - p))
 
 

@@ -9,7 +9,7 @@ from microtorch.core.dtypes import finfo
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Operand, Shape, axes_of, axis_of, check_real, check_tensors
+from microtorch.ops.arguments import Dims, Operand, Shape, axes_of, axis_of, check_real, check_tensors, is_empty
 from microtorch.ops.binding import op
 from microtorch.ops.comparison import where
 from microtorch.ops.reductions import argmax, argmin, spread
@@ -119,7 +119,7 @@ def _reduce(primitive: Primitive, op: str, input: Tensor, dim: Dims, keepdim: bo
     check_real(op, input)
     axes = axes_of(op, dim, input.ndim)
     if not all(input._shape[axis] for axis in axes):
-        kind = RuntimeError if dim in (None, (), []) else IndexError
+        kind = RuntimeError if dim is None or is_empty(dim) else IndexError
         raise kind(f"{op}: cannot reduce an empty dimension of {describe(input)}")
     return primitive(input, axes, keepdim)
 

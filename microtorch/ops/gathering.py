@@ -8,6 +8,7 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Number, Operand, Shape, axis_of, check_index, check_tensors
+from microtorch.ops.arithmetic import scaled
 from microtorch.ops.binding import op
 from microtorch.ops.comparison import where
 from microtorch.ops.creation import arange
@@ -172,7 +173,9 @@ def _slices(op: str, input: Tensor, dim: int, index: Tensor, source: Tensor) -> 
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     """Add `alpha * source` to the slices along `dim` that `index` names. A repeated index adds each time."""
     x, axis, index, values = _slices("index_add", input, dim, index, source)
-    return _shaped(_index_add(x, axis, index, values if alpha == 1 else (values * alpha).to(x.dtype)), input._shape)
+    return _shaped(
+        _index_add(x, axis, index, values if alpha == 1 else scaled("index_add", values, alpha, x.dtype)), input._shape
+    )
 
 
 @op(in_place=True)

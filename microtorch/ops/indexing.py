@@ -119,6 +119,10 @@ def _split(source: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
             basic.append(item)
         if type(item) is not int:
             gathering.append(item if isinstance(item, Tensor) or item is ... else ALL)
+    if (
+        ... in basic and len(basic) - basic.count(None) > source.ndim
+    ):  # it spans nothing, but would part NumPy's indices
+        gathering = [item for item in gathering if item is not ...]
     if all(item is ... or item == ALL for item in basic):
         return source, gathering
     return slice_view(source, tuple(basic) if ... in basic else (*basic, ...)), gathering

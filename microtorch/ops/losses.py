@@ -13,7 +13,7 @@ from microtorch.ops.creation import arange
 def reduction_of(op: str, size_average: bool | None, reduce: bool | None, reduction: str, *others: str) -> str:
     """The reduction asked for, in either PyTorch's present spelling or its older one."""
     if size_average is not None or reduce is not None:
-        return "none" if reduce is False else "sum" if size_average is False else "mean"
+        return "none" if reduce == 0 else "sum" if size_average == 0 else "mean"
     if reduction not in (known := ("mean", "sum", "none", *others)):
         raise ValueError(f"{op}: reduction must be one of {known}, not {reduction!r}")
     return reduction

@@ -84,12 +84,13 @@ def quantile(
     check_floating("quantile", input)
     if interpolation not in ("linear", "lower", "higher", "nearest", "midpoint"):
         raise RuntimeError(f"quantile: unknown interpolation {interpolation!r}")
-    shares = as_tensor(q, input.dtype, input.device)
+    shares = as_tensor(q, dtypes.promote_types(input.dtype, dtypes.float32), input.device)
     if shares.ndim > 1 or not input.numel() or not ((shares >= 0) & (shares <= 1)).all():
         raise RuntimeError(f"quantile: expected shares in [0, 1] and some elements, got {q} and {describe(input)}")
     rows = sort(input.flatten() if dim is None or not input.ndim else input.movedim(dim, -1)).values
     last = rows._shape[-1] - 1
-    ranks = where(rows[..., -1:].isnan(), last, shares.flatten().double() * last)
+    # The product rounds as the share did, or 0.7 of 10 would fall below 7. Only a long row needs more digits.
+    ranks = where(rows[..., -1:].isnan(), last, (shares if last <= 2**24 else shares.double()).flatten() * last)
     if interpolation in ("linear", "midpoint"):
         weight = ranks.frac().to(input.dtype) if interpolation == "linear" else 0.5
         result = rows.gather(-1, ranks.long()).lerp(rows.gather(-1, ranks.ceil().long()), weight)

@@ -12,7 +12,7 @@ from microtorch.backends.reference.windows import Slide
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import check_floating, check_real, check_tensors, widened
+from microtorch.ops.arguments import check_floating, check_real, check_tensors, is_empty, widened
 from microtorch.ops.comparison import where
 from microtorch.ops.convolution import Sizes, convolve, sizes_of
 from microtorch.ops.creation import tensor
@@ -57,7 +57,7 @@ def _slides(
 ) -> tuple[Slide, ...]:
     _check_input(op, rank, input)
     sizes, paddings = sizes_of(op, "kernel_size", size, rank), sizes_of(op, "padding", padding, rank, 0)
-    strides = sizes if stride in (None, (), []) else sizes_of(op, "stride", stride, rank)
+    strides = sizes if stride is None or is_empty(stride) else sizes_of(op, "stride", stride, rank)
     slides = []
     for n, k, step, gap, pad in zip(
         input._shape[-rank:], sizes, strides, sizes_of(op, "dilation", dilation, rank), paddings

@@ -8,7 +8,7 @@ from microtorch.backends.reference.arrays import widen
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_real, integers_of
+from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_real, integers_of, is_empty
 from microtorch.ops.binding import method, op
 from microtorch.ops.views import expand_to
 
@@ -81,12 +81,12 @@ def _sum_over(self: Tensor, axes: Shape, keepdim: bool) -> Tensor:
 def sum_to_size(self: Tensor, *size: int | Shape) -> Tensor:
     """Sum along the axes over which a tensor of this size would be broadcast."""
     shape = size[0] if len(size) == 1 and type(size[0]) is tuple else integers_of("sum_to_size", size)
-    total = _sum(self, _broadcast_axes(self._shape, shape), len(shape) == self.ndim)
+    total = _sum(accumulating(self, None), _broadcast_axes(self._shape, shape), len(shape) == self.ndim)
     return total if total._shape == shape else total.reshape(shape)
 
 
 def _truth(primitive: Primitive, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    result = primitive(input, () if dim in ((), []) else axes_of(primitive.name, dim, input.ndim), keepdim)
+    result = primitive(input, () if is_empty(dim) else axes_of(primitive.name, dim, input.ndim), keepdim)
     return result.to(dtypes.uint8) if input.dtype is dtypes.uint8 else result
 
 

@@ -132,6 +132,14 @@ def randn(
     return _draw("randn", integers_of("randn", sizes, size), generator, options)
 
 
+def whole_numbers(dtype: dtypes.dtype) -> range:
+    """The run of integers that a dtype holds exactly."""
+    if dtype._category >= dtypes.FLOATING:
+        most = round(2 / dtypes.finfo(dtype.to_real()).eps)
+        return range(-most, most + 1)
+    return range(2) if dtype is dtypes.bool_ else range(dtypes.iinfo(dtype).min, dtypes.iinfo(dtype).max + 1)
+
+
 def randint(
     low: Any = 0, high: Any = None, size: Any = None, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -140,29 +148,25 @@ def randint(
         low, high, size = 0, low, high
     elif high is None:
         low, high = 0, low
-    bounds, shape = (operator.index(low), operator.index(high)), integers_of("randint", (size,))
+    if not isinstance(size, Sequence):  # NumPy's `randint(low, high)` would be taken for a bound and a size
+        raise TypeError(f"randint: size must be a sequence of integers, got {size!r}")
+    low, high, shape = operator.index(low), operator.index(high), integers_of("randint", (size,))
 
     def make(backend: Backend, dtype: np.dtype) -> Array:
-        least, most = (
-            (0, 1)
-            if dtype.kind == "b"
-            else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            if dtype.kind in "iu"
-            else bounds
-        )
-        if not least <= bounds[0] < bounds[1] <= most + 1:
+        held = whole_numbers(dtypes.of_array(dtype)) if dtype.kind in "biu" else range(low, high)
+        if not held.start <= low < high <= held.stop:
             raise ValueError(f"cannot draw {dtype} numbers from {low} up to {high}")
-        return backend.integers(source_of(generator), shape, *bounds).astype(dtype, copy=False)
+        return backend.integers(source_of(generator), shape, low, high).astype(dtype, copy=False)
 
     return create("randint", make, dtypes.int64, options)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """Return the integers below `n` in a random order."""
-    if n < 0:
-        raise RuntimeError(f"randperm: n must not be negative, got {n}")
 
     def make(backend: Backend, dtype: np.dtype) -> Array:
+        if not 0 <= n <= whole_numbers(dtypes.of_array(dtype)).stop:
+            raise ValueError(f"n must not be negative, nor more than {dtype} can count, got {n}")
         return backend.permutation(source_of(generator), operator.index(n)).astype(dtype, copy=False)
 
     return create("randperm", make, dtypes.int64, options)

@@ -108,6 +108,8 @@ def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
     """Return `sum(abs(x) ** ord) ** (1 / ord)` along `dim`, or over everything. Order 0 counts what is not zero."""
+    if dtype is not None and not dtypes.can_cast(x.dtype, dtype):
+        raise RuntimeError(f"norm: {describe(x)} can't be cast to {dtype}")
     x = x if dtype is None else x.to(dtype)
     _check_inexact("norm", x)
     wide, axes = widened(x), axes_of("norm", dim, x.ndim)
@@ -116,7 +118,7 @@ def vector_norm(
     if ord == 2:
         result = _root(_squares(wide).sum(axes, keepdim), 2)
     elif ord in (0, 1):
-        result = (wide.abs() if ord else wide.abs().sign()).sum(axes, keepdim)
+        result = (wide.abs() if ord else wide.abs().sign() + wide.isnan()).sum(axes, keepdim)
     elif math.isinf(ord):
         result = wide.abs().amax(axes, keepdim) if ord > 0 else wide.abs().amin(axes, keepdim)
     else:
@@ -126,9 +128,12 @@ def vector_norm(
     return result.to(x.dtype.to_real())
 
 
-def _polar_factor(matrices: Tensor) -> Tensor:
+def _polar_factor(x: Tensor) -> Tensor:
     """`U @ Vh` of the singular value decomposition, by Newton-Schulz steps, which need nothing but products."""
-    x = matrices / vector_norm(matrices.detach(), 2, (-2, -1), True).clamp(min=1e-300)
+    if x._shape[-2] < x._shape[-1]:  # keeps `x.mT @ x` small
+        return _polar_factor(x.mT).mT
+    for order in (1, 2):  # the first keeps the second's squares in range
+        x = x / vector_norm(x.detach(), order, (-2, -1), True).clamp(min=1e-300)
     for _ in range(100):  # each multiplies a small singular value by 1.5
         step = (x - x @ (x.mT.conj() @ x)) / 2
         x = x + step
@@ -214,6 +219,7 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """Return `log(exp(input) + exp(other))`, without overflow."""
     check_tensors("logaddexp", other=other)
     check_real("logaddexp", input, other)
+    input, other = promote("logaddexp", input, other, floating=True)
     first = input >= other
     high, low = where(first, input, other), where(first, other, input)
     return high + where((high == low) & ~high.isfinite(), 0, low - high).exp().log1p()

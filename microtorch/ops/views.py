@@ -10,7 +10,7 @@ from microtorch.core.attributes import layout
 from microtorch.core.attributes import memory_format as formats
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, integers_of
+from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, integers_of, is_empty
 from microtorch.ops.binding import BOUND, attribute, bind, method, op
 from microtorch.ops.mutation import is_recorded
 
@@ -128,9 +128,8 @@ def ravel(input: Tensor) -> Tensor:
 @op()
 def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     """Drop the dimensions of size 1, or those of them that are named."""
-    axes = (
-        () if dim in ((), []) else axes_of("squeeze", integers_of("squeeze", (dim, *more)) if more else dim, input.ndim)
-    )
+    dim = integers_of("squeeze", (dim, *more)) if more else dim
+    axes = () if is_empty(dim) else axes_of("squeeze", dim, input.ndim)
     return _view(input, tuple(n for axis, n in enumerate(input._shape) if n != 1 or axis not in axes))
 
 
