@@ -1,5 +1,7 @@
 """The kernels that copy, join and gather, against NumPy, and the graphs that splitting makes."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -130,10 +132,53 @@ def test_a_piece_can_be_changed_in_place(device):
 
 def test_a_bad_index_changes_nothing():
     x, index = microtorch.zeros(3), microtorch.tensor([0, 3])
-    for change in (x.index_add_, x.scatter_add_, x.scatter_, x.index_copy_, lambda _, i, v: x.__setitem__(i, v)):
+    others = lambda _, i, v: x.__setitem__(i, v), lambda _, i, v: x.index_put_((i,), v, True)
+    for change in (x.index_add_, x.scatter_add_, x.scatter_, x.index_copy_, *others):
         with pytest.raises((IndexError, RuntimeError), match="3"):
             change(0, index, x.new_ones(2))
     assert not x.any()
+
+
+BY_INDEX = {
+    "index_add_": lambda x, i, v: x.index_add_(0, i, v),
+    "index_copy_": lambda x, i, v: x.index_copy_(0, i, v),
+    "index_fill_": lambda x, i, v: x.index_fill_(0, i, v[0]),
+    "index_put_": lambda x, i, v: x.index_put_((i,), v),
+    "index_put_-accumulate": lambda x, i, v: x.index_put_((i,), v, True),
+    "scatter_": lambda x, i, v: x.scatter_(0, i, v),
+    "scatter_add_": lambda x, i, v: x.scatter_add_(0, i, v),
+}
+
+
+def peak_bytes(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", BY_INDEX)
+def test_a_change_by_index_copies_nothing_else(name):
+    x, index, values = microtorch.zeros(1_000_000), microtorch.tensor([7, 9]), microtorch.full((2,), 3.0)
+    assert peak_bytes(lambda: BY_INDEX[name](x, index, values)) < x.nbytes / 10
+    assert x[6:11].tolist() == [0, 3, 0, 3, 0] and x.sum() == 6 and x._version == 1
+
+
+@pytest.mark.parametrize("name", BY_INDEX)
+def test_a_change_by_index_reads_its_own_elements_first(name, device):
+    x, index = microtorch.arange(1.0, 5, device=device), microtorch.tensor([1, 2, 3], device=device)
+    expected = BY_INDEX[name](x.clone(), index, x[:3].clone())
+    assert BY_INDEX[name](x, index, x[:3]).equal(expected)
+
+
+def test_distances_and_nuclear_norms_take_memory_in_proportion():
+    a, b, wide = (microtorch.randn(shape, requires_grad=True) for shape in [(256, 512), (256, 512), (2, 4000)])
+    assert peak_bytes(lambda: microtorch.cdist(a, b).sum().backward()) < len(a) * b.nbytes / 4
+    plain = (a[-3:, None] - b).norm(dim=-1).sum()
+    microtorch.testing.assert_close(a.grad[-3:], microtorch.autograd.grad(plain, a)[0][-3:])
+    assert peak_bytes(lambda: wide.norm("nuc").backward()) < 100 * wide.nbytes
 
 
 def test_corners_have_pytorchs_gradients(torch):

@@ -39,7 +39,8 @@ def _jacobian(op: str, func: Callable[..., Any], inputs: Tensors, create_graph: 
     )
     result, blocks = func(*variables), []
     for output in _as_tuple(op, "function's result", result):
-        rows = [_gradients(op, y, variables, create_graph, strict) for y in output.reshape(-1)]
+        flat = output.reshape(-1)  # not iterated, or each pass would gather a gradient from every element
+        rows = [_gradients(op, flat[i], variables, create_graph, strict) for i in range(len(flat))]
         columns = [stack(column) for column in zip(*rows)] or [x.new_zeros(0) for x in variables]
         blocks.append(_like(inputs, [column.view(output.shape + x.shape) for column, x in zip(columns, variables)]))
     return _like(result, blocks)

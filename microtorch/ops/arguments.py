@@ -1,16 +1,19 @@
-"""Reading the arguments that many ops share."""
+"""What many ops share: reading their arguments, and composing them from other ops."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from microtorch.core import dtypes
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.engine import run_backward
+from microtorch.core.grad_mode import enable_grad
+from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 
 Number = int | float | complex
 Operand = Tensor | Number
 Dims = int | Sequence[int] | None
 Shape = tuple[int, ...]
+Optionals = Sequence[Tensor | None]
 
 
 def axis_of(op: str, dim: int, rank: int) -> int:
@@ -68,6 +71,13 @@ def check_real(op: str, *operands: Operand) -> None:
         raise NotImplementedError(f"{op}: not implemented for complex numbers")
 
 
+def check_one_dtype(op: str, input: Tensor, other: Tensor) -> None:
+    if not isinstance(other, Tensor):
+        raise TypeError(f"{op}: expected a Tensor, got {type(other).__name__}")
+    if other.dtype is not input.dtype:
+        raise RuntimeError(f"{op}: expected one dtype, got {describe(input)} and {describe(other)}")
+
+
 def check_index(op: str, index: Tensor) -> None:
     check_tensors(op, index=index)
     if index.dtype not in (dtypes.int64, dtypes.int32):
@@ -82,3 +92,18 @@ def widened(x: Any) -> Any:
 def narrowed(result: Tensor, like: Tensor) -> Tensor:
     """Undo `widened(like)` on a result computed from it."""
     return result if result.dtype is like.dtype else result.to(like.dtype)
+
+
+def composed_gradients(
+    composed: Callable[..., Optionals], inputs: Optionals, grads: Optionals, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """A gradient rule that runs `composed(*inputs)` again, and goes back through it to the inputs that need it."""
+    recording = is_grad_enabled()
+    with enable_grad():
+        # Fresh views keep each gradient partial, even where one input is another, or was computed from another.
+        fresh: list[Any] = [x.view_as(x) if x is not None and need else x for x, need in zip(inputs, needs)]
+        pairs = [(y, grad) for y, grad in zip(composed(*fresh), grads) if y is not None and grad is not None]
+    pairs = [(y, grad) for y, grad in pairs if y.requires_grad]
+    wanted = [x for x, need in zip(fresh, needs) if need]
+    found = iter(run_backward([y for y, _ in pairs], [grad for _, grad in pairs], wanted, recording, recording, False))
+    return [next(found) if need else None for need in needs]

@@ -10,10 +10,9 @@ from microtorch.core import dtypes
 from microtorch.core.autocasting import autocast_lowers
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import Shape, check_floating, check_tensors
+from microtorch.ops.arguments import Optionals, Shape, check_floating, check_tensors, composed_gradients
 from microtorch.ops.comparison import where
 from microtorch.ops.creation import arange
-from microtorch.ops.recomputation import Optionals, composed_gradients
 from microtorch.ops.sampling import randint
 
 OP = "scaled_dot_product_attention"

@@ -8,7 +8,7 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Operand, check_real, check_tensors
+from microtorch.ops.arguments import Operand, check_one_dtype, check_real, check_tensors
 from microtorch.ops.binding import BOUND, bind, op
 
 __all__ = [
@@ -132,9 +132,7 @@ def isnan(input: Tensor) -> Tensor:
 @op()
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Return where `|input - other| <= atol + rtol * |other|`."""
-    check_tensors("isclose", other=other)
-    if input.dtype is not other.dtype:
-        raise RuntimeError(f"isclose: expected one dtype, got {describe(input)} and {describe(other)}")
+    check_one_dtype("isclose", input, other)
     a, b = promote("isclose", input.detach(), other.detach(), floating=True)
     close = eq(input, other)
     if rtol or atol:  # as floats, large integers that differ may have no error

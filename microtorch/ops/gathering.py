@@ -5,14 +5,16 @@ from typing import Any
 from microtorch.backends import Array, Backend
 from microtorch.backends.reference.moving import along
 from microtorch.core import dtypes
+from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Number, Operand, Shape, axis_of, check_index, check_tensors
+from microtorch.ops.arguments import Number, Operand, Shape, axis_of, check_index, check_one_dtype, check_tensors
 from microtorch.ops.arithmetic import scaled
-from microtorch.ops.binding import op
+from microtorch.ops.binding import method, op
 from microtorch.ops.comparison import where
 from microtorch.ops.creation import arange
 from microtorch.ops.indexing import take_slices
+from microtorch.ops.mutation import check_writable, filling, is_recorded, observers, write
 
 __all__ = [
     "gather", "index_add", "index_copy", "index_fill", "index_select", "masked_fill", "masked_scatter", "masked_select",
@@ -20,20 +22,23 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _scattered(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
-    whole = backend.copy(x)
+# With `reuses`, each of these three changes `x` itself.
+def _scattered(backend: Backend, x: Array, axis: int, index: Array, values: Array, reuses: bool = False) -> Array:
+    whole = x if reuses else backend.copy(x)
     whole[backend.places(index, axis, x.shape[axis])] = values
     return whole
 
 
-def _scatter_added(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
-    whole = backend.contiguous_copy(x)
+def _scatter_added(backend: Backend, x: Array, axis: int, index: Array, values: Array, reuses: bool = False) -> Array:
+    if reuses:
+        backend.places(index, axis, x.shape[axis])  # the kernel would meet a bad index part of the way through
+    whole = x if reuses else backend.contiguous_copy(x)
     backend.add_elements(whole, axis, index, values)
     return whole
 
 
-def _slices_added(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
-    whole = backend.contiguous_copy(x)
+def _slices_added(backend: Backend, x: Array, axis: int, index: Array, values: Array, reuses: bool = False) -> Array:
+    whole = x if reuses else backend.contiguous_copy(x)
     backend.add_slices(whole, axis, index, values)
     return whole
 
@@ -81,21 +86,38 @@ def _aligned(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[Tensor, i
     return x, axis, places
 
 
-def _check_source(op: str, input: Tensor, source: Tensor) -> None:
-    check_tensors(op, source=source)
-    if source.dtype is not input.dtype:
-        raise RuntimeError(f"{op}: expected one dtype, got {describe(input)} and {describe(source)}")
+def _updated(op: str, primitive: Primitive, input: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
+    """Apply a scatter or an `index_add`. In place, which `op` says by its "_", it touches only what `index` names."""
+    x, in_place = _with_a_dimension(input), op.endswith("_")
+    if in_place and not (observers or is_recorded(input, values) or _shares_memory(x, index, values)):
+        check_writable(op, input, False)
+        primitive(x, axis, index, values, True)
+        input._count_change()
+        return input
+    result = _shaped(primitive(x, axis, index, values), input._shape)
+    return write(op, input, result, history_is_whole=True) if in_place else result
 
 
-def _scatter_with(primitive: Primitive, op: str, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    x, axis, places = _aligned(op, input, dim, index)
-    _check_source(op, input, src)
+def _shares_memory(x: Tensor, *others: Tensor) -> bool:
+    alike = [y for y in others if y._backend is x._backend and y.layout is x.layout is layout.strided]
+    return any(x._backend.xp.may_share_memory(x._array, y._array) for y in alike)
+
+
+def _scatter_with(op: str, input: Tensor, dim: int, index: Tensor, src: Any, value: Any, reduce: str | None) -> Tensor:
+    if reduce not in (None, "add"):
+        raise NotImplementedError(f"{op}: reduce must be None or 'add', not {reduce!r}")
+    if (src is None) == (value is None):
+        raise TypeError(f"{op}: expected either src or value")
+    _, axis, places = _aligned(op, input, dim, index)
+    if not isinstance(src, Tensor):
+        src = input.new_full((), value if src is None else src).expand(index._shape)
+    check_one_dtype(op, input, src)
     values = _with_a_dimension(src) if places.numel() else src.flatten()[:0].view(places._shape)
     if values._shape != places._shape:
         if values.ndim != places.ndim or any(n > m for n, m in zip(places._shape, values._shape)):
             raise RuntimeError(f"{op}: the index, {describe(index)}, must fit in the source, {describe(src)}")
         values = values[tuple(map(slice, places._shape))]
-    return _shaped(primitive(x, axis, places, values), input._shape)
+    return _updated(op, _scatter_add if reduce else _scatter, input, axis, places, values)
 
 
 @op()
@@ -106,23 +128,32 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     return _shaped(_gather(*_aligned("gather", input, dim, index)), index._shape)
 
 
-@op(in_place=True)
+@op()
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Add `src` at the places that `gather` would read. A repeated index adds each time."""
-    return _scatter_with(_scatter_add, "scatter_add", input, dim, index, src)
+    return _scatter_with("scatter_add", input, dim, index, src, None, "add")
 
 
-@op(in_place=True)
+@method
+def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter_add`, in place."""
+    return _scatter_with("scatter_add_", self, dim, index, src, None, "add")
+
+
+@op()
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Tensor:
     """Write `src`, a tensor or a number, at the places that `gather` would read."""
-    if reduce not in (None, "add"):
-        raise NotImplementedError(f"scatter: reduce must be None or 'add', not {reduce!r}")
-    if not isinstance(src, Tensor):
-        check_tensors("scatter", index=index)
-        src = input.new_full((), value if src is None else src).expand(index._shape)
-    return _scatter_with(_scatter_add if reduce else _scatter, "scatter", input, dim, index, src)
+    return _scatter_with("scatter", input, dim, index, src, value, reduce)
+
+
+@method
+def scatter_(
+    self: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
+) -> Tensor:
+    """`scatter`, in place."""
+    return _scatter_with("scatter_", self, dim, index, src, value, reduce)
 
 
 @op()
@@ -160,49 +191,61 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return take_slices(input, axis, index, False) if input._shape else take(input, index).view(())
 
 
-def _slices(op: str, input: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:
+def _slices(
+    op: str, input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Number = 1
+) -> tuple[int, Tensor, Tensor]:
     axis, index = axis_of(op, dim, input.ndim), _slice_index(op, index)
-    _check_source(op, input, source)
-    x, values = _with_a_dimension(input), _with_a_dimension(source)
-    if values._shape != (expected := (*x._shape[:axis], len(index), *x._shape[axis + 1 :])):
+    check_one_dtype(op, input, source)
+    shape, values = input._shape or (1,), _with_a_dimension(source)
+    if values._shape != (expected := (*shape[:axis], len(index), *shape[axis + 1 :])):
         raise RuntimeError(f"{op}: expected a source of shape {expected} for {describe(input)}, got {describe(source)}")
-    return x, axis, index, values
+    return axis, index, values if alpha == 1 else scaled(op, values, alpha, input.dtype)
 
 
-@op(in_place=True)
+@op()
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     """Add `alpha * source` to the slices along `dim` that `index` names. A repeated index adds each time."""
-    x, axis, index, values = _slices("index_add", input, dim, index, source)
-    return _shaped(
-        _index_add(x, axis, index, values if alpha == 1 else scaled("index_add", values, alpha, x.dtype)), input._shape
-    )
+    return _updated("index_add", _index_add, input, *_slices("index_add", input, dim, index, source, alpha))
 
 
-@op(in_place=True)
+@method
+def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
+    """`index_add`, in place."""
+    return _updated("index_add_", _index_add, self, *_slices("index_add_", self, dim, index, source, alpha))
+
+
+@op()
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Write `source` to the slices along `dim` that `index` names."""
-    x, axis, index, values = _slices("index_copy", input, dim, index, source)
-    result = x.clone()
-    result[along(axis, index)] = values
-    return _shaped(result, input._shape)
+    return index_copy_(input.clone(), dim, index, source)
 
 
-def _fill_value(op: str, input: Tensor, value: Operand) -> Tensor:
-    if not isinstance(value, Tensor):
-        return input.new_full((), value)
-    if value.ndim:
-        raise RuntimeError(f"{op}: expected a number or a tensor without dimensions, got {describe(value)}")
-    return value.to(input)
+@method
+def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`index_copy`, in place."""
+    axis, index, values = _slices("index_copy", self, dim, index, source)
+    _with_a_dimension(self)[along(axis, index)] = values
+    return self
 
 
-@op(in_place=True)
+@op()
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """Set the slices along `dim` that `index` names to one number."""
     axis, x = axis_of("index_fill", dim, input.ndim), _with_a_dimension(input)
     named = x.new_zeros(x._shape[axis], dtype=dtypes.bool_)
     named[_slice_index("index_fill", index)] = True
     mask = named[(..., *[None] * (x.ndim - axis - 1))]
-    return _shaped(where(mask, _fill_value("index_fill", input, value), x), input._shape)
+    return _shaped(where(mask, filling("index_fill", input, value), x), input._shape)
+
+
+@method
+def index_fill_(self: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """`index_fill`, in place."""
+    if observers or is_recorded(self, value):  # an assignment would give `value` a repeated index's gradient twice
+        return self._change("index_fill_", index_fill, (dim, index, value), {})
+    places = along(axis_of("index_fill_", dim, self.ndim), _slice_index("index_fill_", index))
+    _with_a_dimension(self)[places] = filling("index_fill_", self, value)
+    return self
 
 
 def _check_mask(op: str, mask: Tensor) -> None:
@@ -216,7 +259,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """Return `value` where `mask` holds, and `input` elsewhere."""
     _check_mask("masked_fill", mask)
     plain = type(value) in (int, float) and input.dtype.is_floating_point
-    return where(mask, value if plain else _fill_value("masked_fill", input, value), input)
+    return where(mask, value if plain else filling("masked_fill", input, value), input)
 
 
 def _broadcast(op: str, input: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -235,7 +278,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 @op(in_place=True)
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Write the first elements of `source`, in order, where `mask` holds."""
-    _check_source("masked_scatter", input, source)
+    check_one_dtype("masked_scatter", input, source)
     whole, mask = _broadcast("masked_scatter", input, mask)
     if (count := int(mask.sum())) > source.numel():
         raise RuntimeError(f"masked_scatter: the mask names {count} elements, but the source is {describe(source)}")

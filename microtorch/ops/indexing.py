@@ -13,7 +13,7 @@ from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive, compute
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Operand, Shape
+from microtorch.ops.arguments import Operand, Shape, check_tensors
 from microtorch.ops.binding import method, op
 from microtorch.ops.creation import tensor
 from microtorch.ops.mutation import check_writable, is_recorded, observers, write
@@ -164,12 +164,26 @@ def __setitem__(self: Tensor, index: Any, value: Operand) -> None:
     view._count_change()
 
 
-@op(in_place=True)
+@op()
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """Return a copy with `values` assigned at `indices` or, with `accumulate`, added each time that one is named."""
-    if accumulate:
-        places = [_read_item(input, item) for item in indices]
-        return input + _scatter(values.to(input), input._shape, *places)
-    result = input.clone()
-    result[tuple(indices)] = values
-    return result
+    return index_put_(input.clone(), indices, values, accumulate)
+
+
+@method
+def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`index_put`, in place."""
+    if not isinstance(indices, list | tuple):
+        raise TypeError(f"index_put: indices must be a tuple of tensors, not {type(indices).__name__}")
+    if not accumulate:
+        self[tuple(indices)] = values
+        return self
+    check_tensors("index_put", values=values)
+    places, values, backend = [_read_item(self, item) for item in indices], values.to(self), self._backend
+    arrays = backend.checked(self._array, tuple(item._array if isinstance(item, Tensor) else item for item in places))
+    if observers or is_recorded(self, values):
+        return self.add_(_scatter(values, self._shape, *places))
+    check_writable("index_put", self, False)
+    compute("index_put", backend.scatter_add, self._array, arrays, values._array)
+    self._count_change()
+    return self

@@ -206,6 +206,15 @@ def _copy_to(self: Tensor, out: Tensor, op: str) -> Tensor:
     return write(op, out, self)
 
 
+def filling(op: str, like: Tensor, value: Operand) -> Tensor:
+    """A number to fill a tensor with, in its dtype and on its device."""
+    if not isinstance(value, Tensor):
+        return like.new_full((), value)
+    if value.ndim:
+        raise RuntimeError(f"{op}: expected a number or a tensor without dimensions, got {describe(value)}")
+    return value.to(like)
+
+
 @method
 def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     """Copy `src` into this tensor, broadcasting it and converting its dtype and device."""
@@ -215,11 +224,7 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
 @method
 def fill_(self: Tensor, value: Operand) -> Tensor:
     """Set every element to a number."""
-    if not isinstance(value, Tensor):
-        value = self.new_full((), value)
-    elif value.ndim:
-        raise RuntimeError(f"fill_: expected a number or a tensor without dimensions, got {describe(value)}")
-    return write("fill_", self, value)
+    return write("fill_", self, filling("fill_", self, value))
 
 
 @method

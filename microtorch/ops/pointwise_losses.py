@@ -8,7 +8,7 @@ from microtorch.core.dtypes import finfo
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.activations import log_one_plus_exp
-from microtorch.ops.arguments import check_floating, check_tensors
+from microtorch.ops.arguments import check_floating, check_one_dtype, check_tensors
 from microtorch.ops.comparison import where
 from microtorch.ops.losses import reduced, reduction_of
 
@@ -124,8 +124,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """Return `-(target * log(input) + (1 - target) * log(1 - input))`, for probabilities."""
     _check_binary("binary_cross_entropy", input, target)
-    if input.dtype is not target.dtype:
-        raise RuntimeError(f"binary_cross_entropy: expected one dtype, got {describe(input)} and {describe(target)}")
+    check_one_dtype("binary_cross_entropy", input, target)
     reduction = reduction_of("binary_cross_entropy", size_average, reduce, reduction)
     losses = _binary_cross_entropy(input, target)
     return reduced(losses if weight is None else losses * weight.expand_as(input), reduction)

@@ -7,10 +7,12 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, axes_of, check_real, check_tensors, widened
+from microtorch.ops.arguments import Dims, Optionals, axes_of, check_real, check_tensors, composed_gradients, widened
 from microtorch.ops.binding import op
+from microtorch.ops.broadcasting import broadcast_shapes
 from microtorch.ops.comparison import where
 from microtorch.ops.joining import cat
+from microtorch.ops.mutation import is_recorded
 
 __all__ = ["cdist", "dist", "logaddexp", "logsumexp", "nanmean", "nansum", "norm", "std", "std_mean", "var", "var_mean"]
 
@@ -192,14 +194,30 @@ def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dt
     return (total / (~input.isnan()).sum(dim, keepdim)).to(dtype or input.dtype)
 
 
+def _distances(x1: Tensor, x2: Tensor, p: float) -> Tensor:
+    return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+
+
+# This gives distances a history that keeps the rows, and not their far larger differences.
+_cdist = Primitive("Cdist", lambda backend, x1, x2, p, distances: distances)
+
+
+@_cdist.gradient("x1", "x2")
+def _(grad: Tensor, x1: Tensor, x2: Tensor, p: float, needs: list[bool]) -> Optionals:
+    return composed_gradients(lambda a, b: [_distances(a, b, p)], (x1, x2), [grad], needs)
+
+
 @op(is_method=False)
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
     """Return the distance from each row of `x1` to each row of `x2`, always from their differences."""
     check_tensors("cdist", x2=x2)
     if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1] or p < 0:
         raise RuntimeError(f"cdist: expected rows of one length and p >= 0, got {describe(x1)}, {describe(x2)} and {p}")
-    blocks = x1.split(max(DIFFERENCES_AT_ONCE // max(x2.numel(), 1), 1), -2)
-    return cat([vector_norm(block.unsqueeze(-2) - x2.unsqueeze(-3), p, -1) for block in blocks], -2)
+    each_row = math.prod(broadcast_shapes(x1._shape[:-2], x2._shape[:-2]) + x2._shape[-2:])
+    blocks = x1.split(max(DIFFERENCES_AT_ONCE // max(each_row, 1), 1), -2)
+    if not is_recorded(x1, x2):
+        return cat([_distances(block, x2, p) for block in blocks], -2)
+    return cat([_cdist(block, x2, p, _distances(block.detach(), x2.detach(), p)) for block in blocks], -2)
 
 
 @op()
