@@ -294,6 +294,41 @@ def test_custom_functions_guard_what_they_save():
         y.backward()
 
 
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[1:]])
+def test_a_function_cannot_be_used_to_change_its_input_unseen(part):
+    class Reversed(Function):
+        forward = staticmethod(lambda ctx, x: part(x))
+        backward = staticmethod(lambda ctx, grad: -grad.sum().expand(3))
+
+    x = leaf(3)
+    y = Reversed.apply(x * 1)
+    assert y.grad_fn.name() == "ReversedBackward" and grad(y[0], x)[0].tolist() == [-1] * 3
+    with pytest.raises(RuntimeError, match="relu_: a view made .* by a Function"):
+        y.relu_()
+
+
+def test_what_is_marked_dirty_counts_as_changed_and_must_be_returned():
+    class Cleared(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            x.numpy().fill(0)
+            return x.clone()
+
+    x = microtorch.ones(2)
+    total = (x * leaf(2).float()).sum()
+    Cleared.apply(x)
+    with pytest.raises(RuntimeError, match="inplace"):
+        total.backward()
+    with pytest.raises(RuntimeError, match="Cleared: forward must return"):
+        Cleared.apply(leaf(2) * 1)
+
+
+def test_gradcheck_refuses_an_input_whose_elements_cannot_move_alone():
+    with pytest.raises(RuntimeError, match="gradcheck: several elements"):
+        gradcheck(microtorch.exp, leaf(1).expand(3))
+
+
 @pytest.mark.parametrize(
     ("returned", "kind", "pattern"),
     [

@@ -5,7 +5,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ContextDecorator, ExitStack
+from contextlib import ExitStack
 from typing import Any
 
 from microtorch.autograd.observing import observers
@@ -83,7 +83,7 @@ def is_anomaly_enabled() -> bool:
     return watch.on
 
 
-class detect_anomaly(ContextDecorator):
+class detect_anomaly:
     """Within the block, a NaN gradient is an error that names its op and the line that recorded it.
 
     The first op to make a NaN in the forward pass is named too, in a warning and in that error. Without `check_nan`

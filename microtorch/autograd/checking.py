@@ -11,6 +11,7 @@ from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.tensor import Tensor
 from microtorch.ops.creation import tensor
+from microtorch.ops.mutation import check_writable
 from microtorch.ops.sampling import Generator, randn_like
 
 Element = tuple[tuple[int, ...], complex]  # an index, and 1 or 1j for the real or the imaginary part
@@ -97,6 +98,7 @@ def gradcheck(
     if not tracked:
         raise ValueError("gradcheck: expected at least one input that requires grad")
     for place, value in tracked.items():
+        check_writable("gradcheck", value, False)
         if value.dtype not in (dtypes.float64, dtypes.complex128):
             warnings.warn(f"gradcheck: input {place} is {value.dtype}, too coarse for finite differences", stacklevel=4)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from microtorch.autograd.anomaly import users_line, watch
+from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.primitive import PythonNode
 from microtorch.core.tensor import Tensor, is_grad_enabled
@@ -48,6 +49,8 @@ class FunctionCtx(PythonNode):
     def mark_dirty(self, *tensors: Tensor) -> None:
         """Say that `forward` changed these inputs in place. It must also return them."""
         self._dirty = tensors
+        for tensor in tensors:  # the change may have gone through NumPy
+            tensor._count_change()
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
         """Say that these results have no gradient."""
@@ -63,7 +66,9 @@ class FunctionCtx(PythonNode):
 
     def _record(self, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
         """Give the results this node as their history."""
-        outputs = list(results)
+        if not all(_among(x, results) for x in self._dirty):
+            raise RuntimeError(f"{self._function.__name__}: forward must return each tensor that it marks dirty")
+        outputs, bases = list(results), tuple(_base_of(x) for x in inputs if isinstance(x, Tensor))
         for place, result in enumerate(results):
             self._zeros.append(None)
             if not isinstance(result, Tensor):
@@ -75,6 +80,9 @@ class FunctionCtx(PythonNode):
             dirty = _among(result, self._dirty)
             if dirty or not _among(result, inputs):  # a saved result is kept without history, which would be a cycle
                 self._saved = [(result.detach(), place) if x is result else (x, at) for x, at in self._saved]
+            if not dirty and result.layout is layout.strided and _among(_base_of(result), bases):
+                with no_grad():  # such a view refuses a change in place, which the input's history would miss
+                    outputs[place] = result.view_as(result)
             self._produce(outputs[place], place)
             if dirty:
                 outputs[place] = write(self.name(), result, outputs[place], history_is_whole=True)
@@ -94,6 +102,10 @@ class FunctionCtx(PythonNode):
 
     def _release(self) -> None:
         self._saved = []
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def _among(tensor: Tensor, tensors: tuple[Any, ...]) -> bool:
@@ -139,7 +151,7 @@ class Function:
         return ctx._record(args, result) if isinstance(result, tuple) else ctx._record(args, (result,))[0]
 
 
-class OnceDifferentiable(Function):
+class _OnceDifferentiable(Function):
     """Makes gradients depend on what they were computed from, by a step that refuses to be differentiated."""
 
     @staticmethod
@@ -158,6 +170,6 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(ctx: Any, *grads: Any) -> Any:
         with no_grad():
             gradients = backward(ctx, *grads)
-        return OnceDifferentiable.apply(gradients, *grads, *ctx.saved_tensors) if is_grad_enabled() else gradients
+        return _OnceDifferentiable.apply(gradients, *grads, *ctx.saved_tensors) if is_grad_enabled() else gradients
 
     return guarded

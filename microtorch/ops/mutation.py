@@ -127,7 +127,9 @@ def check_writable(op: str, destination: Tensor, recorded: bool) -> None:
             f"{op}: a leaf that requires grad, or a view of one, cannot be changed by an in-place operation"
         )
     if destination._is_untracked_view:
-        raise RuntimeError(f"{op}: a view made under no_grad cannot be changed in place while history is recorded")
+        raise RuntimeError(
+            f"{op}: a view made under no_grad or by a Function cannot be changed in place while history is recorded"
+        )
 
 
 def write(op: str, destination: Tensor, values: Tensor, history_is_whole: bool = False) -> Tensor:
