@@ -97,6 +97,9 @@ t.zeros(1).half().addcmul(t.tensor([1e4]).half(), t.tensor([1e-4]).half(), value
 t.zeros(1).half().addcdiv(*[t.tensor([1e-5]).half()] * 2, value=1e-3) ; t.randint(3, 5) ; t.randperm(300, dtype=t.uint8)
 t.tensor([-6e4]).half().lerp(t.tensor([6e4]).half(), 0.5) ; t.zeros(50).byte().random_(255, None)
 t.autograd.grad(t.nn.functional.gelu(x := t.tensor(2e3).half().requires_grad_(), approximate="tanh"), x)
+t.swapaxes(t.ones(1, 2), axis0=0, axis1=1) ; t.true_divide(t.ones(1), 2, rounding_mode="floor")
+t.split(t.ones(4), split_size_or_sections=3) ; t.ones(1).max(0, other=t.ones(1))
+t.ones(1).scatter(0, t.arange(1), t.ones(1), value=2) ; t.ones(2).index_put(t.arange(1), t.ones(1))
 """
 PRINTED = """
 t.tensor(1.5) ; t.tensor([1.0, 20.0]) ; t.tensor([[0.5, -1.25], [3, 100]]) ; t.tensor([1e-6, 1]) ; t.tensor([1e10])
@@ -172,6 +175,12 @@ def test_promotion_follows_pytorch(torch):
             if (expected := dtype_of(torch, operator.mul, pair)) != "complex32":  # a dtype that we lack
                 expected = dtype_of(torch, function, pair)
                 assert dtype_of(microtorch, function, pair) == expected, (function, pair)
+
+
+@pytest.mark.parametrize("call", ["max(3)", "min(3)", "sort(3)", "median(3)", "kthvalue(1, 3)", "quantile(0.5, 3)"])
+def test_an_error_names_the_op_that_was_called(call):
+    with pytest.raises(IndexError, match=f"^{call.split('(')[0]}: dimension out of range"):
+        eval(f"x.{call}", {"x": microtorch.ones(2)})
 
 
 def test_a_numpy_scalar_on_the_left_keeps_the_history(device):

@@ -68,9 +68,7 @@ _softmax = Primitive(
     "softmax(x, axis, log)",
     x=lambda grad, result, axis, log: _softmax_gradient(grad, result, axis, log),
 )
-_softmax_backward = Primitive(
-    "SoftmaxBackward", lambda backend, g, y, axis, log: backend.softmax_backward(g, y, axis, log)
-)
+_softmax_backward = Primitive("SoftmaxBackward", "softmax_backward(g, y, axis, log)")
 
 
 def _softmax_gradient(grad: Tensor, result: Tensor, axis: int, log: bool) -> Tensor:

@@ -9,11 +9,10 @@ from microtorch.ops.views import movedim, transpose
 
 __all__ = [
     "absolute", "arccos", "arcsin", "arctan", "arctan2", "clip", "concat", "concatenate", "divide", "fix", "greater",
-    "greater_equal", "less", "less_equal", "moveaxis", "multiply", "negative", "not_equal", "subtract", "swapaxes",
-    "swapdims", "true_divide",
+    "greater_equal", "less", "less_equal", "moveaxis", "multiply", "negative", "not_equal", "subtract", "swapdims",
 ]  # fmt: skip
 
-absolute, negative, subtract, multiply, divide, true_divide, fix, clip = abs, neg, sub, mul, div, div, trunc, clamp
+absolute, negative, subtract, multiply, divide, fix, clip = abs, neg, sub, mul, div, trunc, clamp
 greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 arccos, arcsin, arctan, arctan2 = acos, asin, atan, atan2
-concat, concatenate, moveaxis, swapaxes, swapdims = cat, cat, movedim, transpose, transpose
+concat, concatenate, moveaxis, swapdims = cat, cat, movedim, transpose

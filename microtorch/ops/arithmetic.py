@@ -17,7 +17,7 @@ from microtorch.ops.mutation import check_writable, is_recorded, observers
 
 __all__ = [
     "abs", "add", "addcdiv", "addcmul", "ceil", "div", "floor", "floor_divide", "fmod", "frac", "lerp", "mul", "neg",
-    "pow", "reciprocal", "remainder", "round", "sgn", "sign", "square", "sub", "trunc",
+    "pow", "reciprocal", "remainder", "round", "sgn", "sign", "square", "sub", "true_divide", "trunc",
 ]  # fmt: skip
 
 
@@ -121,7 +121,7 @@ def _for_rounding(op: str, input: Operand, other: Operand) -> tuple[Any, ...]:
     return a, b
 
 
-@op("divide", "true_divide", in_place=True, operator="truediv")
+@op("divide", in_place=True, operator="truediv")
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """Return `input / other`, rounded to a whole number if `rounding_mode` is "floor" or "trunc"."""
     if rounding_mode is None:
@@ -132,6 +132,12 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     if rounding_mode == "floor":
         return _floor_divide(a, b)
     return _trunc(_div(a, b)) if result_type(a, b).is_floating_point else _floor_divide(a - _fmod(a, b), b)
+
+
+@op(in_place=True)
+def true_divide(input: Operand, other: Operand) -> Tensor:
+    """Return `input / other`."""
+    return div(input, other)
 
 
 @op(in_place=True, operator="floordiv")
@@ -276,7 +282,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
         return _whole(_round, input)
     check_floating("round", input)
     wide, scale = widened(input), 10.0 ** max(decimals, -decimals)
-    return (_round(wide * scale) / scale if decimals > 0 else _round(wide / scale) * scale).to(input.dtype)
+    return narrowed(_round(wide * scale) / scale if decimals > 0 else _round(wide / scale) * scale, input)
 
 
 @op(in_place=True)
@@ -298,13 +304,8 @@ def _without_temporary(name: str, operator: str) -> None:
     @functools.wraps(general)
     def change(self: Tensor, other: Operand, **options: Any) -> Tensor:
         if isinstance(other, Tensor):
-            alike = (other.dtype, other._shape, other._backend, other.layout) == (
-                self.dtype,
-                self._shape,
-                self._backend,
-                self.layout,
-            )
-            operand = other._array
+            alike = other.dtype is self.dtype and other._shape == self._shape and other._backend is self._backend
+            alike, operand = alike and other.layout is self.layout, other._array
         else:
             alike, operand = type(other) in (int, float), other
         if (

@@ -32,9 +32,7 @@ def _backward(backend: Backend, settings: Settings, for_mask: bool, *arrays: Arr
 
 _attend = Primitive("Attention", _forward)  # also gives each query's statistics, which take no gradient
 _attend_backward = Primitive("AttentionBackward", _backward)
-_survival = Primitive(
-    "AttentionDropout", lambda backend, seeds, keys, p, dtype: backend.survival(seeds, keys, p, dtype)
-)
+_survival = Primitive("AttentionDropout", "survival(seeds, keys, p, dtype)")
 
 
 @_attend.gradient("query", "key", "value", "mask")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.activations import elu, log_one_plus_exp
-from microtorch.ops.arguments import axis_of, check_floating, check_tensors, widened
+from microtorch.ops.arguments import axis_of, check_floating, check_tensors, narrowed, widened
 from microtorch.ops.comparison import where
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -16,7 +16,7 @@ _limit = Primitive("Clamp", "clamp(x, low, high)", x=lambda grad, x, low, high: 
 
 def _apply(op: str, input: Tensor, inplace: bool, formula: Callable[[Tensor], Tensor]) -> Tensor:
     def rounded_once(x: Tensor) -> Tensor:
-        return formula(widened(x)).to(x.dtype)
+        return narrowed(formula(widened(x)), x)
 
     check_floating(op, input)
     return input._change(op, rounded_once, (), {}) if inplace else rounded_once(input)

@@ -49,6 +49,8 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         raise NotImplementedError(f"bincount: expected integers, got {describe(input)}")
     if input.ndim != 1 or minlength < 0 or (len(input) and input.min() < 0):
         raise RuntimeError(f"bincount: expected a vector and a minlength with nothing negative, got {describe(input)}")
+    if weights is not None and weights._shape != input._shape:
+        raise RuntimeError(f"bincount: expected a weight for each of {describe(input)}, got {describe(weights)}")
     if weights is None or not len(input):
         weights = input.new_ones((), dtype=dtypes.int64).expand(input._shape)
     elif weights.dtype is not dtypes.float32:

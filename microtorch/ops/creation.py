@@ -254,23 +254,24 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
     return create("arange", make, dtypes.int64 if whole else None, options)
 
 
+def _spaced(op: str, start: Any, end: Any, steps: int, base: float | None, options: Options) -> Tensor:
+    start, end = (x.item() if isinstance(x, Tensor) else x for x in (start, end))
+
+    def make(backend: Backend, dtype: np.dtype) -> Array:
+        points = backend.xp.linspace(start, end, steps)
+        return (points if base is None else base**points).astype(dtype)
+
+    return create(op, make, result_type(start, end, 1.0), options)
+
+
 def linspace(start: Any, end: Any, steps: int, **options: Unpack[Options]) -> Tensor:
     """Return `steps` evenly spaced numbers from `start` to `end`, both included."""
-    start, end = (x.item() if isinstance(x, Tensor) else x for x in (start, end))
-    default = result_type(start, end, 1.0)
-    return create(
-        "linspace", lambda backend, dtype: backend.xp.linspace(start, end, steps).astype(dtype), default, options
-    )
+    return _spaced("linspace", start, end, steps, None, options)
 
 
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Unpack[Options]) -> Tensor:
     """Return `base` to the power of `linspace(start, end, steps)`."""
-    start, end = (x.item() if isinstance(x, Tensor) else x for x in (start, end))
-
-    def make(backend: Backend, dtype: np.dtype) -> Array:
-        return (base ** backend.xp.linspace(start, end, steps)).astype(dtype)
-
-    return create("logspace", make, result_type(start, end, 1.0), options)
+    return _spaced("logspace", start, end, steps, base, options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:

@@ -31,7 +31,7 @@ _look_up = Primitive("Embedding", _rows, weight=_table_gradient)
 _count = Primitive("EmbeddingFrequencies", _frequencies)
 _sum_by_row = Primitive(
     "EmbeddingBackward",
-    lambda backend, values, indices, rows, padding: backend.sum_by_row(values, indices, rows, padding),
+    "sum_by_row(values, indices, rows, padding)",
     values=lambda grad, indices, padding: where(
         (indices == padding).unsqueeze(-1), 0, _look_up(grad, indices, padding, False)
     ),

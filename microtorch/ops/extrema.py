@@ -9,10 +9,10 @@ from microtorch.core.dtypes import finfo
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Operand, Shape, axes_of, axis_of, check_real, check_tensors, is_empty
+from microtorch.ops.arguments import Dims, Operand, Shape, axes_of, check_real, check_tensors, is_empty
 from microtorch.ops.binding import op
 from microtorch.ops.comparison import where
-from microtorch.ops.reductions import argmax, argmin, spread
+from microtorch.ops.reductions import position, spread
 
 __all__ = ["amax", "amin", "clamp", "clamp_max", "clamp_min", "max", "maximum", "min", "minimum", "nan_to_num"]
 
@@ -142,21 +142,24 @@ def picked(input: Tensor, dim: int, indices: Tensor, keepdim: bool) -> ValuesAnd
     return ValuesAndIndices(values, indices) if keepdim else ValuesAndIndices(values.squeeze(dim), indices.squeeze(dim))
 
 
+def _max_or_min(op: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
+    largest = op == "max"
+    if other is not None and dim is not None:
+        raise TypeError(f"{op}: give dim or other, not both")
+    if other is not None or isinstance(dim, Tensor):
+        return (maximum if largest else minimum)(input, dim if other is None else other)
+    if dim is None:
+        return _reduce(_amax if largest else _amin, op, input, None, keepdim)
+    return picked(input, dim, position(op, largest, input, dim, True), keepdim)
+
+
 @op()
 def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """Return the largest element; or, along `dim`, the values and indices; or, given a tensor, `maximum`."""
-    if other is not None or isinstance(dim, Tensor):
-        return maximum(input, dim if other is None else other)
-    if dim is None:
-        return _reduce(_amax, "max", input, None, keepdim)
-    return picked(input, dim, argmax(input, axis_of("max", dim, input.ndim), True), keepdim)
+    return _max_or_min("max", input, dim, keepdim, other)
 
 
 @op()
 def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """Return the smallest element; or, along `dim`, the values and indices; or, given a tensor, `minimum`."""
-    if other is not None or isinstance(dim, Tensor):
-        return minimum(input, dim if other is None else other)
-    if dim is None:
-        return _reduce(_amin, "min", input, None, keepdim)
-    return picked(input, dim, argmin(input, axis_of("min", dim, input.ndim), True), keepdim)
+    return _max_or_min("min", input, dim, keepdim, other)

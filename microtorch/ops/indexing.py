@@ -25,7 +25,7 @@ PLAIN = (int, type(None))
 BASIC = {*PLAIN, slice, type(...)}
 
 
-def _padded(backend: Backend, x: Array, index: tuple[Any, ...], shape: Shape) -> Array:
+def _unsliced(backend: Backend, x: Array, index: tuple[Any, ...], shape: Shape) -> Array:
     whole = backend.xp.zeros(shape, x.dtype)
     backend.assign(whole[index], x)
     return whole
@@ -56,7 +56,7 @@ slice_view: Primitive = Primitive(
     view=True,
     x=lambda grad, index, x_shape: _unslice(grad, index, x_shape),
 )
-_unslice: Primitive = Primitive("Unslice", _padded, x=lambda grad, index: slice_view(grad, index))
+_unslice: Primitive = Primitive("Unslice", _unsliced, x=lambda grad, index: slice_view(grad, index))
 take_slices: Primitive = Primitive(
     "IndexSelect",
     "take(x, axis, index, wraps)",

@@ -11,7 +11,7 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, axis_of, integers_of
-from microtorch.ops.binding import op
+from microtorch.ops.binding import bind, op
 from microtorch.ops.indexing import slice_view
 
 __all__ = [
@@ -142,23 +142,28 @@ def _extent(op: str, input: Tensor, dim: int) -> tuple[int, int]:
     return axis, input._shape[axis]
 
 
-@op()
-def split(
-    tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None
-) -> tuple[Tensor, ...]:
+def _split_method(self: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
     """Cut into views of one size, of which the last may be smaller, or of the sizes listed."""
-    axis, extent = _extent("split", tensor, dim)
-    given = split_size_or_sections if split_size is None else split_size
-    if isinstance(given, list | tuple):
-        sizes = integers_of("split", (given,))
+    axis, extent = _extent("split", self, dim)
+    if isinstance(split_size, list | tuple):
+        sizes = integers_of("split", (split_size,))
     else:
-        size = operator.index(given)
+        size = operator.index(split_size)
         if size < 0 or (extent and not size):
-            raise RuntimeError(f"split: cannot cut {describe(tensor)} into pieces of size {size}")
+            raise RuntimeError(f"split: cannot cut {describe(self)} into pieces of size {size}")
         sizes = (size,) * (extent // size) + (extent % size,) * (extent % size > 0) if extent else (0,)
     if sum(sizes) != extent or min(sizes, default=0) < 0:
-        raise RuntimeError(f"split: sizes {sizes} do not add up to dimension {dim} of {describe(tensor)}")
-    return _split(tensor, axis, sizes)
+        raise RuntimeError(f"split: sizes {sizes} do not add up to dimension {dim} of {describe(self)}")
+    return _split(self, axis, sizes)
+
+
+bind("split", _split_method)
+
+
+@op(is_method=False)
+def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cut into views of one size, of which the last may be smaller, or of the sizes listed."""
+    return _split_method(tensor, split_size_or_sections, dim)
 
 
 @op()
@@ -169,7 +174,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
         raise RuntimeError(f"chunk: chunks must be greater than 0, got {chunks}")
     if extent % chunks == 0:
         return _split(input, axis, (extent // chunks,) * chunks)
-    return split(input, -(-extent // chunks), axis)
+    return _split_method(input, -(-extent // chunks), axis)
 
 
 @op()

@@ -45,7 +45,7 @@ def _(
     return slope * (grad.unsqueeze(1) if reduction == "none" else grad)
 
 
-def check_labels(op: str, input: Tensor, target: Tensor, weight: Tensor | None) -> None:
+def _check_labels(op: str, input: Tensor, target: Tensor, weight: Tensor | None) -> None:
     """`input` has its classes along axis 1, or is one row; `target` has a label for each of its other positions."""
     if input.ndim > 1 and target.ndim and input._shape[0] != target._shape[0]:
         raise ValueError(f"{op}: the batch sizes differ, in input {describe(input)} and target {describe(target)}")
@@ -54,22 +54,25 @@ def check_labels(op: str, input: Tensor, target: Tensor, weight: Tensor | None) 
         raise RuntimeError(
             f"{op}: expected an int64 target of shape {expected} for {describe(input)}, got {describe(target)}"
         )
-    check_class_weights(op, input, weight)
+    _check_class_weights(op, input, weight)
 
 
-def check_class_weights(op: str, input: Tensor, weight: Tensor | None) -> None:
-    if weight is not None and (weight._shape != (input._shape[input.ndim > 1],) or weight.dtype is not input.dtype):
+def _check_class_weights(op: str, input: Tensor, weight: Tensor | None) -> None:
+    if weight is None:
+        return
+    check_tensors(op, weight=weight)
+    if weight._shape != (input._shape[input.ndim > 1],) or weight.dtype is not input.dtype:
         raise RuntimeError(f"{op}: expected a weight for each class of {describe(input)}, got {describe(weight)}")
 
 
-def as_rows(input: Tensor) -> Tensor:
+def _as_rows(input: Tensor) -> Tensor:
     """A matrix with a row for each position and a column for each class."""
     if input.ndim <= 2:
         return input if input.ndim == 2 else input.unsqueeze(0)
     return input.permute(0, *range(2, input.ndim), 1).flatten(0, -2)
 
 
-def picked_loss(
+def _picked_loss(
     op: str,
     logs: Tensor,
     labels: Tensor,
@@ -114,21 +117,21 @@ def cross_entropy(
         raise RuntimeError(f"cross_entropy: label_smoothing must be between 0 and 1, got {label_smoothing}")
 
     if target._shape == shape and shape and target.dtype.is_floating_point:
-        check_class_weights("cross_entropy", input, weight)
+        _check_class_weights("cross_entropy", input, weight)
         if ignore_index >= 0:
             raise RuntimeError(f"cross_entropy: ignore_index={ignore_index} needs labels, not probabilities")
-        logs, shares = as_rows(input).log_softmax(1), as_rows(target)
+        logs, shares = _as_rows(input).log_softmax(1), _as_rows(target)
         if label_smoothing:
             shares = (1 - label_smoothing) * shares + label_smoothing / logs.shape[1]
         loss = reduced(-(logs * (shares if weight is None else shares * weight)).sum(1), reduction)
     else:
-        check_labels("cross_entropy", input, target, weight)
-        rows, labels = as_rows(input), target.long().flatten()
+        _check_labels("cross_entropy", input, target, weight)
+        rows, labels = _as_rows(input), target.long().flatten()
         if fuses:
             loss = _cross_entropy(rows, labels, ignore_index, reduction)[0]
         else:
             logs = rows.log_softmax(1)
-            loss = picked_loss("cross_entropy", logs, labels, weight, ignore_index, reduction, label_smoothing)
+            loss = _picked_loss("cross_entropy", logs, labels, weight, ignore_index, reduction, label_smoothing)
     return loss.view(shape[:1] + shape[2:] if len(shape) > 1 else ()) if reduction == "none" else loss
 
 
@@ -146,6 +149,6 @@ def nll_loss(
     check_floating("nll_loss", input)
     check_tensors("nll_loss", target=target)
     reduction = reduction_of("nll_loss", size_average, reduce, reduction)
-    check_labels("nll_loss", input, target, weight)
-    loss = picked_loss("nll_loss", as_rows(input), target.long().flatten(), weight, ignore_index, reduction)
+    _check_labels("nll_loss", input, target, weight)
+    loss = _picked_loss("nll_loss", _as_rows(input), target.long().flatten(), weight, ignore_index, reduction)
     return loss.view(target._shape if input.ndim > 1 else ()) if reduction == "none" else loss

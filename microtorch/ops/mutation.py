@@ -167,7 +167,7 @@ def write(op: str, destination: Tensor, values: Tensor, history_is_whole: bool =
     return destination
 
 
-def check_fits(op: str, result: Tensor, destination: Tensor) -> None:
+def _check_fits(op: str, result: Tensor, destination: Tensor) -> None:
     if not can_cast(result.dtype, destination.dtype):
         raise RuntimeError(f"{op}: the result, {describe(result)}, can't be cast to {destination.dtype}")
 
@@ -183,7 +183,7 @@ def _change(
         result = function(old, *(old if x is self else x for x in args), **kwargs)
     else:
         result = function(self, *args, **kwargs)
-    check_fits(op, result, self)
+    _check_fits(op, result, self)
     if result._shape != self._shape:
         raise RuntimeError(f"{op}: the result, {describe(result)}, does not fit {describe(self)}")
     return write(op, self, result, history_is_whole=True)
@@ -198,7 +198,7 @@ def _copy_to(self: Tensor, out: Tensor, op: str) -> Tensor:
         raise RuntimeError(f"{op}: out= does not support automatic differentiation, but an argument requires grad")
     if out._backend is not self._backend:
         raise RuntimeError(f"{op}: the result is on {self.device}, but out is on {out.device}")
-    check_fits(op, self, out)
+    _check_fits(op, self, out)
     if out._shape != self._shape:
         if out._array.size:
             raise RuntimeError(

@@ -10,7 +10,7 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import Dims, Shape, check_floating, check_tensors, integers_of, widened
+from microtorch.ops.arguments import Dims, Shape, check_floating, check_tensors, integers_of, narrowed, widened
 from microtorch.ops.binding import op
 from microtorch.ops.broadcasting import broadcast_tensors
 
@@ -163,7 +163,7 @@ def batch_norm(
         scale = (1 if weight is None else weight) / (widened(running_var) + eps).sqrt()
         shift = (0 if bias is None else bias) - running_mean.clone() * scale  # training may yet change the original
         shape = (channels,) + (1,) * (input.ndim - 2)
-        return (input * scale.view(shape) + shift.view(shape)).to(input.dtype)
+        return narrowed(input * scale.view(shape) + shift.view(shape), input)
     count = samples * run
     if count == 1:
         raise ValueError(f"batch_norm: expected more than 1 value per channel when training, got {describe(input)}")
@@ -181,7 +181,7 @@ def batch_norm(
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
     """Divide each vector along `dim` by its norm of order `p`, or by `eps` if that is larger."""
     wide = widened(input)
-    return (wide / wide.norm(p, dim, True).clamp_min(eps)).to(input.dtype)
+    return narrowed(wide / wide.norm(p, dim, True).clamp_min(eps), input)
 
 
 @op(is_method=False)
@@ -191,4 +191,4 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     x1, x2 = promote("cosine_similarity", x1, x2)
     check_floating("cosine_similarity", x1)
     first, second = (normalize(x, 2, dim, eps) for x in broadcast_tensors(widened(x1), widened(x2)))
-    return (first * second).sum(dim).to(x1.dtype)
+    return narrowed((first * second).sum(dim), x1)

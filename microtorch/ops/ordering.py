@@ -21,18 +21,22 @@ _top = Primitive("topk", "top(x, axis, k, largest)")
 _search = Primitive("searchsorted", "search(rows, values, right)")
 
 
+def _order(op: str, input: Tensor, dim: int, descending: bool = False) -> Tensor:
+    check_real(op, input)
+    axis = axis_of(op, dim, input.ndim)
+    return _argsort(input, axis, descending) if input.ndim else input.new_zeros((), dtype=dtypes.int64)
+
+
 @op()
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> Tensor:
     """Return the indices that sort along `dim`, with NaN as the largest number. The sort is always stable."""
-    check_real("argsort", input)
-    axis = axis_of("argsort", dim, input.ndim)
-    return _argsort(input, axis, descending) if input.ndim else input.new_zeros((), dtype=dtypes.int64)
+    return _order("argsort", input, dim, descending)
 
 
 @op()
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> ValuesAndIndices:
     """Return the values in the order of `argsort`, and their indices."""
-    return picked(input, dim, argsort(input, dim, descending), True)
+    return picked(input, dim, _order("sort", input, dim, descending), True)
 
 
 @op()
@@ -46,7 +50,7 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
 
 
 def _ranked(op: str, input: Tensor, dim: int) -> tuple[Tensor, int]:
-    order = argsort(input, dim)
+    order = _order(op, input, dim)
     if not (count := (input._shape or (1,))[dim]):
         raise IndexError(f"{op}: cannot reduce an empty dimension of {describe(input)}")
     return order, count
@@ -87,7 +91,8 @@ def quantile(
     shares = as_tensor(q, dtypes.promote_types(input.dtype, dtypes.float32), input.device)
     if shares.ndim > 1 or not input.numel() or not ((shares >= 0) & (shares <= 1)).all():
         raise RuntimeError(f"quantile: expected shares in [0, 1] and some elements, got {q} and {describe(input)}")
-    rows = sort(input.flatten() if dim is None or not input.ndim else input.movedim(dim, -1)).values
+    axis = None if dim is None else axis_of("quantile", dim, input.ndim)
+    rows = sort(input.flatten() if axis is None or not input.ndim else input.movedim(axis, -1)).values
     last = rows._shape[-1] - 1
     # The product rounds as the share did, or 0.7 of 10 would fall below 7. Only a long row needs more digits.
     ranks = where(rows[..., -1:].isnan(), last, (shares if last <= 2**24 else shares.double()).flatten() * last)

@@ -12,7 +12,7 @@ from microtorch.backends.reference.windows import Slide
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import check_floating, check_real, check_tensors, is_empty, widened
+from microtorch.ops.arguments import check_floating, check_real, check_tensors, is_empty, narrowed, widened
 from microtorch.ops.comparison import where
 from microtorch.ops.convolution import Sizes, convolve, sizes_of
 from microtorch.ops.creation import tensor
@@ -105,12 +105,12 @@ def _average(
     slides = _slides(op, rank, input, size, stride, padding, 1, ceil_mode)
     sums = _window_sums(widened(input), slides)
     if divisor is not None:
-        return (sums / divisor).to(input.dtype)
+        return narrowed(sums / divisor, input)
     counts = []
     for extent, slide in zip(input._shape[-rank:], slides):
         starts, margin = np.arange(slide.windows) * slide.stride - slide.padding, slide.padding * count_include_pad
         counts.append(np.minimum(starts + slide.size, extent + margin) - np.maximum(starts, -margin))
-    return _divided(sums, counts).to(input.dtype)
+    return narrowed(_divided(sums, counts), input)
 
 
 def avg_pool1d(
@@ -210,7 +210,7 @@ def _define_adaptive(rank: int) -> tuple[Callable[..., Tensor], Callable[..., An
         if all(len(starts) == 1 for starts, _ in windows):
             return input.mean(tuple(range(-rank, 0)), True)
         sums = _window_sums(*_regular(widened(input), windows, True))
-        return _divided(sums, [lengths for _, lengths in windows]).to(input.dtype)
+        return narrowed(_divided(sums, [lengths for _, lengths in windows]), input)
 
     def largest(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
         """Return the maxima of windows that cover the input evenly, and on request their indices in the plane."""

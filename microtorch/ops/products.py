@@ -103,14 +103,14 @@ bind("__matmul__", _matmul.as_operator(_matmul_operator, None, 1, 1, False, Fals
 
 
 def _scaled_product(
-    op: str, a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, *layout: bool | Shape | None
+    op: str, a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, *rest: bool | Shape | None
 ) -> Tensor:
     alpha, beta = (x.item() if hasattr(x, "item") else x for x in (alpha, beta))
     if not can_cast(result_type(alpha, beta), a.dtype):
         if a.dtype._category >= FLOATING or isinstance(alpha * beta, complex) or alpha % 1 or beta % 1:
             raise RuntimeError(f"{op}: alpha={alpha!r} and beta={beta!r} do not suit {describe(a)}")
         alpha, beta = int(alpha), int(beta)
-    return _gemm(a, b, c, alpha, beta, *layout)
+    return _gemm(a, b, c, alpha, beta, *rest)
 
 
 @op(is_method=False)

@@ -102,21 +102,22 @@ def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _truth(_all, input, dim, keepdim)
 
 
-def _position(primitive: Primitive, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    check_real(primitive.name, input)
-    axis = None if dim is None else axis_of(primitive.name, dim, input.ndim)
+def position(op: str, largest: bool, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    """`argmax` or `argmin`."""
+    check_real(op, input)
+    axis = None if dim is None else axis_of(op, dim, input.ndim)
     if not (input.numel() if axis is None or not input.ndim else input._shape[axis]):
-        raise IndexError(f"{primitive.name}: cannot reduce an empty dimension of {describe(input)}")
-    return primitive(input, axis if input.ndim else None, keepdim)
+        raise IndexError(f"{op}: cannot reduce an empty dimension of {describe(input)}")
+    return (_argmax if largest else _argmin)(input, axis if input.ndim else None, keepdim)
 
 
 @op()
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Return the index of the first largest element along `dim`, or in the flattened tensor."""
-    return _position(_argmax, input, dim, keepdim)
+    return position("argmax", True, input, dim, keepdim)
 
 
 @op()
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Return the index of the first smallest element along `dim`, or in the flattened tensor."""
-    return _position(_argmin, input, dim, keepdim)
+    return position("argmin", False, input, dim, keepdim)

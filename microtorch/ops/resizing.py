@@ -8,7 +8,7 @@ import numpy as np
 
 from microtorch.core.attributes import memory_format
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import check_floating, check_tensors, widened
+from microtorch.ops.arguments import check_floating, check_tensors, narrowed, widened
 from microtorch.ops.convolution import Sizes, sizes_of
 from microtorch.ops.creation import tensor
 from microtorch.ops.gathering import index_select
@@ -74,9 +74,7 @@ def interpolate(
     if linear:
         check_floating("interpolate", input)
     result = widened(input) if linear else input
-    for axis in reversed(
-        range(rank)
-    ):  # the last dimension is the slowest to resize, so it goes while the data is small
+    for axis in reversed(range(rank)):  # the last is the slowest to resize, so it goes while the data is small
         step = extents[axis] / sizes[axis] if size is not None or recompute_scale_factor else 1 / values[axis]
         if linear:
             result = _linear(
@@ -84,7 +82,7 @@ def interpolate(
             )
         else:
             result = _nearest(result, 2 + axis, sizes[axis], step, 0.5 * (mode == "nearest-exact"))
-    return result.to(input.dtype).contiguous()
+    return narrowed(result, input).contiguous()
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:

@@ -7,7 +7,16 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Optionals, axes_of, check_real, check_tensors, composed_gradients, widened
+from microtorch.ops.arguments import (
+    Dims,
+    Optionals,
+    axes_of,
+    check_real,
+    check_tensors,
+    composed_gradients,
+    narrowed,
+    widened,
+)
 from microtorch.ops.binding import op
 from microtorch.ops.broadcasting import broadcast_shapes
 from microtorch.ops.comparison import where
@@ -229,7 +238,7 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
         return input.exp().sum(axes, keepdim).log()
     shift = x.detach().real.amax(axes, True).nan_to_num(0, 0, 0)
     total = (x - shift).exp().sum(axes, keepdim)
-    return (total.log() + shift.view(total._shape)).to(input.dtype)
+    return narrowed(total.log() + shift.view(total._shape), input)
 
 
 @op()

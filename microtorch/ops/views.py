@@ -15,8 +15,8 @@ from microtorch.ops.binding import BOUND, attribute, bind, method, op
 from microtorch.ops.mutation import is_recorded
 
 __all__ = [
-    "broadcast_to", "clone", "detach", "flatten", "movedim", "permute", "ravel", "reshape", "squeeze", "t", "transpose",
-    "unflatten", "unsqueeze",
+    "broadcast_to", "clone", "detach", "flatten", "movedim", "permute", "ravel", "reshape", "squeeze", "swapaxes", "t",
+    "transpose", "unflatten", "unsqueeze",
 ]  # fmt: skip
 
 
@@ -39,7 +39,7 @@ def _inverse(order: Shape) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-_view = Primitive("View", _reshaped, view=True, x=lambda grad, x_shape: reshape_to(grad, x_shape))
+_view = Primitive("View", _reshaped, view=True, x=lambda grad, x_shape: _reshape(grad, x_shape))
 _reinterpret = Primitive("view", lambda backend, x, dtype: x.view(dtype._numpy), view=True)
 _permute: Primitive = Primitive(
     "Permute",
@@ -70,7 +70,7 @@ def _resolve(op: str, input: Tensor, shape: Shape) -> Shape:
     return resolved
 
 
-def reshape_to(input: Tensor, shape: Shape) -> Tensor:
+def _reshape(input: Tensor, shape: Shape) -> Tensor:
     """`reshape`, for a shape known to be right."""
     if (
         input.layout is layout.strided
@@ -84,7 +84,7 @@ def reshape_to(input: Tensor, shape: Shape) -> Tensor:
 @op()
 def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
     """Return the elements in another shape, where one size may be -1: a view if the strides allow, else a copy."""
-    return reshape_to(input, _resolve("reshape", input, integers_of("reshape", sizes, shape)))
+    return _reshape(input, _resolve("reshape", input, integers_of("reshape", sizes, shape)))
 
 
 @method
@@ -104,7 +104,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         raise RuntimeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim} in {describe(input)}")
     if start == end and shape:
         return input
-    return reshape_to(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
+    return _reshape(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
 
 
 @op()
@@ -162,11 +162,17 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
     return _permute(input, tuple(moved[axis] if axis in moved else next(others) for axis in range(input.ndim)))
 
 
-@op("swapaxes", "swapdims")
+@op("swapdims")
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swap two dimensions."""
     i, j = axis_of("transpose", dim0, input.ndim), axis_of("transpose", dim1, input.ndim)
     return _transpose(input, i, j) if input.ndim else _view(input, ())
+
+
+@op()
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    """`transpose`, under NumPy's name."""
+    return transpose(input, axis0, axis1)
 
 
 @op()
