@@ -31,7 +31,7 @@ ROWS = [
     Row("add", lambda a, b, alpha=1: a + alpha * b, [*PAIRS, call(x(3), x(3), alpha=-2)], NUMBERS, MISMATCH),
     Row("sub", lambda a, b, alpha=1: a - alpha * b, [*PAIRS, call(x(3), x(3), alpha=3)], NUMBERS, MISMATCH),
     Row("mul", operator.mul, PAIRS, NUMBERS, MISMATCH),
-    Row("div", divide, QUOTIENTS, NUMBERS, MISMATCH),
+    *(Row(name, divide, QUOTIENTS, NUMBERS, MISMATCH) for name in ("div", "true_divide")),
     Row(
         "div",
         divide,

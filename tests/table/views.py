@@ -50,6 +50,7 @@ WRONG_SIZE = [
 ]
 
 ROWS = [
+    Row("swapaxes", np.swapaxes, [call(x(2, 3, 4), 0, -1)]),
     Row("reshape", np.reshape, RESHAPES, NUMBERS, WRONG_SIZE),
     Row("Tensor.view", np.reshape, RESHAPES, bad=WRONG_SIZE, function=lambda t, a, shape: a.contiguous().view(shape)),
     Row("Tensor.view_as", lambda a, b: a.reshape(b.shape), [call(x(6), np.zeros((2, 3)))]),
