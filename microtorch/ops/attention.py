@@ -10,10 +10,9 @@ from microtorch.core import dtypes
 from microtorch.core.autocasting import autocast_lowers
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import Shape, check_floating, check_tensors
+from microtorch.ops.arguments import Optionals, Shape, check_floating, check_tensors, composed_gradients
 from microtorch.ops.comparison import where
 from microtorch.ops.creation import arange
-from microtorch.ops.recomputation import Optionals, composed_gradients
 from microtorch.ops.sampling import randint
 
 OP = "scaled_dot_product_attention"
@@ -33,9 +32,7 @@ def _backward(backend: Backend, settings: Settings, for_mask: bool, *arrays: Arr
 
 _attend = Primitive("Attention", _forward)  # also gives each query's statistics, which take no gradient
 _attend_backward = Primitive("AttentionBackward", _backward)
-_survival = Primitive(
-    "AttentionDropout", lambda backend, seeds, keys, p, dtype: backend.survival(seeds, keys, p, dtype)
-)
+_survival = Primitive("AttentionDropout", "survival(seeds, keys, p, dtype)")
 
 
 @_attend.gradient("query", "key", "value", "mask")

@@ -8,35 +8,13 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Operand, check_real, check_tensors
+from microtorch.ops.arguments import Operand, check_one_dtype, check_real, check_tensors
 from microtorch.ops.binding import BOUND, bind, op
 
 __all__ = [
-    "allclose",
-    "bitwise_and",
-    "bitwise_left_shift",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "eq",
-    "equal",
-    "ge",
-    "gt",
-    "isclose",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "isneginf",
-    "isposinf",
-    "le",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "lt",
-    "ne",
-    "where",
+    "allclose", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "eq", "equal", "ge", "gt", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "le", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "lt", "ne", "where",
 ]  # fmt: skip
 
 
@@ -114,7 +92,7 @@ def isneginf(input: Tensor) -> Tensor:
 @op()
 def isinf(input: Tensor) -> Tensor:
     """Return where the elements are infinite."""
-    return isposinf(input.abs())
+    return isinf(input.real) | isinf(input.imag) if input.dtype.is_complex else isposinf(input.abs())
 
 
 @op()
@@ -132,12 +110,12 @@ def isnan(input: Tensor) -> Tensor:
 @op()
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Return where `|input - other| <= atol + rtol * |other|`."""
-    check_tensors("isclose", other=other)
-    if input.dtype is not other.dtype:
-        raise RuntimeError(f"isclose: expected one dtype, got {describe(input)} and {describe(other)}")
+    check_one_dtype("isclose", input, other)
     a, b = promote("isclose", input.detach(), other.detach(), floating=True)
-    error = (a - b).abs()
-    close = eq(input, other) | (isfinite(error) & (error <= atol + rtol * b.abs()))
+    close = eq(input, other)
+    if rtol or atol:  # as floats, large integers that differ may have no error
+        error = (a - b).abs()
+        close = close | (isfinite(error) & (error <= atol + rtol * b.abs()))
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 
 

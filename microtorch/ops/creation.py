@@ -105,14 +105,14 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     if options.get("dtype") is not None:
         leaves = [x for x in leaves if not (isinstance(x, np.generic | np.ndarray) and x.dtype.kind == "u")]
     inferred = functools.reduce(dtypes.promote_types, map(_dtype_of, leaves)) if leaves else None
-    host = np.asarray(_unwrapped(data) if any(isinstance(leaf, Tensor) for leaf in leaves) else data)
-    if host.dtype.kind in "Ou" and not isinstance(data, np.ndarray):  # Python integers too large for int64
-        host = np.array(data, object)
+    values = _unwrapped(data) if any(isinstance(leaf, Tensor) for leaf in leaves) else data
+    host = np.asarray(values)
 
     def make(backend: Backend, dtype: np.dtype) -> Array:
         if host.dtype.kind == "c" and dtype.kind != "c":
             raise ValueError(f"cannot convert complex numbers to {dtype}")
-        return backend.from_host(host.astype(dtype, order="C"))
+        checked = dtype.kind in "iu" and dtype != host.dtype  # NumPy refuses Python numbers that do not fit
+        return backend.from_host(np.array(values if checked else host, dtype, order="C"))
 
     return create("tensor", make, inferred, options)
 
@@ -254,23 +254,24 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
     return create("arange", make, dtypes.int64 if whole else None, options)
 
 
+def _spaced(op: str, start: Any, end: Any, steps: int, base: float | None, options: Options) -> Tensor:
+    start, end = (x.item() if isinstance(x, Tensor) else x for x in (start, end))
+
+    def make(backend: Backend, dtype: np.dtype) -> Array:
+        points = backend.xp.linspace(start, end, steps)
+        return (points if base is None else base**points).astype(dtype)
+
+    return create(op, make, result_type(start, end, 1.0), options)
+
+
 def linspace(start: Any, end: Any, steps: int, **options: Unpack[Options]) -> Tensor:
     """Return `steps` evenly spaced numbers from `start` to `end`, both included."""
-    start, end = (x.item() if isinstance(x, Tensor) else x for x in (start, end))
-    default = result_type(start, end, 1.0)
-    return create(
-        "linspace", lambda backend, dtype: backend.xp.linspace(start, end, steps).astype(dtype), default, options
-    )
+    return _spaced("linspace", start, end, steps, None, options)
 
 
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Unpack[Options]) -> Tensor:
     """Return `base` to the power of `linspace(start, end, steps)`."""
-    start, end = (x.item() if isinstance(x, Tensor) else x for x in (start, end))
-
-    def make(backend: Backend, dtype: np.dtype) -> Array:
-        return (base ** backend.xp.linspace(start, end, steps)).astype(dtype)
-
-    return create("logspace", make, result_type(start, end, 1.0), options)
+    return _spaced("logspace", start, end, steps, base, options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:

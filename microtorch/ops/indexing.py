@@ -13,7 +13,7 @@ from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive, compute
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Operand, Shape
+from microtorch.ops.arguments import Operand, Shape, check_tensors
 from microtorch.ops.binding import method, op
 from microtorch.ops.creation import tensor
 from microtorch.ops.mutation import check_writable, is_recorded, observers, write
@@ -25,7 +25,7 @@ PLAIN = (int, type(None))
 BASIC = {*PLAIN, slice, type(...)}
 
 
-def _padded(backend: Backend, x: Array, index: tuple[Any, ...], shape: Shape) -> Array:
+def _unsliced(backend: Backend, x: Array, index: tuple[Any, ...], shape: Shape) -> Array:
     whole = backend.xp.zeros(shape, x.dtype)
     backend.assign(whole[index], x)
     return whole
@@ -56,7 +56,7 @@ slice_view: Primitive = Primitive(
     view=True,
     x=lambda grad, index, x_shape: _unslice(grad, index, x_shape),
 )
-_unslice: Primitive = Primitive("Unslice", _padded, x=lambda grad, index: slice_view(grad, index))
+_unslice: Primitive = Primitive("Unslice", _unsliced, x=lambda grad, index: slice_view(grad, index))
 take_slices: Primitive = Primitive(
     "IndexSelect",
     "take(x, axis, index, wraps)",
@@ -119,6 +119,10 @@ def _split(source: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
             basic.append(item)
         if type(item) is not int:
             gathering.append(item if isinstance(item, Tensor) or item is ... else ALL)
+    if (
+        ... in basic and len(basic) - basic.count(None) > source.ndim
+    ):  # it spans nothing, but would part NumPy's indices
+        gathering = [item for item in gathering if item is not ...]
     if all(item is ... or item == ALL for item in basic):
         return source, gathering
     return slice_view(source, tuple(basic) if ... in basic else (*basic, ...)), gathering
@@ -160,12 +164,26 @@ def __setitem__(self: Tensor, index: Any, value: Operand) -> None:
     view._count_change()
 
 
-@op(in_place=True)
+@op()
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """Return a copy with `values` assigned at `indices` or, with `accumulate`, added each time that one is named."""
-    if accumulate:
-        places = [_read_item(input, item) for item in indices]
-        return input + _scatter(values.to(input), input._shape, *places)
-    result = input.clone()
-    result[tuple(indices)] = values
-    return result
+    return index_put_(input.clone(), indices, values, accumulate)
+
+
+@method
+def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`index_put`, in place."""
+    if not isinstance(indices, list | tuple):
+        raise TypeError(f"index_put: indices must be a tuple of tensors, not {type(indices).__name__}")
+    if not accumulate:
+        self[tuple(indices)] = values
+        return self
+    check_tensors("index_put", values=values)
+    places, values, backend = [_read_item(self, item) for item in indices], values.to(self), self._backend
+    arrays = backend.checked(self._array, tuple(item._array if isinstance(item, Tensor) else item for item in places))
+    if observers or is_recorded(self, values):
+        return self.add_(_scatter(values, self._shape, *places))
+    check_writable("index_put", self, False)
+    compute("index_put", backend.scatter_add, self._array, arrays, values._array)
+    self._count_change()
+    return self

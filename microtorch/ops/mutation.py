@@ -127,7 +127,9 @@ def check_writable(op: str, destination: Tensor, recorded: bool) -> None:
             f"{op}: a leaf that requires grad, or a view of one, cannot be changed by an in-place operation"
         )
     if destination._is_untracked_view:
-        raise RuntimeError(f"{op}: a view made under no_grad cannot be changed in place while history is recorded")
+        raise RuntimeError(
+            f"{op}: a view made under no_grad or by a Function cannot be changed in place while history is recorded"
+        )
 
 
 def write(op: str, destination: Tensor, values: Tensor, history_is_whole: bool = False) -> Tensor:
@@ -165,7 +167,7 @@ def write(op: str, destination: Tensor, values: Tensor, history_is_whole: bool =
     return destination
 
 
-def check_fits(op: str, result: Tensor, destination: Tensor) -> None:
+def _check_fits(op: str, result: Tensor, destination: Tensor) -> None:
     if not can_cast(result.dtype, destination.dtype):
         raise RuntimeError(f"{op}: the result, {describe(result)}, can't be cast to {destination.dtype}")
 
@@ -181,7 +183,7 @@ def _change(
         result = function(old, *(old if x is self else x for x in args), **kwargs)
     else:
         result = function(self, *args, **kwargs)
-    check_fits(op, result, self)
+    _check_fits(op, result, self)
     if result._shape != self._shape:
         raise RuntimeError(f"{op}: the result, {describe(result)}, does not fit {describe(self)}")
     return write(op, self, result, history_is_whole=True)
@@ -196,7 +198,7 @@ def _copy_to(self: Tensor, out: Tensor, op: str) -> Tensor:
         raise RuntimeError(f"{op}: out= does not support automatic differentiation, but an argument requires grad")
     if out._backend is not self._backend:
         raise RuntimeError(f"{op}: the result is on {self.device}, but out is on {out.device}")
-    check_fits(op, self, out)
+    _check_fits(op, self, out)
     if out._shape != self._shape:
         if out._array.size:
             raise RuntimeError(
@@ -204,6 +206,15 @@ def _copy_to(self: Tensor, out: Tensor, op: str) -> Tensor:
             )
         out.data = out.new_empty(self._shape)
     return write(op, out, self)
+
+
+def filling(op: str, like: Tensor, value: Operand) -> Tensor:
+    """A number to fill a tensor with, in its dtype and on its device."""
+    if not isinstance(value, Tensor):
+        return like.new_full((), value)
+    if value.ndim:
+        raise RuntimeError(f"{op}: expected a number or a tensor without dimensions, got {describe(value)}")
+    return value.to(like)
 
 
 @method
@@ -215,11 +226,7 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
 @method
 def fill_(self: Tensor, value: Operand) -> Tensor:
     """Set every element to a number."""
-    if not isinstance(value, Tensor):
-        value = self.new_full((), value)
-    elif value.ndim:
-        raise RuntimeError(f"fill_: expected a number or a tensor without dimensions, got {describe(value)}")
-    return write("fill_", self, value)
+    return write("fill_", self, filling("fill_", self, value))
 
 
 @method

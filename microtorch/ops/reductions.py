@@ -8,7 +8,7 @@ from microtorch.backends.reference.arrays import widen
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_real, integers_of
+from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_real, integers_of, is_empty
 from microtorch.ops.binding import method, op
 from microtorch.ops.views import expand_to
 
@@ -81,12 +81,12 @@ def _sum_over(self: Tensor, axes: Shape, keepdim: bool) -> Tensor:
 def sum_to_size(self: Tensor, *size: int | Shape) -> Tensor:
     """Sum along the axes over which a tensor of this size would be broadcast."""
     shape = size[0] if len(size) == 1 and type(size[0]) is tuple else integers_of("sum_to_size", size)
-    total = _sum(self, _broadcast_axes(self._shape, shape), len(shape) == self.ndim)
+    total = _sum(accumulating(self, None), _broadcast_axes(self._shape, shape), len(shape) == self.ndim)
     return total if total._shape == shape else total.reshape(shape)
 
 
 def _truth(primitive: Primitive, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    result = primitive(input, () if dim in ((), []) else axes_of(primitive.name, dim, input.ndim), keepdim)
+    result = primitive(input, () if is_empty(dim) else axes_of(primitive.name, dim, input.ndim), keepdim)
     return result.to(dtypes.uint8) if input.dtype is dtypes.uint8 else result
 
 
@@ -102,21 +102,22 @@ def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _truth(_all, input, dim, keepdim)
 
 
-def _position(primitive: Primitive, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    check_real(primitive.name, input)
-    axis = None if dim is None else axis_of(primitive.name, dim, input.ndim)
+def position(op: str, largest: bool, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    """`argmax` or `argmin`."""
+    check_real(op, input)
+    axis = None if dim is None else axis_of(op, dim, input.ndim)
     if not (input.numel() if axis is None or not input.ndim else input._shape[axis]):
-        raise IndexError(f"{primitive.name}: cannot reduce an empty dimension of {describe(input)}")
-    return primitive(input, axis if input.ndim else None, keepdim)
+        raise IndexError(f"{op}: cannot reduce an empty dimension of {describe(input)}")
+    return (_argmax if largest else _argmin)(input, axis if input.ndim else None, keepdim)
 
 
 @op()
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Return the index of the first largest element along `dim`, or in the flattened tensor."""
-    return _position(_argmax, input, dim, keepdim)
+    return position("argmax", True, input, dim, keepdim)
 
 
 @op()
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Return the index of the first smallest element along `dim`, or in the flattened tensor."""
-    return _position(_argmin, input, dim, keepdim)
+    return position("argmin", False, input, dim, keepdim)

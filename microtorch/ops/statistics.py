@@ -7,10 +7,21 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, axes_of, check_real, check_tensors, widened
+from microtorch.ops.arguments import (
+    Dims,
+    Optionals,
+    axes_of,
+    check_real,
+    check_tensors,
+    composed_gradients,
+    narrowed,
+    widened,
+)
 from microtorch.ops.binding import op
+from microtorch.ops.broadcasting import broadcast_shapes
 from microtorch.ops.comparison import where
 from microtorch.ops.joining import cat
+from microtorch.ops.mutation import is_recorded
 
 __all__ = ["cdist", "dist", "logaddexp", "logsumexp", "nanmean", "nansum", "norm", "std", "std_mean", "var", "var_mean"]
 
@@ -108,6 +119,8 @@ def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
     """Return `sum(abs(x) ** ord) ** (1 / ord)` along `dim`, or over everything. Order 0 counts what is not zero."""
+    if dtype is not None and not dtypes.can_cast(x.dtype, dtype):
+        raise RuntimeError(f"norm: {describe(x)} can't be cast to {dtype}")
     x = x if dtype is None else x.to(dtype)
     _check_inexact("norm", x)
     wide, axes = widened(x), axes_of("norm", dim, x.ndim)
@@ -116,7 +129,7 @@ def vector_norm(
     if ord == 2:
         result = _root(_squares(wide).sum(axes, keepdim), 2)
     elif ord in (0, 1):
-        result = (wide.abs() if ord else wide.abs().sign()).sum(axes, keepdim)
+        result = (wide.abs() if ord else wide.abs().sign() + wide.isnan()).sum(axes, keepdim)
     elif math.isinf(ord):
         result = wide.abs().amax(axes, keepdim) if ord > 0 else wide.abs().amin(axes, keepdim)
     else:
@@ -126,9 +139,12 @@ def vector_norm(
     return result.to(x.dtype.to_real())
 
 
-def _polar_factor(matrices: Tensor) -> Tensor:
+def _polar_factor(x: Tensor) -> Tensor:
     """`U @ Vh` of the singular value decomposition, by Newton-Schulz steps, which need nothing but products."""
-    x = matrices / vector_norm(matrices.detach(), 2, (-2, -1), True).clamp(min=1e-300)
+    if x._shape[-2] < x._shape[-1]:  # keeps `x.mT @ x` small
+        return _polar_factor(x.mT).mT
+    for order in (1, 2):  # the first keeps the second's squares in range
+        x = x / vector_norm(x.detach(), order, (-2, -1), True).clamp(min=1e-300)
     for _ in range(100):  # each multiplies a small singular value by 1.5
         step = (x - x @ (x.mT.conj() @ x)) / 2
         x = x + step
@@ -187,14 +203,30 @@ def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dt
     return (total / (~input.isnan()).sum(dim, keepdim)).to(dtype or input.dtype)
 
 
+def _distances(x1: Tensor, x2: Tensor, p: float) -> Tensor:
+    return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+
+
+# This gives distances a history that keeps the rows, and not their far larger differences.
+_cdist = Primitive("Cdist", lambda backend, x1, x2, p, distances: distances)
+
+
+@_cdist.gradient("x1", "x2")
+def _(grad: Tensor, x1: Tensor, x2: Tensor, p: float, needs: list[bool]) -> Optionals:
+    return composed_gradients(lambda a, b: [_distances(a, b, p)], (x1, x2), [grad], needs)
+
+
 @op(is_method=False)
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
     """Return the distance from each row of `x1` to each row of `x2`, always from their differences."""
     check_tensors("cdist", x2=x2)
     if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1] or p < 0:
         raise RuntimeError(f"cdist: expected rows of one length and p >= 0, got {describe(x1)}, {describe(x2)} and {p}")
-    blocks = x1.split(max(DIFFERENCES_AT_ONCE // max(x2.numel(), 1), 1), -2)
-    return cat([vector_norm(block.unsqueeze(-2) - x2.unsqueeze(-3), p, -1) for block in blocks], -2)
+    each_row = math.prod(broadcast_shapes(x1._shape[:-2], x2._shape[:-2]) + x2._shape[-2:])
+    blocks = x1.split(max(DIFFERENCES_AT_ONCE // max(each_row, 1), 1), -2)
+    if not is_recorded(x1, x2):
+        return cat([_distances(block, x2, p) for block in blocks], -2)
+    return cat([_cdist(block, x2, p, _distances(block.detach(), x2.detach(), p)) for block in blocks], -2)
 
 
 @op()
@@ -206,7 +238,7 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
         return input.exp().sum(axes, keepdim).log()
     shift = x.detach().real.amax(axes, True).nan_to_num(0, 0, 0)
     total = (x - shift).exp().sum(axes, keepdim)
-    return (total.log() + shift.view(total._shape)).to(input.dtype)
+    return narrowed(total.log() + shift.view(total._shape), input)
 
 
 @op()
@@ -214,6 +246,7 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """Return `log(exp(input) + exp(other))`, without overflow."""
     check_tensors("logaddexp", other=other)
     check_real("logaddexp", input, other)
+    input, other = promote("logaddexp", input, other, floating=True)
     first = input >= other
     high, low = where(first, input, other), where(first, other, input)
     return high + where((high == low) & ~high.isfinite(), 0, low - high).exp().log1p()
