@@ -413,3 +413,24 @@ def test_a_backward_that_is_marked_refuses_a_second_derivative():
     assert first.allclose(3 * x * x)
     with pytest.raises(RuntimeError, match="once_differentiable"):
         grad((first + x).sum(), x)
+
+
+def test_a_functions_view_is_refused_once_its_input_has_changed():
+    class Reverse(microtorch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    leaf = microtorch.ones(2, requires_grad=True)
+    hidden = leaf * 1
+    reversed_ = Reverse.apply(hidden)
+    earlier = reversed_.sum()
+    hidden.mul_(3)
+    with pytest.raises(RuntimeError, match="ReverseBackward.*modified by an inplace"):
+        reversed_.sum()
+    earlier.backward()
+    assert leaf.grad.tolist() == [-1, -1]

@@ -155,9 +155,9 @@ cdef class TensorBase:
         return 0
 
     cdef bint needs_grad(self) except -1:
-        if self._base is not None and self.history_version != self.version.count:
+        if self._base is not None and self.history_version != self.version.count and not self.untracked_view:
             self.history_version = self.version.count
-            if self._base.tracked and not self.untracked_view:
+            if self._base.tracked:
                 self._replay_view()
         return self.tracked
 
@@ -168,6 +168,14 @@ cdef class TensorBase:
             sink = AccumulateGrad.__new__(AccumulateGrad)
             sink.leaf = weakref.ref(self)
             self.attach(sink, 0)
+        elif (
+            self.untracked_view and self.history_version != self.version.count and self._base is not None
+            and not self.is_leaf
+        ):
+            raise RuntimeError(
+                f"{self.edge.node.name()}: its result, {describe(self)}, is a view of a tensor that has since been "
+                "modified by an inplace operation, so its gradient is unknown. Return a clone from forward"
+            )
         return self.edge
 
     cdef int attach(self, Node node, int output) except -1:
