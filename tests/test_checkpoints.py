@@ -81,6 +81,17 @@ def test_a_file_from_version_1_still_loads():
     assert found["model"]["tied"].data_ptr() == found["model"]["weight"].data_ptr()
 
 
+def test_a_pickle_from_version_1_still_loads():
+    """Pickles name our internal modules, classes and attributes, so moving one needs a migration."""
+    values, model, optimizer, quantized, x, outputs = pickle.loads(FIXTURE.with_suffix(".pickle").read_bytes())
+    assert summary(values) == summary(of_every_kind())
+    mt.testing.assert_close([model(x), quantized(x)], outputs)
+    model(x).sum().backward()
+    optimizer.step()
+    assert {float(state["step"]) for state in optimizer.state.values()} == {2}
+    assert not mt.allclose(model(x), outputs[0])
+
+
 def test_every_dtype_and_stride(device):
     for x in of_each_dtype(mt).values():
         x = x.to(device)
