@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from microtorch import cuda
 from microtorch.autograd.observing import observers
-from microtorch.core.primitive import Primitive, PythonNode, intercept, set_stopwatch
+from microtorch.core.computing import set_stopwatch
+from microtorch.core.primitive import Primitive, PythonNode, intercept
 from microtorch.core.tensor import Node, Tensor
 from microtorch.utils.tables import as_text
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from microtorch.backends.cuda import discovery
 from microtorch.core import attributes, dtypes
-from microtorch.core.primitive import compute
+from microtorch.core.computing import compute
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.comparison import where
 from microtorch.ops.creation import full

@@ -163,13 +163,13 @@ class _OnceDifferentiable(Function):
         raise RuntimeError("trying to differentiate twice a function that was marked with @once_differentiable")
 
 
-def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+def once_differentiable(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate a `backward` that is not written with ops, so that a second derivative is an error, and not wrong."""
 
-    @functools.wraps(backward)
+    @functools.wraps(fn)
     def guarded(ctx: Any, *grads: Any) -> Any:
         with no_grad():
-            gradients = backward(ctx, *grads)
+            gradients = fn(ctx, *grads)
         return _OnceDifferentiable.apply(gradients, *grads, *ctx.saved_tensors) if is_grad_enabled() else gradients
 
     return guarded

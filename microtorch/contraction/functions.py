@@ -7,12 +7,12 @@ from typing import Any
 from microtorch.backends.reference.semirings import SEMIRINGS
 from microtorch.contraction.dense import relabel, sum_labels, sum_products
 from microtorch.contraction.execution import accumulated, check_sign, execute, result_dtype, setting_for
-from microtorch.contraction.operands import Operand, broadcasts_to, check_operand
+from microtorch.contraction.operands import Operand, check_operand
 from microtorch.contraction.plan import Plan, plan_for
 from microtorch.contraction.spec import LETTERS, distinct, split_arguments
 from microtorch.core.autocasting import autocast_lowers
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import axis_of, check_tensors
+from microtorch.ops.arguments import axis_of, broadcasts_to, check_tensors
 from microtorch.ops.binding import op
 
 

@@ -14,7 +14,7 @@ from microtorch.backends.reference.semirings import Factor, Index
 from microtorch.backends.reference.windows import Slide
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled, wrap
-from microtorch.ops.arguments import Number, Shape, check_tensors, integers_of
+from microtorch.ops.arguments import Number, Shape, broadcasts_to, check_tensors, integers_of
 
 Coordinates = Sequence[Tensor]  # one int64 tensor for each axis, and they broadcast together
 MOST_POSITION = 2**62
@@ -95,10 +95,6 @@ def read(x: Operand, coordinates: Coordinates) -> Tensor:
 def check_operand(op: str, name: str, x: Any) -> None:
     if not isinstance(x, Virtual):
         check_tensors(op, **{name: x})
-
-
-def broadcasts_to(x: Tensor, shape: Shape) -> bool:
-    return x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x._shape[::-1], shape[::-1]))
 
 
 def _sizes(op: str, name: str, given: int | Sequence[int], count: int, least: int | None = None) -> Shape:

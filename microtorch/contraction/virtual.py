@@ -12,9 +12,10 @@ from microtorch.contraction.operands import rebuilt
 from microtorch.contraction.pair import Box, Pair, Result, Term, contract_tensors
 from microtorch.contraction.semirings import reciprocal_in_logs
 from microtorch.contraction.spec import among, without
+from microtorch.core.computing import compute
 from microtorch.core.engine import run_backward
 from microtorch.core.grad_mode import enable_grad, no_grad
-from microtorch.core.primitive import Primitive, compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, is_grad_enabled, wrap
 
 

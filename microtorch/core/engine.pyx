@@ -12,7 +12,7 @@ from cpython.tuple cimport PyTuple_New
 from microtorch.core.attributes import device, layout
 from microtorch.core.tensor import describe
 
-from microtorch.core.primitive cimport quietly
+from microtorch.core.computing cimport quietly
 from microtorch.core.tensor cimport (
     AccumulateGrad, Edge, Node, TensorBase, ThreadState, put, same_shape, thread_state, wrap,
 )

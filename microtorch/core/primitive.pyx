@@ -1,30 +1,21 @@
 """Primitives: functions of arrays that run on tensors and record their gradient rules."""
 
-import contextvars
 import re
 import sys
 from contextlib import contextmanager
 
-import numpy as np
-
 cimport cython
-from cpython.object cimport Py_TPFLAGS_HEAPTYPE, Py_TYPE, PyObject_Call
+from cpython.object cimport Py_TPFLAGS_HEAPTYPE, Py_TYPE
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport int64_t, uint64_t
 
-from microtorch._kernels import memory
-from microtorch.backends import OutOfMemoryError
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import describe
 
+from microtorch.core.computing cimport explain, quietly
 from microtorch.core.tensor cimport Edge, Node, TensorBase, ThreadState, clock, put, thread_state, wrap
 
-
-cdef extern from "Python.h":
-    object PyContext_Copy(object context)
-    int PyContext_Enter(object context) except -1
-    int PyContext_Exit(object context) except -1
 
 cdef enum:  # what a parameter of a gradient rule asks for
     GRAD, RESULT, EXTRAS, NEEDS, ARGUMENT, SHAPE
@@ -33,58 +24,6 @@ ctypedef uint64_t Places  # a set of a primitive's parameters, a bit each
 
 cdef int VARIADIC = 0x04  # in a code object's flags
 cdef object STRIDED = layout.strided
-
-# NumPy keeps its error state and its allocator in context variables, so ours never leak into the user's code.
-cdef object ARRAY_CONTEXT = contextvars.Context()
-ARRAY_CONTEXT.run(np.seterr, all="ignore")
-ARRAY_CONTEXT.run(memory.use_for_arrays)
-cdef object idle_context = None
-cdef object stopwatch = None
-
-
-cdef object quietly(function, tuple arguments, dict keywords):
-    global idle_context
-    context = PyContext_Copy(ARRAY_CONTEXT) if idle_context is None else idle_context  # it cannot be entered twice
-    idle_context = None
-    PyContext_Enter(context)
-    try:
-        return PyObject_Call(function, arguments, keywords) if keywords else function(*arguments)
-    finally:
-        PyContext_Exit(context)
-        idle_context = context
-
-
-cdef object explain(str name, error, tuple arguments):
-    """The error that PyTorch would raise, naming the op and its operands."""
-    operands = ", ".join([describe(argument) for argument in arguments if isinstance(argument, TensorBase)])
-    kind = type(error) if type(error) in (IndexError, NotImplementedError) else RuntimeError
-    kind = OutOfMemoryError if isinstance(error, MemoryError) else kind
-    reason = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error).strip()
-    return kind(f"{name}: {reason}" + (f" (operands: {operands})" if operands else ""))
-
-
-def set_stopwatch(function):
-    """Send work that is no primitive's, such as an optimiser's, through `function(name, run)`. None stops that."""
-    global stopwatch
-    stopwatch = function
-
-
-def _timed(str name, function, tuple arguments, dict keywords):
-    return stopwatch(name, lambda: quietly(function, arguments, keywords))
-
-
-cdef object outside_primitives(str prefix, str name, function, tuple arguments, dict keywords):
-    if stopwatch is None:
-        return quietly(function, arguments, keywords)
-    return _timed(prefix + name, function, arguments, keywords)
-
-
-def compute(str name not None, function, *arguments, **keywords):
-    """Call a function of arrays as a primitive's forward is called: no warnings, cached memory, errors named."""
-    try:
-        return outside_primitives("", name, function, arguments, keywords)
-    except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
-        raise explain(name, error, ()) from None
 
 
 @cython.final

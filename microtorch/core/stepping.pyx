@@ -3,7 +3,7 @@
 
 from microtorch.core.attributes import layout
 
-from microtorch.core.primitive cimport explain, outside_primitives
+from microtorch.core.computing cimport explain, outside_primitives
 from microtorch.core.tensor cimport TensorBase, same_shape
 
 

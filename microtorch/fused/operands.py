@@ -12,7 +12,8 @@ from microtorch.backends import Array, Backend
 from microtorch.backends.reference.formats import FORMATS, Format, Grouped, Operand
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, Size, device, layout
-from microtorch.core.primitive import Primitive, compute
+from microtorch.core.computing import compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.ops.arguments import check_tensors
 

@@ -1,19 +1,16 @@
-"""What many ops share: reading their arguments, and composing them from other ops."""
+"""Reading the arguments that many ops share."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from microtorch.core import dtypes
-from microtorch.core.engine import run_backward
-from microtorch.core.grad_mode import enable_grad
-from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.core.tensor import Tensor, describe
 
 Number = int | float | complex
 Operand = Tensor | Number
 Dims = int | Sequence[int] | None
 Shape = tuple[int, ...]
-Optionals = Sequence[Tensor | None]
 
 
 def axis_of(op: str, dim: int, rank: int) -> int:
@@ -78,6 +75,10 @@ def check_one_dtype(op: str, input: Tensor, other: Tensor) -> None:
         raise RuntimeError(f"{op}: expected one dtype, got {describe(input)} and {describe(other)}")
 
 
+def broadcasts_to(x: Tensor, shape: Shape) -> bool:
+    return x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x._shape[::-1], shape[::-1]))
+
+
 def check_index(op: str, index: Tensor) -> None:
     check_tensors(op, index=index)
     if index.dtype not in (dtypes.int64, dtypes.int32):
@@ -92,18 +93,3 @@ def widened(x: Any) -> Any:
 def narrowed(result: Tensor, like: Tensor) -> Tensor:
     """Undo `widened(like)` on a result computed from it."""
     return result if result.dtype is like.dtype else result.to(like.dtype)
-
-
-def composed_gradients(
-    composed: Callable[..., Optionals], inputs: Optionals, grads: Optionals, needs: Sequence[bool]
-) -> list[Tensor | None]:
-    """A gradient rule that runs `composed(*inputs)` again, and goes back through it to the inputs that need it."""
-    recording = is_grad_enabled()
-    with enable_grad():
-        # Fresh views keep each gradient partial, even where one input is another, or was computed from another.
-        fresh: list[Any] = [x.view_as(x) if x is not None and need else x for x, need in zip(inputs, needs)]
-        pairs = [(y, grad) for y, grad in zip(composed(*fresh), grads) if y is not None and grad is not None]
-    pairs = [(y, grad) for y, grad in pairs if y.requires_grad]
-    wanted = [x for x, need in zip(fresh, needs) if need]
-    found = iter(run_backward([y for y, _ in pairs], [grad for _, grad in pairs], wanted, recording, recording, False))
-    return [next(found) if need else None for need in needs]

@@ -7,7 +7,8 @@ from typing import Any
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
-from microtorch.core.primitive import Primitive, compute
+from microtorch.core.computing import compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote, result_type
 from microtorch.core.tensor import Tensor
 from microtorch.ops.arguments import Number, Operand, check_floating, check_real, narrowed, widened

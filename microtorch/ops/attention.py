@@ -10,9 +10,10 @@ from microtorch.core import dtypes
 from microtorch.core.autocasting import autocast_lowers
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import Optionals, Shape, check_floating, check_tensors, composed_gradients
+from microtorch.ops.arguments import Shape, broadcasts_to, check_floating, check_tensors
 from microtorch.ops.comparison import where
 from microtorch.ops.creation import arange
+from microtorch.ops.recomputation import Optionals, composed_gradients
 from microtorch.ops.sampling import randint
 
 OP = "scaled_dot_product_attention"
@@ -106,7 +107,7 @@ def _checked_mask(mask: Tensor, query: Tensor, scores: Shape) -> Tensor:
     check_tensors(OP, attn_mask=mask)
     if mask.dtype not in (dtypes.bool_, dtypes.float32, query.dtype):
         raise RuntimeError(f"{OP}: attn_mask must be bool, float32 or {query.dtype}, got {describe(mask)}")
-    if mask.ndim > len(scores) or any(n not in (1, m) for n, m in zip(mask._shape[::-1], scores[::-1])):
+    if not broadcasts_to(mask, scores):
         raise RuntimeError(f"{OP}: cannot broadcast attn_mask, {describe(mask)}, to the scores' shape {scores}")
     return mask if mask.ndim > 1 else mask.view(1, mask.numel())
 

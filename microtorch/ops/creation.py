@@ -10,7 +10,7 @@ import numpy as np
 from microtorch.backends import CPU, Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, Size, backend_of, layout, memory_format
-from microtorch.core.primitive import compute
+from microtorch.core.computing import compute
 from microtorch.core.promotion import result_type
 from microtorch.core.tensor import Tensor, wrap
 from microtorch.ops.arguments import Number, Shape, check_tensors, integers_of

@@ -11,7 +11,8 @@ import numpy as np
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
-from microtorch.core.primitive import Primitive, compute
+from microtorch.core.computing import compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Operand, Shape, check_tensors
 from microtorch.ops.binding import method, op
@@ -119,9 +120,8 @@ def _split(source: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
             basic.append(item)
         if type(item) is not int:
             gathering.append(item if isinstance(item, Tensor) or item is ... else ALL)
-    if (
-        ... in basic and len(basic) - basic.count(None) > source.ndim
-    ):  # it spans nothing, but would part NumPy's indices
+    # An Ellipsis that spans nothing would still part NumPy's indices.
+    if ... in basic and len(basic) - basic.count(None) > source.ndim:
         gathering = [item for item in gathering if item is not ...]
     if all(item is ... or item == ALL for item in basic):
         return source, gathering

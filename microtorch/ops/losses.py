@@ -3,7 +3,8 @@
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.autocasting import autocast_raises
-from microtorch.core.primitive import Primitive, compute
+from microtorch.core.computing import compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import check_floating, check_tensors
 from microtorch.ops.comparison import where

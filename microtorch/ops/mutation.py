@@ -11,11 +11,12 @@ import numpy as np
 
 from microtorch.backends import Array, Backend
 from microtorch.core.attributes import layout
+from microtorch.core.computing import compute
 from microtorch.core.dtypes import can_cast
 from microtorch.core.grad_mode import enable_grad
-from microtorch.core.primitive import Primitive, compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import Operand, Shape
+from microtorch.ops.arguments import Operand, Shape, broadcasts_to
 from microtorch.ops.binding import method
 
 
@@ -145,9 +146,7 @@ def write(op: str, destination: Tensor, values: Tensor, history_is_whole: bool =
         return destination._write_sparse(op, values)
     if values.layout is not layout.strided:
         values = values.to_dense()
-    if values.ndim > destination.ndim or any(
-        n not in (1, m) for n, m in zip(values._shape[::-1], destination._shape[::-1])
-    ):
+    if not broadcasts_to(values, destination._shape):
         raise RuntimeError(f"{op}: cannot broadcast {describe(values)} into {describe(destination)}")
     base = destination._base
     if not recorded or not (destination.dtype.is_floating_point or destination.dtype.is_complex):

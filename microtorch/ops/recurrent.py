@@ -13,9 +13,9 @@ from microtorch.backends import Array, Backend
 from microtorch.backends.reference.recurrent import Trace
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, is_grad_enabled
-from microtorch.ops.arguments import Optionals, composed_gradients
 from microtorch.ops.joining import cat
 from microtorch.ops.products import linear
+from microtorch.ops.recomputation import Optionals, composed_gradients
 
 GATE_COUNTS = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
 

@@ -7,21 +7,13 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import (
-    Dims,
-    Optionals,
-    axes_of,
-    check_real,
-    check_tensors,
-    composed_gradients,
-    narrowed,
-    widened,
-)
+from microtorch.ops.arguments import Dims, axes_of, check_real, check_tensors, narrowed, widened
 from microtorch.ops.binding import op
 from microtorch.ops.broadcasting import broadcast_shapes
 from microtorch.ops.comparison import where
 from microtorch.ops.joining import cat
 from microtorch.ops.mutation import is_recorded
+from microtorch.ops.recomputation import Optionals, composed_gradients
 
 __all__ = ["cdist", "dist", "logaddexp", "logsumexp", "nanmean", "nansum", "norm", "std", "std_mean", "var", "var_mean"]
 

@@ -7,7 +7,8 @@ import numpy as np
 from microtorch.backends import Array, Backend
 from microtorch.backends.reference.formats import FORMATS, Format
 from microtorch.core.attributes import layout
-from microtorch.core.primitive import Primitive, compute
+from microtorch.core.computing import compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.fused.operands import QuantizedTensor, TypeLike, codes_of, name_of
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from microtorch.core import dtypes
-from microtorch.core.primitive import Primitive, compute
+from microtorch.core.computing import compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops import activations, arithmetic, complex_parts, conversion, reductions, views
-from microtorch.ops.arguments import Dims, Operand, Shape
+from microtorch.ops.arguments import Dims, Operand, Shape, broadcasts_to
 from microtorch.sparse.entries import (
     STRIDED,
     assemble,
@@ -31,9 +32,7 @@ def _is_sparse(x: Operand) -> bool:
 
 def check_fits(op: str, other: Tensor, shape: Shape) -> None:
     """A strided tensor may broadcast to a shape. A sparse one must have it."""
-    extra = len(shape) - other.ndim
-    broadcasts = extra >= 0 and all(n in (1, m) for n, m in zip(other._shape, shape[extra:]))
-    if other._shape != shape and (other.layout is not STRIDED or not broadcasts):
+    if other._shape != shape and (other.layout is not STRIDED or not broadcasts_to(other, shape)):
         raise RuntimeError(f"{op}: cannot broadcast {describe(other)} to {shape}")
 
 

@@ -10,7 +10,7 @@ from microtorch.backends import Array, Backend
 from microtorch.backends.reference.sparse import Rows
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, layout
-from microtorch.core.primitive import compute
+from microtorch.core.computing import compute
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, integers_of
 from microtorch.ops.creation import as_tensor, empty

@@ -6,7 +6,7 @@ from typing import Any
 from microtorch.backends import CPU, Array, Backend
 from microtorch.backends.reference.arrays import widen
 from microtorch.core.attributes import layout as Layout
-from microtorch.core.primitive import compute
+from microtorch.core.computing import compute
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.ops import conversion, views
 from microtorch.ops.arguments import Shape, check_tensors, integers_of

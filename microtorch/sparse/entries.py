@@ -10,7 +10,8 @@ import numpy as np
 from microtorch.backends import Array, Backend
 from microtorch.backends.reference.sparse import Rows
 from microtorch.core.attributes import layout
-from microtorch.core.primitive import Primitive, compute
+from microtorch.core.computing import compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, check_tensors
 from microtorch.ops.binding import BOUND, bind

@@ -8,7 +8,8 @@ import numpy as np
 from microtorch.backends import Array, Backend
 from microtorch.backends.reference.sparse import Rows
 from microtorch.core import dtypes
-from microtorch.core.primitive import Primitive, compute
+from microtorch.core.computing import compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops import products
 from microtorch.ops.arguments import Number, Shape, check_tensors

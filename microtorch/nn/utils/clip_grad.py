@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from microtorch.core.attributes import layout
+from microtorch.core.computing import compute
 from microtorch.core.grad_mode import no_grad
-from microtorch.core.primitive import compute
 from microtorch.core.tensor import Tensor, wrap
 from microtorch.ops import stack, tensor
 from microtorch.ops.mutation import check_writable

@@ -1,0 +1,71 @@
+"""Calling functions of arrays: without NumPy's warnings, on cached memory, and with errors that name the op."""
+
+import contextvars
+
+import numpy as np
+
+from cpython.object cimport PyObject_Call
+
+from microtorch._kernels import memory
+from microtorch.backends import OutOfMemoryError
+from microtorch.core.tensor import describe
+
+from microtorch.core.tensor cimport TensorBase
+
+
+cdef extern from "Python.h":
+    object PyContext_Copy(object context)
+    int PyContext_Enter(object context) except -1
+    int PyContext_Exit(object context) except -1
+
+# NumPy keeps its error state and its allocator in context variables, so ours never leak into the user's code.
+cdef object ARRAY_CONTEXT = contextvars.Context()
+ARRAY_CONTEXT.run(np.seterr, all="ignore")
+ARRAY_CONTEXT.run(memory.use_for_arrays)
+cdef object idle_context = None
+cdef object stopwatch = None
+
+
+cdef object quietly(function, tuple arguments, dict keywords):
+    global idle_context
+    context = PyContext_Copy(ARRAY_CONTEXT) if idle_context is None else idle_context  # it cannot be entered twice
+    idle_context = None
+    PyContext_Enter(context)
+    try:
+        return PyObject_Call(function, arguments, keywords) if keywords else function(*arguments)
+    finally:
+        PyContext_Exit(context)
+        idle_context = context
+
+
+cdef object explain(str name, error, tuple arguments):
+    """The error that PyTorch would raise, naming the op and its operands."""
+    operands = ", ".join([describe(argument) for argument in arguments if isinstance(argument, TensorBase)])
+    kind = type(error) if type(error) in (IndexError, NotImplementedError) else RuntimeError
+    kind = OutOfMemoryError if isinstance(error, MemoryError) else kind
+    reason = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error).strip()
+    return kind(f"{name}: {reason}" + (f" (operands: {operands})" if operands else ""))
+
+
+def set_stopwatch(function):
+    """Send work that is no primitive's, such as an optimiser's, through `function(name, run)`. None stops that."""
+    global stopwatch
+    stopwatch = function
+
+
+def _timed(str name, function, tuple arguments, dict keywords):
+    return stopwatch(name, lambda: quietly(function, arguments, keywords))
+
+
+cdef object outside_primitives(str prefix, str name, function, tuple arguments, dict keywords):
+    if stopwatch is None:
+        return quietly(function, arguments, keywords)
+    return _timed(prefix + name, function, arguments, keywords)
+
+
+def compute(str name not None, function, *arguments, **keywords):
+    """Call a function of arrays as a primitive's forward is called: no warnings, cached memory, errors named."""
+    try:
+        return outside_primitives("", name, function, arguments, keywords)
+    except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
+        raise explain(name, error, ()) from None
