@@ -1,3 +1,4 @@
+import functools
 import multiprocessing
 import os
 import random
@@ -15,6 +16,10 @@ from microtorch.utils import data
 from microtorch.utils.data import DataLoader, Subset, TensorDataset
 
 Pair = namedtuple("Pair", "x y")
+
+
+# No other way of starting workers takes a lambda, and since Python 3.14 forking is not the default.
+forking = functools.partial(DataLoader, multiprocessing_context="fork")
 
 
 class Calls(data.Dataset):
@@ -165,7 +170,7 @@ def test_each_worker_and_pass_has_its_own_repeatable_random_numbers(persistent):
     def run():
         mt.manual_seed(3)
         dataset = Calls(lambda i: np.array([random.random(), np.random.rand(), mt.rand(()).item(), os.getpid()]), 2)
-        loader = DataLoader(dataset, num_workers=2, persistent_workers=persistent)
+        loader = forking(dataset, num_workers=2, persistent_workers=persistent)
         return mt.cat([*loader, *loader]).numpy()
 
     first, second = run(), run()
@@ -195,14 +200,14 @@ def fail(error):
 )
 def test_a_fault_in_a_worker_is_raised(fault, error, message):
     with pytest.raises(error, match=message):
-        list(DataLoader(Calls(lambda i: fault() if i == 5 else i), num_workers=2, collate_fn=list))
+        list(forking(Calls(lambda i: fault() if i == 5 else i), num_workers=2, collate_fn=list))
 
 
 def test_timeout_and_a_failed_start():
     with pytest.raises(RuntimeError, match="timed out"):
-        list(DataLoader(Calls(lambda i: time.sleep(100)), num_workers=1, timeout=0.1))
+        list(forking(Calls(lambda i: time.sleep(100)), num_workers=1, timeout=0.1))
     with pytest.raises(ZeroDivisionError):
-        list(DataLoader(range(4), num_workers=1, worker_init_fn=lambda number: 1 / number))
+        list(forking(range(4), num_workers=1, worker_init_fn=lambda number: 1 / number))
 
 
 def test_large_tasks_and_batches_and_leaving_early():

@@ -255,6 +255,11 @@ def test_the_environment_picks_instruction_set_and_threads(run_python):
     assert f"threads: {3 if runtime.OPENMP else 1}" in printed
 
 
+def test_a_blank_thread_count_counts_as_none(run_python):
+    code = "import microtorch; x = microtorch.ones(500, 500); print((x @ x).sum().item())"
+    assert float(run_python(code, {**os.environ, "OMP_NUM_THREADS": " "})) == 500**3
+
+
 @pytest.mark.parametrize(("text", "cores"), [("150000 100000\n", 2), ("max 100000\n", None)])
 def test_the_container_quota_is_read(tmp_path, text, cores):
     (tmp_path / "cpu.max").write_text(text)

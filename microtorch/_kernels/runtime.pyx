@@ -204,6 +204,8 @@ def _go_serial():
     serial_only = True
 
 
+if not os.environ.get("OMP_NUM_THREADS", "").strip():
+    os.unsetenv("OMP_NUM_THREADS")  # LLVM's OpenMP aborts the process if it is set but blank
 set_instruction_set(os.environ.get("MICROTORCH_ISA") or INSTRUCTION_SETS[len(INSTRUCTION_SETS) - 1])
 set_num_threads(default_thread_count())
 os.register_at_fork(after_in_child=_go_serial)
