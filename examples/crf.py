@@ -54,8 +54,8 @@ def sample(count: int, means: Tensor, device: str) -> tuple[Tensor, Tensor]:
 
 def main(arguments: Sequence[str] | None = None) -> tuple[float, float]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--steps", type=int, default=200, help="of training (%(default)s)")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda (%(default)s)")
     args = parser.parse_args(arguments)
     microtorch.manual_seed(0)
     means = microtorch.randn(TAGS, FEATURES)

@@ -61,9 +61,11 @@ class Classifier(nn.Module):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a UTF-8 text, such as Tiny Shakespeare")
-    parser.add_argument("--model", default="Xenova/all-MiniLM-L6-v2", help="a repository, or a folder laid out like it")
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--model", default="Xenova/all-MiniLM-L6-v2", help="a repository, or a folder laid out like it (%(default)s)"
+    )
+    parser.add_argument("--steps", type=int, default=60, help="of training (%(default)s)")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda (%(default)s)")
     args = parser.parse_args()
 
     examples = balanced_sentences(args.data.read_text(encoding="utf-8-sig"))

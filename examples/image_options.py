@@ -20,8 +20,8 @@ def make_parser(description: str, epochs: int | None = None, needs_data: bool = 
     folder = "a folder of IDX files, gzipped or not" + ("" if needs_data else "; default: scikit-learn's digits")
     parser.add_argument("--data", type=Path, required=needs_data, help=folder)
     parser.add_argument("--epochs", type=positive, default=epochs, help=f"default: {epochs or '40, or 12 with --data'}")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu", help="cpu or cuda (%(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="of the random numbers (%(default)s)")
     return parser
 
 

@@ -37,7 +37,9 @@ def report(name: str, model: nn.Module, path: Path, images: torch.Tensor, labels
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--out", type=Path, default=Path("out/quantize_mlp"), help="the folder to save the models in")
+    parser.add_argument(
+        "--out", type=Path, default=Path("out/quantize_mlp"), help="the folder to save the models in (%(default)s)"
+    )
     args = parser.parse_args()
     data, classes = set_up(args)
     try:

@@ -38,9 +38,9 @@ def path(via: Tensor, start: int, end: int) -> list[int]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=1000)
-    parser.add_argument("--degree", type=int, default=4, help="edges from a node, on average")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--nodes", type=int, default=1000, help="in the graph (%(default)s)")
+    parser.add_argument("--degree", type=int, default=4, help="edges from a node, on average (%(default)s)")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda (%(default)s)")
     args = parser.parse_args(arguments)
     microtorch.manual_seed(0)
     lengths = random_graph(args.nodes, args.degree)

@@ -58,9 +58,14 @@ def train(model: nn.Module, data: list[torch.Tensor], args: argparse.Namespace) 
 
 def main() -> None:
     parser = make_parser(__doc__, epochs=3, needs_data=True)
-    parser.add_argument("--batch-size", type=positive, default=64, help="of all ranks together")
-    parser.add_argument("--checkpoint", type=Path, default=Path("out/distributed.safetensors"))
-    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--batch-size", type=positive, default=64, help="of all ranks together (%(default)s)")
+    parser.add_argument(
+        "--checkpoint",
+        type=Path,
+        default=Path("out/distributed.safetensors"),
+        help="written after each epoch (%(default)s)",
+    )
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint")
     args = parser.parse_args()
     dist.init_process_group()
     if args.batch_size % dist.get_world_size():

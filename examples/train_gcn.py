@@ -87,9 +87,9 @@ def train(graph: Graph, seed: int, epochs: int = 200) -> GCN:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, metavar="FILE", help="the graph, such as cora.npz")
-    parser.add_argument("--seeds", type=int, default=10, help="how many runs to average")
-    parser.add_argument("--epochs", type=int, default=200)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seeds", type=int, default=10, help="how many runs to average (%(default)s)")
+    parser.add_argument("--epochs", type=int, default=200, help="of each run (%(default)s)")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda (%(default)s)")
     args = parser.parse_args()
     if min(args.seeds, args.epochs) < 1:
         parser.error("--seeds and --epochs must be at least 1")

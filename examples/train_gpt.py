@@ -124,10 +124,10 @@ def train(model: GPT, tokens: torch.Tensor, steps: int = 2000, batch_size: int =
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a UTF-8 text file")
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--sample", type=int, default=400, help="characters to write at the end")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=2000, help="of training (%(default)s)")
+    parser.add_argument("--sample", type=int, default=400, help="characters to write at the end (%(default)s)")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda (%(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="of the random numbers (%(default)s)")
     args = parser.parse_args()
     try:
         alphabet, training, validation = load_text(args.data)

@@ -67,7 +67,9 @@ def plot(curves: dict[str, list[float]], path: Path) -> None:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--plot", type=Path, default=Path("out/train_mlp.png"))
+    parser.add_argument(
+        "--plot", type=Path, default=Path("out/train_mlp.png"), help="where to draw the result (%(default)s)"
+    )
     args = parser.parse_args()
     data, classes = set_up(args)
     model = make_model(data[0][0].numel(), classes).to(args.device)

@@ -56,9 +56,11 @@ def train(model: nn.Module, t: torch.Tensor, steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--plot", type=Path, default=Path("out/train_pinn.png"))
+    parser.add_argument("--steps", type=int, default=3000, help="of training (%(default)s)")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda (%(default)s)")
+    parser.add_argument(
+        "--plot", type=Path, default=Path("out/train_pinn.png"), help="where to draw the result (%(default)s)"
+    )
     args = parser.parse_args()
 
     torch.manual_seed(0)
