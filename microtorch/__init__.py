@@ -1,56 +1,90 @@
 """microtorch: a small, fast deep-learning framework with PyTorch's API."""
 
+# A name is imported `as` itself so that strict type checkers count it as public.
+import typing as _typing
 from importlib import import_module as _import_module
-from math import e, inf, nan, pi
+from math import e as e, inf as inf, nan as nan, pi as pi
 from types import ModuleType as _ModuleType
-from typing import TYPE_CHECKING as _TYPE_CHECKING
-from typing import Any as _Any
 
 from microtorch import _missing
-from microtorch._config import show_config
-from microtorch._kernels.runtime import get_num_threads, set_flush_denormal, set_num_threads
-from microtorch._passing import *
-from microtorch.backends import OutOfMemoryError
-from microtorch.backends.cuda.precision import get_float32_matmul_precision, set_float32_matmul_precision
-from microtorch.core.attributes import Size, device, layout, memory_format
-from microtorch.core.dtypes import (
-    bfloat16,
-    can_cast,
-    complex64,
-    complex128,
-    dtype,
-    finfo,
-    float8_e4m3fn,
-    float8_e5m2,
-    float16,
-    float32,
-    float64,
-    get_default_dtype,
-    iinfo,
-    int8,
-    int16,
-    int32,
-    int64,
-    promote_types,
-    set_default_dtype,
-    uint8,
+from microtorch._config import show_config as show_config
+from microtorch._kernels.runtime import (
+    get_num_threads as get_num_threads,
+    set_flush_denormal as set_flush_denormal,
+    set_num_threads as set_num_threads,
 )
-from microtorch.core.dtypes import bool_ as bool
-from microtorch.core.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
-from microtorch.core.promotion import result_type
-from microtorch.core.tensor import Tensor, is_grad_enabled
+from microtorch._passing import *
+from microtorch.backends import OutOfMemoryError as OutOfMemoryError
+from microtorch.backends.cuda.precision import (
+    get_float32_matmul_precision as get_float32_matmul_precision,
+    set_float32_matmul_precision as set_float32_matmul_precision,
+)
+from microtorch.core.attributes import Size as Size, device as device, layout as layout, memory_format as memory_format
+from microtorch.core.dtypes import (
+    bfloat16 as bfloat16,
+    bool_ as _bool,
+    can_cast as can_cast,
+    complex64 as complex64,
+    complex128 as complex128,
+    dtype as dtype,
+    finfo as finfo,
+    float8_e4m3fn as float8_e4m3fn,
+    float8_e5m2 as float8_e5m2,
+    float16 as float16,
+    float32 as float32,
+    float64 as float64,
+    get_default_dtype as get_default_dtype,
+    iinfo as iinfo,
+    int8 as int8,
+    int16 as int16,
+    int32 as int32,
+    int64 as int64,
+    promote_types as promote_types,
+    set_default_dtype as set_default_dtype,
+    uint8 as uint8,
+)
+from microtorch.core.grad_mode import (
+    enable_grad as enable_grad,
+    inference_mode as inference_mode,
+    no_grad as no_grad,
+    set_grad_enabled as set_grad_enabled,
+)
+from microtorch.core.promotion import result_type as result_type
+from microtorch.core.tensor import Tensor as Tensor, is_grad_enabled as is_grad_enabled
 from microtorch.ops import *
 from microtorch.ops.binding import defer as _defer
-from microtorch.ops.normalization import cosine_similarity
+from microtorch.ops.normalization import cosine_similarity as cosine_similarity
 
-if _TYPE_CHECKING:
-    from microtorch import amp, autograd, cuda, distributed, fused, linalg, nn, optim, quant, sparse, testing, utils
-    from microtorch.amp import GradScaler, autocast, get_autocast_dtype, is_autocast_enabled
-    from microtorch.contraction import contract, einsum, tensordot
-    from microtorch.serialization import load, save
+if _typing.TYPE_CHECKING:
+    from microtorch import (
+        accelerator,
+        amp,
+        autograd,
+        contraction,
+        cuda,
+        distributed,
+        fused,
+        linalg,
+        nn,
+        onnx,
+        optim,
+        profiler,
+        quant,
+        sparse,
+        testing,
+        utils,
+    )
+    from microtorch.amp import (
+        GradScaler as GradScaler,
+        autocast as autocast,
+        get_autocast_dtype as get_autocast_dtype,
+        is_autocast_enabled as is_autocast_enabled,
+    )
+    from microtorch.contraction import contract as contract, einsum as einsum, tensordot as tensordot
+    from microtorch.serialization import load as load, save as save
     from microtorch.sparse.construction import *
-    from microtorch.sparse.products import spmm
-    from microtorch.sparse.solving import triangular_solve
+    from microtorch.sparse.products import spmm as spmm
+    from microtorch.sparse.solving import triangular_solve as triangular_solve
 
 __version__ = "0.1.0"
 
@@ -61,15 +95,15 @@ for _name, _value in list(globals().items()):  # the star above also brings the 
 
 newaxis = None
 half, float, double, cfloat, cdouble = float16, float32, float64, complex64, complex128
-short, int, long = int16, int32, int64
+bool, short, int, long = _bool, int16, int32, int64
 strided = layout.strided
 sparse_coo, sparse_csr, sparse_csc = layout.sparse_coo, layout.sparse_csr, layout.sparse_csc
 sparse_bsr, sparse_bsc = layout.sparse_bsr, layout.sparse_bsc
 contiguous_format, preserve_format = memory_format.contiguous_format, memory_format.preserve_format
 
 # What loads on first use, to keep `import microtorch` quick: subpackages, their names here, and their methods.
-_LAZY = {"amp", "autograd", "contraction", "cuda", "distributed", "fused", "linalg", "nn", "onnx", "optim"}
-_LAZY |= {"profiler", "quant", "serialization", "sparse", "testing", "utils"}
+_LAZY = {"accelerator", "amp", "autograd", "contraction", "cuda", "distributed", "fused", "linalg", "nn"}
+_LAZY |= {"onnx", "optim", "profiler", "quant", "serialization", "sparse", "testing", "utils"}
 _LAZY_NAMES = {
     **dict.fromkeys(["GradScaler", "autocast", "get_autocast_dtype", "is_autocast_enabled"], "amp"),
     **dict.fromkeys(["contract", "einsum", "tensordot"], "contraction"),
@@ -87,14 +121,21 @@ _defer(
 )
 
 
-def __getattr__(name: str) -> _Any:
+def _load(name: str) -> _typing.Any:
     if name in _LAZY_NAMES:
         return globals().setdefault(name, getattr(_import_module(f"microtorch.{_LAZY_NAMES[name]}"), name))
     if name in _LAZY:
-        return _import_module(f"microtorch.{name}")
+        try:
+            return _import_module(f"microtorch.{name}")
+        except ModuleNotFoundError as error:  # an extra is absent. `help` and completion pass over only AttributeError
+            raise AttributeError(str(error)) from error
     if name == "__all__":  # so that `import *` brings them too, but for what needs an extra
         return [each for each in __dir__() if not each.startswith("_") and each != "onnx"]
     raise _missing.error("module 'microtorch'", name)
+
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -51,11 +51,13 @@ def mark_absent_methods(tensor_class: type) -> None:
     tensor_class.__dir__ = present_names  # type: ignore[assignment, method-assign]
 
 
-def point_to_the_table(*modules: str) -> None:
-    """Make any absent name of these modules raise our error."""
+def publish(*modules: str) -> None:
+    """List these modules' public names, for `help`, and make any other name raise our error."""
     for module in modules:
 
         def absent(name: str, owner: str = f"module {module!r}") -> NoReturn:
             raise error(owner, name)
 
-        vars(sys.modules[module]).setdefault("__getattr__", absent)
+        names = vars(sys.modules[module])
+        names.setdefault("__all__", [name for name in names if not name.startswith("_")])
+        names.setdefault("__getattr__", absent)

@@ -2,7 +2,7 @@
 
 import math
 
-from microtorch._missing import point_to_the_table
+from microtorch._missing import publish
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, axis_of, integers_of
@@ -11,7 +11,7 @@ from microtorch.ops.statistics import nuclear_norm, vector_norm
 
 __all__ = ["matrix_norm", "norm", "vector_norm"]
 
-point_to_the_table(__name__)
+publish(__name__)
 
 
 @op(is_method=False)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from microtorch._missing import point_to_the_table
+from microtorch._missing import publish
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor
 from microtorch.ops import as_tensor, isclose
 
 __all__ = ["assert_close"]
-point_to_the_table(__name__)
+publish(__name__)
 
 RELATIVE_TOLERANCE = {"float16": 1e-3, "bfloat16": 1.6e-2, "float32": 1.3e-6, "float64": 1e-7}
 PYTHON_DTYPES = {float: dtypes.float64, complex: dtypes.complex128}

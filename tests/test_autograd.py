@@ -6,8 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import microtorch
 from microtorch.autograd import Function, GradcheckError, grad, gradcheck, gradgradcheck

@@ -232,3 +232,10 @@ def test_forms_for_graphs_match_the_reference(kernels):
 def test_an_empty_graph_cannot_be_replayed():
     with pytest.raises(RuntimeError, match="nothing has been captured"):
         cuda.CUDAGraph().replay()
+
+
+def test_the_device_line_of_pytorchs_tutorials():
+    accelerator = microtorch.accelerator
+    chosen = accelerator.current_accelerator().type if accelerator.is_available() else "cpu"
+    assert chosen == ("cuda" if microtorch.cuda.is_available() else "cpu")
+    assert (accelerator.current_accelerator(check_available=True) is None) == (chosen == "cpu")

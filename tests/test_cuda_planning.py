@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pytest
 from cuda_host import OnHost
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from microtorch.backends.cuda.planning import plan_matmul
 

@@ -1,6 +1,7 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,26 @@ def test_importing_loads_nothing_heavy(run_python):
         "microtorch.sparse"
         not in run_python("import sys, microtorch.nn, microtorch.optim; print(*sys.modules)").split()
     )
+
+
+def test_help_and_completion_need_no_extras(run_python):
+    printed = run_python("""
+        import pydoc, rlcompleter, sys
+        sys.modules["onnx"] = None
+        import microtorch
+        print(hasattr(microtorch, "onnx"), rlcompleter.Completer(globals()).attr_matches("microtorch.ones_"))
+        nn = microtorch.nn
+        for module, name in (microtorch, "matmul("), (nn, "class Linear"), (nn.functional, "relu("):
+            print(name in pydoc.plain(pydoc.render_doc(module)))
+    """)
+    assert printed.split() == ["False", "['microtorch.ones_like(']", "True", "True", "True"]
+
+
+def test_source_that_is_not_compiled_says_so(run_python, tmp_path):
+    shutil.copytree(ROOT / "microtorch", tmp_path / "microtorch", ignore=shutil.ignore_patterns("*.so"))
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import microtorch"
+    with pytest.raises(AssertionError, match="has not been compiled"):
+        run_python(code)
 
 
 def test_methods_that_load_later_are_there_from_the_start(run_python):

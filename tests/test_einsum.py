@@ -5,8 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from brute_force import assert_close, on, random_problem, values_for
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import microtorch
 from microtorch.autograd import gradcheck, gradgradcheck

@@ -21,8 +21,7 @@ from fused_reference import (
     tensor,
     values_of,
 )  # fmt: skip
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import microtorch

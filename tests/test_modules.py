@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 import weakref
 
 import numpy as np
@@ -291,3 +292,28 @@ def test_a_sequential_runs_what_its_subclass_iterates():
             return reversed(self._modules.values())
 
     assert Backwards(nn.Linear(3, 5)).extend(sequential=[nn.Linear(2, 3)])(microtorch.ones(1, 2)).shape == (1, 5)
+
+
+def test_a_copy_of_a_model_starts_without_gradients():
+    model, x = nn.Linear(1, 1), microtorch.ones(1, requires_grad=True)
+    model(x).backward()
+    twin = copy.deepcopy(model)
+    assert twin.bias.grad is None and model.bias.grad.item() == 1 and copy.deepcopy(x).grad is not None
+
+
+def test_an_import_that_was_left_unchanged_is_named(torch):
+    theirs, ours = torch.nn.Linear(2, 2), nn.Linear(2, 2)
+    for slip in (
+        lambda: ours(torch.ones(2)),
+        lambda: microtorch.add(ours.bias, theirs.bias),
+        lambda: ours.load_state_dict(theirs.state_dict()),
+        lambda: microtorch.optim.Adam(theirs.parameters()),
+        lambda: nn.Sequential(torch.nn.ReLU()),
+    ):
+        with pytest.raises((TypeError, RuntimeError), match="PyTorch's .*import microtorch"):
+            slip()
+    for member in theirs, theirs.bias:
+        with pytest.warns(UserWarning, match="'extra' will not be trained"):
+            ours.extra = member
+    with warnings.catch_warnings(action="error"):
+        ours.extra, ours.kind = theirs.requires_grad_(False), torch.float32

@@ -36,3 +36,13 @@ def test_completion_offers_what_is_lazy_and_nothing_internal(tool):
     packages = {name for name in offered if inspect.ismodule(getattr(microtorch, name))}
     assert packages == {module.split(".")[1] for module in tool["MODULES"][1:]}
     assert {"save", "load"} <= offered
+
+
+def test_a_strict_type_checker_knows_every_public_name_and_no_other(tool, tmp_path, monkeypatch):
+    mypy = pytest.importorskip("mypy.api", reason="mypy is not installed")
+    names = [line.partition("(")[0] for line in tool["pinned"]().splitlines()]
+    (tmp_path / "script.py").write_text("\n".join(["import microtorch", *names, "microtorch.zeroes"]))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MYPYPATH", str(tool["ROOT"]))
+    complaints = mypy.run(["--strict", "--follow-imports=silent", "--no-error-summary", "script.py"])[0].splitlines()
+    assert len(complaints) == 1 and "zeroes" in complaints[0], complaints

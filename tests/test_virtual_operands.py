@@ -16,8 +16,7 @@ from brute_force import (
     random_problem,
     values_for,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import microtorch
 from microtorch import contract

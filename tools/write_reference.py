@@ -14,9 +14,9 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 REFERENCE, PINNED = ROOT / "docs" / "reference.md", ROOT / "tests" / "fixtures" / "public_names.txt"
 SUBMODULES = """
-amp autograd autograd.function autograd.functional backends.cuda backends.cudnn backends.mps contraction cuda cuda.amp
-distributed fused linalg nn nn.functional nn.init nn.parallel nn.utils nn.utils.rnn onnx onnx.backend optim
-optim.lr_scheduler profiler quant sparse testing utils utils.data
+accelerator amp autograd autograd.function autograd.functional backends.cuda backends.cudnn backends.mps contraction
+cuda cuda.amp distributed fused linalg nn nn.functional nn.init nn.parallel nn.utils nn.utils.rnn onnx onnx.backend
+optim optim.lr_scheduler profiler quant sparse testing utils utils.data
 """
 MODULES = ["microtorch", *(f"microtorch.{name}" for name in SUBMODULES.split())]
 HEADING = """# API reference

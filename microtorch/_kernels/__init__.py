@@ -21,6 +21,12 @@ if TYPE_CHECKING:
         winograd,
     )
 
+if find_spec(f"{__name__}.runtime") is None:
+    raise ImportError(
+        f"microtorch in {__path__[0].rsplit('/', 2)[0]} is source that has not been compiled for this Python. "
+        "To use an installed copy, start Python in another folder; or run `make build` in this one"
+    )
+
 
 def __getattr__(name: str) -> ModuleType:
     """Load a family of kernels when it is first used, since few programs use them all."""

@@ -7,7 +7,7 @@ from typing import Any
 from microtorch.backends.cuda import discovery
 from microtorch.core import attributes, dtypes
 from microtorch.core.computing import compute
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.comparison import where
 from microtorch.ops.creation import full
 
@@ -49,7 +49,7 @@ class GradScaler:
             self._scale, self._good_steps = self._scale.to(outputs.device), self._good_steps.to(outputs.device)
             return outputs * self._scale
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
-            raise ValueError(f"scale: expected a Tensor or an iterable of them, got {type(outputs).__name__}")
+            raise ValueError(f"scale: expected a Tensor or an iterable of them, got {type_name(outputs)}")
         scaled = map(self.scale, outputs)
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 

@@ -1,6 +1,6 @@
 """Computing gradients, defining your own, and checking them."""
 
-from microtorch._missing import point_to_the_table
+from microtorch._missing import publish
 from microtorch.autograd import function, functional
 from microtorch.autograd.anomaly import detect_anomaly, is_anomaly_enabled, set_detect_anomaly
 from microtorch.autograd.checking import GradcheckError, gradcheck, gradgradcheck
@@ -15,4 +15,4 @@ __all__ = [
     "set_grad_enabled",
 ]  # fmt: skip
 
-point_to_the_table(__name__, functional.__name__)
+publish(__name__, functional.__name__)

@@ -9,7 +9,7 @@ from microtorch.autograd.anomaly import users_line, watch
 from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.primitive import PythonNode
-from microtorch.core.tensor import Tensor, is_grad_enabled
+from microtorch.core.tensor import Tensor, is_grad_enabled, type_name
 from microtorch.ops.creation import zeros
 from microtorch.ops.mutation import write
 
@@ -34,7 +34,7 @@ class FunctionCtx(PythonNode):
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         """Keep tensors for `backward`, guarded against in-place changes."""
-        if wrong := [type(x).__name__ for x in tensors if x is not None and not isinstance(x, Tensor)]:
+        if wrong := [type_name(x) for x in tensors if x is not None and not isinstance(x, Tensor)]:
             raise TypeError(f"save_for_backward: expected tensors or None, got {wrong[0]}")
         self._saved = [(tensor, None) for tensor in tensors]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from microtorch.autograd.gradients import grad
 from microtorch.core.grad_mode import enable_grad
-from microtorch.core.tensor import Tensor
+from microtorch.core.tensor import Tensor, type_name
 from microtorch.ops.joining import stack
 
 __all__ = ["hessian", "jacobian"]
@@ -15,7 +15,7 @@ Tensors = Tensor | tuple[Tensor, ...]
 
 def _as_tuple(op: str, role: str, given: Any) -> tuple[Tensor, ...]:
     tensors = given if isinstance(given, tuple) else (given,)
-    if wrong := [type(x).__name__ for x in tensors if not isinstance(x, Tensor)]:
+    if wrong := [type_name(x) for x in tensors if not isinstance(x, Tensor)]:
         raise TypeError(f"{op}: the {role} must be a Tensor or a tuple of them, got {wrong[0]}")
     return tensors
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from microtorch.autograd.observing import observers
 from microtorch.core.engine import run_backward
-from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.core.tensor import Tensor, describe, type_name, wrap
 from microtorch.ops.binding import bind
 
 Tensors = Tensor | Iterable[Tensor]
@@ -18,7 +18,7 @@ def _tracked(op: str, role: str, tensors: Tensors) -> list[Tensor]:
         raise RuntimeError(f"{op}: got no {role}s")
     for position, tensor in enumerate(listed):
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{op}: {role} {position} must be a Tensor, not {type(tensor).__name__}")
+            raise TypeError(f"{op}: {role} {position} must be a Tensor, not {type_name(tensor)}")
         if not tensor.requires_grad:
             raise RuntimeError(f"{op}: {role} {position}, {describe(tensor)}, does not require grad and has no grad_fn")
     return listed
@@ -32,7 +32,7 @@ def _seed(op: str, output: Tensor, given: Tensor | None) -> Tensor:
         one.fill(1)
         return wrap(one, output._backend)
     if not isinstance(given, Tensor):
-        raise TypeError(f"{op}: a gradient must be a Tensor or None, not {type(given).__name__}")
+        raise TypeError(f"{op}: a gradient must be a Tensor or None, not {type_name(given)}")
     if (
         given._shape != output._shape
         or given.dtype.is_complex != output.dtype.is_complex

@@ -10,7 +10,7 @@ from cpython.ref cimport PyObject
 from cpython.tuple cimport PyTuple_New
 
 from microtorch.core.attributes import device, layout
-from microtorch.core.tensor import describe
+from microtorch.core.tensor import describe, type_name
 
 from microtorch.core.computing cimport quietly
 from microtorch.core.tensor cimport (
@@ -122,7 +122,7 @@ cdef TensorBase unbroadcast(TensorBase grad, tuple shape, Node source):
 cdef TensorBase conform(value, Edge edge, Node source):
     """Give a gradient the shape, dtype and device of the tensor that it belongs to."""
     if not isinstance(value, TensorBase):
-        raise TypeError(f"{source.name()}: a gradient must be a Tensor or None, not {type(value).__name__}")
+        raise TypeError(f"{source.name()}: a gradient must be a Tensor or None, not {type_name(value)}")
     cdef TensorBase grad = <TensorBase>value
     if not same_shape(grad._shape, edge.shape):
         grad = unbroadcast(grad, edge.shape, source)
@@ -182,7 +182,7 @@ cdef int run_hooks(Task task) except -1:
             if after is None:
                 continue
             if not isinstance(after, TensorBase):
-                raise TypeError(f"hook: expected a Tensor or None, got {type(after).__name__}")
+                raise TypeError(f"hook: expected a Tensor or None, got {type_name(after)}")
             if describe(after) != describe(before):
                 raise RuntimeError(f"hook: changed a gradient from {describe(before)} to {describe(after)}")
             task.grads[output] = after

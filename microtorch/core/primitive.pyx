@@ -11,7 +11,7 @@ from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport int64_t, uint64_t
 
 from microtorch.core.attributes import layout
-from microtorch.core.tensor import describe
+from microtorch.core.tensor import describe, type_name
 
 from microtorch.core.computing cimport explain, quietly
 from microtorch.core.tensor cimport Edge, Node, TensorBase, ThreadState, clock, put, thread_state, wrap
@@ -177,7 +177,7 @@ cdef class Primitive:
         if start:
             put(arrays, 0, first._backend if first is not None else None)
         if first is None or first._backend is None:
-            raise TypeError(f"{self.name}: expected a Tensor, got {type(arguments[0]).__name__}")
+            raise TypeError(f"{self.name}: expected a Tensor, got {type_name(arguments[0])}")
         if not together:
             devices = dict.fromkeys([str(x.device) for x in arguments if isinstance(x, TensorBase)])
             raise RuntimeError(f"{self.name}: expected all tensors on one device, but found {' and '.join(devices)}")

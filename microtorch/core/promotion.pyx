@@ -4,6 +4,7 @@ import numpy as np
 
 from microtorch.backends import CPU
 from microtorch.core import dtypes
+from microtorch.core.tensor import type_name
 
 from microtorch.core.tensor cimport TensorBase, wrap
 
@@ -19,7 +20,7 @@ cdef object as_operand(str op, value):
     for kind in (int, float, complex):
         if isinstance(value, kind):
             return kind(value)
-    raise TypeError(f"{op}: expected a Tensor or a number, got {type(value).__name__}")
+    raise TypeError(f"{op}: expected a Tensor or a number, got {type_name(value)}")
 
 
 def result_type(*operands):

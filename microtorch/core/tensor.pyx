@@ -353,6 +353,16 @@ def describe(TensorBase tensor not None):
     return f"{how}{tensor.dtype._name} {tensor._shape}{where}"
 
 
+def is_pytorchs(value):
+    return any([str(base.__module__).partition(".")[0] == "torch" for base in type(value).__mro__])
+
+
+def type_name(value):
+    """A wrong argument's type, for error messages. PyTorch's have the same names as ours."""
+    name = type(value).__name__
+    return f"PyTorch's {name}; import microtorch in place of torch everywhere" if is_pytorchs(value) else name
+
+
 def is_grad_enabled():
     """Return whether ops in this thread record their history."""
     return not this_thread.no_grad

@@ -1,5 +1,6 @@
 """Processes that work together, on MPI. Start a script with `mpiexec -n N python train.py`."""
 
+from microtorch._missing import publish as _publish
 from microtorch.distributed.collectives import ReduceOp, all_gather, all_reduce, barrier, broadcast
 from microtorch.distributed.world import (
     destroy_process_group,
@@ -14,3 +15,5 @@ __all__ = [
     "ReduceOp", "all_gather", "all_reduce", "barrier", "broadcast", "destroy_process_group", "get_rank",
     "get_world_size", "init_process_group", "is_available", "is_initialized",
 ]  # fmt: skip
+
+_publish(__name__)

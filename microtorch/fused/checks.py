@@ -6,7 +6,7 @@ from typing import Any
 from microtorch.backends.reference.formats import Format
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
-from microtorch.core.tensor import Tensor
+from microtorch.core.tensor import Tensor, type_name
 from microtorch.fused.operands import QuantizedTensor, Spec, format_of, name_of, stored
 from microtorch.ops.arguments import check_tensors
 
@@ -27,7 +27,7 @@ def check_modes(op: str, **modes: str) -> None:
 
 def check_kind(op: str, argument: str, value: Any, quantized: bool) -> None:
     if not isinstance(value, (Tensor, Spec, QuantizedTensor) if quantized else (Tensor, Spec)):
-        raise TypeError(f"{op}: {argument} must be a Tensor, not {type(value).__name__}")
+        raise TypeError(f"{op}: {argument} must be a Tensor, not {type_name(value)}")
     if isinstance(value, Tensor) and value.layout is not layout.strided:
         raise NotImplementedError(f"{op}: {argument} is sparse")
     if "complex" in name_of(value.dtype):

@@ -14,7 +14,7 @@ from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, Size, device, layout
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.core.tensor import Tensor, describe, type_name, wrap
 from microtorch.ops.arguments import check_tensors
 
 TypeLike = dtypes.dtype | str
@@ -153,7 +153,7 @@ class QuantizedTensor:
             if part is None:
                 continue
             if not (isinstance(part, Tensor) or (name == "zero_point" and is_bare(part))):
-                raise TypeError(f"{op}: {name} must be a Tensor or a number, not {type(part).__name__}")
+                raise TypeError(f"{op}: {name} must be a Tensor or a number, not {type_name(part)}")
             check_type(op, name, part, allowed)
             if part.ndim:
                 check_groups(op, name, part.shape, self.shape, sizes)

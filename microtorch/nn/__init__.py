@@ -1,6 +1,6 @@
 """Layers, losses, and the Module that holds them."""
 
-from microtorch._missing import point_to_the_table as _point_to_the_table
+from microtorch._missing import publish as _publish
 from microtorch.nn import functional, init, parallel, utils
 from microtorch.nn.modules.activations import *
 from microtorch.nn.modules.attention import *
@@ -19,4 +19,4 @@ from microtorch.nn.modules.sparse_linear import *
 from microtorch.nn.modules.transformer import *
 from microtorch.nn.parameter import Parameter as Parameter
 
-_point_to_the_table(__name__, functional.__name__, init.__name__, utils.__name__)
+_publish(__name__, functional.__name__, init.__name__, utils.__name__)

@@ -1,6 +1,5 @@
 """Layers and losses as functions."""
 
-# ruff: noqa: F401
 from microtorch.nn.stateless import log_softmax, relu, softmax
 from microtorch.ops.activations import elu, gelu, leaky_relu, logsigmoid, sigmoid, silu, softplus, tanh
 from microtorch.ops.attention import scaled_dot_product_attention
@@ -33,3 +32,14 @@ from microtorch.ops.products import linear
 from microtorch.ops.rearranging import pad
 from microtorch.ops.resizing import interpolate, pixel_shuffle
 from microtorch.ops.sampling import dropout, dropout1d, dropout2d
+
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d", "avg_pool1d",
+    "avg_pool2d", "batch_norm", "binary_cross_entropy", "binary_cross_entropy_with_logits", "conv1d", "conv2d",
+    "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cosine_similarity", "cross_entropy",
+    "dropout", "dropout1d", "dropout2d", "elu", "embedding", "gelu", "glu", "group_norm", "hardsigmoid", "hardswish",
+    "hardtanh", "huber_loss", "interpolate", "kl_div", "l1_loss", "layer_norm", "leaky_relu", "linear", "log_softmax",
+    "logsigmoid", "max_pool1d", "max_pool2d", "mish", "mse_loss", "nll_loss", "normalize", "one_hot", "pad",
+    "pixel_shuffle", "prelu", "relu", "relu6", "rms_norm", "scaled_dot_product_attention", "selu", "sigmoid", "silu",
+    "smooth_l1_loss", "softmax", "softplus", "tanh",
+]  # fmt: skip

@@ -6,8 +6,7 @@ import numpy as np
 
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.creation import eye
-from microtorch.ops.creation import tensor as new_tensor
+from microtorch.ops.creation import eye, tensor as new_tensor
 from microtorch.ops.sampling import Generator, rand, randn
 
 __all__ = [

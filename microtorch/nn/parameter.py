@@ -1,5 +1,7 @@
 """The tensors that a module learns."""
 
+from typing import Any
+
 from microtorch.core.tensor import Tensor
 from microtorch.ops.arguments import check_tensors
 from microtorch.ops.creation import empty
@@ -13,6 +15,12 @@ class Parameter(Tensor):
         check_tensors("Parameter", data=data)
         self._share(data)
         self.requires_grad = requires_grad
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """As in PyTorch, a copy of a model starts without gradients."""
+        twin = super().__deepcopy__(memo)
+        twin.grad = None
+        return twin
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

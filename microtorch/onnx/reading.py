@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.onnx.operators import OPERATORS
 from microtorch.onnx.operators.table import Step
 from microtorch.onnx.tensors import dtype_of, tensor_of
@@ -101,7 +101,7 @@ class Port(NamedTuple):
     def check(self, name: str, value: Any) -> None:
         """Any floating-point type will do for another, since the module may have been cast."""
         if not isinstance(value, Tensor):
-            raise TypeError(f"onnx model: input {name!r} must be a Tensor, not {type(value).__name__}")
+            raise TypeError(f"onnx model: input {name!r} must be a Tensor, not {type_name(value)}")
         if value._shape == self.shape and value.dtype is self.dtype:
             return
         shape = value._shape if self.shape is None else self.shape

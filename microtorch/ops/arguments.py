@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from microtorch.core import dtypes
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.tensor import Tensor, describe, type_name
 
 Number = int | float | complex
 Operand = Tensor | Number
@@ -53,7 +53,7 @@ def integers_of(op: str, values: tuple[Any, ...], keyword: Sequence[int] | None 
 def check_tensors(op: str, **arguments: Any) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
-            raise TypeError(f"{op}: {name} must be a Tensor, not {type(value).__name__}")
+            raise TypeError(f"{op}: {name} must be a Tensor, not {type_name(value)}")
 
 
 def check_floating(op: str, input: Tensor) -> None:
@@ -70,7 +70,7 @@ def check_real(op: str, *operands: Operand) -> None:
 
 def check_one_dtype(op: str, input: Tensor, other: Tensor) -> None:
     if not isinstance(other, Tensor):
-        raise TypeError(f"{op}: expected a Tensor, got {type(other).__name__}")
+        raise TypeError(f"{op}: expected a Tensor, got {type_name(other)}")
     if other.dtype is not input.dtype:
         raise RuntimeError(f"{op}: expected one dtype, got {describe(input)} and {describe(other)}")
 

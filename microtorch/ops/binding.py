@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from microtorch.core.tensor import Tensor
+from microtorch.core.tensor import Tensor, type_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -64,7 +64,7 @@ def op(*aliases: str, in_place: bool = False, operator: str = "", is_method: boo
             if kwargs:
                 kwargs = {NUMPY_SPELLINGS.get(key, key): value for key, value in kwargs.items()}
             if takes_tensor and args and not isinstance(args[0], Tensor):
-                raise TypeError(f"{name}: {first} must be a Tensor, not {type(args[0]).__name__}")
+                raise TypeError(f"{name}: {first} must be a Tensor, not {type_name(args[0])}")
             result = function(*args, **kwargs)
             if out is None:
                 return result

@@ -4,8 +4,7 @@ from typing import Any
 
 from microtorch.backends import CPU, Backend
 from microtorch.core import dtypes
-from microtorch.core.attributes import DeviceLike, backend_of
-from microtorch.core.attributes import memory_format as formats
+from microtorch.core.attributes import DeviceLike, backend_of, memory_format as formats
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
 from microtorch.ops.binding import bind, method

@@ -13,7 +13,7 @@ from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.arguments import Operand, Shape, check_tensors
 from microtorch.ops.binding import method, op
 from microtorch.ops.creation import tensor
@@ -95,7 +95,7 @@ def _read_item(source: Tensor, item: Any) -> Any:
         item = item if item.numel() or item.dtype is dtypes.bool_ else item.long()
     if not isinstance(item, Tensor):
         if not hasattr(item, "__index__"):
-            raise IndexError(f"index: expected integers, slices, None, Ellipsis or tensors, got {type(item).__name__}")
+            raise IndexError(f"index: expected integers, slices, None, Ellipsis or tensors, got {type_name(item)}")
         return operator.index(item)
     if item.dtype not in (dtypes.int64, dtypes.int32, dtypes.uint8, dtypes.bool_):
         raise IndexError(f"index: a tensor used as an index must be int64, int32 or bool, got {describe(item)}")
@@ -174,7 +174,7 @@ def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumula
 def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """`index_put`, in place."""
     if not isinstance(indices, list | tuple):
-        raise TypeError(f"index_put: indices must be a tuple of tensors, not {type(indices).__name__}")
+        raise TypeError(f"index_put: indices must be a tuple of tensors, not {type_name(indices)}")
     if not accumulate:
         self[tuple(indices)] = values
         return self

@@ -9,7 +9,7 @@ from microtorch.backends import Array, Backend
 from microtorch.backends.reference.moving import along
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.arguments import Shape, axis_of, integers_of
 from microtorch.ops.binding import bind, op
 from microtorch.ops.indexing import slice_view
@@ -69,13 +69,13 @@ def _(grad: Grads, axis: int, x_shape: Shape) -> Tensor:
 
 def _of_one_dtype(op: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if not isinstance(tensors, list | tuple):
-        raise TypeError(f"{op}: expected a list or tuple of tensors, got {type(tensors).__name__}")
+        raise TypeError(f"{op}: expected a list or tuple of tensors, got {type_name(tensors)}")
     if not tensors:
         raise (ValueError if op == "cat" else RuntimeError)(f"{op}: expected at least one tensor")
     dtype, mixed = None, False
     for i, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{op}: expected a Tensor at position {i}, got {type(tensor).__name__}")
+            raise TypeError(f"{op}: expected a Tensor at position {i}, got {type_name(tensor)}")
         if tensor.dtype is not dtype:
             dtype, mixed = (tensor.dtype, False) if dtype is None else (dtypes.promote_types(dtype, tensor.dtype), True)
     return [tensor.to(dtype) for tensor in tensors] if mixed else tensors

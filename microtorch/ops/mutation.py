@@ -15,7 +15,7 @@ from microtorch.core.computing import compute
 from microtorch.core.dtypes import can_cast
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.core.tensor import Tensor, describe, is_grad_enabled, type_name
 from microtorch.ops.arguments import Operand, Shape, broadcasts_to
 from microtorch.ops.binding import method
 
@@ -192,7 +192,7 @@ def _change(
 def _copy_to(self: Tensor, out: Tensor, op: str) -> Tensor:
     """The `out=` of any op. The result is complete before it is copied, so `out` may be one of the operands."""
     if not isinstance(out, Tensor):
-        raise TypeError(f"{op}: out must be a Tensor, not {type(out).__name__}")
+        raise TypeError(f"{op}: out must be a Tensor, not {type_name(out)}")
     if is_recorded(out, self):
         raise RuntimeError(f"{op}: out= does not support automatic differentiation, but an argument requires grad")
     if out._backend is not self._backend:

@@ -6,8 +6,7 @@ from typing import Any
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
-from microtorch.core.attributes import layout
-from microtorch.core.attributes import memory_format as formats
+from microtorch.core.attributes import layout, memory_format as formats
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, integers_of, is_empty
@@ -23,7 +22,8 @@ __all__ = [
 def _reshaped(backend: Backend, x: Array, shape: Shape) -> Array:
     view = backend.reshape(x, shape)
     if view is None:
-        raise ValueError(f"strides {x.strides} allow no view of shape {shape}; use reshape(), which copies")
+        strides = tuple(stride // x.itemsize for stride in x.strides)
+        raise ValueError(f"strides {strides} allow no view of shape {shape}; use reshape(), which copies")
     return view
 
 

@@ -1,6 +1,6 @@
 """Optimisers, and in `lr_scheduler` the schedules for their rates."""
 
-from microtorch._missing import point_to_the_table as _point_to_the_table
+from microtorch._missing import publish as _publish
 from microtorch.optim import lr_scheduler
 from microtorch.optim.adam import Adam, AdamW
 from microtorch.optim.adaptive import Adadelta, Adagrad, RMSprop
@@ -10,4 +10,4 @@ from microtorch.optim.sgd import SGD
 
 __all__ = ["LBFGS", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
 
-_point_to_the_table(__name__, lr_scheduler.__name__)
+_publish(__name__, lr_scheduler.__name__)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
+from microtorch.core.tensor import type_name
 from microtorch.optim.optimizer import Optimizer
 
 __all__ = [
@@ -41,7 +42,7 @@ class LRScheduler:
 
     def _attach(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"{type(self).__name__}: expected an Optimizer, got {type(optimizer).__name__}")
+            raise TypeError(f"{type(self).__name__}: expected an Optimizer, got {type_name(optimizer)}")
         self.optimizer = optimizer
 
     def _start(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.stepping import rows_of
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.creation import tensor, zeros_like
 
 Group = dict[str, Any]
@@ -59,7 +59,7 @@ class Optimizer:
         taken = {id(parameter) for other in self.param_groups for parameter in other["params"]}
         for parameter in parameters:
             if not isinstance(parameter, Tensor):
-                raise TypeError(f"{name}: can only optimise tensors, got {type(parameter).__name__}")
+                raise TypeError(f"{name}: can only optimise tensors, got {type_name(parameter)}")
             if not (parameter.is_leaf or parameter.retains_grad):
                 raise ValueError(f"{name}: can't optimise a tensor that is not a leaf, {describe(parameter)}")
             if id(parameter) in taken:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from microtorch.core import dtypes
-from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.core.tensor import Tensor, describe, type_name, wrap
 from microtorch.fused import Plan, QuantizedTensor, Spec
 from microtorch.fused.operands import TypeLike, stored
 from microtorch.nn.modules.linear import Linear
@@ -27,7 +27,7 @@ class QuantizedLinear(Module):
     def __init__(self, weight: QuantizedTensor, bias: Tensor | None = None, quantize_inputs: bool = False) -> None:
         super().__init__()
         if not isinstance(weight, QuantizedTensor):
-            raise TypeError(f"QuantizedLinear: weight must be a QuantizedTensor, not {type(weight).__name__}")
+            raise TypeError(f"QuantizedLinear: weight must be a QuantizedTensor, not {type_name(weight)}")
         form, group, zero = low_bit_format("QuantizedLinear", weight.dtype), weight.group_size[1], weight.zero_point
         if (
             (weight.ndim, weight.scale is None, isinstance(zero, QuantizedTensor)) != (2, False, False)
@@ -114,7 +114,7 @@ def quantize_model(
     do subclasses of `Linear`, whose `forward` may differ.
     """
     if not isinstance(model, Module):
-        raise TypeError(f"quantize_model: model must be a Module, not {type(model).__name__}")
+        raise TypeError(f"quantize_model: model must be a Module, not {type_name(model)}")
     low_bit_format("quantize_model", dtype)
     group_length("quantize_model", group_size, 1)
     named = dict(model.named_modules(remove_duplicate=False))

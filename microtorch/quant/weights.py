@@ -9,7 +9,7 @@ from microtorch.backends.reference.formats import FORMATS, Format
 from microtorch.core.attributes import layout
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.core.tensor import Tensor, describe, type_name, wrap
 from microtorch.fused.operands import QuantizedTensor, TypeLike, codes_of, name_of
 
 FLOAT32 = FORMATS["float32"]
@@ -57,7 +57,7 @@ def _round(backend: Backend, weight: Array, form: Format, group: int) -> list[Ar
 def quantize_as(op: str, weight: Tensor, dtype: TypeLike, group_size: int | None) -> QuantizedTensor:
     form = low_bit_format(op, dtype)
     if not isinstance(weight, Tensor):
-        raise TypeError(f"{op}: expected a Tensor, not {type(weight).__name__}")
+        raise TypeError(f"{op}: expected a Tensor, not {type_name(weight)}")
     if not weight.dtype.is_floating_point or not weight.ndim or weight.layout is not layout.strided:
         raise ValueError(f"{op}: expected a dense floating-point tensor with one axis or more, got {describe(weight)}")
     group, backend = group_length(op, group_size, weight.shape[-1]), weight._backend

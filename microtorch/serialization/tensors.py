@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from microtorch.core.attributes import DeviceLike, backend_of, device
-from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.core.tensor import Tensor, describe, type_name, wrap
 from microtorch.nn.parameter import Parameter
 from microtorch.serialization.container import sizes
 
@@ -30,7 +30,7 @@ def placer(map_location: MapLocation) -> Place:
             if isinstance(moved, Tensor):
                 return moved
             if moved is not None:
-                raise RuntimeError(f"map_location must return a Tensor or None, not {type(moved).__name__}")
+                raise RuntimeError(f"map_location must return a Tensor or None, not {type_name(moved)}")
         elif map_location is not None:
             target = map_location
         try:

@@ -4,7 +4,7 @@ A sparse tensor is a fixed pattern and a dense tensor of values. Every op works 
 constant, so gradients of any order stay on the pattern.
 """
 
-from microtorch._missing import point_to_the_table
+from microtorch._missing import publish
 from microtorch.sparse import conversion, protocols, solving
 from microtorch.sparse.arithmetic import sum
 from microtorch.sparse.exchange import from_scipy, to_scipy
@@ -12,4 +12,4 @@ from microtorch.sparse.products import addmm, mm, sampled_addmm
 
 __all__ = ["addmm", "from_scipy", "mm", "sampled_addmm", "sum", "to_scipy"]
 
-point_to_the_table(__name__)
+publish(__name__)

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import AccumulateGrad, Node, Tensor, describe
+from microtorch.core.tensor import AccumulateGrad, Node, Tensor, describe, type_name
 from microtorch.nn.modules.module import Module
 
 FILLS = {"leaf": "#cfe5fb", "op": "#eeeeee", "result": "#d3f0cf", "cut": "#fdf0c8"}
@@ -174,7 +174,7 @@ def draw_graph(
         raise ValueError(f"draw_graph: expected outputs and 1 to 500 nodes, got {len(tensors)} and {max_nodes}")
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"draw_graph: expected tensors, got {type(tensor).__name__}")
+            raise TypeError(f"draw_graph: expected tensors, got {type_name(tensor)}")
         if not tensor.requires_grad:
             raise RuntimeError(f"draw_graph: {describe(tensor)} does not require grad, so it has no history")
     named = names.named_parameters() if isinstance(names, Module) else (names or {}).items()

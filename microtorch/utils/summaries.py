@@ -6,7 +6,7 @@ from typing import Any
 
 from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import no_grad
-from microtorch.core.tensor import Tensor
+from microtorch.core.tensor import Tensor, type_name
 from microtorch.nn.modules.module import Module
 from microtorch.utils.tables import as_html, as_text
 
@@ -62,7 +62,7 @@ def summary(model: Module, /, *args: Any, **kwargs: Any) -> Summary:
     totals, `parameters` and `trainable`, count a tied parameter once, and only the stored entries of a sparse one.
     """
     if not isinstance(model, Module):
-        raise TypeError(f"summary: expected a Module, got {type(model).__name__}")
+        raise TypeError(f"summary: expected a Module, got {type_name(model)}")
     outputs = _outputs(model, args, kwargs) if args or kwargs else None
     rows = []
     for path, module in model.named_modules():

@@ -4,7 +4,7 @@ import operator
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.nn.modules.fusion import run_in_turn
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
@@ -33,7 +33,7 @@ class _Ordered(Module):
         return str(_position(self, index))
 
     def _renumber(self, modules: list[Module]) -> Self:
-        if wrong := [type(module).__name__ for module in modules if not isinstance(module, Module | None)]:
+        if wrong := [type_name(module) for module in modules if not isinstance(module, Module | None)]:
             raise TypeError(f"{type(self).__name__}: expected a Module, got {wrong[0]}")
         for name in list(self._modules):
             delattr(self, name)

@@ -20,7 +20,7 @@ class Linear(Module):
     Weight and bias start uniform within `1 / sqrt(in_features)` of zero.
     """
 
-    bias: Parameter | None
+    bias: Parameter  # or None, but PyTorch's type spares users' code a check
 
     def __init__(
         self,

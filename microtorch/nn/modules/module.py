@@ -9,7 +9,7 @@ from microtorch.core import attributes, dtypes
 from microtorch.core.attributes import DeviceLike
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.hooks import RemovableHandle
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.nn.modules.registry import Registry, dotted
 from microtorch.nn.parameter import Parameter
 from microtorch.ops.conversion import parse_to
@@ -193,7 +193,7 @@ class Module(Registry):
         found = [(key, *own[key], value) for key, value in state_dict.items() if key in own]
         for key, module, name, value in found:
             if not isinstance(value, Tensor):
-                faults.append(f"{key} must be a Tensor, not {type(value).__name__}")
+                faults.append(f"{key} must be a Tensor, not {type_name(value)}")
             elif value.layout is attributes.layout.strided is not getattr(module, name).layout and not assign:
                 faults.append(f"layout mismatch for {key}: got a strided tensor for {describe(getattr(module, name))}")
             elif value.shape != getattr(module, name).shape:

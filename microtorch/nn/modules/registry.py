@@ -1,11 +1,12 @@
 """How a module keeps track of its parameters, buffers and submodules."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from microtorch.core.tensor import Tensor
+from microtorch.core.tensor import Tensor, is_pytorchs, type_name
 from microtorch.nn.parameter import Parameter
 
 TABLES = ("_parameters", "_buffers", "_modules")
@@ -13,6 +14,11 @@ TABLES = ("_parameters", "_buffers", "_modules")
 
 def dotted(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
+
+
+def _learns(value: Any) -> bool:
+    parts = value.parameters() if hasattr(value, "parameters") else [value]
+    return any(getattr(part, "requires_grad", False) for part in parts)
 
 
 class Table(dict[str, Any]):
@@ -76,7 +82,7 @@ class Registry:
             raise AttributeError(f"{owner}: cannot assign {name!r} before Module.__init__() is called")
         if value is not None and not isinstance(value, kind):
             expected = "Module" if kind is Registry else kind.__name__
-            raise TypeError(f"{owner}: {name!r} must be a {expected} or None, not {type(value).__name__}")
+            raise TypeError(f"{owner}: {name!r} must be a {expected} or None, not {type_name(value)}")
         if not isinstance(name, str):
             raise TypeError(f"{owner}: a member's name must be a string, not {type(name).__name__}")
         if not name or "." in name:
@@ -109,6 +115,10 @@ class Registry:
                 if name in self.__dict__:
                     delattr(self, name)
                 return self.__register(table, name, value, kind)
+        if is_pytorchs(value) and _learns(value):
+            warnings.warn(
+                f"{type(self).__name__}: {name!r} will not be trained: it is {type_name(value)}", stacklevel=2
+            )
         return super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
