@@ -53,7 +53,6 @@ from microtorch.core.promotion import result_type as result_type
 from microtorch.core.tensor import Tensor as Tensor, is_grad_enabled as is_grad_enabled
 from microtorch.ops import *
 from microtorch.ops.binding import defer as _defer
-from microtorch.ops.normalization import cosine_similarity as cosine_similarity
 
 if _typing.TYPE_CHECKING:
     from microtorch import (
@@ -81,6 +80,7 @@ if _typing.TYPE_CHECKING:
         is_autocast_enabled as is_autocast_enabled,
     )
     from microtorch.contraction import contract as contract, einsum as einsum, tensordot as tensordot
+    from microtorch.ops.normalization import cosine_similarity as cosine_similarity
     from microtorch.serialization import load as load, save as save
     from microtorch.sparse.construction import *
     from microtorch.sparse.products import spmm as spmm
@@ -109,6 +109,7 @@ _LAZY_NAMES = {
     **dict.fromkeys(["contract", "einsum", "tensordot"], "contraction"),
     **dict.fromkeys(["load", "save"], "serialization"),
     **{f"sparse_{kind}_tensor": "sparse.construction" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")},
+    "cosine_similarity": "ops.normalization",
     "spmm": "sparse.products",
     "triangular_solve": "sparse.solving",
 }
