@@ -73,9 +73,8 @@ if _typing.TYPE_CHECKING:
         testing,
         utils,
     )
-    from microtorch.amp import (
-        GradScaler as GradScaler,
-        autocast as autocast,
+    from microtorch.amp import GradScaler as GradScaler, autocast as autocast
+    from microtorch.amp.autocast_mode import (
         get_autocast_dtype as get_autocast_dtype,
         is_autocast_enabled as is_autocast_enabled,
     )
@@ -105,7 +104,8 @@ contiguous_format, preserve_format = memory_format.contiguous_format, memory_for
 _LAZY = {"accelerator", "amp", "autograd", "contraction", "cuda", "distributed", "fused", "linalg", "nn"}
 _LAZY |= {"onnx", "optim", "profiler", "quant", "serialization", "sparse", "testing", "utils"}
 _LAZY_NAMES = {
-    **dict.fromkeys(["GradScaler", "autocast", "get_autocast_dtype", "is_autocast_enabled"], "amp"),
+    **dict.fromkeys(["GradScaler", "autocast"], "amp"),
+    **dict.fromkeys(["get_autocast_dtype", "is_autocast_enabled"], "amp.autocast_mode"),
     **dict.fromkeys(["contract", "einsum", "tensordot"], "contraction"),
     **dict.fromkeys(["load", "save"], "serialization"),
     **{f"sparse_{kind}_tensor": "sparse.construction" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")},

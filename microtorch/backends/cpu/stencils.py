@@ -27,6 +27,7 @@ class Stencils(Backend):
     def sum_windows(self, windows: Array, grad: Array, out: Array, accumulate: bool) -> None:
         if not _suits(windows, grad):
             return super().sum_windows(windows, grad, out, accumulate)
-        sums = _kernels.stencils.correlate(_with_rows(windows, grad.ndim), _with_rows(grad, grad.ndim))
-        out[...] = sums.reshape(out.shape) + (out if accumulate else 0)
+        windows, grad = _with_rows(windows, grad.ndim), _with_rows(grad, grad.ndim)
+        sums = _kernels.stencils.correlate(windows, grad).reshape(out.shape)
+        out[...] = out + sums if accumulate else sums
         return None
