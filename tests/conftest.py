@@ -4,12 +4,14 @@ import sys
 import textwrap
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
+import numpy as np
 import pytest
 from cuda_host import OnHost
 from hypothesis import HealthCheck, settings
 
 import microtorch
 from microtorch._kernels import runtime
+from microtorch.backends import Backend
 from microtorch.backends.cuda import discovery
 
 settings.register_profile(
@@ -63,6 +65,15 @@ def fresh_state():
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["kernels", "reference", "cuda_on_host"])
+def each_backend(request, as_cuda):
+    """A device for each way to compute that needs no GPU. The last two stand in for "cuda"."""
+    if request.param == "kernels":
+        return "cpu"
+    as_cuda(Backend(np, "cuda", 0) if request.param == "reference" else request.getfixturevalue("on_host"))
+    return "cuda"
 
 
 @pytest.fixture(params=runtime.INSTRUCTION_SETS)

@@ -1,7 +1,8 @@
 """Layer, RMS, group and batch normalisation of float32 and float64 arrays shaped (samples, groups, planes, run).
 
 Each sample's group is standardised by itself, or `across` the samples. Weight and bias hold one value for each
-plane of each group, or one for each element of a run.
+plane of each group, or one for each element of a run. Both functions return None if a group's squares are out of
+the dtype's range, which takes rescaling that would slow every other input.
 """
 
 import numpy as np
@@ -30,8 +31,8 @@ cdef extern from "simd/normalization.h" nogil:
         char* bias_sums
 
     ctypedef struct NormalizationKernels:
-        void (*forward)(const Group*) noexcept nogil
-        void (*backward)(const Group*) noexcept nogil
+        int (*forward)(const Group*) noexcept nogil
+        int (*backward)(const Group*) noexcept nogil
 
     const NormalizationKernels* normalization_kernels[3][2]
 
@@ -45,25 +46,29 @@ cdef struct Job:
     Py_ssize_t block  # groups in a task
     Py_ssize_t sums  # elements of weight_sums and bias_sums for each task
     Py_ssize_t pitch, affine_pitch  # bytes from one group to the next
+    bint declined  # tasks only ever set this, so they need no lock
 
 
 cdef void groups_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
-    cdef const Job* job = <Job*>argument
+    cdef Job* job = <Job*>argument
     cdef const Group* first = &job.first
     cdef Group group = job.first
     cdef Py_ssize_t i, at, affine_at
+    cdef bint done
     for i in range(task * job.block, min((task + 1) * job.block, job.count)):
         at, affine_at = i * job.pitch, i % job.groups * job.affine_pitch if job.groups > 1 else 0
         group.x, group.out, group.weight = first.x + at, first.out + at, first.weight + affine_at
         if first.grad == NULL:
             group.bias = first.bias + affine_at
             group.mean, group.variance = first.mean + i * job.itemsize, first.variance + i * job.itemsize
-            job.kernels.forward(&group)
+            done = job.kernels.forward(&group)
         else:
             group.grad = first.grad + at
             group.weight_sums = first.weight_sums + task * job.sums * job.itemsize
             group.bias_sums = first.bias_sums + task * job.sums * job.itemsize
-            job.kernels.backward(&group)
+            done = job.kernels.backward(&group)
+        if not done:
+            job.declined = True
 
 
 cdef cnp.ndarray checked(cnp.ndarray array, cnp.ndarray like):
@@ -93,9 +98,11 @@ cdef cnp.ndarray start_job(Job* job, cnp.ndarray x, cnp.ndarray weight, bint acr
     return out
 
 
-cdef void run_job(Job* job):
+cdef bint run_job(Job* job):
+    job.declined = False
     cdef double nanoseconds = job.count * job.first.planes * (30 + job.first.run / 3.0)
     run_tasks(groups_task, job, ceil_div(job.count, job.block), threads_for(nanoseconds))
+    return not job.declined
 
 
 def forward(
@@ -108,8 +115,7 @@ def forward(
     out = start_job(&job, x, weight, across, centred, eps)
     cdef cnp.ndarray mean = new_array(1, &job.count, x), variance = new_array(1, &job.count, x)
     job.first.bias, job.first.mean, job.first.variance = bias.data, mean.data, variance.data
-    run_job(&job)
-    return out, mean, variance
+    return (out, mean, variance) if run_job(&job) else None
 
 
 def backward(
@@ -122,5 +128,6 @@ def backward(
     out = start_job(&job, x, weight, across, centred, eps)
     cdef cnp.ndarray sums = np.zeros((2, ceil_div(job.count, job.block), job.sums), (<object>x).dtype)
     job.first.grad, job.first.weight_sums, job.first.bias_sums = grad.data, sums.data, sums.data + sums.strides[0]
-    run_job(&job)
+    if not run_job(&job):
+        return None
     return out, sums.swapaxes(1, 2) if across else sums.reshape(2, -1, cnp.PyArray_SIZE(weight))

@@ -63,6 +63,7 @@ EMITTERS.update(
     Cumsum=lambda g, y, x, axis: g.add("CumSum", x, g.operand(axis, dtypes.int64)),
     Sum=lambda g, y, x, axes, keep: g.reduce("ReduceSum", x, axes, keep),
     Mean=lambda g, y, x, axes, keep: g.reduce("ReduceMean", x, axes, keep),
+    Norm=lambda g, y, x, axes, keep: g.reduce("ReduceL2", x, axes, keep) if axes else g.add("Abs", x),
     Amax=lambda g, y, x, axes, keep: g.reduce("ReduceMax", x, axes, keep),
     Amin=lambda g, y, x, axes, keep: g.reduce("ReduceMin", x, axes, keep),
     any=lambda g, y, x, axes, keep: _truth(g, "ReduceMax", x, axes, keep),
@@ -78,6 +79,15 @@ def _truth(g: Builder, op: str, x: Value, axes: Any, keep: bool) -> str:
 
 def _position(g: Builder, op: str, y: Value, x: Value, axis: int | None) -> str:
     return g.reshape(g.add(op, g.reshape(x, [-1]) if axis is None else x, axis=axis or 0), y.shape)
+
+
+@emitter("Variance")
+def _variance(g: Builder, y: Value, x: Value, axes: Any, centred: Any, count: Any, root: bool) -> list[str]:
+    mean = g.reduce("ReduceMean", x, centred, True)
+    deviation = g.add("Sub", x, mean)
+    squares = g.reduce("ReduceSum", g.add("Mul", deviation, deviation), axes, True)
+    variance = g.add("Div", squares, g.operand(count, y.dtype))
+    return [g.add("Sqrt", variance) if root else variance, mean]
 
 
 @emitter("Write")

@@ -13,6 +13,7 @@ from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import Dims, Shape, check_floating, check_tensors, integers_of, narrowed, widened
 from microtorch.ops.binding import op
 from microtorch.ops.broadcasting import broadcast_tensors
+from microtorch.ops.statistics import std_mean
 
 
 def _affine(backend: Backend, values: Array, default: int, x: Array, grouping: Grouping) -> Array:
@@ -56,10 +57,18 @@ def _composed_backward(
     def centred(values: Tensor) -> Tensor:
         return values - values.mean(grouping.axes, True) if grouping.centred else values
 
-    grad, deviation = widened(grad).reshape(grouping.shape), centred(widened(x).reshape(grouping.shape))
-    spread = ((deviation * deviation).mean(grouping.axes, True) + grouping.eps).sqrt()
+    # The statistics of `(x - centre) / unit` lose no digits and stay in range. The two constants cancel out.
+    grad, wide = widened(grad).reshape(grouping.shape), widened(x).reshape(grouping.shape)
+    if grouping.centred:
+        unit, centre = std_mean(wide.detach(), grouping.axes, keepdim=True, correction=0)
+        wide = wide - centre
+    else:
+        unit = (wide.detach() / grouping.shape[3]).norm(2, grouping.axes, True)
+    unit = unit.clamp(min=math.sqrt(abs(grouping.eps)))
+    deviation = centred(wide / unit)
+    spread = ((deviation * deviation).mean(grouping.axes, True) + grouping.eps / unit / unit).sqrt()
     standard, weighted = deviation / spread, grad if weight is None else grad * weight.reshape(grouping.affine_shape)
-    slope = (centred(weighted) - standard * (weighted * standard).mean(grouping.axes, True)) / spread
+    slope = (centred(weighted) - standard * (weighted * standard).mean(grouping.axes, True)) / (spread * unit)
     weight_grad, bias_grad = (part.sum_to_size(grouping.affine_shape) for part in (grad * standard, grad))
     return slope.reshape(x.shape), weight_grad.reshape(shape), bias_grad.reshape(shape)
 
@@ -110,6 +119,8 @@ def rms_norm(
     check_floating("rms_norm", input)
     if eps is None:
         eps = dtypes.finfo(dtypes.promote_types(input.dtype, dtypes.float32)).eps
+    if input.dtype is dtypes.float32:  # of the norms, only this one takes a weight narrower than its input
+        weight = widened(weight)
     return _over_last("rms_norm", input, normalized_shape, weight, None, eps, False)
 
 
@@ -161,17 +172,18 @@ def batch_norm(
         if running_mean is None or running_var is None:
             raise RuntimeError("batch_norm: running_mean and running_var are needed outside training")
         scale = (1 if weight is None else weight) / (widened(running_var) + eps).sqrt()
-        shift = (0 if bias is None else bias) - running_mean.clone() * scale  # training may yet change the original
         shape = (channels,) + (1,) * (input.ndim - 2)
-        return narrowed(input * scale.view(shape) + shift.view(shape), input)
+        # Folding the mean into the bias would save a pass, but a large mean would then swamp the result.
+        result = (widened(input) - running_mean.view(shape)) * scale.view(shape)
+        return narrowed(result if bias is None else result + bias.view(shape), input)
     count = samples * run
     if count == 1:
         raise ValueError(f"batch_norm: expected more than 1 value per channel when training, got {describe(input)}")
     grouping = Grouping((samples, channels, 1, run), (1, channels, 1, 1), float(eps), across=True)
     result, mean, variance = _normalize(input, weight, bias, grouping)
     if running_mean is not None and running_var is not None and count:
-        new_mean = running_mean * (1 - momentum) + mean * momentum
-        new_var = running_var * (1 - momentum) + variance * (momentum * count / (count - 1))
+        new_mean = widened(running_mean) * (1 - momentum) + mean * momentum
+        new_var = widened(running_var) * (1 - momentum) + variance * (momentum * count / (count - 1))
         running_mean.copy_(new_mean)
         running_var.copy_(new_var)
     return result

@@ -1,30 +1,71 @@
-"""Variances, norms and `logsumexp`, composed from sums."""
+"""Variances, norms and `logsumexp`."""
 
 import math
 from typing import Any
 
+from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
+from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, axes_of, check_real, check_tensors, narrowed, widened
+from microtorch.ops.arguments import Dims, Shape, axes_of, check_real, check_tensors, narrowed, widened
 from microtorch.ops.binding import op
 from microtorch.ops.broadcasting import broadcast_shapes
 from microtorch.ops.comparison import where
+from microtorch.ops.complex_parts import view_as_complex, view_as_real
 from microtorch.ops.joining import cat
 from microtorch.ops.mutation import is_recorded
 from microtorch.ops.recomputation import Optionals, composed_gradients
+from microtorch.ops.reductions import _mean, spread
 
 __all__ = ["cdist", "dist", "logaddexp", "logsumexp", "nanmean", "nansum", "norm", "std", "std_mean", "var", "var_mean"]
 
 DIFFERENCES_AT_ONCE = 1 << 20
 
-# At zero, where a norm has a corner, its gradient is taken to be zero.
+
+def _away_from_zero(norm: Tensor) -> Tensor:
+    """A divisor for a norm's gradient. At zero, where a norm has a corner, the gradient is taken to be zero."""
+    return where(norm == 0, math.inf, norm)
+
+
+def _euclidean(backend: Backend, x: Array, axes: Shape, keepdim: bool) -> Array:
+    factor, _, _, squares = backend.deviations(x, axes, None)
+    norm = backend.div(backend.sqrt(squares), factor)
+    return norm if keepdim else norm.squeeze(axes)
+
+
+def _euclidean_gradient(grad: Tensor, x: Tensor, result: Tensor, axes: Shape) -> Tensor:
+    return x / spread(_away_from_zero(result), axes, x._shape) * spread(grad, axes, x._shape)
+
+
+def _measured(backend: Backend, x: Array, axes: Shape, centred: Shape, count: float, root: bool) -> tuple[Array, Array]:
+    """The squared deviations from the mean along `centred`, summed along `axes` and over `count`, and that mean."""
+    factor, mean, _, squares = backend.deviations(x, axes, centred)
+    variance = backend.div(squares, count)
+    scaled = backend.sqrt(variance) if root else backend.div(variance, factor)
+    return backend.div(scaled, factor), backend.div(mean, factor)
+
+
+_euclidean_norm = Primitive("Norm", _euclidean, x=_euclidean_gradient)
+_variance_and_mean = Primitive("Variance", _measured, outputs=2)
 _root = Primitive(
     "Root",
-    lambda backend, x, p: backend.sqrt(x) if p == 2 else backend.pow(x, 1 / p),
-    x=lambda grad, result, p: grad / (p * where(result == 0, math.inf if p > 1 else 0, result) ** (p - 1)),
+    lambda backend, x, p: backend.pow(x, 1 / p),
+    x=lambda grad, result, p: grad / (p * (_away_from_zero(result) if p > 1 else result) ** (p - 1)),
 )
+
+
+@_variance_and_mean.gradient("x")
+def _(grad: Optionals, x: Tensor, result: tuple[Tensor, Tensor], centred: Shape, count: float, root: bool) -> Tensor:
+    (of_variance, of_mean), (variance, mean) = grad, result
+    slopes = [] if of_mean is None else [spread(of_mean / math.prod(x._shape[i] for i in centred), centred, x._shape)]
+    if of_variance is None:
+        return slopes[0]
+    deviation = x - mean.detach()
+    deviation = deviation / _away_from_zero(variance) if root else deviation
+    deviation = deviation - _mean(deviation, centred, True)  # takes away the mean's rounding error too
+    return sum(slopes, deviation * (of_variance * (1 if root else 2) / count))
 
 
 def _check_inexact(op: str, input: Tensor) -> None:
@@ -32,8 +73,13 @@ def _check_inexact(op: str, input: Tensor) -> None:
         raise RuntimeError(f"{op}: expected a floating-point or complex tensor, got {describe(input)}")
 
 
-def _squares(x: Tensor) -> Tensor:
-    return x.real**2 + x.imag**2 if x.dtype.is_complex else x**2
+def _as_real(x: Tensor, axes: Shape) -> tuple[Tensor, Shape]:
+    """A complex tensor as pairs of real numbers, and the axes to reduce with that of the pairs among them."""
+    return (view_as_real(x), (*axes, x.ndim)) if x.dtype.is_complex else (x, axes)
+
+
+def _reduced_shape(shape: Shape, axes: Shape, keepdim: bool) -> Shape:
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape) if keepdim or axis not in axes)
 
 
 def _moments(
@@ -47,11 +93,12 @@ def _moments(
         correction = 1 if unbiased is None else int(unbiased)
     elif unbiased is not None:
         raise TypeError(f"{op}: give unbiased or correction, not both")
-    x, axes = widened(input), axes_of(op, dim, input.ndim)
-    mean = x.mean(axes, True)
-    spread = _squares(x - mean).sum(axes, keepdim) / max(math.prod(x._shape[axis] for axis in axes) - correction, 0)
-    spread = _root(spread, 2) if op.startswith("std") else spread
-    return spread.to(input.dtype.to_real()), mean.view(spread._shape).to(input.dtype)
+    axes = axes_of(op, dim, input.ndim)
+    count, shape = math.prod(input._shape[axis] for axis in axes), _reduced_shape(input._shape, axes, keepdim)
+    parts = _as_real(widened(input), axes)
+    variance, mean = _variance_and_mean(*parts, axes, max(count - correction, 0), op.startswith("std"))
+    mean = view_as_complex(mean.contiguous()) if input.dtype.is_complex else mean
+    return variance.view(shape).to(input.dtype.to_real()), mean.view(shape).to(input.dtype)
 
 
 @op()
@@ -106,6 +153,17 @@ def std_mean(
     return _moments("std_mean", input, dim, unbiased, keepdim, correction)
 
 
+def _norm_of_order(sizes: Tensor, order: float, axes: Shape, keepdim: bool) -> Tensor:
+    """In units of the element with the largest power, the powers neither overflow nor all vanish."""
+    unit = sizes.new_ones(())
+    if sizes.numel():
+        unit = sizes.detach().amax(axes, True) if order > 0 else sizes.detach().amin(axes, True)
+        unit = where((unit > 0) & (unit < math.inf), unit, 1)
+    zero = sizes == 0
+    powers = where(zero, 0 if order > 0 else math.inf, where(zero, 1, sizes / unit) ** order)
+    return (_root(powers.sum(axes, True), order) * unit).view(_reduced_shape(sizes._shape, axes, keepdim))
+
+
 @op(is_method=False)
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
@@ -119,15 +177,14 @@ def vector_norm(
     if (ord < 0 or ord == math.inf) and not all(x._shape[axis] for axis in axes):
         raise RuntimeError(f"norm: order {ord} has no value on an empty dimension of {describe(x)}")
     if ord == 2:
-        result = _root(_squares(wide).sum(axes, keepdim), 2)
+        result = _euclidean_norm(*_as_real(wide, axes), keepdim)
+        result = result.squeeze(-1) if keepdim and x.dtype.is_complex else result
     elif ord in (0, 1):
         result = (wide.abs() if ord else wide.abs().sign() + wide.isnan()).sum(axes, keepdim)
     elif math.isinf(ord):
         result = wide.abs().amax(axes, keepdim) if ord > 0 else wide.abs().amin(axes, keepdim)
     else:
-        zero = wide == 0
-        powers = where(zero, 0 if ord > 0 else math.inf, where(zero, 1, wide.abs()) ** ord)
-        result = _root(powers.sum(axes, keepdim), ord)
+        result = _norm_of_order(wide.abs(), ord, axes, keepdim)
     return result.to(x.dtype.to_real())
 
 
@@ -209,6 +266,7 @@ def _(grad: Tensor, x1: Tensor, x2: Tensor, p: float, needs: list[bool]) -> Opti
 
 
 @op(is_method=False)
+@autocast_raises
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
     """Return the distance from each row of `x1` to each row of `x2`, always from their differences."""
     check_tensors("cdist", x2=x2)

@@ -7,7 +7,7 @@ from microtorch.core import dtypes
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops import activations, arithmetic, complex_parts, conversion, reductions, views
+from microtorch.ops import activations, arithmetic, complex_parts, conversion, reductions, statistics, views
 from microtorch.ops.arguments import Dims, Operand, Shape, broadcasts_to
 from microtorch.sparse.entries import (
     STRIDED,
@@ -96,6 +96,12 @@ def sum(input: Tensor, dim: Dims = None, dtype: dtypes.dtype | None = None) -> T
     return input.sum(dim, dtype=dtype)
 
 
+def _whole_norm(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
+    if keepdim or len(axes) < x.ndim:
+        raise NotImplementedError(f"norm: only the norm of all of {describe(x)} is implemented; call to_dense() first")
+    return flat_values(x).norm()
+
+
 def _on_values(primitive: Primitive) -> Callable[..., Tensor]:
     return lambda x, *settings: assemble(primitive(values_of(x), *settings), pattern_of(x))
 
@@ -106,6 +112,7 @@ arithmetic._mul.sparse_form = _multiplied
 arithmetic._div.sparse_form = _divided
 arithmetic._pow.sparse_form = arithmetic._short_power.sparse_form = _raised
 reductions._sum.sparse_form = _summed
+statistics._euclidean_norm.sparse_form = _whole_norm
 for _primitive in (
     *(arithmetic._neg, arithmetic._abs, arithmetic._sgn, arithmetic._square, activations._relu, activations._tanh),
     *(complex_parts._conj, complex_parts._real, complex_parts._imag, conversion._cast, views._clone),

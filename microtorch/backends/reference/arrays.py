@@ -36,6 +36,10 @@ class Arrays:
             setattr(self, name, self.elementwise(name, formula))
 
     add: Callable[..., Array]
+    sub: Callable[..., Array]
+    mul: Callable[..., Array]
+    div: Callable[..., Array]
+    add_product: Callable[..., Array]
     copy: Callable[..., Array]
 
     def elementwise(self, name: str, formula: Formula) -> Callable[..., Array]:
@@ -103,10 +107,16 @@ class Arrays:
         return tuple(self.xp.arange(n).reshape(n, *[1] * (len(shape) - axis - 1)) for axis, n in enumerate(shape))
 
     def scatter_add(self, destination: Array, index: Any, values: Array) -> None:
-        """`destination[index] += values`, where a repeated index adds each time."""
+        """`destination[index] += values`, where a repeated index adds each time. 16-bit floats add in float32."""
         if self.deterministic != "off" and self.kind != "cpu" and destination.dtype.kind not in "biu":
             message = f"use_deterministic_algorithms is on, but {self.kind} adds by index in no fixed order"
             if self.deterministic == "error":
                 raise RuntimeError(message)
             warnings.warn(message, stacklevel=2)
-        self.xp.add.at(destination, index, values)
+        if not is_half(destination.dtype):
+            self.xp.add.at(destination, index, values)
+            return
+        sums = self.xp.empty(destination.shape, FLOAT32)  # only the named places are touched, however large it is
+        sums[index] = destination[index]
+        self.xp.add.at(sums, index, widen(values))
+        destination[index] = sums[index]
