@@ -1,5 +1,6 @@
 """autocast and GradScaler."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -45,6 +46,44 @@ def test_dtypes_values_and_gradients_match_pytorch(name, torch):
     for (dtype, values), (expected_dtype, expected) in zip(*found):
         assert dtype == expected_dtype
         np.testing.assert_allclose(values, expected, atol=0.03 * abs(expected).max())
+
+
+SPARSE_CALLS = {
+    "matmul": lambda t, a, b: a @ b,
+    "from_the_left": lambda t, a, b: b @ a,
+    "mv": lambda t, a, b: t.mv(a, b[0]),
+    "sparse.mm": lambda t, a, b: t.sparse.mm(a, b),
+    "addmm": lambda t, a, b: t.addmm(t.ones(3, 3), a, b),
+    "sparse.addmm": lambda t, a, b: t.sparse.addmm(t.ones(3, 3), a, b),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE_CALLS)
+@pytest.mark.parametrize("dtypes", list(itertools.product(["float32", "bfloat16"], repeat=2)), ids="-".join)
+def test_sparse_products_are_lowered_as_pytorchs_are(name, dtypes, torch):
+    found = []
+    for library in (microtorch, torch):
+        a, b = ((4 * tensor(library, 3, 3)).round().triu().to(getattr(library, dtype)) for dtype in dtypes)
+        with library.autocast("cpu"):
+            found.append(SPARSE_CALLS[name](library, a.to_sparse(), b))
+    assert [result.dtype for result in found] == [microtorch.bfloat16, torch.bfloat16]
+    assert found[0].tolist() == found[1].tolist()  # small whole numbers round nowhere
+
+
+@pytest.mark.parametrize("layout", [microtorch.sparse_coo, microtorch.sparse_csr, microtorch.sparse_csc])
+def test_sparse_weights_take_lowered_input_and_keep_float32_gradients(layout):
+    weight, x = (2 * microtorch.eye(3)).to_sparse(layout=layout).requires_grad_(), microtorch.ones(3, 3).bfloat16()
+    with microtorch.autocast("cpu"):
+        results = [
+            nn.functional.linear(x, weight),
+            microtorch.sparse.mm(weight, x, "mean"),
+            microtorch.sparse.sampled_addmm(weight, x, x).to_dense().diagonal(),
+            microtorch.triangular_solve(x, weight).solution,
+        ]
+    assert [result.unique().tolist() for result in results] == [[2], [2], [5], [0.5]]
+    results[0].sum().backward()
+    assert microtorch.equal(weight.grad.to_dense(), 3 * microtorch.eye(3))
+    assert weight.grad.dtype is microtorch.float32
 
 
 def test_whole_layers_take_lowered_input_and_keep_float32_gradients(device):

@@ -7,13 +7,12 @@ from typing import Any, Self
 
 from microtorch.backends.cuda import discovery
 from microtorch.core import dtypes
-from microtorch.core.attributes import layout
 from microtorch.core.autocasting import CASTABLE, converted, state
 from microtorch.core.primitive import Primitive, intercept
 from microtorch.core.tensor import Tensor
 
 # Primitives, by name, that run in 16 bits, and those that run in float32, on a GPU alone or everywhere. The rest keep
-# their operands' dtype. An op that is more than one primitive takes a decorator from core/autocasting.py.
+# their operands' dtype. An op that checks or composes before its primitive takes a decorator from core/autocasting.py.
 LOWERED = {"MatMul", "Gemm"}
 _SENSITIVE = """Softmax Softplus Sum Cumsum Cumprod Pow Exp Expm1 Log Log1p Log2 Log10 Rsqrt Tan Asin Acos Sinh Cosh
     Erfinv"""
@@ -38,8 +37,7 @@ def get_autocast_dtype(device_type: str) -> dtypes.dtype:
 
 def _interceptor(primitive: Primitive, arguments: tuple[Any, ...]) -> Any:
     name, tensors = primitive.name, [x for x in arguments if isinstance(x, Tensor)]
-    governed = tensors and (name in LOWERED or name in RAISED[tensors[0]._backend.kind])
-    if governed and all(x.layout is layout.strided for x in tensors):
+    if tensors and (name in LOWERED or name in RAISED[tensors[0]._backend.kind]):
         arguments = tuple(converted(x, name in LOWERED) for x in arguments)
     return primitive(*arguments)
 

@@ -10,20 +10,29 @@ from microtorch.contraction.execution import accumulated, check_sign, execute, r
 from microtorch.contraction.operands import Operand, check_operand
 from microtorch.contraction.plan import Plan, plan_for
 from microtorch.contraction.spec import LETTERS, distinct, split_arguments
-from microtorch.core.autocasting import autocast_lowers
+from microtorch.core.autocasting import autocast_lowers, converted, state
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import axis_of, broadcasts_to, check_tensors
 from microtorch.ops.binding import op
 
 
-@autocast_lowers
 def einsum(*args: Any) -> Tensor:
     """Sum the products of the operands' elements over the labels that the output lacks.
 
     It takes `spec, a, b, ...`, or `spec, [a, b, ...]`, or `a, [0, 1], b, [1, 2], ..., [0, 2]`. Without "->", the output
     has the axes under "..." and then, in alphabetical order, the labels that appear once.
     """
-    return _einsum("einsum", *split_arguments("einsum", args))
+    spec, operands = split_arguments("einsum", args)
+    if state.enabled and ("cuda" in state.enabled or _has_matrix_product(spec, operands)):
+        operands = converted(operands, True)
+    return _einsum("einsum", spec, operands)
+
+
+def _has_matrix_product(spec: str, operands: Sequence[Operand]) -> bool:
+    """Whether two operands share a summed label. On the CPU, autocast lowers no other `einsum`."""
+    inputs, output, extents = checked_plan("einsum", spec, operands, "sum_product", False).spec
+    summed = [label for label, extent in extents.items() if label not in output and extent != 1]
+    return any(sum(label in labels for labels in inputs) > 1 for label in summed)
 
 
 def contract(

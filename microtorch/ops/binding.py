@@ -56,7 +56,7 @@ def op(*aliases: str, in_place: bool = False, operator: str = "", is_method: boo
 
     def publish(function: F) -> F:
         name = function.__name__
-        first = function.__code__.co_varnames[0]
+        first = getattr(function, "__wrapped__", function).__code__.co_varnames[0]
         takes_tensor = function.__annotations__.get(first) is Tensor
 
         @functools.wraps(function)

@@ -2,6 +2,7 @@
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
+from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.binding import attribute, op
@@ -56,6 +57,7 @@ def view_as_real(input: Tensor) -> Tensor:
 
 
 @op(is_method=False)
+@autocast_raises
 def view_as_complex(input: Tensor) -> Tensor:
     """View a last dimension of two adjacent real numbers as one complex number."""
     if input.dtype not in (dtypes.float32, dtypes.float64) or input._shape[-1:] != (2,):
@@ -70,6 +72,7 @@ def complex(real: Tensor, imag: Tensor) -> Tensor:
 
 
 @op(is_method=False)
+@autocast_raises
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     """Return the complex numbers with these magnitudes and angles."""
     return complex(abs * angle.cos(), abs * angle.sin())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from microtorch.core.autocasting import autocast_lowers
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.activations import elu, log_one_plus_exp
@@ -54,6 +55,7 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
     return _apply("selu", input, inplace, lambda x: elu(x, SELU_ALPHA) * SELU_SCALE)
 
 
+@autocast_lowers
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """Return `input` where it is positive, and `weight * input` elsewhere: one weight for all, or for each channel."""
     check_floating("prelu", input)

@@ -3,6 +3,7 @@
 import operator
 
 from microtorch.backends import Array, Backend
+from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, axis_of
@@ -74,6 +75,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
 
 
 @op()
+@autocast_raises
 def trace(input: Tensor) -> Tensor:
     """Return the sum of a matrix's diagonal."""
     if input.ndim != 2:

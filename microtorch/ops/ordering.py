@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 from microtorch.core import dtypes
+from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
@@ -81,6 +82,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 
 @op()
+@autocast_raises
 def quantile(
     input: Tensor, q: float | Tensor, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:

@@ -3,6 +3,8 @@
 from typing import Any
 
 from microtorch.backends import Array, Backend
+from microtorch.core.attributes import layout
+from microtorch.core.autocasting import autocast_promotes
 from microtorch.core.dtypes import FLOATING, can_cast
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import result_type
@@ -95,6 +97,9 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     return _matmul(input, other, None, 1, 1, False, False, None)
 
 
+_unlowered_matmul = autocast_promotes(matmul)  # for the products that PyTorch's autocast leaves alone on the CPU
+
+
 def _matmul_operator(self: Tensor, other: Tensor) -> Tensor:
     return matmul(self, other) if isinstance(other, Tensor) else NotImplemented
 
@@ -170,14 +175,14 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """Multiply a matrix and a vector."""
     _check_ranks("mv", input, vec, (2, 1))
-    return matmul(input, vec)
+    return matmul(input, vec) if input.layout is layout.sparse_coo else _unlowered_matmul(input, vec)
 
 
 @op()
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """Return the dot product of two vectors, without conjugating either."""
     _check_ranks("dot", input, tensor, (1, 1))
-    return matmul(input, tensor)
+    return _unlowered_matmul(input, tensor)
 
 
 @op("ger")
@@ -195,6 +200,7 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha:
 
 
 @op(in_place=True)
+@autocast_promotes
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """Return `beta * input + alpha * mat @ vec`. `input` is not read when `beta` is 0."""
     _check_ranks("addmv", mat, vec, (2, 1))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from microtorch.backends import Array, Backend
+from microtorch.core.autocasting import converted
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_index, check_tensors, integers_of
@@ -170,6 +171,8 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         raise NotImplementedError(f"pad: cannot pad by {widths} in mode {mode!r}")
     if value:
         raise RuntimeError(f"pad: mode {mode!r} takes no value, got {value}")
+    if input.is_cpu and (mode == "replicate" or (mode == "reflect" and len(margins) < 3)):
+        input = converted(input, False)  # these are the paddings that PyTorch's autocast runs in float32
     for axis, (before, after) in enumerate(margins, first):
         n = input._shape[axis]
         widest = {"reflect": n - 1, "circular": n}.get(mode, math.inf)

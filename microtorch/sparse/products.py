@@ -8,6 +8,7 @@ import numpy as np
 from microtorch.backends import Array, Backend
 from microtorch.backends.reference.sparse import Rows
 from microtorch.core import dtypes
+from microtorch.core.autocasting import autocast_promotes
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
@@ -200,6 +201,7 @@ def _gemm(
 
 
 products._matmul.sparse_form = products._gemm.sparse_form = _gemm
+_unlowered_mm = autocast_promotes(products.mm)
 
 
 @op(is_method=False)
@@ -207,7 +209,9 @@ def mm(mat1: Tensor, mat2: Tensor, reduce: str = "sum") -> Tensor:
     """Multiply two matrices in any layouts. With `reduce="mean"`, each row is divided by its number of entries."""
     if reduce not in ("sum", "mean"):
         raise NotImplementedError(f"sparse.mm: reduce must be 'sum' or 'mean', not {reduce!r}")
-    result = products.mm(mat1, mat2)
+    check_tensors("sparse.mm", mat2=mat2)
+    lowers = reduce == "sum" and STRIDED in (mat1.layout, mat2.layout)  # under autocast, as in PyTorch
+    result = products.mm(mat1, mat2) if lowers else _unlowered_mm(mat1, mat2)
     if reduce == "sum":
         return result
     pattern = check_sparse("sparse.mm", mat1)
@@ -228,6 +232,7 @@ def addmm(mat: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: N
 
 
 @op(is_method=False)
+@autocast_promotes
 def sampled_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """Return `beta * input + alpha * mat1 @ mat2` at the stored entries of `input` only. The factors are strided."""
     op = "sampled_addmm"

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from microtorch.backends.reference.sparse import Rows
+from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.ops.arguments import check_tensors
@@ -46,6 +47,7 @@ def _solution(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool) ->
 
 
 @op()
+@autocast_raises
 def triangular_solve(
     input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> TriangularSolution:

@@ -6,7 +6,7 @@ from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
-from microtorch.core.autocasting import autocast_raises
+from microtorch.core.autocasting import autocast_raises, converted
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn.modules.module import Module
 from microtorch.nn.modules.shared import start_uniform, unusual
@@ -50,6 +50,7 @@ class _Recurrent(Module):
         """One direction's `WEIGHTS`, checked, because they may have been replaced."""
         shapes, owner = self._shapes(GATE_COUNTS[self.mode], input._shape[-1], proj_size), type(self).__name__
         weights: list[Any] = [shape and getattr(self, name + suffix) for name, shape in zip(WEIGHTS, shapes)]
+        weights = converted(weights, False)  # under autocast, as the input was
         for name, weight, shape in zip(WEIGHTS, weights, shapes):
             if shape and (weight._shape != shape or weight.dtype is not input.dtype):
                 error = ValueError if weight._shape == shape and isinstance(self, RNNBase) else RuntimeError
