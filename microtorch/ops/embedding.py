@@ -9,7 +9,7 @@ from microtorch.core import dtypes
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Shape, check_tensors
+from microtorch.ops.arguments import Shape, check_tensors, widened
 from microtorch.ops.comparison import where
 
 
@@ -24,7 +24,7 @@ def _frequencies(backend: Backend, indices: Array) -> Array:
 
 
 def _table_gradient(grad: Tensor, indices: Tensor, weight_shape: Shape, padding: int, by_frequency: bool) -> Tensor:
-    return _sum_by_row(grad / _count(indices) if by_frequency else grad, indices, weight_shape[0], padding)
+    return _sum_by_row(widened(grad) / _count(indices) if by_frequency else grad, indices, weight_shape[0], padding)
 
 
 _look_up = Primitive("Embedding", _rows, weight=_table_gradient)
@@ -40,7 +40,7 @@ _sum_by_row = Primitive(
 
 @no_grad()
 def _renormalize(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
-    rows = _look_up(weight, indices, -1, False)
+    rows = widened(_look_up(weight, indices, -1, False))
     norms = rows.norm(norm_type, -1, True)
     if (norms > max_norm).any():  # a GPU reports a bad index at this read, before the table is changed
         weight[indices] = where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)

@@ -6,9 +6,19 @@ from microtorch.backends import Array, Backend
 from microtorch.backends.reference.moving import along
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
+from microtorch.core.autocasting import autocast_promotes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Number, Operand, Shape, axis_of, check_index, check_one_dtype, check_tensors
+from microtorch.ops.arguments import (
+    Number,
+    Operand,
+    Shape,
+    axis_of,
+    check_index,
+    check_one_dtype,
+    check_tensors,
+    widened,
+)
 from microtorch.ops.arithmetic import scaled
 from microtorch.ops.binding import method, op
 from microtorch.ops.comparison import where
@@ -199,7 +209,7 @@ def _slices(
     shape, values = input._shape or (1,), _with_a_dimension(source)
     if values._shape != (expected := (*shape[:axis], len(index), *shape[axis + 1 :])):
         raise RuntimeError(f"{op}: expected a source of shape {expected} for {describe(input)}, got {describe(source)}")
-    return axis, index, values if alpha == 1 else scaled(op, values, alpha, input.dtype)
+    return axis, index, values if alpha == 1 else scaled(op, widened(values), alpha, input.dtype)
 
 
 @op()
@@ -215,6 +225,7 @@ def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
 
 
 @op()
+@autocast_promotes
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Write `source` to the slices along `dim` that `index` names."""
     return index_copy_(input.clone(), dim, index, source)

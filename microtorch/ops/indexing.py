@@ -14,7 +14,7 @@ from microtorch.core import dtypes
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, type_name
-from microtorch.ops.arguments import Operand, Shape, check_tensors
+from microtorch.ops.arguments import Operand, Shape, check_tensors, widened
 from microtorch.ops.binding import method, op
 from microtorch.ops.creation import tensor
 from microtorch.ops.mutation import check_writable, is_recorded, observers, write
@@ -182,7 +182,7 @@ def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumula
     places, values, backend = [_read_item(self, item) for item in indices], values.to(self), self._backend
     arrays = backend.checked(self._array, tuple(item._array if isinstance(item, Tensor) else item for item in places))
     if observers or is_recorded(self, values):
-        return self.add_(_scatter(values, self._shape, *places))
+        return self.add_(_scatter(widened(values), self._shape, *places))
     check_writable("index_put", self, False)
     compute("index_put", backend.scatter_add, self._array, arrays, values._array)
     self._count_change()

@@ -6,7 +6,7 @@ from microtorch.core.autocasting import autocast_raises
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import check_floating, check_tensors
+from microtorch.ops.arguments import check_floating, check_tensors, narrowed, widened
 from microtorch.ops.comparison import where
 from microtorch.ops.creation import arange
 
@@ -41,7 +41,7 @@ def _(
     if is_grad_enabled():  # the kernel's slope has no history, so it gives way to its formula
         counts = (labels != ignore_index).unsqueeze(1)
         chosen = labels.unsqueeze(1) == arange(logits.shape[1], device=logits.device)
-        slope = logits.softmax(1) - chosen.to(logits.dtype)
+        slope = widened(logits).softmax(1) - chosen.to(slope.dtype)
         slope = where(counts, slope / counts.sum() if reduction == "mean" else slope, 0)
     return slope * (grad.unsqueeze(1) if reduction == "none" else grad)
 
@@ -82,12 +82,16 @@ def _picked_loss(
     reduction: str,
     smoothing: float = 0,
 ) -> Tensor:
-    """The negative log-likelihood of each row's label, mixed with that of a uniform one by `smoothing`."""
+    """The negative log-likelihood of each row's label, mixed with that of a uniform one by `smoothing`.
+
+    It is in float32 at least, since the sums of many losses and of their weights overflow 16-bit floats.
+    """
     compute(op, labels._backend.check_labels, labels._array, logs.shape[1], ignore_index)
     counts = labels != ignore_index
     labels = where(counts, labels, 0)
-    weights = counts.to(logs.dtype) if weight is None else weight[labels] * counts
-    losses = -logs[arange(len(labels), device=logs.device), labels] * weights
+    picked, weight = widened(logs[arange(len(labels), device=logs.device), labels]), widened(weight)
+    weights = counts.to(picked.dtype) if weight is None else weight[labels] * counts
+    losses = -picked * weights
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * (logs if weight is None else logs * weight).mean(1)
     losses = where(counts, losses, 0)
@@ -121,18 +125,20 @@ def cross_entropy(
         _check_class_weights("cross_entropy", input, weight)
         if ignore_index >= 0:
             raise RuntimeError(f"cross_entropy: ignore_index={ignore_index} needs labels, not probabilities")
-        logs, shares = _as_rows(input).log_softmax(1), _as_rows(target)
+        logs, shares = widened(_as_rows(input)).log_softmax(1), widened(_as_rows(target))
         if label_smoothing:
             shares = (1 - label_smoothing) * shares + label_smoothing / logs.shape[1]
         loss = reduced(-(logs * (shares if weight is None else shares * weight)).sum(1), reduction)
+        loss = loss.to(dtypes.promote_types(input.dtype, target.dtype))
     else:
         _check_labels("cross_entropy", input, target, weight)
         rows, labels = _as_rows(input), target.long().flatten()
         if fuses:
             loss = _cross_entropy(rows, labels, ignore_index, reduction)[0]
         else:
-            logs = rows.log_softmax(1)
+            logs = widened(rows).log_softmax(1)
             loss = _picked_loss("cross_entropy", logs, labels, weight, ignore_index, reduction, label_smoothing)
+            loss = narrowed(loss, input)
     return loss.view(shape[:1] + shape[2:] if len(shape) > 1 else ()) if reduction == "none" else loss
 
 
@@ -152,4 +158,4 @@ def nll_loss(
     reduction = reduction_of("nll_loss", size_average, reduce, reduction)
     _check_labels("nll_loss", input, target, weight)
     loss = _picked_loss("nll_loss", _as_rows(input), target.long().flatten(), weight, ignore_index, reduction)
-    return loss.view(target._shape if input.ndim > 1 else ()) if reduction == "none" else loss
+    return narrowed(loss.view(target._shape if input.ndim > 1 else ()) if reduction == "none" else loss, input)

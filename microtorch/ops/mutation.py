@@ -61,7 +61,11 @@ def _spread(backend: Backend, values: Array, window: Window) -> Array:
     for stride, n in sorted((abs(stride), n) for stride, n in zip(window.strides, window.shape) if n > 1):
         overlaps, reach = overlaps or stride < reach, reach + stride * (n - 1)
     if overlaps:
-        backend.scatter_add(part, backend.grid(window.shape), values)
+        # Each element of the window takes the whole sum for its place, so that 16-bit floats are rounded once.
+        places = sum(at * (stride // part.itemsize) for at, stride in zip(backend.grid(window.shape), window.strides))
+        sums = backend.xp.zeros(reach // part.itemsize, values.dtype)
+        backend.scatter_add(sums, places, values)
+        part[...] = sums[places]
     else:
         backend.assign(part, values)
     return whole
