@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from microtorch.core import dtypes
 from microtorch.core.attributes import memory_format
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import check_floating, check_tensors, narrowed, widened
+from microtorch.ops.arguments import Shape, check_floating, check_tensors, narrowed, widened
 from microtorch.ops.convolution import Sizes, sizes_of
 from microtorch.ops.creation import tensor
 from microtorch.ops.gathering import index_select
 
 LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
+SMALL_IMAGE = 128  # PyTorch resizes by other rules while the new height and width add up to no more than this
 
 
 def _taken(input: Tensor, axis: int, places: np.ndarray) -> Tensor:
@@ -21,10 +23,19 @@ def _taken(input: Tensor, axis: int, places: np.ndarray) -> Tensor:
     return index_select(input, axis, tensor(places, device=input.device))
 
 
-def _nearest(input: Tensor, axis: int, size: int, step: float, offset: float) -> Tensor:
-    """PyTorch finds the places in float32, and which way one rounds decides the element."""
-    before, extent, after = input._shape[:axis], input._shape[axis], input._shape[axis + 1 :]
-    places = ((np.arange(size, dtype=np.float32) + offset) * np.float32(step)).astype(np.int64)
+def _nearest_places(input: Tensor, sizes: Shape, axis: int, step: float, exact: bool) -> np.ndarray:
+    """Where each result comes from along a spatial axis. Rounding decides the element, so it follows PyTorch's."""
+    extent, size = input._shape[2 + axis], sizes[axis]
+    small = len(sizes) == 2 and sum(sizes) <= SMALL_IMAGE
+    if small and not exact and size in (extent, 2 * extent):
+        step = extent / size
+    if small or input.dtype is not dtypes.float64:
+        step = float(np.float32(step))
+    return ((np.arange(size) + 0.5 * exact) * step).astype(np.float32).astype(np.int64)
+
+
+def _nearest(input: Tensor, axis: int, places: np.ndarray) -> Tensor:
+    before, extent, after, size = input._shape[:axis], input._shape[axis], input._shape[axis + 1 :], len(places)
     if size % extent or (places != np.arange(size) // (size // extent)).any():
         return _taken(input, axis, places)
     repeated = input.unsqueeze(axis + 1).expand(*before, extent, size // extent, *after)
@@ -32,6 +43,8 @@ def _nearest(input: Tensor, axis: int, size: int, step: float, offset: float) ->
 
 
 def _linear(input: Tensor, axis: int, size: int, step: float, align_corners: bool) -> Tensor:
+    if size == input._shape[axis]:
+        return input.clone()
     if align_corners:
         places = np.linspace(0, input._shape[axis] - 1, size)
     else:
@@ -77,11 +90,9 @@ def interpolate(
     for axis in reversed(range(rank)):  # the last is the slowest to resize, so it goes while the data is small
         step = extents[axis] / sizes[axis] if size is not None or recompute_scale_factor else 1 / values[axis]
         if linear:
-            result = _linear(
-                result, 2 + axis, sizes[axis], 1 if sizes[axis] == extents[axis] else step, bool(align_corners)
-            )
+            result = _linear(result, 2 + axis, sizes[axis], step, bool(align_corners))
         else:
-            result = _nearest(result, 2 + axis, sizes[axis], step, 0.5 * (mode == "nearest-exact"))
+            result = _nearest(result, 2 + axis, _nearest_places(input, sizes, axis, step, mode == "nearest-exact"))
     return narrowed(result, input).contiguous()
 
 
