@@ -307,3 +307,26 @@ def test_loss_curves_follow_pytorchs(make, dtype, tolerance, torch):
             curves[-1].append(loss.item())
     assert curves[0][-1] < 0.6 * curves[0][0]
     np.testing.assert_allclose(*curves, tolerance)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 5), (1, 4, 4, 5), (3, 16, 16, 16), (1, 2, 2, 3, 2)], ids=str)
+@pytest.mark.parametrize("stride, padding, dilation, groups", [(1, 0, 1, 1), (1, 1, 1, 1), (2, 1, 1, 2), (2, 0, 2, 1)])
+def test_an_infinite_weight_reaches_only_the_elements_under_it(shape, stride, padding, dilation, groups, each_backend):
+    rng, (samples, channels, *extents) = np.random.default_rng(0), shape
+    x, rank, width = rng.uniform(1, 2, shape).astype("float32"), len(extents), channels // groups
+    weight = rng.uniform(1, 2, (channels, width, *[3] * rank)).astype("float32")
+    weight.flat[0] = weight.flat[-1] = np.inf
+
+    whole = np.zeros((samples, channels, *((n - 1) * stride + 2 * dilation + 1 for n in extents)))
+    for source, target, *tap in np.ndindex(weight.shape):
+        under = (slice(k * dilation, k * dilation + n * stride - stride + 1, stride) for k, n in zip(tap, extents))
+        whole[:, source // width * width + target, *under] += x[:, source] * weight[source, target, *tap]
+    expected = whole[:, :, *(slice(padding, n - padding) for n in whole.shape[2:])]
+
+    x, weight = (microtorch.tensor(array, device=each_backend) for array in (x, weight))
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    transposed = getattr(microtorch, f"conv_transpose{rank}d")(x, weight, **options)
+    image = microtorch.ones_like(transposed, requires_grad=True)
+    getattr(microtorch, f"conv{rank}d")(image, weight, **options).backward(x)
+    for found in (transposed, image.grad):
+        np.testing.assert_allclose(found.cpu().numpy(), expected, 1e-5)

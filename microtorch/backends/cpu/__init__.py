@@ -11,11 +11,13 @@ from microtorch.backends.cpu.semirings import Semirings
 from microtorch.backends.cpu.sequences import Sequences
 from microtorch.backends.cpu.sparse import Sparse
 from microtorch.backends.cpu.stencils import Stencils
+from microtorch.backends.cpu.transposed import Transposed
 from microtorch.backends.cpu.winograd import Winograd
 
 
 class Cpu(
     Winograd,
+    Transposed,
     Fused,
     Semirings,
     Stencils,

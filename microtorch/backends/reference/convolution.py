@@ -30,57 +30,61 @@ def _batches(samples: int, channels: int, slides: tuple[Slide, ...]) -> Iterator
     return (slice(i * samples // count, (i + 1) * samples // count) for i in range(count))
 
 
-def _phases(extent: int, slide: Slide) -> Iterator[tuple[slice, slice, Slide]]:
-    """Split the input's positions by their remainder modulo the stride, since each kind meets its own taps.
-
-    Give the positions, the taps (last first), and the windows over the output's gradient that match them.
-    """
-    common = math.gcd(slide.stride, slide.dilation)
-    period = slide.stride // common
-    for first in range(min(period, slide.size)):
-        taps = range(first, slide.size, period)
-        offset = taps[-1] * slide.dilation - slide.padding
-        start = offset % slide.stride
-        count = len(range(start, extent, slide.stride))
-        windows = Slide(count, len(taps), 1, slide.dilation // common, offset // slide.stride)
-        yield slice(start, None, slide.stride), slice(taps[-1], None, -period), windows
+def _disjoint_parts(slides: tuple[Slide, ...]) -> Iterator[tuple[object, ...]]:
+    """Indices that cut windows (..., *p, *k) into a few parts, none of which meets an element twice."""
+    every = slice(None)
+    cuts = [
+        [(every, k) for k in range(s.size)] if s.size <= s.windows else [(p, every) for p in range(s.windows)]
+        for s in slides
+    ]
+    for cut in itertools.product(*cuts):
+        positions, taps = zip(*cut)
+        yield ..., *positions, *taps
 
 
 class Convolution(Products, Windows):
     def convolve(self, x: Array, weight: Array, bias: Array, geometry: Geometry) -> Array:
         out = self.xp.empty((len(x), len(weight), *(s.windows for s in geometry.slides)), x.dtype)
-        self.slide_kernel(x, _split(weight, 0, geometry.groups), bias, geometry.slides, out)
+        self.slide_kernel(x, split_groups(weight, 0, geometry.groups), bias, geometry.slides, out)
         return out
 
     def convolve_transposed(self, grad: Array, weight: Array, bias: Array, geometry: Geometry) -> Array:
-        """The gradient of `convolve` for its input, plus a bias. No product with an inserted zero is formed."""
-        rank = len(geometry.slides)
-        out = self.xp.empty((len(grad), geometry.groups * weight.shape[1], *geometry.extents), grad.dtype)
-        phases = list(itertools.product(*map(_phases, geometry.extents, geometry.slides)))
-        if len(phases) < math.prod(s.stride for s in geometry.slides):  # some positions meet no tap
-            out[...] = 0 if bias is None else bias.reshape(-1, *[1] * rank)
-        channels_last = self.xp.moveaxis(_split(weight, 0, geometry.groups), 2, -1)
-        for phase in phases:
-            positions, taps, slides = zip(*phase)
-            kernel = self.xp.moveaxis(self.contiguous_copy(channels_last[:, :, *taps]), -1, 1)
-            self.slide_kernel(grad, kernel, bias, slides, out[:, :, *positions])
-        return out
+        """The gradient of `convolve` for its input, plus a bias: each window adds its share to what it covers.
+
+        No weight meets a padding zero, so an infinite one reaches only the elements that it should.
+        """
+        extents, slides, groups = geometry
+        channels, unpadded = groups * weight.shape[1], [s._replace(padding=0) for s in slides]
+        sizes = [max(s.reach, s.padding + n) for s, n in zip(slides, extents)]
+        padded = self.xp.zeros((len(grad), channels, *sizes), grad.dtype)
+        kernel = _as_kernel(split_groups(weight, 0, groups))
+        for batch in _batches(len(grad), channels, slides):
+            windows = self.windows(split_groups(padded[batch], 1, groups), unpadded)
+            shares = self.xp.empty(windows.shape, grad.dtype)
+            self.contract(_as_planes(split_groups(grad[batch], 1, groups)), kernel, shares[:, :, None])
+            for part in _disjoint_parts(slides):
+                covered = windows[part]
+                self.add(covered, shares[part], out=covered)
+        inside = padded[:, :, *(slice(s.padding, s.padding + n) for s, n in zip(slides, extents))]
+        return self.contiguous_copy(inside) if bias is None else self.add(inside, bias.reshape(-1, *[1] * len(slides)))
 
     def convolve_weight(self, x: Array, grad: Array, geometry: Geometry) -> Array:
         """The gradient of `convolve` for its weight."""
         groups, slides = geometry.groups, geometry.slides
         out = self.xp.empty((grad.shape[1], x.shape[1] // groups, *(s.size for s in slides)), x.dtype)
         for batch in _batches(len(x), x.shape[1], slides):
-            windows = self.windows(_split(x[batch], 1, groups), slides)
-            self.sum_windows(windows, _split(grad[batch], 1, groups), _split(out, 0, groups), batch.start > 0)
+            windows = self.windows(split_groups(x[batch], 1, groups), slides)
+            self.sum_windows(
+                windows, split_groups(grad[batch], 1, groups), split_groups(out, 0, groups), batch.start > 0
+            )
         return out
 
     def slide_kernel(self, x: Array, kernel: Array, bias: Array, slides: tuple[Slide, ...], out: Array) -> None:
         """Fill the view `out` with the convolution of `x` and `kernel` (g, o, c, *k)."""
         groups = len(kernel)
         for batch in _batches(len(x), x.shape[1], slides):
-            windows = self.windows(_split(x[batch], 1, groups), slides)
-            self.weigh_windows(windows, kernel, bias, _split(out[batch], 1, groups))
+            windows = self.windows(split_groups(x[batch], 1, groups), slides)
+            self.weigh_windows(windows, kernel, bias, split_groups(out[batch], 1, groups))
 
     def weigh_windows(self, windows: Array, kernel: Array, bias: Array, out: Array) -> None:
         """Fill the view `out` (n, g, o, *p) from `windows` (n, g, c, *p, *k) and `kernel` (g, o, c, *k)."""
@@ -104,7 +108,7 @@ def _as_planes(array: Array) -> Array:
     return array[:, :, :, None, ..., *[None] * (array.ndim - 3)]
 
 
-def _split(array: Array, axis: int, groups: int) -> Array:
+def split_groups(array: Array, axis: int, groups: int) -> Array:
     """A view with the channels of one axis in groups."""
     shape = array.shape
     return array.reshape(*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
