@@ -8,7 +8,6 @@ import pytest
 
 import microtorch
 
-NEEDED = 0.98
 OPS = """
 add sub mul div pow neg abs exp log log1p expm1 sqrt rsqrt sin cos tanh sigmoid erf clamp where maximum minimum
 sum mean var std max min amax amin argmax any all norm logsumexp cumsum prod topk sort softmax log_softmax
@@ -109,4 +108,4 @@ def test_pytorchs_own_samples_agree(name, infos, torch, record_property):
                 failures.append(f"{sample.summary()}: {error!r}".replace("\n", " "))
     record_property("passed", f"{count - len(failures)}/{count}")
     assert count
-    assert len(failures) <= (1 - NEEDED) * count, f"{len(failures)} of {count} fail:\n" + "\n".join(failures)
+    assert not failures, f"{len(failures)} of {count} fail:\n" + "\n".join(failures)

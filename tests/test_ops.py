@@ -1,6 +1,7 @@
 """Every row of the op table, checked for values, dtypes, layouts, gradients and errors."""
 
 import inspect
+import itertools
 import runpy
 from pathlib import Path
 
@@ -14,6 +15,18 @@ from microtorch.autograd import gradcheck, gradgradcheck
 
 ROWS = all_rows()
 TOLERANCE = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-5, "complex64": 1e-5}  # of the largest value
+WITHOUT_A_ROW = {
+    **dict.fromkeys(
+        ["bernoulli", "multinomial", "normal", "rand_like", "randint_like", "randn_like"],
+        "no reference can give its random values, so test_random.py checks their distribution",
+    ),
+    "set_rng_state": "it returns nothing, and its tensor is a generator's state",
+}
+RESHAPED_IN_PLACE = {"squeeze", "unsqueeze"}  # their in-place forms alone may change the first operand's shape
+OTHER_DTYPE_UNDER_AUTOCAST = {
+    **dict.fromkeys(["nn.RNN", "nn.GRU", "nn.LSTM"], "ours run in float32; PyTorch's dtype varies with its kernel"),
+    "nn.functional.l1_loss": "every loss is float32, but PyTorch's weighted form of this one escapes its autocast",
+}
 
 
 def rows(condition=lambda row: True):
@@ -97,6 +110,18 @@ def test_strides_do_not_matter_and_inputs_are_not_written(row):
         assert_matches(run(row.bind(microtorch), sample, row.dtypes[0], scattered), expected, row.dtypes[0], sample)
 
 
+def drawn_operands(sample):
+    found = []
+    substitute(sample, found.append)
+    return [operand for operand in found if isinstance(operand, x)]
+
+
+def differentiable_samples(row):
+    samples = [sample for sample in row.samples if any(operand.grad for operand in drawn_operands(sample))]
+    assert samples, "a row with an order above 0 needs a sample that takes gradients"
+    return samples
+
+
 def of_variables(row, sample, dtype, device):
     """The op as a function of the operands that take gradients, and those operands."""
     variables = []
@@ -117,23 +142,22 @@ def of_variables(row, sample, dtype, device):
 @rows(lambda row: row.order and {"float64", "complex128"} & {*row.dtypes})
 def test_gradients_match_finite_differences(row, device):
     for dtype in sorted({"float64", "complex128"} & {*row.dtypes}):
-        for sample in row.samples:
+        for sample in differentiable_samples(row):
             function, variables = of_variables(row, sample, dtype, device)
-            for check in (gradcheck, gradgradcheck)[: row.order if variables else 0]:
+            for check in (gradcheck, gradgradcheck)[: row.order]:
                 assert check(function, variables), (dtype, sample)
 
 
 @rows(lambda row: row.order and {"float64", "float32"} <= {*row.dtypes})
 def test_narrow_gradients_match_double_ones(row, device):
     for dtype in sorted({"float32", *HALVES} & {*row.dtypes}):
-        for sample in row.samples:
+        for sample in differentiable_samples(row):
             function, narrow = of_variables(row, sample, dtype, device)
             wide_function, _ = of_variables(row, sample, "float64", device)
             wide = [variable.detach().double().requires_grad_() for variable in narrow]
-            if narrow:
-                found = gradients(microtorch, function(*narrow), narrow)
-                assert [grad.dtype for grad in found] == [variable.dtype for variable in narrow]
-                assert_matches(found, gradients(microtorch, wide_function(*wide), wide), dtype, (dtype, sample))
+            found = gradients(microtorch, function(*narrow), narrow)
+            assert [grad.dtype for grad in found] == [variable.dtype for variable in narrow]
+            assert_matches(found, gradients(microtorch, wide_function(*wide), wide), dtype, (dtype, sample))
 
 
 def gradients(library, result, variables):
@@ -162,14 +186,50 @@ def test_values_dtypes_and_gradients_match_pytorch(row, torch):
             assert_matches(*found, dtype, (dtype, sample))
 
 
-@rows(lambda row: row.function is None and hasattr(microtorch.Tensor, f"{row.name}_") and row.order)
-def test_in_place_forms_give_the_same_values_and_gradients(row, device):
-    dtype = row.dtypes[0]
+def dtypes_under_autocast(row, library, sample, narrowed):
+    """The results' dtypes, where `narrowed` says which of the drawn operands are bfloat16 and not float32."""
+    rng, flags = np.random.default_rng(0), iter(narrowed)
+
+    def make(operand):
+        if not isinstance(operand, x):
+            return library.tensor(operand)
+        tensor = library.tensor(operand.draw(rng, np.dtype("float32")))
+        return tensor.bfloat16() if next(flags) else tensor
+
+    args, kwargs = substitute(sample, make)
+    with library.autocast("cpu"):
+        result = row.bind(library)(*args, **kwargs)
+    return [str(getattr(part, "dtype", type(part))).split(".")[-1] for part in parts(result)]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch warns of slow paths for mixed dtypes
+@rows(lambda row: row.in_pytorch and {"float64", "float32"} & {*row.dtypes})
+def test_autocast_takes_what_pytorchs_takes_and_gives_its_dtypes(row, torch):
+    compared, differing = 0, []
     for sample in row.samples:
-        (first, *rest), kwargs = arguments(sample, dtype, on(device, dtype.startswith(("float", "complex"))))
+        for narrowed in itertools.product((False, True), repeat=len(drawn_operands(sample))):
+            try:
+                expected = dtypes_under_autocast(row, torch, sample, narrowed)
+            except RuntimeError:  # where PyTorch refuses a mixture, we may take it or not
+                continue
+            compared += 1
+            if (found := dtypes_under_autocast(row, microtorch, sample, narrowed)) != expected:
+                differing.append((sample, narrowed, found, expected))
+    assert compared
+    assert bool(differing) == (row.name in OTHER_DTYPE_UNDER_AUTOCAST), differing
+
+
+@rows(lambda row: row.function is None and hasattr(microtorch.Tensor, f"{row.name}_"))
+def test_in_place_forms_give_the_same_values_and_gradients(row, device):
+    dtype, compared = row.dtypes[0], 0
+    for sample in row.samples:
+        (first, *rest), kwargs = arguments(sample, dtype, on(device, row.order > 0))
         expected = row.bind(microtorch)(first, *rest, **kwargs)
-        if not isinstance(first, microtorch.Tensor) or (expected.shape, expected.dtype) != (first.shape, first.dtype):
+        if not isinstance(first, microtorch.Tensor) or not microtorch.can_cast(expected.dtype, first.dtype):
             continue
+        if expected.shape != first.shape and row.name not in RESHAPED_IN_PLACE:
+            continue
+        compared, expected = compared + 1, expected.to(first.dtype)
         changed = first.clone()
         assert getattr(changed, f"{row.name}_")(*rest, **kwargs) is changed
         assert_matches(changed, expected, dtype, sample)
@@ -177,6 +237,7 @@ def test_in_place_forms_give_the_same_values_and_gradients(row, device):
             assert_matches(gradients(microtorch, changed, first), gradients(microtorch, expected, first), dtype, sample)
         with microtorch.no_grad():
             assert_matches(getattr(first.clone(), f"{row.name}_")(*rest, **kwargs), expected, dtype, sample)
+    assert compared, "no sample's result fits its first operand"
 
 
 @rows(lambda row: row.bad)
@@ -195,8 +256,7 @@ def test_pytorch_raises_the_same_type(row, torch):
 
 
 def test_every_op_has_a_row():
-    """An op is a public function whose first argument is a tensor, and whose result is not random."""
-    untabled_modules = ("creation", "sampling", "distributions", "protocols", "exchange")
+    """An op is a public function whose first argument is a tensor."""
     named = {row.name for row in ROWS}
     tabled = {id(row.bind(microtorch)) for row in ROWS if row.function is None}
     missing = [
@@ -205,12 +265,11 @@ def test_every_op_has_a_row():
         for name, function in vars(module).items()
         if inspect.isfunction(function)
         and function.__module__.startswith(("microtorch.ops", "microtorch.nn"))
-        and not function.__module__.endswith(untabled_modules)
-        and "Tensor" in str(next(iter(function.__annotations__.values())))
+        and "Tensor" in str(function.__annotations__.get(next(iter(inspect.signature(function).parameters), "")))
         and prefix + name not in named
         and id(function) not in tabled
     ]
-    assert not missing
+    assert sorted(missing) == sorted(WITHOUT_A_ROW)
 
 
 def test_the_method_stub_is_current():
