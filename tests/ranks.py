@@ -84,6 +84,22 @@ def check_collectives(device):
     dist.barrier()
 
 
+def check_special_values(device):
+    """The first and the last rank hold every pair of these. All ranks must get NumPy's answer, and the same zeros."""
+    special = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 2.0, -2.0, -0.5]
+    values = np.ones((SIZE, len(special) ** 2))
+    values[0], values[-1] = (grid.ravel() for grid in np.meshgrid(special, special))
+    for dtype in mt.float8_e5m2, mt.float16, mt.bfloat16, mt.float32, mt.float64:
+        for name, function in {"SUM": np.sum, "PRODUCT": np.prod, "MIN": np.min, "MAX": np.max, "AVG": np.mean}.items():
+            dist.all_reduce(x := mt.tensor(values[RANK], dtype=dtype, device=device), dist.ReduceOp[name])
+            with np.errstate(invalid="ignore"):
+                expected = mt.tensor(function(values, 0), dtype=dtype)
+            np.testing.assert_array_equal(x.double().tolist(), expected.double().tolist(), f"{name} of {dtype}")
+            assert len(set(map(repr, gathered(x)))) == 1, (name, dtype)
+    dist.all_reduce(x := mt.tensor(np.nan if RANK == SIZE - 1 else 1.0, device=device), dist.ReduceOp.MAX)
+    assert x.isnan()
+
+
 def check_gradients(device):
     for dtype in mt.float16, mt.bfloat16, mt.complex64:
         model = nn.Linear(3, 1, bias=False).to(device, dtype)
@@ -138,7 +154,8 @@ def check_refusals():
 def session(path, epoch, device):
     """Check everything that needs no fault, then go on with the run in the checkpoint for one epoch."""
     assert mt.get_num_threads() <= max(1, len(os.sched_getaffinity(0)) // SIZE)
-    check_collectives(device), check_gradients(device), check_buffers(device), check_refusals()
+    check_collectives(device), check_special_values(device)
+    check_gradients(device), check_buffers(device), check_refusals()
     model, optimiser = build(RANK, device)
     if os.path.exists(path):
         for part, state in zip((model, optimiser), mt.load(path)):

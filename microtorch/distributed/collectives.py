@@ -50,6 +50,23 @@ def _run(work: Work, async_op: bool) -> Work | None:
     return None
 
 
+def _flip_negatives(bits: np.ndarray) -> None:
+    """Turn the bits of floats into integers that are ordered as the floats are, or back again."""
+    bits[bits < 0] ^= np.iinfo(bits.dtype).max
+
+
+def _as_ordered_integers(array: np.ndarray, op: ReduceOp) -> np.ndarray:
+    """Recode floats in place, so that a NaN wins the minimum or the maximum, and -0 is below 0.
+
+    Given those as floats, MPI keeps whichever comes first, and that differs from rank to rank.
+    """
+    values = array.reshape(-1)
+    is_nan, bits = np.isnan(values), values.view(f"i{array.itemsize}")
+    _flip_negatives(bits)
+    bits[is_nan] = np.iinfo(bits.dtype).max if op is ReduceOp.MAX else np.iinfo(bits.dtype).min  # both decode as NaN
+    return bits
+
+
 def reduce_array(what: str, array: np.ndarray, op: str = "SUM", finish: Any = lambda: None) -> Work:
     """Start to combine a contiguous array across the ranks, in place."""
     mpi = current(what).mpi
@@ -72,11 +89,15 @@ def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: None = None, 
     name = "SUM" if averages else op.value
     if tensor.dtype is dtypes.bool_:
         name = "LOR" if op in (ReduceOp.SUM, ReduceOp.MAX) else "LAND"
+    recoded = is_ordered and tensor.dtype.is_floating_point
+    sent = _as_ordered_integers(array, op) if recoded else array
 
     def finish() -> None:
+        if recoded:
+            _flip_negatives(sent)
         tensor.detach().copy_(from_numpy(array) / world.size if averages else from_numpy(array))
 
-    return _run(reduce_array(f"all_reduce ({op.name} of {signature})", array, name, finish), async_op)
+    return _run(reduce_array(f"all_reduce ({op.name} of {signature})", sent, name, finish), async_op)
 
 
 def broadcast_all(what: str, tensors: Sequence[Tensor], source: int) -> Work:
