@@ -32,6 +32,9 @@ SCHEDULES = {
     ),
     "no momentum": lambda s, o: s.OneCycleLR(o, 1, EPOCHS, cycle_momentum=False),
     "sequence": warm_then_cosine,
+    "restarts in sequence": lambda s, o: s.SequentialLR(
+        o, [s.LinearLR(o, 0.1, total_iters=3), s.CosineAnnealingWarmRestarts(o, 2, 2)], [3]
+    ),
     "plateau": lambda s, o: s.ReduceLROnPlateau(o, patience=1, factor=0.5),
     "plateau up": lambda s, o: s.ReduceLROnPlateau(o, "max", 0.5, 0, 1.5, "abs", cooldown=2, min_lr=[0.02, 0]),
     "plateau eps": lambda s, o: s.ReduceLROnPlateau(o, patience=0, threshold=0.05, eps=0.005),
@@ -97,18 +100,46 @@ def test_resumes_exactly_and_shares_nothing(name):
     assert (follow(second, [twin], range(5, EPOCHS)) == follow(first, [scheduler], range(5, EPOCHS))).all()
 
 
+OTHERWISE_SET = {
+    "growing restarts": lambda s, o: s.CosineAnnealingWarmRestarts(o, 7),
+    "one cycle": lambda s, o: s.OneCycleLR(o, 3, 99, pct_start=0.5),
+    "three phases": lambda s, o: s.OneCycleLR(o, 3, 99),
+    "plateau up": lambda s, o: s.ReduceLROnPlateau(o),
+}
+
+
+@pytest.mark.parametrize("stop", [0, 3, 7, 14])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_resumes_from_pytorchs_state_whatever_it_was_built_with(name, stop, torch):
+    theirs, ours = optimiser_of(torch), optimiser_of(mt)
+    for group in ours.param_groups:
+        group["lr"] = 5.0
+    scheduler = SCHEDULES[name](torch.optim.lr_scheduler, theirs)
+    twin = (SCHEDULES | OTHERWISE_SET)[name](lr_scheduler, ours)
+    follow(theirs, [scheduler], range(stop))
+    ours.load_state_dict(theirs.state_dict())
+    twin.load_state_dict(scheduler.state_dict())
+    rest = range(stop, EPOCHS)
+    np.testing.assert_allclose(follow(ours, [twin], rest), follow(theirs, [scheduler], rest), rtol=1e-12, atol=1e-15)
+
+
+@pytest.mark.parametrize("last", [0, 3, 4, 8, 15])
 @pytest.mark.parametrize(
     ("name", "arguments"),
-    [("StepLR", (2,)), ("ExponentialLR", (0.5,)), ("CosineAnnealingLR", (9,)), ("LinearLR", ()), ("ConstantLR", ())],
+    [
+        *[("StepLR", (2,)), ("MultiStepLR", ([4, 9],)), ("ExponentialLR", (0.5,)), ("CosineAnnealingLR", (9,))],
+        *[("LinearLR", ()), ("ConstantLR", ()), ("LambdaLR", (lambda n: 1 / (1 + n),)), ("OneCycleLR", (1, 40))],
+        *[("CosineAnnealingWarmRestarts", settings) for settings in [(3,), (2, 2), (5, 3), (1, 2)]],
+    ],
 )
-def test_last_epoch_matches_pytorch(name, arguments, torch):
+def test_last_epoch_matches_pytorch(name, arguments, last, torch):
     found = []
     for t in mt, torch:
         optimiser, kind = optimiser_of(t), getattr(t.optim.lr_scheduler, name)
         with pytest.raises(KeyError, match="initial_lr"):
-            kind(optimiser, *arguments, last_epoch=3)
-        follow(optimiser, [kind(optimiser, *arguments)], range(3))
-        found.append(follow(optimiser, [kind(optimiser, *arguments, last_epoch=3)]))
+            kind(optimiser, *arguments, last_epoch=last)
+        follow(optimiser, [kind(optimiser, *arguments)], range(last))
+        found.append(follow(optimiser, [kind(optimiser, *arguments, last_epoch=last)]))
     np.testing.assert_allclose(*found, rtol=1e-12, atol=1e-15)
 
 
@@ -116,6 +147,15 @@ def test_restarts_at_a_fractional_epoch():
     scheduler = lr_scheduler.CosineAnnealingWarmRestarts(optimiser_of(mt), 1, 3)
     scheduler.step(2.5)
     assert scheduler.get_last_lr() == pytest.approx([0.05, 0.2])
+
+
+def test_restarts_go_on_from_an_epoch_that_was_given(torch):
+    found = []
+    for t in mt, torch:
+        scheduler = t.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimiser := optimiser_of(t), 2, 2)
+        scheduler.step(4.5)
+        found.append([*follow(optimiser, [scheduler]).ravel(), scheduler.T_cur, scheduler.T_i])
+    np.testing.assert_allclose(*found, rtol=1e-12, atol=1e-15)
 
 
 def test_a_callable_object_keeps_its_attributes():

@@ -23,6 +23,13 @@ def _cosine(start: float, end: float, fraction: float) -> float:
     return end + (start - end) / 2 * (1 + math.cos(math.pi * fraction))
 
 
+def _wave_at(epoch: float, length: int, growth: int) -> tuple[float, int]:
+    """An epoch's position in its wave, and that wave's length, given the first one's."""
+    while growth > 1 and epoch >= length:
+        epoch, length = epoch - length, length * growth
+    return epoch % length, length
+
+
 class LRScheduler:
     """The base class of schedules. A subclass overrides `get_lr`, which reads `last_epoch`, the count of steps.
 
@@ -92,10 +99,18 @@ class LRScheduler:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in a state that `state_dict` returned. If it is another kind of scheduler's, nothing changes."""
         self._check_state(state_dict)
-        vars(self).update(copy.deepcopy(dict(state_dict)))
+        vars(self).update(copy.deepcopy(self._translated(dict(state_dict))))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(self._translated(state))
+
+    def _translated(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A state in the terms that this class uses, where PyTorch or an earlier release uses others."""
+        return state
 
     def _check_state(self, state_dict: dict[str, Any]) -> None:
-        if missing := [key for key in self.state_dict() if key not in state_dict and not key.startswith("_")]:
+        state = self._translated(dict(state_dict))
+        if missing := [key for key in self.state_dict() if key not in state and not key.startswith("_")]:
             raise ValueError(f"{type(self).__name__}.load_state_dict: the state lacks {', '.join(missing)}")
 
 
@@ -226,31 +241,45 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
-    """Half cosine waves down to `eta_min`: the first lasts `T_0` epochs, and each next one `T_mult` times as long."""
+    """Half cosine waves down to `eta_min`: the first lasts `T_0` epochs, and each next one `T_mult` times as long.
+
+    `T_i` is the length of the current wave, and `T_cur` the position in it. Resume with `load_state_dict`: as in
+    PyTorch, `last_epoch` counts one restart at most, so with `T_mult` above 1 it gives the same run only that far.
+    """
 
     def __init__(
         self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
         self._expect(T_0 >= 1 and T_mult >= 1, "T_0 and T_mult of 1 or more", (T_0, T_mult))
         self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
+        self.T_i = T_0
+        self.T_cur: float = last_epoch
         super().__init__(optimizer, last_epoch)
 
-    def _rates_at(self, epoch: float) -> list[float]:
-        period = self.T_0
-        while self.T_mult > 1 and epoch >= period:
-            epoch, period = epoch - period, period * self.T_mult
-        return [_cosine(base, self.eta_min, epoch % period / period) for base in self.base_lrs]
+    def _start(self) -> None:
+        if self.last_epoch < 0:  # which is also how a SequentialLR starts it afresh
+            self.T_cur, self.T_i = -1, self.T_0
+        super()._start()
+
+    def _translated(self, state: dict[str, Any]) -> dict[str, Any]:
+        if "T_cur" in state or not {"last_epoch", "T_0", "T_mult"} <= state.keys():
+            return state
+        return state | dict(zip(("T_cur", "T_i"), _wave_at(state["last_epoch"], state["T_0"], state["T_mult"])))
 
     def get_lr(self) -> list[float]:
-        return self._rates_at(self.last_epoch)
+        return [_cosine(base, self.eta_min, self.T_cur / self.T_i) for base in self.base_lrs]
 
     def step(self, epoch: float | None = None) -> None:
         """Advance by one, or go to `epoch`, which may be fractional."""
         if epoch is None:
+            self.T_cur += 1
+            if self.T_cur >= self.T_i:
+                self.T_cur, self.T_i = self.T_cur % self.T_i, self.T_i * self.T_mult
             return super().step()
         self._expect(epoch >= 0, "an epoch that is not negative", epoch)
         self.last_epoch = math.floor(epoch)
-        self._apply(self._rates_at(epoch))
+        self.T_cur, self.T_i = _wave_at(epoch, self.T_0, self.T_mult)
+        self._apply(self.get_lr())
 
 
 class OneCycleLR(LRScheduler):
@@ -302,6 +331,10 @@ class OneCycleLR(LRScheduler):
                 group.update(base_momentum=low, max_momentum=high)
         super().__init__(optimizer, last_epoch)
 
+    def _translated(self, state: dict[str, Any]) -> dict[str, Any]:
+        turns = [(end["end_step"], end["end_lr"], end["end_momentum"]) for end in state.pop("_schedule_phases", ())]
+        return state | {"_turns": [self._turns[0], *turns]} if turns else state
+
     def get_lr(self) -> list[float]:
         step = self.last_epoch
         self._expect(step <= self.total_steps, f"at most {self.total_steps} steps", step)
@@ -334,7 +367,7 @@ class SequentialLR(LRScheduler):
         self.last_epoch += 1
         scheduler = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch in (0, *self._milestones):
-            self._apply(self.base_lrs)
+            self._apply(scheduler.base_lrs)
             scheduler.last_epoch = -1
             scheduler._start()
         else:
@@ -386,6 +419,12 @@ class ReduceLROnPlateau(LRScheduler):
         self.best = math.inf if mode == "min" else -math.inf
         self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
         self._last_lr = self._rates()
+
+    def _translated(self, state: dict[str, Any]) -> dict[str, Any]:
+        if "min_lrs" in state:
+            for_each, for_all = state.pop("min_lrs"), state.pop("default_min_lr", None)
+            state["_min_lr"] = for_each if for_all is None else for_all
+        return state
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
         """Note the latest value of the metric."""
