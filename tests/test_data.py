@@ -203,6 +203,76 @@ def test_a_fault_in_a_worker_is_raised(fault, error, message):
         list(forking(Calls(lambda i: fault() if i == 5 else i), num_workers=2, collate_fn=list))
 
 
+def outcomes(loader):
+    batches, seen = iter(loader), []
+    while len(seen) < 30:
+        try:
+            seen.append(plain(next(batches)))
+        except StopIteration:
+            break
+        except ZeroDivisionError:
+            seen.append("error")
+    return seen
+
+
+def faulty(n):
+    return n // (n not in (1, 6, 7))
+
+
+def faulty_loader(library, where, **options):
+    class Stream(library.IterableDataset):
+        def __iter__(self):
+            return map(faulty, range(9)) if where == "iterator" else (faulty(n) for n in range(2, 9))
+
+    def collate(batch):
+        return [faulty(n) for n in (batch if options["batch_size"] else [batch])]
+
+    dataset = Calls(faulty) if where == "sample" else range(9) if where == "collate" else Stream()
+    return library.DataLoader(dataset, collate_fn=collate if where == "collate" else None, **options)
+
+
+FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
+
+
+@pytest.mark.parametrize("workers", [{}, FORKED])
+@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("where", ["sample", "collate", "iterator", "generator"])
+def test_a_pass_goes_on_after_an_error_as_in_pytorch(where, batch_size, workers, torch):
+    expected = outcomes(faulty_loader(torch.utils.data, where, batch_size=batch_size, **workers))
+    for persistent in {False, bool(workers)}:
+        loader = faulty_loader(data, where, batch_size=batch_size, persistent_workers=persistent, **workers)
+        assert outcomes(loader) == outcomes(loader) == expected
+    del loader  # PyTorch's errors keep this frame alive, which would keep the persistent workers
+
+
+@pytest.mark.parametrize("workers", [{}, FORKED])
+def test_an_error_takes_the_place_of_its_own_batch_alone(workers):
+    class Order:
+        def __iter__(self):
+            return map(faulty, range(4))
+
+    class Unopened(data.IterableDataset):
+        def __iter__(self):
+            return 1 / 0
+
+    for loader in DataLoader(Calls(faulty, 4), None, **workers), DataLoader(range(4), None, sampler=Order(), **workers):
+        assert outcomes(loader) == [0, "error", 2, 3]
+    assert outcomes(DataLoader(Unopened(), **workers)) == ["error"] * workers.get("num_workers", 1)
+    assert outcomes(forking(range(4), num_workers=1, worker_init_fn=lambda number: 1 / number)) == ["error"]
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(DataLoader(Calls(lambda i: next(iter(()))), **workers))
+
+
+def test_a_batch_that_timed_out_can_be_waited_for_again():
+    released = multiprocessing.get_context("fork").Event()
+    batches = iter(loader := forking(Calls(lambda i: released.wait() and i, 2), None, num_workers=1, timeout=0.05))
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+    released.set()
+    loader.timeout = 60
+    assert list(batches) == [0, 1]
+
+
 def test_timeout_and_a_failed_start():
     with pytest.raises(RuntimeError, match="timed out"):
         list(forking(Calls(lambda i: time.sleep(100)), num_workers=1, timeout=0.1))

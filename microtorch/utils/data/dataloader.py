@@ -1,9 +1,9 @@
 """The loader: batches from a data set, made here or by worker processes."""
 
 import multiprocessing
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from itertools import repeat
+from collections import abc, deque
+from collections.abc import Callable, Iterator
+from itertools import islice, repeat
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -19,11 +19,10 @@ from microtorch.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
     SequentialSampler,
-    batched,
     check_positive,
     count_batches,
 )
-from microtorch.utils.data.workers import NewPass, Pool
+from microtorch.utils.data.workers import NewPass, Pool, Raised, attempt
 
 T = TypeVar("T", covariant=True)
 FIXED = ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler")  # since each is built from the others
@@ -61,12 +60,20 @@ class Fetcher:
         in_memory = all(isinstance(column, Tensor) and column.layout is layout.strided for column in columns)
         self.gathers = in_memory and self.batches and self.collate is default_collate
 
+    def from_stream(self) -> Any:
+        if self.stream is None:
+            self.stream = iter(())  # so that a stream that fails to start has ended, and does not fail for ever
+            self.stream = iter(self.dataset)
+        samples = list(islice(self.stream, size := self.batch_size or 1))
+        if len(samples) < size:
+            self.stream = iter(())
+            if self.drop_last or not samples:
+                return End
+        return self.collate(samples if self.batch_size else samples[0])
+
     def __call__(self, indices: Any) -> Any:
         if isinstance(self.dataset, IterableDataset):
-            if self.stream is None:
-                samples = iter(self.dataset)
-                self.stream = batched(samples, self.batch_size, self.drop_last) if self.batch_size else samples
-            return End if (batch := next(self.stream, End)) is End else self.collate(batch)
+            return self.from_stream()
         if not self.batches:
             return self.collate(self.dataset[indices])
         indices = list(indices) if self.gathers else indices  # which reads them twice
@@ -79,13 +86,28 @@ class Fetcher:
         return self.collate(fetch(indices) if fetch else [self.source[i] for i in indices])
 
 
+class Pass:
+    """One pass over a loader. A generator ends once it raises, so the one inside yields its errors instead."""
+
+    def __init__(self, outcomes: abc.Generator[Any, None, None]) -> None:
+        self._outcomes, self.close = outcomes, outcomes.close
+
+    def __iter__(self) -> "Pass":
+        return self
+
+    def __next__(self) -> Any:
+        if type(outcome := next(self._outcomes)) is Raised:
+            raise outcome.held.pop()
+        return outcome
+
+
 class DataLoader(Generic[T]):
     """Iterates over a data set in batches: `batch_size` samples in the order of `sampler`, joined by `collate_fn`.
 
     Tensors in memory (a `TensorDataset`, or subsets of one) are gathered a whole batch at a time, with no need of
     workers. Otherwise `num_workers` processes each stay `prefetch_factor` batches ahead, and batches keep their order,
     whatever `in_order` says. A worker's error or death is raised here, as is a wait of more than `timeout` seconds.
-    `pin_memory` changes nothing.
+    After an error in making a batch, `next` goes on with the pass. `pin_memory` changes nothing.
     """
 
     __initialized = False
@@ -161,26 +183,25 @@ class DataLoader(Generic[T]):
         fetcher, tasks = Fetcher(self), self.sampler if self.batch_sampler is None else self.batch_sampler
         tasks = repeat(None) if isinstance(self.dataset, IterableDataset) else iter(tasks)
         if self.num_workers and not (fetcher.gathers and self.worker_init_fn is None):
-            return self._from_workers(fetcher, tasks, seed)
-        return self._from_here(fetcher, tasks)
+            return Pass(self._from_workers(fetcher, tasks, seed))
+        return Pass(self._from_here(fetcher, tasks))
 
     @staticmethod
-    def _from_here(fetcher: Fetcher, tasks: Iterable[Any]) -> Iterator[Any]:
-        for task in tasks:
-            if (batch := fetcher(task)) is End:
+    def _from_here(fetcher: Fetcher, tasks: Iterator[Any]) -> abc.Generator[Any, None, None]:
+        while (task := attempt(next, tasks, End)) is not End:
+            if (batch := task if type(task) is Raised else attempt(fetcher, task)) is End:
                 return
             yield batch
 
-    def _from_workers(self, fetcher: Fetcher, tasks: Iterator[Any], seed: int) -> Iterator[Any]:
+    def _from_workers(self, fetcher: Fetcher, tasks: Iterator[Any], seed: int) -> abc.Generator[Any, None, None]:
         """Workers take turns. Each gets a new task as it hands in a batch, until the tasks or its stream run out."""
         pool, self._idle = self._idle, None
         pool = pool or Pool(self.multiprocessing_context, self.num_workers, fetcher, self.worker_init_fn)
-        turns = deque[int]()
+        turns = deque[tuple[int, Raised | None]]()  # each worker that owes a batch, or why its task was not sent
 
         def assign(number: int) -> None:
-            if (task := next(tasks, End)) is not End:
-                pool.send(number, task)
-                turns.append(number)
+            if (task := attempt(next, tasks, End)) is not End:
+                turns.append((number, task if type(task) is Raised else attempt(pool.send, number, task)))
 
         try:
             for number in range(self.num_workers):
@@ -188,8 +209,10 @@ class DataLoader(Generic[T]):
             for number in list(range(self.num_workers)) * self.prefetch_factor:
                 assign(number)
             while turns:
-                number = turns.popleft()
-                if (batch := pool.receive(number, self.timeout)) is not End:
+                number, unsent = turns.popleft()
+                while self.timeout and not (unsent or pool.answers_within(number, self.timeout)):
+                    yield Raised(RuntimeError(f"DataLoader timed out after {self.timeout} seconds"))
+                if (batch := unsent or pool.receive(number)) is not End:
                     assign(number)
                     yield batch
         except BaseException:

@@ -32,11 +32,28 @@ class NewPass(NamedTuple):
     seed: int
 
 
+class Raised:
+    """Stands in a pass for a batch that could not be made."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.held = [error]  # whoever raises it takes it out, or its traceback would keep the pass alive in a cycle
+
+
+def attempt(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except StopIteration as error:  # which the caller's loop would take for the end of the pass
+        return Raised(RuntimeError(f"DataLoader: making a batch raised {error!r}").with_traceback(error.__traceback__))
+    except Exception as error:
+        return Raised(error)
+
+
 class Failure(NamedTuple):
     """An exception on its way to the parent. Not every one can be pickled, so its text goes too."""
 
     pickled: bytes
     text: str
+    at_start: bool = False  # the worker was not set up, so none of its batches can be trusted
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -52,7 +69,7 @@ class Failure(NamedTuple):
             error = pickle.loads(self.pickled)
         except Exception:
             error = None
-        if not isinstance(error, Exception):  # a worker's sys.exit() must not end the parent quietly
+        if not isinstance(error, Exception) or isinstance(error, StopIteration):  # neither may end a loop quietly
             return RuntimeError(note)
         error.add_note(note)
         return error
@@ -97,6 +114,7 @@ def _serve(pipe: Connection, number: int, count: int, fetcher: Any, initialise: 
     for job in receive, send:
         Thread(target=job, daemon=True).start()
     while message := tasks.get():
+        task = None
         try:
             if not isinstance(task := pickle.loads(message), NewPass):
                 replies.put(pickle.dumps(fetcher(task), pickle.HIGHEST_PROTOCOL))
@@ -107,7 +125,7 @@ def _serve(pipe: Connection, number: int, count: int, fetcher: Any, initialise: 
                 initialise(number)
             initialise, fetcher.stream = None, None
         except BaseException as error:
-            replies.put(pickle.dumps(Failure.of(error)))
+            replies.put(pickle.dumps(Failure.of(error)._replace(at_start=isinstance(task, NewPass))))
 
 
 def _end(owner: int, processes: list[Any], pipes: list[Connection], patience: float) -> None:
@@ -147,11 +165,15 @@ class Pool:
         with suppress(ConnectionError):  # `receive` reports the death
             self.pipes[number].send(task)
 
-    def receive(self, number: int, timeout: float) -> Any:
-        pipe = self.pipes[number]
-        ready = wait([pipe, *(process.sentinel for process in self.processes)], timeout or None)
-        if not ready:
-            raise RuntimeError(f"DataLoader timed out after {timeout} seconds")
+    def _wait(self, number: int, timeout: float | None) -> list[Any]:
+        return wait([self.pipes[number], *(process.sentinel for process in self.processes)], timeout)
+
+    def answers_within(self, number: int, timeout: float) -> bool:
+        return bool(self._wait(number, timeout))
+
+    def receive(self, number: int) -> Any:
+        """A worker's next batch, or its error as a `Raised`. A death or a failed start is raised here."""
+        pipe, ready = self.pipes[number], self._wait(number, None)
         try:
             message = pipe.recv_bytes() if pipe in ready else None
         except (EOFError, OSError):
@@ -162,6 +184,8 @@ class Pool:
             raise RuntimeError(
                 f"DataLoader worker {dead} exited unexpectedly, with code {self.processes[dead].exitcode}"
             )
-        if isinstance(reply := pickle.loads(message), Failure):
+        if not isinstance(reply := attempt(pickle.loads, message), Failure):
+            return reply
+        if reply.at_start:
             raise reply.exception(number)
-        return reply
+        return Raised(reply.exception(number))
