@@ -114,3 +114,26 @@ def test_the_result_of_pooling_may_be_changed_in_place():
     x = torch.randn(2, 1, 8, 8, dtype=torch.float64, requires_grad=True)
     found, expected = (torch.autograd.grad(y.sub_(1).sum(), x) for y in (model(x), one_by_one(model, x)))
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_a_forward_taken_from_another_module_is_the_one_that_runs(position):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.ReLU(), nn.MaxPool2d(2)).double()
+    other = [nn.Linear(4, 4).double(), nn.Tanh(), nn.Hardtanh(0.1, 0.2), nn.MaxPool2d(2, dilation=2)][position]
+    model[position].forward = other.forward
+    x = torch.randn(2, 3, 4, 4, dtype=torch.float64)
+    torch.testing.assert_close(model(x), one_by_one(model, x), rtol=1e-10, atol=1e-12)
+
+
+def test_a_replaced_call_is_the_one_that_runs(monkeypatch):
+    monkeypatch.setattr(nn.ReLU, "__call__", lambda self, x: x * 0 - 1)
+    assert nn.Sequential(nn.Linear(2, 1), nn.ReLU())(torch.ones(1, 2)).item() == -1
+
+
+def test_quantising_keeps_a_replaced_forward_and_runs_it_once():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+    model[0].forward = torch.neg
+    small, x = torch.quant.quantize_model(model, "int8"), torch.randn(8)
+    expected, original = small[1](-x) * 2, small[1].forward
+    small[1].forward = lambda x: original(x) * 2
+    assert small(x).equal(expected)

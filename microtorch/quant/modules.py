@@ -74,7 +74,7 @@ class QuantizedLinear(Module):
                 f"QuantizedLinear: expected floats with {self.in_features} features, got {describe(input)}"
             )
         if input.ndim == 1:
-            return self.forward(input[None])[0]
+            return QuantizedLinear.forward(self, input[None])[0]  # an override of forward has run already
         # These are kept beside the plan, so that their ids stay theirs.
         held = [self.bias, *self._buffers.values()]
         state = (
@@ -111,7 +111,7 @@ def quantize_model(
     """Return a copy of a model in which each `Linear` is a `QuantizedLinear`. The model itself is not changed.
 
     `dtype` and `group_size` are as for `quantize`. Layers at or below the names in `skip` stay as they are, and so
-    do subclasses of `Linear`, whose `forward` may differ.
+    do subclasses of `Linear` and layers that were given a `forward` of their own, which may differ.
     """
     if not isinstance(model, Module):
         raise TypeError(f"quantize_model: model must be a Module, not {type_name(model)}")
@@ -122,6 +122,7 @@ def quantize_model(
     if unknown := [name for name in skip if name not in named]:
         raise ValueError(f"quantize_model: skip names {unknown[0]!r}, which is not in the model")
     skipped = {layer for name in skip for layer in named[name].modules()}
+    skipped |= {layer for layer in named.values() if "forward" in vars(layer)}
     layers = {layer: name for name, layer in named.items() if type(layer) is Linear and layer not in skipped}
 
     # Told that these layers have copies already, deepcopy puts them wherever the originals are, and copies no weight.

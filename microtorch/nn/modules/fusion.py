@@ -31,8 +31,8 @@ class Activation:
 
 
 PLAIN = {Linear, ReLU, Tanh, Sigmoid, MaxPool2d}
-# By `forward`, so that one that has been replaced is not mistaken for the original.
-LINEAR, RELU, MAX_POOL = Linear.forward, ReLU.forward, MaxPool2d.forward
+# By their methods, so that one that has been replaced is not mistaken for the original.
+CALL, LINEAR, RELU, MAX_POOL = Linear.__call__, Linear.forward, ReLU.forward, MaxPool2d.forward
 ACTIVATIONS = {
     RELU: Activation("relu", "relu", _relu_backward),
     Tanh.forward: Activation("tanh", "tanh", _tanh_backward),
@@ -101,8 +101,9 @@ def run_in_turn(modules: Iterable[Any], x: Any) -> Any:
     held: Any = None  # a module that waits to see what follows it
     fuses = not is_intercepted()
     for module in modules:
-        unwatched = fuses and type(module) in PLAIN and not (module._forward_pre_hooks or module._forward_hooks)
-        forward = getattr(module.forward, "__func__", None) if unwatched else None
+        kind = type(module)
+        as_built = fuses and kind in PLAIN and kind.__call__ is CALL and "forward" not in module.__dict__
+        forward = kind.forward if as_built and not (module._forward_pre_hooks or module._forward_hooks) else None
         if held is not None:
             first, held = held, None
             if type(first) is Linear:
