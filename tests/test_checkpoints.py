@@ -279,7 +279,7 @@ BAD_FILES = {
     "KeyError": ours([{"array": {"data": "a"}}] * 2),
     "same hash": ours({"set": [i * (2**61 - 1) for i in range(200)]}),
     "zip archive is truncated": zipped(b"")[:-9],
-    "compressed": zipped(bytes(1000), zipfile.ZIP_DEFLATED),
+    "a method other than deflate": zipped(bytes(1000), zipfile.ZIP_BZIP2),
     "big-endian": zipped(b"", byteorder=b"big"),
     "TorchScript": zipped(b"", **{"constants.pkl": b""}),
     "offset 3 leave": pickled_tensor(3, (2,), (1,)),

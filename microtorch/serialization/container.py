@@ -25,6 +25,8 @@ CODES = {
 }  # fmt: skip
 NAMES = {code: name for name, code in CODES.items()}
 
+Arrays = dict[str, Callable[[], np.ndarray]]  # for each name, a function that reads the array
+
 
 class Entry(NamedTuple):
     """An array to write. `fetch` brings it to the host when its turn comes."""
@@ -77,7 +79,7 @@ def sizes(values: Any) -> Shape:
 
 
 class Reader:
-    """A file whose header has been checked. `arrays` has a function that reads each."""
+    """A file whose header has been checked."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:
         length = int.from_bytes(file.read(8), "little")
@@ -90,7 +92,7 @@ class Reader:
         except (ValueError, RecursionError) as error:
             raise ValueError(f"its header is not valid JSON: {error}") from None
         self.metadata: dict[str, str] = header.pop(METADATA, None) or {}
-        self.arrays: dict[str, Callable[[], np.ndarray]] = {}
+        self.arrays: Arrays = {}
         start, spans = file.tell(), []
         for name, entry in header.items():
             if (kind := NAMES.get(entry["dtype"])) is None:

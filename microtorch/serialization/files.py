@@ -6,13 +6,14 @@ import pickle
 import secrets
 import shutil
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from microtorch.backends import OutOfMemoryError
-from microtorch.serialization import container, pytorch, tree
+from microtorch.serialization import container, pytorch_stream, pytorch_zip, tree
 from microtorch.serialization.tensors import MapLocation, Place, placer
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -70,7 +71,7 @@ def save(obj: Any, f: File) -> None:
 
 
 def load(f: File, map_location: MapLocation = None, *, weights_only: bool | None = None, mmap: bool = False) -> Any:
-    """Read what `save` wrote, any other safetensors file, or the zip file that PyTorch's `save` writes.
+    """Read what `save` wrote, any other safetensors file, or what PyTorch's `save` writes, in either format.
 
     Tensors go to the device that they were saved from, or to `map_location`: a device, a dictionary from saved devices
     to new ones, or a function of a CPU tensor and its saved device. Nothing in the file is run, whatever
@@ -86,7 +87,7 @@ def load(f: File, map_location: MapLocation = None, *, weights_only: bool | None
 
 def _read(file: IO[bytes], name: str, place: Place) -> Any:
     file = file if file.seekable() else io.BytesIO(file.read())
-    start, opening, end = file.tell(), file.read(16), file.seek(0, os.SEEK_END)
+    start, opening, end = file.tell(), file.read(32), file.seek(0, os.SEEK_END)
     file.seek(start)
     try:
         if opening[8:9] == b"{":
@@ -95,17 +96,19 @@ def _read(file: IO[bytes], name: str, place: Place) -> Any:
             file.seek(reader.end)
             return value
         if opening.startswith(b"PK\x03\x04"):
-            return pytorch.read(file, end - start, place)
+            return pytorch_zip.read(file, end - start, place)
+        if opening.startswith(b"\x80") and pytorch_stream.MAGIC in opening:
+            return pytorch_stream.read(file, end - start, place)
         if len(opening) < 9:
             raise ValueError(f"it is truncated: it has only {len(opening)} bytes")
         if opening.startswith(b"\x80"):
-            raise ValueError("it is a pickle, or in PyTorch's format from before 1.6; save it again with PyTorch")
-        raise ValueError(f"it is neither a safetensors file nor a PyTorch zip file: it starts with {opening!r}")
+            raise ValueError("it is a pickle, but not PyTorch's, or one that is truncated or damaged at its start")
+        raise ValueError(f"it is neither a safetensors file nor one of PyTorch's: it starts with {opening[:16]!r}")
     except OutOfMemoryError:  # a RuntimeError, but no fault of the file's
         raise
     except pickle.UnpicklingError as error:
         raise pickle.UnpicklingError(f"load: cannot read {name}: {error}") from None
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, zlib.error) as error:
         raise RuntimeError(f"load: cannot read {name}: the zip archive is truncated or damaged: {error}") from None
     except MALFORMED as error:
         reason = error if type(error) in (ValueError, RuntimeError) else f"it is damaged: {error!r}"

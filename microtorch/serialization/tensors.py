@@ -3,11 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
+from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, backend_of, device
 from microtorch.core.tensor import Tensor, describe, type_name, wrap
 from microtorch.nn.parameter import Parameter
+from microtorch.ops.exchange import from_numpy
 from microtorch.serialization.container import sizes
 
+Record = dict[str, Any]  # the description of a tensor in one of our files
 MapLocation = DeviceLike | Mapping[str, DeviceLike] | Callable[[Tensor, str], Tensor | None]
 Place = Callable[[Tensor, str], Tensor]  # of a CPU tensor and the device that it was saved from
 
@@ -40,6 +45,20 @@ def placer(map_location: MapLocation) -> Place:
         return tensor.to(target)
 
     return place
+
+
+def array_of(record: Record, stored: np.ndarray) -> np.ndarray:
+    if "view_as" not in record:
+        return stored
+    if (record["view_as"], stored.dtype.name, stored.shape[-1:]) != ("complex128", "float64", (2,)):
+        raise ValueError(f"it is damaged: {record['data']!r} cannot be viewed as {record['view_as']!r}")
+    return stored.view(np.complex128)[..., 0]
+
+
+def tensor_of(name: str, array: np.ndarray) -> Tensor:
+    if array.dtype.name not in dtypes.BY_NAME:
+        raise ValueError(f"{name!r} has the dtype {array.dtype}, which is not supported")
+    return from_numpy(array)
 
 
 def view_of(base: Tensor, offset: Any, shape: Any, strides: Any) -> Tensor:

@@ -3,9 +3,11 @@
 import bisect
 import json
 import math
+from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -16,17 +18,17 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn import Module, Parameter
 from microtorch.ops.exchange import from_numpy
 from microtorch.serialization.container import CODES, METADATA, Entry, Reader, sizes
-from microtorch.serialization.tensors import Place, finished, view_of
+from microtorch.serialization.edits import include_added, untie_what_differs
+from microtorch.serialization.tensors import Place, Record, array_of, finished, view_of
 from microtorch.sparse.construction import from_parts
 from microtorch.sparse.storage import INDEX_NAMES
 
-VERSION = 1
+VERSIONS = FIRST, LATEST = "1", "1.1"  # a file gets the earliest that can describe it, so that more releases read it
 VERSION_KEY, CONTENTS_KEY = "microtorch.version", "microtorch.contents"
 DEEPEST = 100
 MOST_ALIKE = 100  # keys of one dictionary or set that share a hash
 
 Keys = tuple[Any, ...]  # the keys and positions that lead to a value
-Record = dict[str, Any]
 
 SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": Size}
 TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {  # each type, to text, and from it
@@ -35,6 +37,9 @@ TEXTS: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {  #
     "bytes": (bytes, bytes.hex, bytes.fromhex),
     "dtype": (dtypes.dtype, lambda dtype: dtype._name, dtypes.named),
     "device": (device, str, device),
+    "path": (type(Path()), str, Path),
+    "posix_path": (PurePosixPath, str, PurePosixPath),
+    "windows_path": (PureWindowsPath, str, PureWindowsPath),
 }
 TAGS = {kind: tag for tag, kind in SEQUENCES.items()} | {kind: tag for tag, (kind, *_) in TEXTS.items()}
 
@@ -54,6 +59,8 @@ class Flattener:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         self.tensors: dict[Tensor, tuple[int, Keys]] = {}
+        self.ordered: list[OrderedDict[Any, Any]] = []  # in the order in which they end
+        self.version = FIRST
 
     def node(self, value: Any, path: Keys) -> Any:
         kind = type(value)
@@ -63,9 +70,16 @@ class Flattener:
             return {"tensor": self.tensors.setdefault(value, (len(self.tensors), path))[0]}
         if len(path) > DEEPEST:
             raise ValueError(f"save: {_dotted(path[:5])} contains itself, or is nested more than {DEEPEST} deep")
+        if kind is Namespace or TAGS.get(kind, "").endswith("path"):
+            self.version = LATEST
+        if kind is Namespace:
+            return {"namespace": self.node(vars(value), path)}
         if isinstance(value, dict):
             pairs = [[self.node(key, (*path, "key")), self.node(item, (*path, key))] for key, item in value.items()]
-            return {"ordered_dict" if isinstance(value, OrderedDict) else "dict": pairs}
+            if not isinstance(value, OrderedDict):
+                return {"dict": pairs}
+            self.ordered.append(value)
+            return {"ordered_dict": pairs}
         if kind is list or TAGS.get(kind) in SEQUENCES:
             items = [self.node(item, (*path, i)) for i, item in enumerate(value)]
             return items if kind is list else {TAGS[kind]: items}
@@ -79,6 +93,11 @@ class Flattener:
         if isinstance(value, Module) or hasattr(value, "state_dict"):
             advice = "a checkpoint holds no code, so save its state_dict() and restore it with load_state_dict()"
         raise TypeError(f"save: cannot save {_dotted(path) if path else 'this'}, of type {kind.__name__}: {advice}")
+
+    def module_metadata(self) -> list[Any]:
+        """What each `state_dict` says of its modules' versions, which `_load_from_state_dict` is told."""
+        found = [(i, vars(state)["_metadata"]) for i, state in enumerate(self.ordered) if "_metadata" in vars(state)]
+        return [[i, self.node(metadata, ("_metadata",))] for i, metadata in found]
 
     def store(self, path: Keys, entry: Entry) -> Record:
         name = _dotted(path)
@@ -130,13 +149,16 @@ class Flattener:
 def flatten(value: Any) -> tuple[dict[str, Entry], dict[str, str]]:
     """The arrays and the metadata of the file for a value."""
     flattener = Flattener()
-    contents = {"value": flattener.node(value, ()), "tensors": flattener.records()}
+    contents = {"value": flattener.node(value, ())}
+    if metadata := flattener.module_metadata():
+        contents["module_metadata"] = metadata
+    contents["tensors"] = flattener.records()
     if isinstance(value, dict) and all(type(key) is str and isinstance(x, Tensor) for key, x in value.items()):
         for key, x in value.items():  # other tools know nothing of ties, and look for every key
             if key not in flattener.entries and key != METADATA and x.layout is layout.strided:
                 flattener.store_tensor((key,), x)
     text = json.dumps(contents, separators=(",", ":"))
-    return flattener.entries, {"format": "pt", VERSION_KEY: str(VERSION), CONTENTS_KEY: text}
+    return flattener.entries, {"format": "pt", VERSION_KEY: flattener.version, CONTENTS_KEY: text}
 
 
 def _check_spread(keys: list[Any]) -> None:
@@ -148,16 +170,12 @@ def _check_spread(keys: list[Any]) -> None:
 class Rebuilder:
     def __init__(self, reader: Reader, place: Place, records: list[Record]) -> None:
         self.unread, self.place, self.bases = reader.arrays, place, dict[str, Tensor]()
+        self.ordered: list[OrderedDict[Any, Any]] = []
         self.tensors = [self.tensor(record) for record in records]
 
     def array(self, record: Record) -> np.ndarray:
         """Each array is read once at most, so a load takes no more memory than the file has data."""
-        array = self.unread.pop(record["data"])()
-        if "view_as" not in record:
-            return array
-        if (record["view_as"], array.dtype.name, array.shape[-1:]) != ("complex128", "float64", (2,)):
-            raise ValueError(f"it is damaged: {record['data']!r} cannot be viewed as {record['view_as']!r}")
-        return array.view(np.complex128)[..., 0]
+        return array_of(record, self.unread.pop(record["data"])())
 
     def base(self, record: Record) -> Tensor:
         if "layout" not in record:
@@ -184,7 +202,13 @@ class Rebuilder:
         if tag in ("dict", "ordered_dict"):
             pairs = [(self.value(key), self.value(item)) for key, item in content]
             _check_spread([key for key, _ in pairs])
-            return dict(pairs) if tag == "dict" else OrderedDict(pairs)
+            if tag == "dict":
+                return dict(pairs)
+            self.ordered.append(OrderedDict(pairs))
+            return self.ordered[-1]
+        if tag == "namespace":
+            vars(namespace := Namespace()).update(dict.items(self.value(content)))
+            return namespace
         if tag in ("array", "scalar"):
             return self.array(content) if tag == "array" else self.array(content)[()]
         if tag not in SEQUENCES:
@@ -199,12 +223,15 @@ def rebuild(reader: Reader, place: Place) -> Any:
     """The value that a file describes. Another tool's file is a dictionary of its tensors."""
     version = reader.metadata.get(VERSION_KEY)
     if version is None:
-        arrays = {name: read() for name, read in reader.arrays.items()}
-        for name, array in arrays.items():
-            if array.dtype.name not in dtypes.BY_NAME:
-                raise ValueError(f"{name!r} has the dtype {array.dtype}, which is not supported")
-        return {name: place(from_numpy(array), "cpu") for name, array in arrays.items()}
-    if version != str(VERSION):
-        raise ValueError(f"it has format version {version}, and this release reads {VERSION}; upgrade microtorch")
+        include_added(tensors := dict[str, Tensor](), reader.arrays, place)
+        return tensors
+    if version not in VERSIONS:
+        raise ValueError(f"it has format version {version}, and this release reads up to {LATEST}; upgrade microtorch")
     contents = json.loads(reader.metadata[CONTENTS_KEY])
-    return Rebuilder(reader, place, contents["tensors"]).value(contents["value"])
+    untie_what_differs(contents["value"], contents["tensors"], reader.arrays)
+    rebuilder = Rebuilder(reader, place, contents["tensors"])
+    value = rebuilder.value(contents["value"])
+    for position, node in contents.get("module_metadata", ()):
+        vars(rebuilder.ordered[position])["_metadata"] = rebuilder.value(node)
+    include_added(value, rebuilder.unread, place)
+    return value

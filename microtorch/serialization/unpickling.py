@@ -6,23 +6,52 @@ functions that it is given, and does work in proportion to the pickle's size.
 """
 
 import pickletools
+from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from pathlib import PurePath
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 LITERALS = {
     "BININT", "BININT1", "BININT2", "LONG1", "LONG4", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8",
-    "BINBYTES", "SHORT_BINBYTES", "BINBYTES8",
+    "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8",
 }  # fmt: skip
 CONSTANTS: dict[str, Any] = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 CONTAINERS = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
 OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}  # the others take all above a mark
+SIZED = (str, bytes, bytearray, tuple, list, dict)
+
+
+class Draft:
+    """Stands for a value that cannot be made until the pickle gives its state, from which `finish` makes it."""
+
+    def __init__(self, finish: Callable[[Any], Any]) -> None:
+        self.finish, self.memo_keys = finish, list[int]()
+
+
+def _cost(value: Any) -> int:
+    return 1 + (len(value) if isinstance(value, SIZED) else len(str(value)) if isinstance(value, PurePath) else 0)
+
+
+def _from_python_2(string: str) -> str | bytes:
+    """Its strings held both text and bytes."""
+    raw = string.encode("latin1")
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw
 
 
 class Unpickler:
-    def __init__(self, data: bytes, find: Callable[[str], Any], load_persistent: Callable[[Any], Any]) -> None:
-        self.data, self.find, self.load_persistent = data, find, load_persistent
+    """`known` has what each name that the pickle may use stands for."""
+
+    def __init__(self, data: bytes, load_persistent: Callable[[Any], Any] = lambda identity: None) -> None:
+        self.data, self.load_persistent = data, load_persistent
+        self.known: dict[str, Any] = {}
+        self.drafts = 0
         self.allowance = 64 * len(data)
         self.stack: list[Any] = []
         self.marked: list[list[Any]] = []
@@ -30,7 +59,7 @@ class Unpickler:
 
     def spend(self, values: Iterable[Any]) -> None:
         """Pay for copying or comparing these, which a pickle can refer to again and again."""
-        self.allowance -= sum(1 + len(x) if isinstance(x, str | bytes | tuple | list | dict) else 1 for x in values)
+        self.allowance -= sum(map(_cost, values))
         if self.allowance < 0:
             raise UnpicklingError("its pickle asks for far more work than its size accounts for")
 
@@ -42,6 +71,32 @@ class Unpickler:
                 if isinstance(part, tuple) or (isinstance(part, int) and part.bit_length() > 64):
                     raise UnpicklingError("its pickle has a key that is a nested tuple or a huge number")
         return keys
+
+    def find(self, name: str) -> Any:
+        if name not in self.known:
+            raise UnpicklingError(
+                f"it needs {name[:100]}, and only tensors and plain values are read, so that no code runs; "
+                "in PyTorch, save a state_dict() of those"
+            )
+        return self.known[name]
+
+    def give_attributes(self, owner: T, attributes: Any) -> T:
+        """Set attributes, but none that would stand in for a part of the owner's class, such as a method."""
+        for name in self.keys(list(dict.keys(attributes))):
+            if type(name) is not str or hasattr(type(owner), name) or (name.startswith("__") and name.endswith("__")):
+                raise UnpicklingError(f"its pickle gives a {type(owner).__name__} the attribute {name!r:.100}")
+        vars(owner).update(attributes)
+        return owner
+
+    def build(self, state: Any) -> None:
+        target = self.top(Draft | Namespace | OrderedDict)
+        if not isinstance(target, Draft):
+            self.give_attributes(target, state)  # for an OrderedDict, the `_metadata` of a state_dict
+            return
+        self.spend(tuple.__iter__(state))
+        self.stack[-1] = target.finish(state)
+        self.memo.update(dict.fromkeys(target.memo_keys, self.stack[-1]))
+        self.drafts -= 1
 
     def take(self, name: str) -> list[Any]:
         if name in OPERANDS:
@@ -58,9 +113,16 @@ class Unpickler:
         stack = self.stack
         if name in LITERALS or name in CONSTANTS:
             stack.append(CONSTANTS.get(name, argument))
+        elif name in ("SHORT_BINSTRING", "BINSTRING"):
+            stack.append(_from_python_2(argument))
         elif name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
-            self.memo[len(self.memo) if argument is None else argument] = stack[-1]
+            key = len(self.memo) if argument is None else argument
+            self.memo[key] = stack[-1]
+            if isinstance(stack[-1], Draft):
+                stack[-1].memo_keys.append(key)
         elif name in ("BINGET", "LONG_BINGET"):
+            if isinstance(self.memo[argument], Draft):
+                raise UnpicklingError("its pickle uses a NumPy value before it is complete")
             stack.append(self.memo[argument])
         elif name in CONTAINERS:
             stack.append(CONTAINERS[name]())
@@ -84,17 +146,19 @@ class Unpickler:
         elif name == "BINPERSID":
             self.spend(self.top(tuple))
             stack.append(self.load_persistent(stack.pop()))
-        elif name == "REDUCE":
+        elif name in ("REDUCE", "NEWOBJ"):
             self.spend(self.top(tuple))
             function, arguments = self.take("TUPLE2")
             stack.append(function(*arguments))  # nothing can be called but what `find` returned
-        elif name == "BUILD":  # a state_dict's attribute `_metadata`, which only PyTorch's modules read
-            stack.pop()
-            self.top(OrderedDict)
+            self.drafts += isinstance(stack[-1], Draft)
+        elif name == "BUILD":
+            self.build(stack.pop())
         elif name not in ("PROTO", "FRAME", "STOP"):
             raise UnpicklingError(f"its pickle uses the opcode {name}, which plain data does not need")
 
     def load(self) -> Any:
         for opcode, argument, _ in pickletools.genops(self.data):
             self.apply(opcode.name, argument)
+        if self.drafts:
+            raise UnpicklingError("its pickle leaves a NumPy value incomplete")
         return self.stack.pop()
