@@ -6,7 +6,7 @@ from typing import NoReturn
 # A `__getattr__` on Tensor would stop CPython from specialising every attribute access, so its names are listed.
 TENSOR_NAMES = """
 H addr addr_ adjoint aminmax apply_ arccos arccos_ arccosh arccosh_ arcsin arcsin_ arcsinh arcsinh_ arctan arctan_
-arctanh arctanh_ as_strided as_strided_ as_strided_scatter as_subclass cauchy_ chalf cholesky cholesky_inverse
+arctanh arctanh_ as_strided as_strided_ as_strided_scatter cauchy_ chalf cholesky cholesky_inverse
 cholesky_solve conj_physical conj_physical_ const_data_ptr copysign copysign_ corrcoef cov cross cummax cummin deg2rad
 deg2rad_ dequantize det diagflat diagonal_scatter digamma digamma_ dim_order dsplit eig float_power float_power_ fmax
 fmin frexp gcd gcd_ geometric_ geqrf grad_dtype hardshrink hash_tensor heaviside heaviside_ histc histogram hsplit hypot

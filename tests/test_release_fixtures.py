@@ -9,6 +9,7 @@ import os
 import pickle
 import pkgutil
 import tarfile
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -71,10 +72,13 @@ def test_a_parallel_models_checkpoint(run_python):
 
 @pytest.mark.parametrize("of_onnx", [False, True])
 def test_references_to_public_functions_and_classes(of_onnx):
+    aliases = defaultdict(list)
     for name, text in json.loads(FILES["references.json"]).items():
-        if ("onnx." in name) == of_onnx:
-            needs_extras(name)
-            assert pickle.loads(text.encode()) == pkgutil.resolve_name(name), name
+        aliases[text].append(name)
+    for text, names in aliases.items():
+        if ("onnx." in names[0]) == of_onnx:
+            needs_extras(names[0])
+            assert pickle.loads(text.encode()) in map(pkgutil.resolve_name, names), names
 
 
 def test_every_module_optimiser_scheduler_and_loading_class_of_the_release_is_covered():

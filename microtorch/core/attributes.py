@@ -3,6 +3,7 @@
 import math
 import re
 from enum import Enum
+from numbers import Integral
 from typing import Any
 
 from microtorch.backends import Backend, backend_for
@@ -22,6 +23,17 @@ class Size(tuple[int, ...]):
 
     def __add__(self, other: Any) -> "Size":
         return Size(tuple.__add__(self, other))
+
+    def __radd__(self, other: Any) -> Any:
+        if not isinstance(other, tuple):
+            return NotImplemented
+        joined = (*other, *self)
+        return Size(joined) if all(isinstance(n, Integral) for n in other) else joined
+
+    def __mul__(self, count: Any) -> "Size":
+        return Size(tuple.__mul__(self, count)) if hasattr(count, "__index__") else NotImplemented
+
+    __rmul__ = __mul__
 
     def __repr__(self) -> str:
         return f"microtorch.Size({list(self)})"

@@ -22,10 +22,10 @@ cdef extern from "numpy/arrayobject.h":
 cdef extern from *:
     """
     static __thread ThreadState this_thread;
-    #define instantiate(kind, arguments) ((PyTypeObject *)(kind))->tp_new((PyTypeObject *)(kind), arguments, NULL)
+    #define instantiate(kind, arguments) ((PyTypeObject *)kind)->tp_base->tp_new((PyTypeObject *)kind, arguments, NULL)
     """
     ThreadState this_thread
-    object instantiate(object kind, tuple arguments)  # `kind.__new__`, without looking it up
+    object instantiate(object kind, tuple arguments)  # the `__new__` of its base, without looking it up
 
 cdef enum:
     KNOWN_SHAPES = 256

@@ -5,8 +5,10 @@ from typing import Any
 from microtorch.core.tensor import Tensor
 from microtorch.ops.arguments import check_tensors
 from microtorch.ops.creation import empty
+from microtorch.ops.subclassing import filled_in_new
 
 
+@filled_in_new
 class Parameter(Tensor):
     """A tensor that a `Module` lists among its parameters when it is set as an attribute. It shares `data`'s memory."""
 

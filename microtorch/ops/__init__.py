@@ -1,6 +1,6 @@
 """The ops: one family a file, forward beside gradient. Importing them gives Tensor its methods."""
 
-from microtorch.ops import conversion, mutation
+from microtorch.ops import conversion, mutation, subclassing
 from microtorch.ops.activations import *
 from microtorch.ops.aliases import *
 from microtorch.ops.arithmetic import *

@@ -201,15 +201,20 @@ def __contains__(self: Tensor, element: Any) -> bool:
     return bool((self == element).any())
 
 
+def allocate(kind: type[Tensor]) -> Tensor:
+    """An instance with no contents yet, made without running any constructor."""
+    return super(Tensor, kind).__new__(kind)
+
+
 def _rebuild(kind: type[Tensor], data: Any, device: str, requires_grad: bool) -> Tensor:
-    tensor = Tensor.__new__(kind)
+    tensor = allocate(kind)
     tensor._share(data if isinstance(data, Tensor) else wrap(data, CPU).to(device))
     return tensor.requires_grad_(requires_grad)
 
 
 @method
 def __reduce__(self: Tensor) -> tuple[Any, ...]:
-    return _rebuild, (type(self), self.numpy(force=True), str(self.device), self.requires_grad), self.__dict__ or None
+    return _rebuild, (type(self), self.numpy(force=True), str(self.device), self.requires_grad), self.__getstate__()
 
 
 @method

@@ -34,7 +34,7 @@ def _rebuild_sparse(
 def _(self: Tensor) -> tuple[Any, ...]:
     indices = [self._backend.to_host(array) for array in pattern_of(self).index_arrays()]
     parts = type(self), self.layout.name, indices, self._values(), self._shape, self.requires_grad
-    return _rebuild_sparse, parts, self.__dict__ or None
+    return _rebuild_sparse, parts, self.__getstate__()
 
 
 @for_sparse("data_ptr")

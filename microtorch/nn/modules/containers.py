@@ -1,6 +1,10 @@
-"""Modules that hold other modules."""
+"""Modules that hold other modules.
+
+Their methods call one another just as PyTorch's do, since a subclass that overrides one relies on which those are.
+"""
 
 import operator
+from collections import OrderedDict
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
@@ -22,6 +26,14 @@ def _position(container: Any, index: int) -> int:
     return operator.index(index) % len(container)
 
 
+def _sliced(container: Module, plain: type, members: Any) -> Any:
+    """A container of the same class for these members, or a plain one if its constructor takes other arguments."""
+    try:
+        return type(container)(members)  # type: ignore[call-arg]
+    except TypeError:
+        return plain(members)
+
+
 def _list_parameters(container: Module) -> str:
     return "\n".join(f"({name}): {describe(x)}" for name, x in container._parameters.items() if x is not None)
 
@@ -36,8 +48,17 @@ class _Ordered(Module):
         if wrong := [type_name(module) for module in modules if not isinstance(module, Module | None)]:
             raise TypeError(f"{type(self).__name__}: expected a Module, got {wrong[0]}")
         for name in list(self._modules):
-            delattr(self, name)
-        return self.extend(modules)
+            del self._modules[name]
+        self._modules.update((str(number), module) for number, module in enumerate(modules))
+        return self
+
+    def _add_at_end(self, modules: Iterable[Module]) -> Self:
+        for module in list(modules):
+            number = len(self._modules)
+            while str(number) in self._modules:  # a slice of a Sequential keeps its old numbers
+                number += 1
+            self.add_module(str(number), module)
+        return self
 
     def __len__(self) -> int:
         return len(self._modules)
@@ -49,30 +70,21 @@ class _Ordered(Module):
         self.add_module(self._name_at(index), module)
 
     def __delitem__(self, index: int | slice) -> None:
-        modules = list(self)
+        modules = list(self._modules.values())
         del modules[index]
         self._renumber(modules)
 
-    def __iadd__(self, modules: Iterable[Module]) -> Self:
-        return self.extend(modules)
-
     def append(self, module: Module) -> Self:
         """Add a module at the end."""
-        number = len(self)
-        while str(number) in self._modules:  # a slice of a Sequential keeps its old numbers
-            number += 1
-        self.add_module(str(number), module)
-        return self
+        return self._add_at_end([module])
 
     def extend(self, modules: Iterable[Module]) -> Self:
         """Add modules at the end."""
-        for module in list(modules):
-            self.append(module)
-        return self
+        return self._add_at_end(modules)
 
     def insert(self, index: int, module: Module) -> Self:
         """Add a module before this position."""
-        modules = list(self)
+        modules = list(self._modules.values())
         modules.insert(index, module)
         return self._renumber(modules)
 
@@ -97,12 +109,17 @@ class Sequential(_Ordered):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return Sequential(dict(list(self._modules.items())[index]))
+            return _sliced(self, Sequential, OrderedDict(list(self._modules.items())[index]))
         return self._modules[self._name_at(index)]
 
     def extend(self, sequential: Iterable[Module]) -> Self:
         """Add modules at the end."""
-        return super().extend(sequential)
+        for module in list(sequential):
+            self.append(module)
+        return self
+
+    def __iadd__(self, other: Iterable[Module]) -> Self:
+        return self._add_at_end(other)
 
     def __add__(self, other: "Sequential") -> "Sequential":
         return Sequential(*self, *other)
@@ -116,10 +133,17 @@ class ModuleList(_Ordered):
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
-        self.extend(modules or ())
+        if modules is not None:
+            self += modules
+
+    def __iadd__(self, modules: Iterable[Module]) -> Self:
+        self.extend(modules)
+        return self
 
     def __getitem__(self, index: int | slice) -> Any:
-        return ModuleList(list(self)[index]) if isinstance(index, slice) else self._modules[self._name_at(index)]
+        if isinstance(index, slice):
+            return _sliced(self, ModuleList, list(self._modules.values())[index])
+        return self._modules[self._name_at(index)]
 
     def __add__(self, other: Iterable[Module]) -> "ModuleList":
         return ModuleList([*self, *other])
@@ -138,7 +162,7 @@ class _Keyed(Module):
         return self._members[key]
 
     def __delitem__(self, key: str) -> None:
-        self.pop(key)
+        del self._members[key]
 
     def __len__(self) -> int:
         return len(self._members)
@@ -160,12 +184,12 @@ class _Keyed(Module):
 
     def pop(self, key: str) -> Any:
         value = self[key]
-        delattr(self, key)
+        del self[key]
         return value
 
     def clear(self) -> None:
-        for key in list(self):
-            delattr(self, key)
+        for key in list(self._members):
+            del self[key]
 
 
 class ModuleDict(_Keyed):
@@ -175,10 +199,14 @@ class ModuleDict(_Keyed):
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         super().__init__()
-        self.update(modules or {})
+        if modules is not None:
+            self.update(modules)
 
     def __setitem__(self, key: str, module: Module) -> None:
         self.add_module(key, module)
+
+    def clear(self) -> None:
+        self._modules.clear()
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
         for key, module in dict(modules).items():
@@ -192,7 +220,8 @@ class ParameterDict(_Keyed):
 
     def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:
         super().__init__()
-        self.update(parameters or {})
+        if parameters is not None:
+            self.update(parameters)
 
     def __setitem__(self, key: str, value: Tensor) -> None:
         self.register_parameter(key, _as_parameter(value))
@@ -211,11 +240,12 @@ class ParameterList(Module):
 
     def __init__(self, values: Iterable[Tensor] | None = None) -> None:
         super().__init__()
-        self.extend(values or ())
+        if values is not None:
+            self += values
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return ParameterList(list(self)[index])
+            return _sliced(self, ParameterList, list(self._parameters.values())[index])
         return self._parameters[str(_position(self, index))]
 
     def __setitem__(self, index: int, value: Tensor) -> None:
@@ -229,12 +259,23 @@ class ParameterList(Module):
 
     def append(self, value: Tensor) -> Self:
         """Add a parameter at the end."""
-        return self.extend([value])
+        name = str(len(self._parameters))
+        self._parameters[name] = None  # the place that the assignment fills
+        try:
+            self[int(name)] = value
+        except BaseException:
+            del self._parameters[name]
+            raise
+        return self
 
     def extend(self, values: Iterable[Tensor]) -> Self:
         """Add parameters at the end."""
         for value in list(values):
-            self.register_parameter(str(len(self)), _as_parameter(value))
+            self.append(value)
+        return self
+
+    def __iadd__(self, values: Iterable[Tensor]) -> Self:
+        self.extend(values)
         return self
 
     def extra_repr(self) -> str:

@@ -3,17 +3,19 @@
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import cache
 from typing import Any, NamedTuple, Self
 
+from microtorch.backends import Backend
 from microtorch.core import attributes, dtypes
-from microtorch.core.attributes import DeviceLike
+from microtorch.core.attributes import DeviceLike, backend_of
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.hooks import RemovableHandle
-from microtorch.core.tensor import Tensor, describe, type_name
-from microtorch.nn.modules.registry import Registry, dotted
-from microtorch.nn.parameter import Parameter
+from microtorch.core.tensor import Tensor
+from microtorch.nn.modules.registry import Registry
+from microtorch.nn.modules.state import ASSIGN, State, Write, own_state, planned_writes, shares, undone_on_failure
 from microtorch.ops.conversion import parse_to
-from microtorch.ops.mutation import check_writable
 
 
 class IncompatibleKeys(NamedTuple):
@@ -30,6 +32,7 @@ class Module(Registry):
     """Subclass this, set parameters and other modules as attributes, and define `forward`."""
 
     training: bool
+    _version = 1  # of the layout of the state, which `_load_from_state_dict` is told
     _optional_state: tuple[str, ...] = ()  # members that a loaded state may lack
     _forward_pre_hooks: dict[int, tuple[Callable[..., Any], bool]]
     _forward_hooks: dict[int, tuple[Callable[..., Any], bool]]
@@ -113,32 +116,43 @@ class Module(Registry):
         backend, dtype = parse_to(args, device, dtype)
         if dtype is not None and dtype._category < dtypes.FLOATING:
             raise TypeError(f"{type(self).__name__}.to: expected a floating-point or complex dtype, got {dtype}")
+        return self.__move(backend, dtype)
+
+    def __move(self, backend: Backend | None, dtype: dtypes.dtype | None = None) -> Self:
         where = None if backend is None else attributes.device(backend.kind, backend.index)
         return self.__convert(lambda x: x.to(where, dtype if x.dtype._category >= dtypes.FLOATING else None))
 
     def __cast_real(self, dtype: dtypes.dtype) -> Self:
         return self.__convert(lambda x: x.to(dtype) if x.dtype.is_floating_point else x)
 
-    @no_grad
     def __convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
-        # Everything is converted before anything is replaced, so that a failure leaves the module as it was.
-        parameters = [(p, convert(p), None if p.grad is None else convert(p.grad)) for p in self.parameters()]
-        buffers = {buffer: convert(buffer) for buffer in self.buffers()}
-        for parameter, data, grad in parameters:
-            parameter.data = data
-            parameter.grad = grad
-        for module in self.modules():
-            for name, buffer in module._buffers.items():
-                module._buffers[name] = buffers.get(buffer, buffer)
+        buffers, convert_once = set(self.buffers()), cache(convert)  # so that tied buffers stay tied
+        with undone_on_failure(self, with_values=False):
+            self._apply(lambda x: convert_once(x) if x in buffers else convert(x))
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Pass parameters, gradients and buffers through `fn`. Every move and cast comes here, for overrides to see."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        with no_grad():
+            for parameter in self._parameters.values():
+                if parameter is not None:
+                    data, grad = fn(parameter), None if parameter.grad is None else fn(parameter.grad)
+                    parameter.data = data
+                    parameter.grad = grad
+        for name, buffer in self._buffers.items():
+            if buffer is not None:
+                self._buffers[name] = fn(buffer)
         return self
 
     def cpu(self) -> Self:
         """Move to the CPU."""
-        return self.to("cpu")
+        return self.__move(backend_of("cpu"))
 
     def cuda(self, device: DeviceLike = None) -> Self:
         """Move to a GPU."""
-        return self.to("cuda" if device is None else device)
+        return self.__move(backend_of("cuda" if device is None else device))
 
     def float(self) -> Self:
         """Cast what is floating-point, and not complex, to float32."""
@@ -156,25 +170,39 @@ class Module(Registry):
         """Cast what is floating-point, and not complex, to bfloat16."""
         return self.__cast_real(dtypes.bfloat16)
 
-    def __own_state(self) -> dict[str, Tensor]:
-        if hasattr(type(self), "get_extra_state"):
-            raise NotImplementedError(f"{type(self).__name__}: get_extra_state is not supported; keep it in a buffer")
-        members = {**self._parameters, **self._buffers}
-        return {
-            name: x for name, x in members.items() if x is not None and name not in self._non_persistent_buffers_set
-        }
-
     def state_dict(
         self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
         """Return the parameters and persistent buffers by dotted name. They share the module's memory."""
-        destination = OrderedDict() if destination is None else destination
-        for name, tensor in self.__own_state().items():
-            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        if destination is None:
+            destination = OrderedDict()
+            vars(destination)["_metadata"] = {}
+        getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
+        self._save_to_state_dict(destination, prefix, keep_vars)
         for name, module in self._modules.items():
             if module is not None:
                 module.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         return destination
+
+    def _save_to_state_dict(self, destination: State, prefix: str, keep_vars: bool) -> None:
+        """Add this module's own entries to a state. An override may add more, or others."""
+        for name, tensor in own_state(self).items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: State,
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Load this module's own entries. An override may first edit the state, which the modules below then see."""
+        reports = missing_keys, unexpected_keys, error_msgs
+        for write in planned_writes(self, state_dict, prefix, local_metadata, strict, *reports):
+            write.carry_out()
 
     @no_grad
     def load_state_dict(
@@ -183,40 +211,33 @@ class Module(Registry):
         """Copy in a state, or with `assign` take its tensors themselves. If it does not fit, nothing changes."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict: expected a dictionary, got {type(state_dict).__name__}")
-        modules = self.named_modules(remove_duplicate=False)
-        own = {dotted(path, name): (module, name) for path, module in modules for name in module.__own_state()}
-        needed = [key for key, (module, name) in own.items() if name not in module._optional_state]
-        keys = IncompatibleKeys(
-            [key for key in needed if key not in state_dict], [key for key in state_dict if key not in own]
-        )
-        faults = [f"{kind} key(s): {names}" for kind, names in zip(("Missing", "Unexpected"), keys) if names and strict]
-        found = [(key, *own[key], value) for key, value in state_dict.items() if key in own]
-        for key, module, name, value in found:
-            if not isinstance(value, Tensor):
-                faults.append(f"{key} must be a Tensor, not {type_name(value)}")
-            elif value.layout is attributes.layout.strided is not getattr(module, name).layout and not assign:
-                faults.append(f"layout mismatch for {key}: got a strided tensor for {describe(getattr(module, name))}")
-            elif value.shape != getattr(module, name).shape:
-                faults.append(f"size mismatch for {key}: got {describe(value)} for {describe(getattr(module, name))}")
-        if faults:
-            raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {type(self).__name__}:", *faults]))
+        # An entry that is one of this module's own tensors may be about to change.
+        mine = set() if assign else {x.data_ptr() for module in self.modules() for x in own_state(module).values()}
+        state = {
+            key: x.clone() if isinstance(x, Tensor) and x.data_ptr() in mine else x for key, x in state_dict.items()
+        }
+        metadata = getattr(state_dict, "_metadata", None) or {}
+        keys, faults, writes = IncompatibleKeys([], []), list[str](), list[Write]()
 
-        mine = {getattr(module, name).data_ptr() for module, name in own.values()}
-        ready = []
-        for key, module, name, value in found:
-            current = getattr(module, name)
-            if assign:
-                value = Parameter(value, current.requires_grad) if isinstance(current, Parameter) else value
-            else:
-                check_writable(f"load_state_dict: {key}", current, False)
-                value = value.to(current, copy=value.data_ptr() in mine)  # it may be another entry, about to change
-            ready.append((module, name, value))
-        for module, name, value in ready:
-            if assign:
-                setattr(module, name, value)
-            else:
-                getattr(module, name).copy_(value)
+        # Writes wait until the whole state is known to fit. An override expects them at once, so they may need undoing.
+        loaders = {getattr(module._load_from_state_dict, "__func__", None) for module in self.modules()}
+        can_wait = loaders == {PLAIN_LOADER}
+        with nullcontext() if can_wait else undone_on_failure(self, with_values=True):
+            for module, share, prefix in shares(self, state):
+                local_metadata = {**metadata.get(prefix[:-1], {}), **({ASSIGN: True} if assign else {})}
+                if can_wait:
+                    writes += planned_writes(module, share, prefix, local_metadata, True, *keys, faults)
+                else:
+                    module._load_from_state_dict(share, prefix, local_metadata, True, *keys, faults)
+            kinds = zip(("Missing", "Unexpected"), keys) if strict else ()
+            if faults := [*(f"{kind} key(s): {names}" for kind, names in kinds if names), *faults]:
+                raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {type(self).__name__}:", *faults]))
+        for write in writes:
+            write.carry_out()
         return keys
+
+    def _get_name(self) -> str:
+        return type(self).__name__
 
     def extra_repr(self) -> str:
         """Return the settings that `repr` shows between the parentheses."""
@@ -227,4 +248,7 @@ class Module(Registry):
         inside = "\n".join(lines)
         if self._modules or len(lines) > 1:
             inside = f"\n{textwrap.indent(inside, '  ')}\n"
-        return f"{type(self).__name__}({inside})"
+        return f"{self._get_name()}({inside})"
+
+
+PLAIN_LOADER = Module._load_from_state_dict  # by which one that has been replaced is told from the original

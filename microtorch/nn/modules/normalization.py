@@ -49,6 +49,7 @@ class LayerNorm(_Affine):
         shape = integers_of("LayerNorm", (normalized_shape,))
         super().__init__(shape, elementwise_affine, bias, device, dtype)
         self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, elementwise_affine
+        self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -72,6 +73,7 @@ class RMSNorm(_Affine):
         shape = integers_of("RMSNorm", (normalized_shape,))
         super().__init__(shape, elementwise_affine, False, device, dtype)
         self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, elementwise_affine
+        self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.normalized_shape, self.weight, self.eps)
@@ -98,6 +100,7 @@ class GroupNorm(_Affine):
             raise ValueError(f"GroupNorm: {num_channels} channels do not divide into {num_groups} groups")
         super().__init__((num_channels,), affine, bias, device, dtype)
         self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
+        self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -126,10 +129,14 @@ class InstanceNorm2d(_Affine):
             raise NotImplementedError("InstanceNorm2d: track_running_stats=True is not supported")
         super().__init__((num_features,), affine, bias, device, dtype)
         self.num_features, self.eps, self.momentum, self.affine = num_features, eps, momentum, affine
+        self.reset_parameters()
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _check_input_dim(self, input: Tensor) -> None:
         if input.ndim not in (3, 4):
             raise ValueError(f"InstanceNorm2d: expected 3D or 4D input, got {describe(input)}")
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
         batch = input if input.ndim == 4 else input.unsqueeze(0)
         return group_norm(batch, batch._shape[1], self.weight, self.bias, self.eps).view(input._shape)
 
@@ -145,6 +152,7 @@ class _BatchNorm(_Affine):
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
+    _version = 2  # PyTorch's number for a state that has `num_batches_tracked`
     _optional_state = ("num_batches_tracked",)  # old checkpoints, and those of other libraries, have none
 
     def __init__(
@@ -168,6 +176,7 @@ class _BatchNorm(_Affine):
             ("num_batches_tracked", zeros((), device=device, dtype=dtypes.int64)),
         ):
             self.register_buffer(name, value if track_running_stats else None)
+        self.reset_parameters()
 
     def reset_running_stats(self) -> None:
         for buffer, value in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
@@ -178,10 +187,13 @@ class _BatchNorm(_Affine):
         self.reset_running_stats()
         super().reset_parameters()
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _check_input_dim(self, input: Tensor) -> None:
         if input.ndim not in self._ranks:
             ranks = " or ".join(f"{rank}D" for rank in self._ranks)
             raise ValueError(f"{type(self).__name__}: expected {ranks} input, got {describe(input)}")
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
         tracked = self.num_batches_tracked if self.training and self.track_running_stats else None
         momentum = self.momentum or 0.0
         if self.momentum is None and tracked is not None:

@@ -4,8 +4,9 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from microtorch.core.lookup import bypass_getattr
 from microtorch.core.tensor import Tensor, is_pytorchs, type_name
 from microtorch.nn.parameter import Parameter
 
@@ -19,6 +20,15 @@ def dotted(prefix: str, name: str) -> str:
 def _learns(value: Any) -> bool:
     parts = value.parameters() if hasattr(value, "parameters") else [value]
     return any(getattr(part, "requires_grad", False) for part in parts)
+
+
+def _has_attribute(owner: object, name: str) -> bool:
+    """Like `hasattr`, but an overridden `__getattr__` is not asked: it may need the very member that is being set."""
+    try:
+        object.__getattribute__(owner, name)
+    except AttributeError:
+        return False
+    return True
 
 
 class Table(dict[str, Any]):
@@ -72,9 +82,21 @@ class Registry:
         tables = {table: Table(self, state[table]) for table in TABLES}
         self.__dict__.update(state, **tables, _non_persistent_buffers_set=set(state["_non_persistent_buffers_set"]))
 
-    if TYPE_CHECKING:
+    def __getattr__(self, name: str) -> Any:
+        """Return a member. This is for overrides to call, and a class that has none never comes here."""
+        for table in TABLES:
+            if name in self.__dict__.get(table, ()):
+                return self.__dict__[table][name]
+        if later := getattr(super(), "__getattr__", None):
+            return later(name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
 
-        def __getattr__(self, name: str) -> Any: ...
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not any(
+            {"__getattr__", "__getattribute__"} & vars(base).keys() for base in cls.__mro__[:-1] if base is not Registry
+        ):
+            bypass_getattr(cls)
 
     def __register(self, table: str, name: str, value: Any, kind: type) -> None:
         owner = type(self).__name__
@@ -87,7 +109,7 @@ class Registry:
             raise TypeError(f"{owner}: a member's name must be a string, not {type(name).__name__}")
         if not name or "." in name:
             raise KeyError(f"{owner}: a member's name cannot be empty or contain '.', got {name!r}")
-        if name not in self.__dict__[table] and hasattr(self, name):
+        if name not in self.__dict__[table] and _has_attribute(self, name):
             raise KeyError(f"{owner}: attribute {name!r} already exists")
         self.__dict__[table][name] = self.__dict__[name] = value
 
@@ -104,17 +126,30 @@ class Registry:
         """Add a submodule."""
         self.__register("_modules", name, module, Registry)
 
-    register_module = add_module
+    def register_module(self, name: str, module: Any) -> None:
+        """Add a submodule."""
+        self.add_module(name, module)
+
+    def __assign(self, table: str, name: str, value: Any) -> None:
+        """As in PyTorch, assignment goes through the two methods that libraries override to see new tensors."""
+        if table == "_parameters":
+            self.register_parameter(name, value)
+        elif table == "_modules":
+            self.__register(table, name, value, Registry)
+        elif name in self._non_persistent_buffers_set:
+            self.register_buffer(name, value, persistent=False)
+        else:
+            self.register_buffer(name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         for table, kind in (("_parameters", Parameter), ("_modules", Registry), ("_buffers", Tensor)):
             if name in self.__dict__.get(table, ()):
                 if table == "_parameters" or not isinstance(value, Parameter):
-                    return self.__register(table, name, value, kind)
+                    return self.__assign(table, name, value)
             elif isinstance(value, kind) and kind is not Tensor:
                 if name in self.__dict__:
                     delattr(self, name)
-                return self.__register(table, name, value, kind)
+                return self.__assign(table, name, value)
         if is_pytorchs(value) and _learns(value):
             warnings.warn(
                 f"{type(self).__name__}: {name!r} will not be trained: it is {type_name(value)}", stacklevel=2

@@ -51,14 +51,14 @@ class _Layer(Module):
             )
         options: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         for name in self._attentions:
-            self.add_module(name, MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **options))
+            setattr(self, name, MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **options))
         self.linear1, self.dropout = Linear(d_model, dim_feedforward, **options), Dropout(dropout)
         self.linear2 = Linear(dim_feedforward, d_model, **options)
         blocks = range(1, len(self._attentions) + 2)
         for i in blocks:
-            self.add_module(f"norm{i}", LayerNorm(d_model, layer_norm_eps, **options))
+            setattr(self, f"norm{i}", LayerNorm(d_model, layer_norm_eps, **options))
         for i in blocks:
-            self.add_module(f"dropout{i}", Dropout(dropout))
+            setattr(self, f"dropout{i}", Dropout(dropout))
         self.norm_first = norm_first
         self.activation = getattr(functional, activation) if isinstance(activation, str) else activation
 
