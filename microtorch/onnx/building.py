@@ -9,11 +9,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from microtorch.core import dtypes
 from microtorch.onnx.tensors import element_type_of
-from microtorch.onnx.tracing import Formula, Unknown, Value
-
-
-class Untraceable(NotImplementedError):
-    """The model depends on its inputs' sizes or values in a way that the graph cannot say."""
+from microtorch.onnx.tracing import Formula, Unknown, Untraceable, Value
 
 
 class Builder:
@@ -44,7 +40,10 @@ class Builder:
         for part in item if isinstance(item, tuple | list) else ():
             self.fixed(part)
         if isinstance(item, Formula | Unknown):
-            raise Untraceable(f"onnx.export: {self.op} depends on the open axes in a way that cannot be exported")
+            raise Untraceable(
+                f"onnx.export: {self.op} depends on the open axes in a way that cannot be exported. The model may "
+                "round a size, or bound it with min() or max()"
+            )
         return item
 
     def constant(self, array: np.ndarray) -> str:

@@ -1,7 +1,8 @@
 """Writing a model as an ONNX file."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,17 @@ from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import Module
 from microtorch.onnx import layer_emitters  # noqa: F401  (adds its rows)
-from microtorch.onnx.building import Builder, Untraceable
+from microtorch.onnx.building import Builder
 from microtorch.onnx.emitters import EMITTERS
+from microtorch.onnx.exploring import Explorer
 from microtorch.onnx.loading import Graph
 from microtorch.onnx.reading import FIRST_OPSET, LAST_OPSET
 from microtorch.onnx.tensors import element_type_of
-from microtorch.onnx.tracing import Call, Formula, Sizes, Trace, Value, merge, trace
+from microtorch.onnx.tracing import Call, Formula, Run, Sizes, Trace, Untraceable, Value, merged, trace
 from microtorch.ops.creation import arange
 from microtorch.serialization.files import File, write
 
 Axes = list[dict[int, str]]  # for each input, the names of its open axes
-Run = Callable[[list[Tensor]], list[Tensor]]
 MISFITS = (RuntimeError, IndexError, ValueError)  # what an op raises for sizes that do not fit
 MOST_BYTES = 2**31 - 2**20  # protobuf's limit on a message, less room for the graph
 
@@ -109,13 +110,7 @@ def _port(name: str, value: Value) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, element_type_of(value.dtype), [extent(n) for n in value.shape])
 
 
-def _build(
-    model: Module, traces: list[Trace], sizes: list[Sizes], axes: Axes, names: list[list[str]], opset: int
-) -> ModelProto:
-    outlines = {tuple((call.name, len(call.arguments), len(call.results)) for call in each.calls) for each in traces}
-    if len(outlines) > 1:
-        raise Untraceable("onnx.export: the model runs different ops at different sizes of the open axes")
-    traced: Trace = merge(traces, sizes)
+def _build(model: Module, traced: Trace, axes: Axes, names: list[list[str]], opset: int) -> ModelProto:
     calls = _needed(traced)
     if missing := sorted({call.name for call in calls} - EMITTERS.keys()):
         raise NotImplementedError(f"onnx.export: these ops have no ONNX form yet: {', '.join(missing)}")
@@ -158,19 +153,15 @@ def _agree(wanted: Tensor, found: Tensor, rounds_inputs: bool) -> bool:
     return a.shape == b.shape and np.allclose(a, b, 0, tolerance * scale, equal_nan=True)
 
 
-def _verify(exported: ModelProto, run: Run, inputs: list[Tensor], axes: Axes, base: Sizes) -> None:
-    """Compare on the example, then on values and sizes that no trace saw.
-
-    That shows up values that were read in Python, and sizes such as `n // 4` that the traces were too close to tell.
-    """
+def _verify(exported: ModelProto, run: Run, inputs: list[Tensor], axes: Axes, others: list[Sizes]) -> None:
+    """Compare on the example, then at other sizes with other values, which shows up values read in Python."""
     try:
         onnx.checker.check_model(exported, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise NotImplementedError(f"onnx.export: the opset cannot hold this model; try a later one. {error}") from None
     graph = Graph(exported, trainable=False).to(inputs[0].device)
     rounds_inputs = any(a.name == "accuracy_level" and a.i for node in exported.graph.node for a in node.attribute)
-    near, far = {label: n - 1 for label, n in base.items()}, {label: max(n // 2, 3) for label, n in base.items()}
-    for given in inputs, *([_altered(x) for x in _resized(inputs, axes, sizes)] for sizes in (near, far)):
+    for given in inputs, *([_altered(x) for x in _resized(inputs, axes, sizes)] for sizes in others):
         try:
             wanted = run([x.clone() for x in given])
         except Exception:  # the model takes no such inputs, so its graph need not
@@ -232,8 +223,14 @@ def export(
             raise Untraceable(
                 f"onnx.export: the model does not run at other sizes of the open axes: {error}"
             ) from error
-        exported = _build(model, traces, sizes, axes, names, opset)
-        _verify(exported, run, inputs, axes, sizes[0])
+        if sizes[0]:
+            traced, doubted = Explorer(model, run, partial(_resized, inputs, axes), traces, sizes).explore()
+        else:
+            traced, doubted = merged(traces, sizes), []
+        exported = _build(model, traced, axes, names, opset)
+        near, half = {label: n - 1 for label, n in sizes[0].items()}, {k: max(n // 2, 3) for k, n in sizes[0].items()}
+        others = {tuple(at.values()): at for at in (near, half, *doubted)}
+        _verify(exported, run, inputs, axes, list(others.values()))
         return exported
 
     modes = {layer: layer.training for layer in model.modules()}

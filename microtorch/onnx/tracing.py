@@ -21,6 +21,11 @@ from microtorch.ops import mutation
 from microtorch.quant import QuantizedLinear
 
 Sizes = dict[str, int]  # of the open axes, by name
+Run = Callable[[list[Tensor]], list[Tensor]]
+
+
+class Untraceable(NotImplementedError):
+    """The model depends on its inputs' sizes or values in a way that the graph cannot say."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Trace(NamedTuple):
     outputs: tuple[Value, ...]
 
 
-class _Recorder:
+class Recorder:
     def __init__(self, model: Module) -> None:
         self.calls: list[Call] = []
         self.known: dict[int, tuple[Tensor, int, Value]] = {}  # holding a tensor keeps its id its own
@@ -68,7 +73,7 @@ class _Recorder:
         self.paused = False
 
     def define(self, tensor: Tensor, data: tuple[Tensor, ...] = ()) -> Value:
-        value = Value(next(self.numbers), tensor.dtype, tensor._shape, data)
+        value = Value(next(self.numbers), tensor.dtype, tensor._array.shape, data)
         self.known[id(tensor)] = tensor, tensor._version, value
         return value
 
@@ -111,8 +116,8 @@ class _Recorder:
         self.paused = False
 
 
-def trace(model: Module, run: Callable[[list[Tensor]], list[Tensor]], inputs: list[Tensor]) -> Trace:
-    recorder, inputs = _Recorder(model), [x.detach().clone() for x in inputs]
+def trace(model: Module, run: Run, inputs: list[Tensor], recorder: Recorder | None = None) -> Trace:
+    recorder, inputs = recorder or Recorder(model), [x.detach().clone() for x in inputs]
     ports = tuple(map(recorder.define, inputs))
     with ExitStack() as stack:
         for layer in model.modules():  # any hook also keeps a Sequential from fusing its layers
@@ -128,7 +133,7 @@ def trace(model: Module, run: Callable[[list[Tensor]], list[Tensor]], inputs: li
     return Trace(ports, tuple(recorder.calls), tuple(map(recorder.value_of, outputs)))
 
 
-def _fit(numbers: Sequence[int], sizes: Sequence[Sizes]) -> Formula | Unknown:
+def fit(numbers: Sequence[int], sizes: Sequence[Sizes]) -> Formula | Unknown:
     for count in (1, 2, 3):
         for axes in itertools.combinations_with_replacement(sizes[0], count):
             products = [math.prod(at[axis] for axis in axes) for at in sizes]
@@ -139,19 +144,34 @@ def _fit(numbers: Sequence[int], sizes: Sequence[Sizes]) -> Formula | Unknown:
     return Unknown(tuple(numbers))
 
 
-def merge(items: Sequence[Any], sizes: Sequence[Sizes]) -> Any:
+def _merge(items: Sequence[Any], sizes: Sequence[Sizes]) -> Any:
     """One description of what stands at the same place in each trace. In the last, every open size is smaller."""
     first = items[0]
     if any(type(item) is not type(first) for item in items):
         return Unknown(tuple(items))
     if isinstance(first, Value) and len({item.number for item in items}) == 1:
-        shape = merge([item.shape for item in items], sizes)
+        shape = _merge([item.shape for item in items], sizes)
         return Value(first.number, first.dtype, shape, tuple(data for item in items for data in item.data))
     if isinstance(first, slice):
-        return slice(*merge([(item.start, item.stop, item.step) for item in items], sizes))
+        return slice(*_merge([(item.start, item.stop, item.step) for item in items], sizes))
     if isinstance(first, tuple | list) and len({len(item) for item in items}) == 1:
-        parts = [merge(column, sizes) for column in zip(*items)]
+        parts = [_merge(column, sizes) for column in zip(*items)]
         return first._make(parts) if hasattr(first, "_make") else tuple(parts)
     if all(item is first or (isinstance(first, int | float | str) and item == first) for item in items):
         return first
-    return _fit(items, sizes) if type(first) is int else Unknown(tuple(items))
+    return fit(items, sizes) if type(first) is int else Unknown(tuple(items))
+
+
+def outline(traced: Trace) -> tuple[Any, ...]:
+    """Which ops run, and on which tensors."""
+    calls = [
+        (call.name, len(call.results), *(x.number if isinstance(x, Value) else None for x in call.arguments))
+        for call in traced.calls
+    ]
+    return *calls, *(x.number for x in traced.outputs)
+
+
+def merged(traces: Sequence[Trace], sizes: Sequence[Sizes]) -> Trace:
+    if len(set(map(outline, traces))) > 1:
+        raise Untraceable("onnx.export: the model runs different ops at different sizes of the open axes")
+    return _merge(traces, sizes)
