@@ -13,7 +13,7 @@ from microtorch.onnx.operators.table import operator
 from microtorch.onnx.tensors import dtype_of
 
 SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Neg Reciprocal
-Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh"""
+Relu Round Sigmoid Sin Sinh Sqrt Tan Tanh"""
 
 
 def _hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
@@ -22,6 +22,7 @@ def _hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor
 
 FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Identity": lambda x: x,
+    "Sign": lambda x: ops.where(x.isnan(), x, x.sign()),
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
@@ -48,7 +49,7 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "PRelu": lambda x, slope: ops.where(x < 0, x * slope, x),
     "ThresholdedRelu": lambda x, *, alpha=1.0: ops.where(x > alpha, x, 0),
     "Elu": lambda x, *, alpha=1.0: functional.elu(x, alpha),
-    "Celu": lambda x, *, alpha=1.0: alpha * functional.elu(x / alpha),
+    "Celu": lambda x, *, alpha=1.0: x.relu() + alpha * (x.clamp(max=0) / alpha).expm1(),
     "Selu": lambda x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma * functional.elu(x, alpha),
     "Gelu": lambda x, *, approximate="none": functional.gelu(x, approximate),
     "Softplus": lambda x: functional.softplus(x, threshold=math.inf),
@@ -72,13 +73,19 @@ for _name, _function in ({name: _unary(name) for name in SAME_NAME.split()} | FO
 @operator("Pow", frozen=[1])
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     """The result has the base's type. A lone exponent goes in as a number, since a square then has a quick route."""
-    is_number = not exponent.ndim and not exponent.requires_grad and x.dtype.is_floating_point
+    if not x.dtype.is_floating_point:
+        return (x.double() ** exponent if exponent.dtype.is_floating_point else x**exponent).to(x.dtype)
+    is_number = not exponent.ndim and not exponent.requires_grad
+    if exponent.numel() == 1 and abs(exponent.item()) == 0.5:  # a square root, which differs at -inf and at -0
+        x = ops.where(x == -math.inf, math.inf, x + 0.0)
     return (x ** (exponent.item() if is_number else exponent)).to(x.dtype)
 
 
 @operator("Clip", frozen=[1, 2])
 def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
-    return x if min is None and max is None else x.clamp(min, max)
+    """A bound that is left out is the type's last finite number."""
+    limits: Any = (dtypes.finfo if x.dtype.is_floating_point else dtypes.iinfo)(x.dtype)
+    return x.clamp(x.new_tensor(limits.min) if min is None else min, x.new_tensor(limits.max) if max is None else max)
 
 
 def saturated(x: Tensor, dtype: dtypes.dtype, saturate: int = 1) -> Tensor:

@@ -80,14 +80,20 @@ def conv_transpose(
     return result if b is None else result + _by_channel(b, result)
 
 
-def _overhangs(x: Tensor, margins: Margins, strides: Sequence[int], reaches: list[int], ceil_mode: int) -> Margins:
-    """How far the last window goes past the padding. With `ceil_mode` it may, if it starts before the input ends."""
-    extras = []
+def _windows(
+    x: Tensor, margins: Margins, strides: Sequence[int], reaches: list[int], ceil_mode: int
+) -> tuple[list[int], Margins]:
+    """How many windows there are, and how far the last goes past the padding.
+
+    With `ceil_mode` it may, if it starts before the input ends.
+    """
+    counts, extras = [], []
     for n, (before, after), step, reach in zip(x._shape[2:], margins, strides, reaches, strict=True):
         room = before + n + after - reach
-        last = min(room + step - 1, before + n - 1) // step * step if ceil_mode else 0
-        extras.append((0, max(0, last - room)))
-    return extras
+        last = (min(room + step - 1, before + n - 1) if ceil_mode else room) // step
+        counts.append(max(last + 1, 0))
+        extras.append((0, max(0, last * step - room)))
+    return counts, extras
 
 
 @operator("MaxPool")
@@ -97,7 +103,9 @@ def max_pool(
 ) -> Tensor:  # fmt: skip
     """`storage_order` bears only on the indices, and a node that asks for those is refused."""
     margins, strides, dilations, reaches = _geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
-    extras = _overhangs(x, margins, strides, reaches, ceil_mode)
+    counts, extras = _windows(x, margins, strides, reaches, ceil_mode)
+    if 0 in counts:
+        return x.new_empty(*x._shape[:2], *counts)
     lowest = -math.inf if x.dtype.is_floating_point else dtypes.iinfo(x.dtype).min
     x = _padded(x, [(before, after + extra) for (before, after), (_, extra) in zip(margins, extras)], lowest)
     if x.ndim == 4:
@@ -113,7 +121,9 @@ def average_pool(
     count_include_pad: int = 0, dilations: Sizes = None, pads: Sizes = None, strides: Sizes = None,
 ) -> Tensor:  # fmt: skip
     margins, strides, dilations, reaches = _geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
-    extras = _overhangs(x, margins, strides, reaches, ceil_mode)
+    counts, extras = _windows(x, margins, strides, reaches, ceil_mode)
+    if 0 in counts:
+        return x.new_empty(*x._shape[:2], *counts)
 
     def sums(planes: Tensor, margin_value: int) -> Tensor:
         planes = _padded(_padded(planes, margins, margin_value), extras)
@@ -128,9 +138,10 @@ operator("GlobalMaxPool")(lambda x: x.amax(tuple(range(2, x.ndim)), True))
 
 Coordinates = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+TIE = 1e-6  # a place this near a half counts as one, as in ONNX Runtime
 NEAREST: dict[str, Any] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at.astype(np.float64) - 0.5 - TIE),
+    "round_prefer_ceil": lambda at: np.floor(at.astype(np.float64) + 0.5 + TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -145,18 +156,24 @@ def resize(
     keep_aspect_ratio_policy: Literal["stretch"] = "stretch", mode: Literal["nearest", "linear"] = "nearest",
     nearest_mode: Rounding = "round_prefer_floor",
 ) -> Tensor:  # fmt: skip
-    """`roi`, `cubic_coeff_a` and `extrapolation_value` bear only on modes that are refused."""
+    """`roi`, `cubic_coeff_a` and `extrapolation_value` bear only on modes that are refused.
+
+    Lengths and places are worked out in float32, the type of `scales`. In float64, 10 times its 0.7 is short of 7.
+    """
     if mode == "linear":
         check_floating("Resize", x)
     by_size, rule = bool(integers(sizes)), coordinate_transformation_mode
     targets = integers(sizes) or ([] if scales is None else scales.tolist())
-    for given, wanted in zip(axes or range(x.ndim), targets, strict=True):
-        axis = axis_of("Resize", given, x.ndim)
-        n = x._shape[axis]
-        length, scale = (wanted, wanted / n) if by_size else (int(n * wanted), wanted)
+    chosen = [axis_of("Resize", axis, x.ndim) for axis in axes or range(x.ndim)]
+    extents = [x._shape[axis] for axis in chosen]
+    lengths = targets if by_size else [int(n * np.float32(s)) for n, s in zip(extents, targets, strict=True)]
+    if lengths == extents:  # ONNX Runtime and PyTorch both leave it as it is, even for a scale that is not 1
+        return x
+    for axis, n, length, wanted in zip(chosen, extents, lengths, targets, strict=True):
+        scale = np.float32(1 if length == n == 0 else wanted / n if by_size else wanted)
         if scale == 1:
             continue
-        at = np.arange(length, dtype=np.float64)
+        at = np.arange(length, dtype=np.float32)
         if rule == "align_corners" or (rule == "pytorch_half_pixel" and length <= 1):
             at = at * (n - 1) / (length - 1) if length > 1 else 0 * at
         else:

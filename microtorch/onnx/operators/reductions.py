@@ -8,7 +8,7 @@ from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor
 from microtorch.onnx.operators.shapes import flatten
 from microtorch.onnx.operators.table import Integers, integers, operator
-from microtorch.ops.arguments import axes_of
+from microtorch.ops.arguments import axes_of, axis_of
 
 Reduce = Callable[[Tensor], Tensor]
 
@@ -41,7 +41,7 @@ OVER_LAST_AXIS: dict[str, Reduce] = {
 
 def _reduction(over_last: Reduce) -> Callable[..., Tensor]:
     def reduce(x: Tensor, axes: Integers | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-        given = integers(axes)
+        given = list({axis_of("Reduce", axis, x.ndim) for axis in integers(axes)})
         gone = () if noop_with_empty_axes and not given else axes_of("Reduce", given, x.ndim)
         kept = [axis for axis in range(x.ndim) if axis not in gone]
         rows = x.permute(*kept, *gone).reshape(*(x._shape[i] for i in kept), math.prod(x._shape[i] for i in gone))

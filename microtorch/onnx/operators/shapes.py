@@ -7,7 +7,7 @@ import numpy as np
 
 from microtorch import ops
 from microtorch.core import dtypes
-from microtorch.core.tensor import Tensor
+from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import functional
 from microtorch.onnx.operators.table import Integers, integers, operator
 from microtorch.ops.arguments import axis_of
@@ -43,12 +43,19 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 @operator("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    if abs(axis) > x.ndim:
+        raise IndexError(f"Flatten: axis {axis} is out of range for {describe(x)}")
     return x.reshape(math.prod(x._shape[:axis]), math.prod(x._shape[axis:]))
 
 
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
-    return x.squeeze() if axes is None else x.squeeze(integers(axes))
+    if axes is None:
+        return x.squeeze()
+    chosen = sorted({axis_of("Squeeze", axis, x.ndim) for axis in integers(axes)})
+    if any(x._shape[axis : axis + 1] != (1,) for axis in chosen):
+        raise RuntimeError(f"Squeeze: the axes {integers(axes)} of {describe(x)} do not all have size 1")
+    return x.squeeze(chosen)
 
 
 @operator("Unsqueeze")
