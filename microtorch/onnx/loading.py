@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx import ModelProto, inliner
+from onnx import ModelProto
 
 from microtorch.core.tensor import Tensor, wrap
 from microtorch.nn import Module, Parameter
@@ -17,13 +17,19 @@ from microtorch.onnx.reading import (
     Port,
     Source,
     constant_of,
+    flattened,
     kind_of,
+    malformed,
     outdated,
     read,
     step_of,
 )
 from microtorch.onnx.rewriting import rewritten
 from microtorch.onnx.tensors import NIBBLES, tensor_of
+from microtorch.onnx.weights import Initialisers, is_setting
+
+# A call's inputs are checked first, so these can only come from a node whose own types or settings make no sense.
+NONSENSE = (TypeError, AttributeError, KeyError, ArithmeticError)
 
 
 class Graph(Module):
@@ -34,7 +40,7 @@ class Graph(Module):
 
     def __init__(self, model: ModelProto, trainable: bool = True) -> None:
         super().__init__()
-        model = inliner.inline_local_functions(model) if model.functions else model
+        model = flattened(model)
         graph = model.graph
         opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), LAST_OPSET)
         lacking = set(outdated(graph, opset)) | ({"sparse initialisers"} if graph.sparse_initializer else set())
@@ -62,13 +68,16 @@ class Graph(Module):
         self.input_names = [name for name in self._ports if name not in stored]
         self.output_names = [info.name for info in graph.output]
         self._members: dict[str, str] = {}  # the attribute that holds each named tensor
-        frozen = {name for step in self._steps for name in _at(step.inputs, OPERATORS[step.kind].frozen)}
+        initialisers = Initialisers(model, self._steps)
         for name, value in stored.items():
-            learns = trainable and value.is_floating_point() and value.dtype.itemsize > 1
-            self._hold(name, Parameter(value, name not in frozen) if learns else value, True)
+            may_learn = trainable and value.is_floating_point() and value.dtype.itemsize > 1
+            self._hold(name, Parameter(value, initialisers.is_weight(name, value)) if may_learn else value, True)
         for node, value in constants:
             self._hold(node.output[0], value, False)
         self._check_order()
+        for name in stored:
+            if getattr(self, self._members[name]).requires_grad:
+                self._part_from_settings(name, initialisers.reads[name])
         constant = {node.output[0]: value for node, value in constants}
         if not trainable:
             constant |= {name: value for name, value in stored.items() if name not in self._ports}
@@ -84,6 +93,15 @@ class Graph(Module):
             self.register_parameter(attribute, value)
         else:
             self.register_buffer(attribute, value, persistent)
+
+    def _part_from_settings(self, name: str, reads: list[tuple[Step, int]]) -> None:
+        """Exporters store equal tensors once, so a weight of ones may also be a variance. That must stay as it is."""
+        copy = f"{name}{UNUSED}setting"
+        for step, place in reads:
+            if is_setting(step, place):
+                step.inputs[place] = copy
+                if copy not in self._members:
+                    self._hold(copy, getattr(self, self._members[name]).detach().clone(), False)
 
     def _check_order(self) -> None:
         made = {ABSENT, *self._members, *self._ports}
@@ -146,10 +164,14 @@ class Graph(Module):
                     result = _run_if_changed(kind, list(map(fetch, inputs)), keywords, last_run)
                 else:
                     result = OPERATORS[kind].function(*map(fetch, inputs), **keywords)
+            except NONSENSE as error:
+                raise malformed(kind, node or outputs[0], error) from error
             except Exception as error:
                 error.add_note(f"in the {kind} node {node or outputs[0]!r}")
                 raise
             if isinstance(result, tuple):
+                if len(result) < len(outputs):
+                    raise malformed(kind, node, f"it names {len(outputs)} outputs, but makes {len(result)}")
                 values.update(zip(outputs, result))
             else:
                 values[outputs[0]] = result
@@ -188,7 +210,7 @@ def load(model: Source) -> Module:
     """Return an ONNX model, from a path, bytes, a file or a `ModelProto`, as a Module that trains.
 
     Its float initialisers are its parameters, with `_` for each character of a name that Python does not allow.
-    Those that are statistics, scales or settings start with `requires_grad=False`. A model that needs operators or
+    Those that are constants, masks or statistics start with `requires_grad=False`. A model that needs operators or
     types which we lack is refused with one NotImplementedError that lists them all.
     """
     return Graph(read(model))

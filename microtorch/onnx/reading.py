@@ -1,5 +1,6 @@
 """Reading an ONNX file, and checking its nodes and inputs against the operators and types that we have."""
 
+import functools
 import inspect
 import os
 from collections.abc import Iterator
@@ -7,8 +8,8 @@ from typing import IO, Any, Literal, NamedTuple, get_args, get_origin
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from google.protobuf.message import DecodeError, Message
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
 
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.onnx.operators import OPERATORS
@@ -25,28 +26,70 @@ ABSENT, UNUSED = "", "\0"  # the names of an input and of an output that a node 
 def read(source: Source) -> ModelProto:
     if isinstance(source, ModelProto):
         return source
+    if not isinstance(source, str | os.PathLike | bytes) and not hasattr(source, "read"):
+        raise TypeError(f"onnx.load: expected a path, bytes, a file or a ModelProto, got {type_name(source)}")
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
     try:  # onnx itself refuses external data that is outside the model's folder, or is too short
         model = onnx.load_model_from_string(source) if isinstance(source, bytes) else onnx.load(source, "protobuf")
     except DecodeError:
         raise ValueError(f"onnx.load: {name} is truncated, or is not an ONNX file") from None
-    except (onnx.checker.ValidationError, ValueError) as error:
+    except (onnx.checker.ValidationError, ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise ValueError(f"onnx.load: cannot read the external data of {name}: {error}") from None
     if not model.graph.output or not model.opset_import:
         raise ValueError(f"onnx.load: {name} is truncated, or is not an ONNX file: it has no graph or no opset")
     return model
 
 
+def _check_text(message: Any) -> None:
+    """Protobuf hands over a name that is not UTF-8 as bytes."""
+    for field, content in message.ListFields():
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
+            for item in [content] if isinstance(content, str | bytes | Message) else content:
+                item = item.name if isinstance(item, TensorProto) else item  # listing its fields would copy its data
+                if isinstance(item, bytes):
+                    raise ValueError(f"onnx.load: the model is damaged: its {field.name} {item[:40]!r} is not text")
+                if isinstance(item, Message):
+                    _check_text(item)
+
+
+def flattened(model: ModelProto) -> ModelProto:
+    """The model with its own functions written out in place."""
+    _check_text(model)
+    try:
+        return inliner.inline_local_functions(model) if model.functions else model
+    except (onnx.checker.ValidationError, RuntimeError, ValueError, IndexError) as error:
+        raise ValueError(f"onnx.load: the model's functions are malformed: {error}") from None
+
+
+def malformed(kind: str, name: str, problem: Any) -> ValueError:
+    return ValueError(f"onnx.load: the {kind} node {name!r} is malformed: {problem}")
+
+
 def kind_of(node: NodeProto) -> str:
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
+@functools.cache
+def _attribute_types(kind: str) -> dict[str, int]:
+    """By name, over all the opsets, in which no attribute has changed its type."""
+    opsets = [n for n in range(FIRST_OPSET, LAST_OPSET + 1) if onnx.defs.has(kind, n)]
+    declared: list[Any] = [x for n in opsets for x in onnx.defs.get_schema(kind, n).attributes.values()]
+    return {x.name: int(x.type) for x in declared}
+
+
 def _attributes(node: NodeProto) -> dict[str, Any]:
+    for attribute in node.attribute:
+        wanted = _attribute_types(kind_of(node)).get(attribute.name, attribute.type)
+        is_whole_number = (attribute.type, wanted) == (AttributeProto.INT, AttributeProto.FLOAT)
+        if attribute.ref_attr_name or not attribute.type or (attribute.type != wanted and not is_whole_number):
+            raise malformed(kind_of(node), node.name, f"its attribute {attribute.name!r} has the wrong type")
     values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     return {key: value.decode(errors="replace") if isinstance(value, bytes) else value for key, value in values.items()}
 
 
 def constant_of(node: NodeProto) -> Tensor:
+    if len(node.attribute) != 1 or len(node.output) != 1:
+        raise malformed("Constant", node.name, "it must have one attribute and one output")
     ((key, value),) = _attributes(node).items()
     if key not in ("value", "value_float", "value_floats", "value_int", "value_ints"):
         raise NotImplementedError(f"Constant with {key}")
@@ -61,7 +104,7 @@ def step_of(node: NodeProto, opset: int) -> Step:
     while outputs and not outputs[-1]:
         outputs.pop()
     if not outputs:
-        raise ValueError(f"onnx.load: the {kind} node {node.name!r} is malformed: it has no output")
+        raise malformed(kind, node.name, "it has no output")
     if len(outputs) > (OPERATORS[kind].most_outputs or len(outputs)):
         raise NotImplementedError(f"{kind} with {len(outputs)} outputs")
     signature = inspect.signature(OPERATORS[kind].function)
@@ -75,12 +118,14 @@ def step_of(node: NodeProto, opset: int) -> Step:
     for name, parameter in zip(node.input, signature.parameters.values()):
         if name and parameter.annotation is None:
             raise NotImplementedError(f"{kind} with {parameter.name}")
+        if not name and parameter.default is parameter.empty:
+            raise malformed(kind, node.name, f"its input {parameter.name!r} is left out")
     context = {"opset": opset, "outputs": len(outputs), "kept": None}
     keywords |= {key: value for key, value in context.items() if key in signature.parameters}
     try:
         signature.bind(*node.input, **keywords)
     except TypeError as error:
-        raise ValueError(f"onnx.load: the {kind} node {node.name!r} is malformed: {error}") from None
+        raise malformed(kind, node.name, error) from None
     return Step(kind, node.name, list(node.input), [name or UNUSED for name in outputs], keywords, [], [])
 
 
@@ -92,6 +137,8 @@ class Port(NamedTuple):
 
     @classmethod
     def of(cls, info: ValueInfoProto) -> "Port":
+        if not info.type.WhichOneof("value"):
+            raise ValueError(f"onnx.load: the model is damaged: its input {info.name!r} has no type")
         if not info.type.HasField("tensor_type"):
             raise NotImplementedError(f"a value of {info.type.WhichOneof('value')}")
         declared = info.type.tensor_type

@@ -11,6 +11,8 @@ NIBBLES = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}  # held a byt
 
 
 def dtype_of(element_type: int) -> dtypes.dtype:
+    if element_type <= TensorProto.UNDEFINED:
+        raise ValueError(f"onnx.load: the model is damaged: {element_type} is not an element type")
     known = element_type in helper.get_all_tensor_dtypes()
     if not known or (name := helper.tensor_dtype_to_np_dtype(element_type).name) not in dtypes.BY_NAME:
         raise NotImplementedError(f"element type {TensorProto.DataType.Name(element_type) if known else element_type}")
@@ -25,4 +27,10 @@ def tensor_of(proto: TensorProto) -> Tensor:
     if proto.data_location == TensorProto.EXTERNAL:
         raise ValueError(f"onnx.load: the data of {proto.name!r} is in another file, so pass the model's path")
     stored_as = NIBBLES.get(proto.data_type) or dtype_of(proto.data_type)._numpy  # type: ignore[call-overload]
-    return tensor(numpy_helper.to_array(proto).astype(stored_as, copy=False))
+    try:
+        array = numpy_helper.to_array(proto)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"onnx.load: the tensor {proto.name!r} is damaged: {error}") from None
+    if list(array.shape) != list(proto.dims):
+        raise ValueError(f"onnx.load: the tensor {proto.name!r} is damaged: its shape is {list(proto.dims)}")
+    return tensor(array.astype(stored_as, copy=False))
