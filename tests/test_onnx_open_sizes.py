@@ -134,6 +134,20 @@ def test_a_default_batch_that_is_bounded_is_fixed_with_a_warning():
     assert exported.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 2
 
 
+def test_plans_that_were_cached_during_an_export_still_work():
+    def function(x, n):
+        factor = 2 if n < 21 else 3 - 1  # this has the model watched at 21 and 22, where no plan exists yet
+        return microtorch.einsum("bnd,bmd,bmk->bnk", x, x, x) * factor
+
+    export(function, axes=(0, 1))
+    for n in (21, 22):
+        x = microtorch.randn(5, n, 3, requires_grad=True)
+        found, wanted = function(x, n), 2 * x @ x.mT @ x
+        gradients = [microtorch.autograd.grad(y.sum(), x)[0] for y in (found, wanted)]
+        np.testing.assert_allclose(*gradients, 1e-4, 1e-4)
+    microtorch.onnx.export(Sized(lambda x, n: function(x, 1)), x, dynamic_axes={"input": [0, 1]})
+
+
 def test_other_threads_and_later_code_see_plain_sizes():
     kinds, before = set(), dict(vars(microtorch.Tensor))
 

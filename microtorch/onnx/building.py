@@ -8,7 +8,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from microtorch.core import dtypes
-from microtorch.onnx.tensors import element_type_of
+from microtorch.onnx.carriers import RESULT_TYPES, carrier_of, is_exact
+from microtorch.onnx.tensors import dtype_of, element_type_of
 from microtorch.onnx.tracing import Formula, Unknown, Untraceable, Value
 
 
@@ -20,7 +21,9 @@ class Builder:
         self.initializers: list[TensorProto] = []
         self.names: dict[int, str] = {}  # by a value's number
         self.state: dict[int, str] = {}  # the name of each parameter and buffer, by id
-        self.axes: dict[str, tuple[str, int]] = {}  # the input and the axis where each open size is read
+        self.axes: dict[str, tuple[Value, int]] = {}  # the input and the axis where each open size is read
+        self.inexact: set[str] = set()  # the nodes that must compute in a type that cannot hold all their values
+        self._types: dict[str, dtypes.dtype] = {}
         self._shared: dict[Any, str] = {}
         taken = set(reserved)
         self.fresh = (name for name in map("/{}".format, itertools.count()) if name not in taken)
@@ -32,8 +35,21 @@ class Builder:
             names.pop()
         for value in attributes.values():
             self.fixed(value)
-        self.nodes.append(helper.make_node(op, names, [next(self.fresh)], **attributes))
-        return self.nodes[-1].output[0]
+        first = int(op == "Where")  # the input whose type is the node's
+        dtype = self._types[names[first]]
+        if (carrier := carrier_of(op, dtype)) is not dtype:
+            names[first:] = [self.cast(x, carrier) if self._types.get(x) is dtype else x for x in names[first:]]
+            if not is_exact(dtype, carrier):
+                self.inexact.add(f"{dtype._name} {op} in {carrier._name}")
+        made = dtype_of(attributes["to"]) if op == "Cast" else RESULT_TYPES.get(op, carrier)
+        result = self._node(op, names, made, attributes)
+        return result if carrier is dtype or op in RESULT_TYPES else self.cast(result, dtype)
+
+    def _node(self, op: str, inputs: list[str], dtype: dtypes.dtype, attributes: dict[str, Any]) -> str:
+        name = next(self.fresh)
+        self.nodes.append(helper.make_node(op, inputs, [name], **attributes))
+        self._types[name] = dtype
+        return name
 
     def fixed(self, item: Any) -> Any:
         """Something that must not depend on the open sizes."""
@@ -49,17 +65,20 @@ class Builder:
     def constant(self, array: np.ndarray) -> str:
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._shared:
-            self._shared[key] = self.add("Constant", value=numpy_helper.from_array(array))
+            self._shared[key] = self._node(
+                "Constant", [], dtypes.of_array(array.dtype), {"value": numpy_helper.from_array(array)}
+            )
         return self._shared[key]
 
     def initializer(self, array: np.ndarray, name: str = "") -> str:
         self.initializers.append(numpy_helper.from_array(array, name or next(self.fresh)))
+        self._types[self.initializers[-1].name] = dtypes.of_array(array.dtype)
         return self.initializers[-1].name
 
     def _evaluate(self, formula: Formula) -> str:
         if formula not in self._shared:
             places = [self.axes[axis] for axis in formula.axes]
-            result, *others = (self.add("Gather", self.add("Shape", name), self.integers([i])) for name, i in places)
+            result, *others = (self.add("Gather", self.add("Shape", x), self.integers([i])) for x, i in places)
             for other in others:
                 result = self.add("Mul", result, other)
             factor = formula.factor
@@ -89,9 +108,10 @@ class Builder:
         """A value, or a number as a scalar of this dtype."""
         if isinstance(item, Formula):
             return self.cast(self.reshape(self._evaluate(item), ()), dtype)
-        return (
-            self.name_of(item) if isinstance(item, Value) else self.constant(np.array(self.fixed(item), dtype._numpy))
-        )
+        if isinstance(item, Value):
+            return self.name_of(item)
+        with np.errstate(over="ignore"):  # a number past the largest float is infinity
+            return self.constant(np.array(self.fixed(item), dtype._numpy))
 
     def reduce(self, op: str, x: Any, axes: Sequence[int], keep: bool) -> str:
         if not axes:
@@ -104,10 +124,15 @@ class Builder:
         return self.add("Range", *(self.operand(n, dtypes.int64) for n in (0, stop, 1)))
 
     def name_of(self, value: Value) -> str:
-        if self.fixed(value).number not in self.names:
+        if self.fixed(value).dtype.is_complex:
+            raise NotImplementedError(
+                f"onnx.export: ONNX has no arithmetic on {value.dtype._name}, which {self.op} takes"
+            )
+        if value.number not in self.names:
             if not value.data:
                 raise NotImplementedError("onnx.export: an op's further results, such as indices, have no ONNX form")
             self.names[value.number] = self._from_data(value)
+        self._types[self.names[value.number]] = value.dtype
         return self.names[value.number]
 
     def _from_data(self, value: Value) -> str:

@@ -24,17 +24,33 @@ def emitter(*names: str) -> Callable[[F], F]:
     return register
 
 
+def _room_for(number: Any, dtype: dtypes.dtype, compares: bool) -> dtypes.dtype:
+    """The type in which an op meets a Python number, which need not fit the tensor's own."""
+    if dtype.is_floating_point:
+        return dtypes.float32 if dtype.itemsize < 4 and not compares else dtype
+    fits = dtype is dtypes.bool_ or (
+        type(number) is int and dtypes.iinfo(dtype).min <= number <= dtypes.iinfo(dtype).max
+    )
+    return dtype if fits else dtypes.int64
+
+
 def _elementwise(op: str, negated: bool = False) -> Callable[..., str]:
     def emit(g: Builder, y: Value, *operands: Any) -> str:
         dtype = next(x.dtype for x in operands if isinstance(x, Value))
         logical = op.removeprefix("Bitwise") if dtype is dtypes.bool_ else op
-        result = g.add(logical, *(g.operand(x, dtype) for x in operands))
+        numbers = [x for x in operands if not isinstance(x, Value)]
+        wide = _room_for(numbers[0], dtype, y.dtype is dtypes.bool_) if numbers else dtype
+        widened = [
+            g.cast(x, wide) if isinstance(x, Value) and wide is not dtype else g.operand(x, wide) for x in operands
+        ]
+        result = g.add(logical, *widened)
+        result = result if wide is dtype or y.dtype is dtypes.bool_ else g.cast(result, dtype)
         return g.add("Not", result) if negated else result
 
     return emit
 
 
-SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor Log Mul Neg Relu
+SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor Log Mul Neg
 Round Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh"""
 RENAMED = {
     "Sgn": "Sign", "Maximum": "Max", "Minimum": "Min", "eq": "Equal", "lt": "Less", "le": "LessOrEqual",
@@ -45,6 +61,7 @@ EMITTERS.update({name: _elementwise(op) for name, op in ({op: op for op in SAME_
 EMITTERS.update(
     ne=_elementwise("Equal", negated=True),
     Pow=lambda g, y, a, b=2: _elementwise("Pow")(g, y, a, b),
+    Relu=lambda g, y, x: g.add("Relu", x) if y.dtype.is_floating_point else g.add("Max", x, g.operand(0, y.dtype)),
     Root=lambda g, y, x, p: g.add("Pow", x, g.operand(1 / p, y.dtype)),
     Rsqrt=lambda g, y, x: g.add("Reciprocal", g.add("Sqrt", x)),
     Silu=lambda g, y, x: g.add("Mul", x, g.add("Sigmoid", x)),

@@ -143,7 +143,6 @@ class Explorer:
             self.traces.insert(1, outcome)  # `merged` needs the first and the last where they are
             self.grid.traced.insert(1, point)
             self.expected = merged(self.traces, list(map(self.grid.sizes, self.grid.traced)))
-        branches = [later for later in watcher.doubts if later.cause == "branch"]
-        del watcher, outcome  # they hold every tensor of the run
-        for later in branches:
-            self._settle(later)
+        for later in watcher.doubts:
+            if later.cause == "branch":
+                self._settle(later)

@@ -21,11 +21,14 @@ from microtorch.onnx.loading import Graph
 from microtorch.onnx.reading import FIRST_OPSET, LAST_OPSET
 from microtorch.onnx.tensors import element_type_of
 from microtorch.onnx.tracing import Call, Formula, Run, Sizes, Trace, Untraceable, Value, merged, trace
+from microtorch.onnx.weights import BUFFERS
 from microtorch.ops.creation import arange
 from microtorch.serialization.files import File, write
 
 Axes = list[dict[int, str]]  # for each input, the names of its open axes
 MISFITS = (RuntimeError, IndexError, ValueError)  # what an op raises for sizes that do not fit
+# A graph with one of these attributes rounds to 8 or 16 bits on the way, whatever the type of its results.
+COARSE = {("accuracy_level", 4), ("to", onnx.TensorProto.FLOAT16), ("to", onnx.TensorProto.BFLOAT16)}
 MOST_BYTES = 2**31 - 2**20  # protobuf's limit on a message, less room for the graph
 
 
@@ -119,7 +122,7 @@ def _build(model: Module, traced: Trace, axes: Axes, names: list[list[str]], ops
     g = Builder(opset, [*names[0], *names[1], *state.values()])
     g.state = {key: name + "_" * (name in names[0] + names[1]) for key, name in state.items()}
     g.names = {value.number: name for value, name in zip(traced.inputs, names[0])}
-    g.axes = {label: (name, axis) for name, named in zip(names[0], axes) for axis, label in named.items()}
+    g.axes = {label: (value, axis) for value, named in zip(traced.inputs, axes) for axis, label in named.items()}
     for call in calls:
         g.op = call.name
         made = EMITTERS[call.name](g, call.results[0], *call.arguments)
@@ -137,7 +140,12 @@ def _build(model: Module, traced: Trace, axes: Axes, names: list[list[str]], ops
     version = helper.find_min_ir_version_for(opsets)
     opsets += [helper.make_opsetid(domain, 1) for domain in {node.domain for node in g.nodes} - {""}]
     graph = helper.make_graph(g.nodes, type(model).__name__, ports[0], ports[1], g.initializers)
-    return helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="microtorch")
+    exported = helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="microtorch")
+    helper.set_model_props(exported, {BUFFERS: "\n".join(g.state[id(buffer)] for buffer in model.buffers())})
+    if g.inexact:
+        nodes = ", ".join(sorted(g.inexact))
+        warnings.warn(f"onnx.export: for ONNX Runtime to load it, the graph computes {nodes}", stacklevel=4)
+    return exported
 
 
 def _altered(x: Tensor) -> Tensor:
@@ -146,8 +154,8 @@ def _altered(x: Tensor) -> Tensor:
     return x.where(x == x.round(), 0.75 * x) if x.dtype.is_floating_point and x.dtype.itemsize > 1 else x
 
 
-def _agree(wanted: Tensor, found: Tensor, rounds_inputs: bool) -> bool:
-    tolerance = 0.05 if rounds_inputs or wanted.dtype.itemsize == 2 else 1e-3
+def _agree(wanted: Tensor, found: Tensor, rounds: bool) -> bool:
+    tolerance = 0.05 if rounds or wanted.dtype.itemsize == 2 else 1e-3
     a, b = (x.to(dtypes.float64).numpy(force=True) for x in (wanted, found))
     scale = np.abs(a[np.isfinite(a)]).max(initial=1e-3)
     return a.shape == b.shape and np.allclose(a, b, 0, tolerance * scale, equal_nan=True)
@@ -160,7 +168,7 @@ def _verify(exported: ModelProto, run: Run, inputs: list[Tensor], axes: Axes, ot
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise NotImplementedError(f"onnx.export: the opset cannot hold this model; try a later one. {error}") from None
     graph = Graph(exported, trainable=False).to(inputs[0].device)
-    rounds_inputs = any(a.name == "accuracy_level" and a.i for node in exported.graph.node for a in node.attribute)
+    rounds = any((a.name, a.i) in COARSE for node in exported.graph.node for a in node.attribute)
     for given in inputs, *([_altered(x) for x in _resized(inputs, axes, sizes)] for sizes in others):
         try:
             wanted = run([x.clone() for x in given])
@@ -174,7 +182,7 @@ def _verify(exported: ModelProto, run: Run, inputs: list[Tensor], axes: Axes, ot
             found = _leaves(graph(*given))
         except MISFITS as error:
             raise differs from error
-        if len(found) != len(wanted) or not all(_agree(a, b, rounds_inputs) for a, b in zip(wanted, found)):
+        if len(found) != len(wanted) or not all(_agree(a, b, rounds) for a, b in zip(wanted, found)):
             raise differs
 
 

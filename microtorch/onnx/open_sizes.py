@@ -83,13 +83,13 @@ class OpenNumber:
 class OpenInteger(OpenNumber, np.int64):  # type: ignore[misc]
     """Ops take a NumPy scalar wherever they take a number."""
 
-    dtype = np.dtype(np.int64)
+    dtype: Any = np.dtype(np.int64)
 
 
 class OpenReal(OpenNumber, np.longdouble):  # type: ignore[misc]
     """It is no `np.float64`, since that is a true subclass of float."""
 
-    dtype = np.dtype(np.float64)
+    dtype: Any = np.dtype(np.float64)
 
 
 def is_open(item: Any) -> bool:

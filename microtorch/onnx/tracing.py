@@ -17,6 +17,7 @@ from microtorch.core.grad_mode import no_grad
 from microtorch.core.primitive import Primitive, intercept
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import Module
+from microtorch.onnx.open_sizes import OpenNumber, plain
 from microtorch.ops import mutation
 from microtorch.quant import QuantizedLinear
 
@@ -95,6 +96,7 @@ class Recorder:
         self.calls.append(Call(name, tuple(arguments), tuple(x if x is None else self.define(x) for x in results)))
 
     def primitive(self, primitive: Primitive, arguments: tuple[Any, ...]) -> Any:
+        arguments = plain(arguments, OpenNumber.taken)  # a cache may hold open sizes from an earlier run, too
         if self.paused:
             return primitive(*arguments)
         values = [self.value_of(argument) for argument in arguments]

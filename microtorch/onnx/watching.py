@@ -14,7 +14,7 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
 from microtorch.nn import Module
 from microtorch.onnx import open_sizes
-from microtorch.onnx.open_sizes import STAND_INS, OpenNumber, Values, opened, plain
+from microtorch.onnx.open_sizes import STAND_INS, Values, opened, plain
 from microtorch.onnx.tracing import Call, Formula, Recorder, Sizes, Trace, Unknown, Value, fit
 
 EVERY_SIZE_TO = 2**15
@@ -36,7 +36,7 @@ class Grid:
         self.points = np.concatenate(rows).astype(np.float64)
         self.columns = dict(zip(probes[0], self.points.T.copy()))
         self.traced = list(range(len(probes)))
-        self.is_smaller = (self.points <= base).all(1)
+        self.is_smaller: Any = (self.points <= base).all(1)
         self.is_larger = (self.points >= base).all(1) & ~self.is_smaller
         self.bulk = self.points.prod(1)
         self._results: dict[Any, Any] = {}  # layers repeat each other's arithmetic, so each array is made once
@@ -189,7 +189,7 @@ class Watcher(Recorder):
         for call in self.expected.calls[len(self.calls) :][:1]:
             if call.name == "Slice":
                 self._check_slices(call)
-        return super().primitive(primitive, plain(arguments, OpenNumber.taken))
+        return super().primitive(primitive, arguments)
 
     def define(self, tensor: Tensor, data: tuple[Tensor, ...] = ()) -> Value:
         value = super().define(tensor, data)
@@ -229,7 +229,7 @@ class Watcher(Recorder):
                 restore = (
                     (setattr, Tensor, name, vars(Tensor)[name]) if name in vars(Tensor) else (delattr, Tensor, name)
                 )
-                stack.callback(*restore)  # type: ignore[arg-type]
+                stack.callback(*restore)
                 setattr(Tensor, name, attribute)
             for namespace in namespaces:
                 for name in STAND_INS.keys() - namespace.keys():
@@ -237,6 +237,7 @@ class Watcher(Recorder):
                     stack.callback(namespace.pop, name)
             self.is_listening = True
             stack.callback(setattr, self, "is_listening", False)
+            stack.callback(self.known.clear)  # a size that the model keeps must not keep the run's tensors alive
             yield
 
 
