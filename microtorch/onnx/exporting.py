@@ -1,7 +1,8 @@
 """Writing a model as an ONNX file."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,21 @@ from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import Module
 from microtorch.onnx import layer_emitters  # noqa: F401  (adds its rows)
-from microtorch.onnx.building import Builder, Untraceable
+from microtorch.onnx.building import Builder
 from microtorch.onnx.emitters import EMITTERS
+from microtorch.onnx.exploring import Explorer
 from microtorch.onnx.loading import Graph
 from microtorch.onnx.reading import FIRST_OPSET, LAST_OPSET
 from microtorch.onnx.tensors import element_type_of
-from microtorch.onnx.tracing import Call, Formula, Sizes, Trace, Value, merge, trace
+from microtorch.onnx.tracing import Call, Formula, Run, Sizes, Trace, Untraceable, Value, merged, trace
+from microtorch.onnx.weights import BUFFERS
 from microtorch.ops.creation import arange
 from microtorch.serialization.files import File, write
 
 Axes = list[dict[int, str]]  # for each input, the names of its open axes
-Run = Callable[[list[Tensor]], list[Tensor]]
 MISFITS = (RuntimeError, IndexError, ValueError)  # what an op raises for sizes that do not fit
+# A graph with one of these attributes rounds to 8 or 16 bits on the way, whatever the type of its results.
+COARSE = {("accuracy_level", 4), ("to", onnx.TensorProto.FLOAT16), ("to", onnx.TensorProto.BFLOAT16)}
 MOST_BYTES = 2**31 - 2**20  # protobuf's limit on a message, less room for the graph
 
 
@@ -109,13 +113,7 @@ def _port(name: str, value: Value) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, element_type_of(value.dtype), [extent(n) for n in value.shape])
 
 
-def _build(
-    model: Module, traces: list[Trace], sizes: list[Sizes], axes: Axes, names: list[list[str]], opset: int
-) -> ModelProto:
-    outlines = {tuple((call.name, len(call.arguments), len(call.results)) for call in each.calls) for each in traces}
-    if len(outlines) > 1:
-        raise Untraceable("onnx.export: the model runs different ops at different sizes of the open axes")
-    traced: Trace = merge(traces, sizes)
+def _build(model: Module, traced: Trace, axes: Axes, names: list[list[str]], opset: int) -> ModelProto:
     calls = _needed(traced)
     if missing := sorted({call.name for call in calls} - EMITTERS.keys()):
         raise NotImplementedError(f"onnx.export: these ops have no ONNX form yet: {', '.join(missing)}")
@@ -124,7 +122,7 @@ def _build(
     g = Builder(opset, [*names[0], *names[1], *state.values()])
     g.state = {key: name + "_" * (name in names[0] + names[1]) for key, name in state.items()}
     g.names = {value.number: name for value, name in zip(traced.inputs, names[0])}
-    g.axes = {label: (name, axis) for name, named in zip(names[0], axes) for axis, label in named.items()}
+    g.axes = {label: (value, axis) for value, named in zip(traced.inputs, axes) for axis, label in named.items()}
     for call in calls:
         g.op = call.name
         made = EMITTERS[call.name](g, call.results[0], *call.arguments)
@@ -142,7 +140,12 @@ def _build(
     version = helper.find_min_ir_version_for(opsets)
     opsets += [helper.make_opsetid(domain, 1) for domain in {node.domain for node in g.nodes} - {""}]
     graph = helper.make_graph(g.nodes, type(model).__name__, ports[0], ports[1], g.initializers)
-    return helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="microtorch")
+    exported = helper.make_model(graph, opset_imports=opsets, ir_version=version, producer_name="microtorch")
+    helper.set_model_props(exported, {BUFFERS: "\n".join(g.state[id(buffer)] for buffer in model.buffers())})
+    if g.inexact:
+        nodes = ", ".join(sorted(g.inexact))
+        warnings.warn(f"onnx.export: for ONNX Runtime to load it, the graph computes {nodes}", stacklevel=4)
+    return exported
 
 
 def _altered(x: Tensor) -> Tensor:
@@ -151,26 +154,22 @@ def _altered(x: Tensor) -> Tensor:
     return x.where(x == x.round(), 0.75 * x) if x.dtype.is_floating_point and x.dtype.itemsize > 1 else x
 
 
-def _agree(wanted: Tensor, found: Tensor, rounds_inputs: bool) -> bool:
-    tolerance = 0.05 if rounds_inputs or wanted.dtype.itemsize == 2 else 1e-3
+def _agree(wanted: Tensor, found: Tensor, rounds: bool) -> bool:
+    tolerance = 0.05 if rounds or wanted.dtype.itemsize == 2 else 1e-3
     a, b = (x.to(dtypes.float64).numpy(force=True) for x in (wanted, found))
     scale = np.abs(a[np.isfinite(a)]).max(initial=1e-3)
     return a.shape == b.shape and np.allclose(a, b, 0, tolerance * scale, equal_nan=True)
 
 
-def _verify(exported: ModelProto, run: Run, inputs: list[Tensor], axes: Axes, base: Sizes) -> None:
-    """Compare on the example, then on values and sizes that no trace saw.
-
-    That shows up values that were read in Python, and sizes such as `n // 4` that the traces were too close to tell.
-    """
+def _verify(exported: ModelProto, run: Run, inputs: list[Tensor], axes: Axes, others: list[Sizes]) -> None:
+    """Compare on the example, then at other sizes with other values, which shows up values read in Python."""
     try:
         onnx.checker.check_model(exported, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise NotImplementedError(f"onnx.export: the opset cannot hold this model; try a later one. {error}") from None
     graph = Graph(exported, trainable=False).to(inputs[0].device)
-    rounds_inputs = any(a.name == "accuracy_level" and a.i for node in exported.graph.node for a in node.attribute)
-    near, far = {label: n - 1 for label, n in base.items()}, {label: max(n // 2, 3) for label, n in base.items()}
-    for given in inputs, *([_altered(x) for x in _resized(inputs, axes, sizes)] for sizes in (near, far)):
+    rounds = any((a.name, a.i) in COARSE for node in exported.graph.node for a in node.attribute)
+    for given in inputs, *([_altered(x) for x in _resized(inputs, axes, sizes)] for sizes in others):
         try:
             wanted = run([x.clone() for x in given])
         except Exception:  # the model takes no such inputs, so its graph need not
@@ -183,7 +182,7 @@ def _verify(exported: ModelProto, run: Run, inputs: list[Tensor], axes: Axes, ba
             found = _leaves(graph(*given))
         except MISFITS as error:
             raise differs from error
-        if len(found) != len(wanted) or not all(_agree(a, b, rounds_inputs) for a, b in zip(wanted, found)):
+        if len(found) != len(wanted) or not all(_agree(a, b, rounds) for a, b in zip(wanted, found)):
             raise differs
 
 
@@ -232,8 +231,14 @@ def export(
             raise Untraceable(
                 f"onnx.export: the model does not run at other sizes of the open axes: {error}"
             ) from error
-        exported = _build(model, traces, sizes, axes, names, opset)
-        _verify(exported, run, inputs, axes, sizes[0])
+        if sizes[0]:
+            traced, doubted = Explorer(model, run, partial(_resized, inputs, axes), traces, sizes).explore()
+        else:
+            traced, doubted = merged(traces, sizes), []
+        exported = _build(model, traced, axes, names, opset)
+        near, half = {label: n - 1 for label, n in sizes[0].items()}, {k: max(n // 2, 3) for k, n in sizes[0].items()}
+        others = {tuple(at.values()): at for at in (near, half, *doubted)}
+        _verify(exported, run, inputs, axes, list(others.values()))
         return exported
 
     modes = {layer: layer.training for layer in model.modules()}
