@@ -5,7 +5,9 @@ import re
 import sys
 import sysconfig
 import tempfile
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 from Cython.Build import cythonize
@@ -14,6 +16,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
 KERNELS = Path("microtorch/_kernels")
+FORMULA_LIST = Path("build/generated/formula_list.h")
 # No -march=native: kernels are built for each instruction set and chosen at import.
 # No -ffast-math, and no automatic fusing: either would make results depend on how work is divided.
 FLAGS = ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
@@ -21,6 +24,9 @@ if not re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")):
     FLAGS = ["-O2", "-g0", *FLAGS]  # in place of Python's own -O3 -g
 OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]  # the second is Apple's
 MACROS = [("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION")]
+# Without `binding`, methods are CPython's own descriptors, which check the type of `self`. Cython's do not.
+COMMON_DIRECTIVES = {"language_level": 3, "auto_pickle": False, "binding": False}
+COMMON_DIRECTIVES |= {"embedsignature": True, "embedsignature.format": "clinic"}  # for `inspect.signature`
 DIRECTIVES = {  # by package
     "microtorch._kernels": {"boundscheck": False, "wraparound": False, "cdivision": True, "initializedcheck": False},
     "microtorch.core": {"nonecheck": True},
@@ -37,11 +43,15 @@ class Build(build_ext):
 
     def build_extensions(self) -> None:
         self.parallel = self.parallel or os.cpu_count()
+        write_formula_list()
         self.translate()
         runtime = next(module for module in self.extensions if module.name.endswith(".runtime"))
         compiling, runtime.extra_link_args = self.find_openmp()
         runtime.extra_compile_args = FLAGS + compiling
-        self.extensions.sort(key=lambda module: -os.path.getsize(module.sources[0]))  # so that none finishes alone
+        formulas = next(module for module in self.extensions if module.name.endswith(".compiled"))
+        formulas.depends.append(str(FORMULA_LIST))
+        # The longest go first, so that none finishes alone.
+        self.extensions.sort(key=lambda module: (module is not formulas, -os.path.getsize(module.sources[0])))
         super().build_extensions()
 
     def translate(self) -> None:
@@ -52,7 +62,7 @@ class Build(build_ext):
                 list(modules.values()),
                 build_dir="build",
                 nthreads=self.parallel,
-                compiler_directives={"language_level": 3, "auto_pickle": False, **directives},
+                compiler_directives=COMMON_DIRECTIVES | directives,
             ):
                 modules[translated.name].sources = translated.sources
 
@@ -71,6 +81,18 @@ class Build(build_ext):
         return [], []
 
 
+def write_formula_list() -> None:
+    """Write the table of formulas as C. The file is left alone if that has not changed, so nothing is compiled again."""
+    package = sys.modules["microtorch"] = ModuleType(
+        "microtorch"
+    )  # the real one needs the kernels that are being built
+    package.__path__ = ["microtorch"]
+    text = import_module("microtorch.formulas.sources").simd_header()
+    FORMULA_LIST.parent.mkdir(parents=True, exist_ok=True)
+    if not FORMULA_LIST.exists() or FORMULA_LIST.read_text() != text:
+        FORMULA_LIST.write_text(text)
+
+
 def headers(file: Path) -> set[Path]:
     """The headers under simd/ that a file names, directly or through one another."""
     found, unread = set(), [file]
@@ -86,7 +108,7 @@ def extension(source: Path) -> Extension:
     return Extension(
         ".".join(source.with_suffix("").parts),
         [str(source)],
-        include_dirs=[np.get_include(), str(KERNELS)],
+        include_dirs=[np.get_include(), str(KERNELS), str(FORMULA_LIST.parent)],
         define_macros=list(MACROS),
         extra_compile_args=FLAGS,
         depends=sorted(map(str, headers(source))),

@@ -118,7 +118,7 @@ _defer(
     "microtorch.sparse",
     """ccol_indices coalesce col_indices crow_indices dense_dim indices is_coalesced row_indices sparse_dim sparse_mask
     to_sparse to_sparse_bsc to_sparse_bsr to_sparse_coo to_sparse_csc to_sparse_csr triangular_solve values is_sparse
-    is_sparse_csr _indices _nnz _stepped_with _values _with_values _write_sparse""",
+    is_sparse_csr _indices _nnz _values _with_values""",
 )
 
 
@@ -140,4 +140,4 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY, *_LAZY_NAMES} - {"core", "ops", "serialization"})
+    return sorted({*globals(), *_LAZY, *_LAZY_NAMES} - {"core", "formulas", "ops", "serialization"})

@@ -11,9 +11,9 @@ from time import perf_counter
 from typing import Any, Self
 
 from microtorch import cuda
-from microtorch.autograd.observing import observers
-from microtorch.core.computing import set_stopwatch
-from microtorch.core.primitive import Primitive, PythonNode, intercept
+from microtorch.core.primitive import Primitive
+from microtorch.core.recording import PythonNode
+from microtorch.core.seam import Operation, Transform
 from microtorch.core.tensor import Node, Tensor
 from microtorch.utils.tables import as_text
 
@@ -97,9 +97,9 @@ class profile:
             raise RuntimeError("profile: another profile is already running")
         self._thread = threading.get_ident()
         self._hooks.enter_context(self._span(OUTSIDE))
-        self._hooks.enter_context(intercept(self._forward))
-        self._hooks.callback(self._switch, False)
-        self._switch(True)
+        self._hooks.enter_context(Transform({"Backward": self._backward}, self._forward))
+        self._hooks.callback(setattr, profile, "_running", None)
+        profile._running = self
 
     def stop(self) -> None:
         """End, as leaving the block does."""
@@ -111,11 +111,6 @@ class profile:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
-
-    def _switch(self, on: bool) -> None:
-        profile._running = self if on else None
-        observers.switch(self._backward, on)
-        set_stopwatch(self._op if on else None)
 
     def _is_listening(self) -> bool:
         """What an op calls is part of that op."""
@@ -147,13 +142,14 @@ class profile:
         finally:
             self._in_op = False
 
-    def _forward(self, primitive: Primitive, arguments: tuple[Any, ...]) -> Any:
+    def _forward(self, primitive: Primitive, *arguments: Any) -> Any:
         shapes = tuple([x._shape for x in arguments if isinstance(x, Tensor)])
-        return self._op(primitive.name, partial(primitive, *arguments), shapes)
+        return self._op(primitive.label(arguments), partial(primitive, *arguments), shapes)
 
-    def _backward(self, node: Node, run: Callable[[], list[Any]]) -> list[Any]:
+    def _backward(self, run: Operation, node: Node, *arguments: Any) -> list[Any]:
         name = node.name().removesuffix("Backward") if isinstance(node, PythonNode) else node.name()
-        return self._op(f"{name} backward", run, tuple([shape for shape in node._input_shapes if shape is not None]))
+        shapes = tuple([shape for shape in node._input_shapes if shape is not None])
+        return self._op(f"{name} backward", partial(run, node, *arguments), shapes)
 
     def key_averages(self, group_by_input_shape: bool = False) -> Averages:
         """Return a list with `key`, `count`, `cpu_time_total` and `self_cpu_time_total` for each row, and `table()`."""

@@ -8,12 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import scipy.stats
-from cuda_host import arity, every_kernel
+from cuda_host import FORMULAS, every_kernel
 
 from microtorch.backends import Backend
 from microtorch.backends.cuda import compiling, discovery
-from microtorch.backends.cuda.tracing import trace
-from microtorch.backends.reference.formulas import FORMULAS
+from microtorch.formulas import sources
 
 REFERENCE = Backend(np, "cpu", None)
 TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "float64": 1e-12}
@@ -40,7 +39,8 @@ def assert_close(backend, got, wanted, note=""):
 def compare(backend, name, *arguments, view=lambda x: x):
     there = [view(backend.from_host(x)) if isinstance(x, np.ndarray) else x for x in arguments]
     here = [view(x) if isinstance(x, np.ndarray) else x for x in arguments]
-    got, wanted = getattr(backend, name)(*there), getattr(REFERENCE, name)(*here)
+    functions = (getattr(x, name) if isinstance(name, str) else x.elementwise(name) for x in (backend, REFERENCE))
+    got, wanted = (function(*given) for function, given in zip(functions, (there, here)))
     for pair in zip(got, wanted) if isinstance(got, tuple) else [(got, wanted)]:
         assert_close(backend, *pair, name)
 
@@ -68,18 +68,18 @@ def test_arguments_fit_a_launch():
     assert max(kernel.size for kernel in every_kernel()) <= 4096
 
 
-def test_all_formulas_of_real_floats_are_fused_but_those_that_are_one_cupy_call():
-    unfused = {name for name, formula in FORMULAS.items() if trace(formula, arity(name)) is None}
-    calls = {name for name, formula in FORMULAS.items() if formula.__qualname__.startswith("ufunc")}
-    assert unfused <= calls | {"copy"}
+def test_every_formula_of_real_floats_is_one_kernel():
+    unfused = {formula.name for formula in FORMULAS if sources.translate(formula, sources.CUDA) is None}
+    assert {name for name in unfused if not name.startswith("bitwise_")} == {"conj"}
 
 
 @each_dtype
 def test_formulas_match_on_ordinary_and_special_values(backend, dtype):
     values = np.array([0, 1, -1, 0.3, -0.7, 2.5, -9, 30, np.inf, -np.inf, np.nan]).astype(dtype)
-    for name, formula in FORMULAS.items():
-        if trace(formula, count := arity(name)):
-            compare(backend, name, *(values.reshape(-1, *[1] * (i % 3)) for i in range(count)))
+    for formula in FORMULAS:
+        if sources.translate(formula, sources.CUDA):
+            count = len(formula.parameters)
+            compare(backend, formula, *(np.roll(values, i // 3).reshape(-1, *[1] * (i % 3)) for i in range(count)))
 
 
 def test_maps_take_numbers_and_any_strides(backend):

@@ -81,11 +81,11 @@ def test_tensors_in_memory_are_gathered_once_a_batch(device):
     first, _ = data.random_split(TensorDataset(x, x[:, 0].long()), [8, 2])
     calls = []
 
-    def note(primitive, arguments):
-        calls.append(primitive.name)
+    def note(primitive, *arguments):
+        calls.extend([primitive.name] * primitive.differentiable)
         return primitive(*arguments)
 
-    with mt.core.primitive.intercept(note):
+    with mt.core.seam.Transform({}, note):
         batches = list(DataLoader(first, 4, shuffle=True, num_workers=2))
     assert len([name for name in calls if name != "To"]) == 4
     assert sorted(mt.cat([y for _, y in batches]).tolist()) == sorted(3 * i for i in first.indices)

@@ -119,7 +119,7 @@ def test_a_profile_counts_each_part_of_a_step(device):
         step(), step()
     step()
     assert (
-        counts(session).items() >= {"Gemm": 4, "Gemm backward": 4, "Tanh backward": 2, "Optimizer.step#sgd": 2}.items()
+        counts(session).items() >= {"Gemm": 4, "Gemm backward": 4, "Sum backward": 2, "Optimizer.step#sgd": 2}.items()
     )
     assert "TanhBackward" not in counts(session)
     by_shape = [row.input_shapes for row in session.key_averages(group_by_input_shape=True) if row.key == "Gemm"]

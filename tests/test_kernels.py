@@ -1,46 +1,16 @@
-"""The elementwise, sum and softmax kernels, against their reference forms in double precision."""
+"""The sum and softmax kernels, against their reference forms in double precision."""
 
 import numpy as np
 import pytest
-from hypothesis import given, settings, strategies as st
-from test_gemm import LAYOUTS, REFERENCE, operand, seeds
+from hypothesis import given, strategies as st
+from test_gemm import REFERENCE, operand, seeds
 
 import microtorch
-from microtorch._kernels import elementwise, memory
+from microtorch._kernels import memory
 from microtorch.backends import CPU
 
 REALS = ["float32", "float64"]
-SPECIAL = [
-    0.0,
-    -0.0,
-    1e-30,
-    -1e-30,
-    1e-3,
-    0.5,
-    -1,
-    20,
-    -20,
-    88,
-    -87,
-    89,
-    -104,
-    700,
-    -745,
-    1e30,
-    np.inf,
-    -np.inf,
-    np.nan,
-]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-def arity(name):
-    for count in (1, 2, 3):
-        try:
-            getattr(CPU, name)(*[np.ones(1)] * count)
-        except TypeError:
-            continue
-        return count
 
 
 def at_each_thread_count(function):
@@ -50,44 +20,6 @@ def at_each_thread_count(function):
         results.append(function())
     assert len({np.asarray(result).tobytes() for result in results}) == 1
     return results[0]
-
-
-@pytest.mark.parametrize("dtype", REALS)
-@pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "sqrt", "relu", "rsqrt", "log", "sin", "cos", "abs", "sgn"])
-def test_elementary_functions_are_good_to_a_few_units_everywhere(instruction_set, name, dtype):
-    sizes = np.geomspace(1e-20, 800, 20_000)
-    x = np.concatenate([SPECIAL, sizes, -sizes]).astype(dtype)
-    expected, limits = getattr(REFERENCE, name)(x.astype(np.longdouble)).astype(dtype), np.finfo(dtype)
-    np.testing.assert_allclose(getattr(CPU, name)(x), expected, 4 * limits.eps, limits.tiny)
-
-
-def test_gelu_keeps_its_relative_accuracy_in_the_tail(instruction_set):
-    x = np.linspace(-12, 12, 20_001, dtype=np.float32)
-    error = np.abs(CPU.gelu(x) / REFERENCE.gelu(x.astype(np.float64)) - 1)[x != 0]
-    assert (error < 1e-7 * (8 + x * x / 2)[x != 0]).all()  # rounding x * x costs what rounding x does
-
-
-@settings(max_examples=300)
-@given(
-    st.sampled_from(elementwise.NAMES),
-    st.lists(st.sampled_from([0, 1, 3, 17, 40]), max_size=3),
-    st.sampled_from(REALS),
-    st.lists(st.sampled_from([*LAYOUTS, "number", "row"]), min_size=3, max_size=3),
-    seeds,
-)
-def test_maps_take_any_layout_at_any_thread_count(instruction_set, name, shape, dtype, layouts, seed):
-    rng, shape = np.random.default_rng(seed), tuple(shape)
-    operands = [operand(rng, shape, dtype, layouts[0])] + [
-        0.75 if layout == "number" else operand(rng, shape[-1:] if layout == "row" else shape, dtype, layout)
-        for layout in layouts[1 : arity(name)]
-    ]
-    result = at_each_thread_count(lambda: getattr(CPU, name)(*operands))
-    expected = getattr(REFERENCE, name)(*(np.asarray(x, np.float64) for x in operands))
-    assert result.dtype == dtype and result.shape == shape
-    np.testing.assert_allclose(result, expected, *[40 * np.finfo(dtype).eps] * 2)
-    out = np.zeros((*shape, 2), dtype)
-    getattr(CPU, name)(*operands, out=out[..., 0])
-    np.testing.assert_array_equal(out, np.stack([result, np.zeros_like(result)], -1))
 
 
 @given(st.lists(st.sampled_from([1, 2, 19, 600]), min_size=1, max_size=3), st.sampled_from(REALS), seeds)

@@ -9,6 +9,7 @@ from scipy import special
 
 import microtorch
 from microtorch.backends import CPU, Backend
+from microtorch.formulas import TABLE
 
 shapes = st.lists(st.sampled_from([0, 1, 2, 17, 70, 130]), min_size=1, max_size=3).filter(lambda s: np.prod(s) < 4e5)
 seeds = st.integers(0, 2**32)
@@ -100,15 +101,17 @@ def test_vector_functions_over_their_whole_range(instruction_set, dtype):
     for name, reference in {"sin": np.sin, "cos": np.cos, "log": np.log, "erf": special.erf}.items():
         inputs = np.abs(x[x != 0]) if name == "log" else x
         expected = reference(inputs.astype(np.float64))
-        np.testing.assert_allclose(getattr(CPU, name)(inputs), expected, 4 * limits.eps, limits.tiny, err_msg=name)
+        np.testing.assert_allclose(
+            CPU.elementwise(TABLE[name])(inputs), expected, 4 * limits.eps, limits.tiny, err_msg=name
+        )
 
 
 def test_extremes_and_choices_keep_nan_and_infinity(instruction_set):
     a, b = np.meshgrid(*[np.array([np.nan, -np.inf, -1, 2, np.inf], np.float32)] * 2)
-    np.testing.assert_array_equal(CPU.maximum(a, b), np.maximum(a, b))
-    np.testing.assert_array_equal(CPU.minimum(a, b), np.minimum(a, b))
-    np.testing.assert_array_equal(CPU.clamp(a, b, 1.0), np.minimum(np.maximum(a, b), 1))
-    np.testing.assert_array_equal(CPU.where(a > b, a, b, a.dtype), np.where(a > b, a, b))
+    np.testing.assert_array_equal(CPU.elementwise(TABLE["maximum"])(a, b), np.maximum(a, b))
+    np.testing.assert_array_equal(CPU.elementwise(TABLE["minimum"])(a, b), np.minimum(a, b))
+    np.testing.assert_array_equal(CPU.elementwise(TABLE["clamp"])(a, b, 1.0), np.minimum(np.maximum(a, b), 1))
+    np.testing.assert_array_equal(CPU.where(a > b, a, b), np.where(a > b, a, b))
 
 
 @pytest.mark.parametrize("cut", [lambda x: x.split(1), lambda x: x.chunk(4), microtorch.unbind, list])

@@ -338,14 +338,21 @@ def test_minilm_gives_the_runtimes_embeddings(file):
     except hub.errors.LocalEntryNotFoundError:
         pytest.skip("the model is not cached, and Hugging Face is out of reach")
     tokenizer = tokenizers.Tokenizer.from_file(vocabulary).compile()
-    session, prepared = runtime.InferenceSession(path), backend.prepare(path)
-    cosines = []
+    # A difference in a value's last bit can change its 8-bit code, and one such code can move the embedding as far as
+    # quantising does. So each value that is quantised is compared as an output, and then taken from the runtime.
+    theirs, ours = onnx.load(path), onnx.load(path)
+    rounding = [node for node in ours.graph.node if node.op_type == "DynamicQuantizeLinear"]
+    assert bool(rounding) == ("quantized" in file)
+    for number, node in enumerate(rounding):
+        for model in (theirs, ours):
+            model.graph.output.append(helper.make_tensor_value_info(node.input[0], onnx.TensorProto.FLOAT, [None] * 3))
+        node.input[0] = f"given {number}"
+        ours.graph.input.append(helper.make_tensor_value_info(node.input[0], onnx.TensorProto.FLOAT, [None] * 3))
+    session, prepared = runtime.InferenceSession(theirs.SerializeToString()), backend.prepare(ours)
     for sentences in (SENTENCES[:3], *([sentence] for sentence in SENTENCES)):
         rows = [[token for token in tokenizer.encode(sentence).ids if token] for sentence in sentences]
         ids = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
         inputs = {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64), "token_type_ids": 0 * ids}
-        found, wanted = prepared.run(inputs)[0], session.run(None, inputs)[0]
-        ours, theirs = ((states * inputs["attention_mask"][..., None]).sum(1) for states in (found, wanted))
-        cosines += list((ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1))
-        assert "quantized" in file or np.abs(found - wanted).max() < 1e-4
-    assert min(cosines) > 0.99
+        wanted = session.run(None, inputs)
+        found = prepared.run(inputs | {f"given {number}": x for number, x in enumerate(wanted[1:])})
+        assert max(np.abs(x - y).max() for x, y in zip(found, wanted, strict=True)) < 1e-4

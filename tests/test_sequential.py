@@ -4,7 +4,7 @@ import pytest
 
 import microtorch as torch
 from microtorch import nn
-from microtorch.core.primitive import intercept
+from microtorch.core.seam import Transform
 
 ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.Sigmoid]
 
@@ -95,11 +95,11 @@ def test_a_replaced_forward_is_called(monkeypatch):
     assert model(x).equal(x.relu())
 
 
-def test_an_interceptor_sees_both_ops():
+def test_a_transform_sees_what_would_run_without_it():
     (model, x), names = make(), []
-    with intercept(lambda primitive, arguments: names.append(primitive.name) or primitive(*arguments)):
+    with Transform({}, lambda primitive, *arguments: names.append(primitive.key) or primitive(*arguments)):
         model(x)
-    assert names == ["Gemm", "Relu"]
+    assert names == ["ActivatedGemm"]
 
 
 def test_errors_are_those_of_the_layer():

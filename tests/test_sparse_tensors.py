@@ -149,7 +149,9 @@ def test_users_cannot_reach_the_indices_that_kernels_read(layout):
     for part in index_tensors(a):
         with pytest.raises(RuntimeError, match="read-only"):
             part.fill_(2**30)
-        owner = part.numpy().base
+        owner = part.numpy()
+        while owner.base is not None:
+            owner = owner.base
         owner.flags.writeable = True
         owner[...] = 2**30
     assert_close(a @ tensor(np.eye(6)), A)

@@ -54,7 +54,8 @@ def parameters(value: Any, is_method: bool = False) -> str:
     if inspect.isclass(value):
         makers = [vars(base)[name] for base in value.__mro__ for name in ("__init__", "__new__") if name in vars(base)]
         return parameters(getattr(makers[0], "__func__", makers[0]), True) if not issubclass(value, Enum) else ""
-    if not inspect.isroutine(value) or not (getattr(value, "__module__", None) or "").startswith("microtorch"):
+    owner = getattr(value, "__objclass__", value)  # a compiled method has no module of its own
+    if not inspect.isroutine(value) or not (getattr(owner, "__module__", None) or "").startswith("microtorch"):
         return ""
     listed = [
         each.replace(

@@ -1,7 +1,8 @@
 # `worker` is below the `threads` given to run_tasks, and no two tasks that run at once share it.
-ctypedef void (*Task)(void* job, Py_ssize_t index, int worker) noexcept nogil
+ctypedef void (*Task)(void* state, Py_ssize_t index, int worker) noexcept nogil
 
 cdef int instruction_set() noexcept nogil
 cdef Py_ssize_t cache_bytes() noexcept nogil
 cdef int threads_for(double nanoseconds) noexcept nogil
-cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept
+cdef bint is_brief(int threads) noexcept nogil
+cdef void run_tasks(Task task, void* state, Py_ssize_t count, int threads) noexcept nogil

@@ -10,16 +10,16 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 cdef extern from "simd/cpu.h" nogil:
     const char* BASELINE_NAME
-    const int OPENMP_VERSION
     const uint64_t FLUSH_DENORMALS
     int count_instruction_sets()
     long level2_cache_bytes()
     uint64_t get_float_control()
     void set_float_control(uint64_t bits)
 
-cdef extern from "Python.h":
-    void* PyEval_SaveThread()
-    void PyEval_RestoreThread(void* state)
+cdef extern from "simd/openmp.h" nogil:
+    const int OPENMP_VERSION
+    int bound_cores()
+    bint can_lead(int size)
 
 
 cdef extern from * nogil:
@@ -38,7 +38,7 @@ cdef struct Share:
 
 cdef struct Team:
     Task task
-    void* job
+    void* state
     Share* shares
     int size
     uint64_t control  # the caller's floating-point mode
@@ -70,13 +70,18 @@ cdef int threads_for(double nanoseconds) noexcept nogil:
     return 1 if serial_only or nanoseconds < WORTH_THREADS else thread_count
 
 
+cdef bint is_brief(int threads) noexcept nogil:
+    """Whether this answer of `threads_for` shows that the work is not worth giving up the GIL for."""
+    return threads == 1 and thread_count > 1 and not serial_only
+
+
 cdef double now() noexcept nogil:
     cdef timespec time
     clock_gettime(CLOCK_MONOTONIC, &time)
     return time.tv_sec + 1e-9 * time.tv_nsec
 
 
-cdef void count_stall(double started, double worked, double joined) noexcept:
+cdef void count_stall(double started, double worked, double joined) noexcept nogil:
     """Stop using threads for a while if they keep us waiting, as they do when another program has their cores.
 
     A thread that has lost its core stalls the team for a whole time slice, which is many times a kernel's own time.
@@ -106,36 +111,32 @@ cdef void work(Team* team, int worker) noexcept nogil:
         while peek(&share.next, RELAXED) < share.end:
             index = fetch_and_add(&share.next, 1, RELAXED)
             if index < share.end:
-                team.task(team.job, index, worker)
+                team.task(team.state, index, worker)
     if worker == 0:
         team.caller_worked = now() - started
 
 
-cdef void run_tasks(Task task, void* job, Py_ssize_t count, int threads) noexcept:
-    """Call `task` for each index below `count`, without the GIL unless the job is brief: our one parallel loop."""
+cdef void run_tasks(Task task, void* state, Py_ssize_t count, int threads) noexcept nogil:
+    """Call `task` for each index below `count`: our one parallel loop."""
+    global lost_at
     cdef Py_ssize_t index
-    cdef void* state
-    cdef int size = min(threads, core_count)
+    cdef int size = 1 if serial_only or count <= 1 else min(threads, core_count)
     cdef double started = now() if size > 1 else 0
-    if size == 1 or count <= 1 or started < lost_at:
-        state = PyEval_SaveThread() if threads > 1 or serial_only or thread_count == 1 else NULL
+    if size > 1 and started >= lost_at and not can_lead(size):
+        lost_at = started + 1  # the system is short of memory or of threads, so try again in a second
+    if size == 1 or started < lost_at:
         for index in range(count):
-            task(job, index, 0)
-        if state != NULL:
-            PyEval_RestoreThread(state)
+            task(state, index, 0)
         return
     cdef Share* shares = <Share*>on_stack(size * sizeof(Share))
-    cdef Team team = Team(task, job, shares, size, get_float_control(), 0)
+    cdef Team team = Team(task, state, shares, size, get_float_control(), 0)
     cdef int worker
-    cdef double joined
     for worker in range(size):
         shares[worker].next = (count * worker + size - 1) // size
         shares[worker].end = (count * (worker + 1) + size - 1) // size
-    with nogil:
-        for worker in prange(size, schedule="static", num_threads=size):
-            work(&team, worker)
-        joined = now()
-    count_stall(started, team.caller_worked, joined)
+    for worker in prange(size, schedule="static", num_threads=size):
+        work(&team, worker)
+    count_stall(started, team.caller_worked, now())
 
 
 def set_num_threads(int count, /):
@@ -187,6 +188,8 @@ def cgroup_cores(root="/sys/fs/cgroup"):
 
 
 cdef int usable_cores() except -1:
+    if bound_cores() and not serial_only:
+        return bound_cores()
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

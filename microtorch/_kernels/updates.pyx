@@ -1,16 +1,23 @@
-"""Optimiser steps over many parameters at once, each in one pass.
+"""Optimiser steps over many parameters at once, each in one pass, whatever its float type and layout.
 
-A row is one parameter's arrays: the parameter, its gradient, then its state. Rows that the kernels cannot take
-(other dtypes, gaps in memory, layouts that differ) are returned untouched.
+A row is one parameter's arrays: the parameter, its gradient, then its state, which for all but SGD ends in the step
+count. All memory is taken before anything is written, so a step happens whole or not at all.
 """
 
 cimport numpy as cnp
 from libc.math cimport NAN, pow, sqrt
+from libc.stdlib cimport qsort
 from libc.string cimport memset
 
-from microtorch._kernels.arrays cimport ceil_div, real_type, round_up
+from microtorch._kernels.arrays cimport ceil_div
+from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
+from microtorch._kernels.walks cimport (
+    BUFFER_BYTES, DENSE, FLOAT32, FLOAT64, Dimension, Tile, TileKernels, Walk, add_array, arrange, cut_into_tiles,
+    deliver, fetch, is_direct, is_float, locate_tile, overlaps_itself, span_of, start_walk, storage_of,
+    tile_kernels_for,
+)
 
 cnp.import_array()
 
@@ -20,147 +27,216 @@ cdef extern from "simd/updates.h" nogil:
         double lr, sign, weight_decay, shrink, beta1, beta2, eps, unbias
         bint nesterov, centered
 
-    ctypedef void (*UpdateKernel)(char**, Py_ssize_t, Py_ssize_t, const Settings*) noexcept nogil
+    ctypedef void (*UpdateKernel)(char**, Py_ssize_t, const Settings*) noexcept nogil
 
     enum:
         SGD, ADAM, RMSPROP, ADAGRAD, ADADELTA
 
     const UpdateKernel* update_kernels[3][2]
 
-    ctypedef double (*SquaresKernel)(const char*, Py_ssize_t) noexcept nogil
-    const SquaresKernel squares_kernels[3][2]
-
 cdef enum:
-    MOST_ARRAYS = 5
+    MOST_ARRAYS = 5  # in a row, without the step count
+    GRADIENT = 1  # the one of them that is not written
+    UNBUFFERED_TILE = 4096  # elements: a microsecond's work, so that parameters of any size share out evenly
+    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
 
 cdef struct Row:
+    Walk walk
+    const TileKernels* tiles
     UpdateKernel kernel
-    char* arrays[MOST_ARRAYS]
-    Py_ssize_t size
-    Settings settings
+    Settings given, current  # the group's, and those of this step
+    char* step  # null for SGD
+    int step_storage
+    Py_ssize_t first_tile  # counted through all the rows
 
-cdef struct Job:
+cdef struct Update:  # followed by the rows, then by their axes
+    int rule
     Row* rows
-    Py_ssize_t count
-    int threads
+    Py_ssize_t count, tiles, share, worker_bytes
+
+cdef struct Running:
+    const Update* update
+    char* scratch
+
+cdef struct Span:
+    size_t low, high
 
 
-cdef void update_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
-    """Take the same share of every parameter, in order, so that one listed twice is stepped twice."""
-    cdef const Job* job = <Job*>argument
+cdef void update_tile(const Row* row, Py_ssize_t number, char* scratch) noexcept nogil:
+    cdef char* arrays[MOST_ARRAYS]
+    cdef Tile tile
+    cdef int i
+    memset(arrays, 0, sizeof(arrays))
+    locate_tile(&row.walk, number, &tile)
+    for i in range(row.walk.operands):
+        arrays[i] = fetch(&row.walk, &tile, i, row.tiles, DENSE, scratch + (2 + i) * BUFFER_BYTES, scratch).data
+    row.kernel(arrays, tile.rows * tile.columns, &row.current)
+    for i in range(row.walk.operands):
+        if i != GRADIENT and arrays[i] != tile.planes[i].data:
+            deliver(&row.walk, &tile, i, row.tiles, arrays[i], scratch)
+
+
+cdef void update_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
+    cdef const Update* update = (<Running*>state).update
+    cdef const Row* row = update.rows
+    cdef Py_ssize_t number
+    for number in range(task * update.share, min((task + 1) * update.share, update.tiles)):
+        while number >= row.first_tile + row.walk.tiles:
+            row += 1
+        update_tile(row, number - row.first_tile, (<Running*>state).scratch + worker * update.worker_bytes)
+
+
+cdef double count_step(const Row* row) noexcept nogil:
+    """Add one to the row's step count, and return it."""
+    cdef double count
+    if row.step_storage == FLOAT32:
+        (<float*>row.step)[0] += 1
+        return (<float*>row.step)[0]
+    tile_kernels_for(FLOAT64).widen(<char*>&count, row.step, 1, row.step_storage)
+    count += 1
+    tile_kernels_for(FLOAT64).narrow(row.step, <char*>&count, 1, row.step_storage)
+    return count
+
+
+cdef bint run_update(void* state, char* scratch, int threads) noexcept nogil:
+    cdef const Update* update = <Update*>state
+    cdef Running running = Running(update, scratch)
+    cdef double step, last_step = NAN, beta1 = NAN, beta2 = NAN, first_bias = 0, unbias = 0
     cdef Row* row
-    cdef Py_ssize_t i, share
-    for i in range(job.count):
-        row = &job.rows[i]
-        share = round_up(ceil_div(row.size, job.threads), 64)
-        row.kernel(row.arrays, task * share, min((task + 1) * share, row.size), &row.settings)
-
-
-cdef bint describe(Row* row, list arrays, Py_ssize_t count) except -1:
-    cdef cnp.ndarray parameter = <cnp.ndarray?>arrays[0], array
     cdef Py_ssize_t i
-    memset(row.arrays, 0, sizeof(row.arrays))
-    for i in range(count):
-        array = <cnp.ndarray?>arrays[i]
-        if not (
-            real_type(array) == real_type(parameter) >= 0 and cnp.PyArray_IS_C_CONTIGUOUS(array)
-            and cnp.PyArray_SAMESHAPE(array, parameter) and (i == 1 or cnp.PyArray_ISWRITEABLE(array))
-        ):
-            return False
-        row.arrays[i] = array.data
-    row.size = cnp.PyArray_SIZE(parameter)
+    for i in range(update.count):
+        row = &update.rows[i]
+        row.current, step = row.given, count_step(row) if row.step != NULL else 0
+        if update.rule == ADAGRAD:
+            row.current.lr /= 1 + (step - 1) * row.given.beta1
+        elif update.rule == ADAM:
+            if step != last_step or beta1 != row.given.beta1 or beta2 != row.given.beta2:  # which is rare
+                last_step, beta1, beta2 = step, row.given.beta1, row.given.beta2
+                first_bias, unbias = 1 - pow(beta1, step), 1 / sqrt(1 - pow(beta2, step))
+            row.current.lr, row.current.unbias = row.given.lr / first_bias, unbias
+    run_tasks(update_task, &running, ceil_div(update.tiles, update.share), threads)
     return True
 
 
-cdef float* step_counter(cnp.ndarray step) except? NULL:
-    usable = cnp.PyArray_TYPE(step) == cnp.NPY_FLOAT32 and step.ndim == 0 and cnp.PyArray_ISWRITEABLE(step)
-    return <float*>step.data if usable else NULL
+cdef int by_address(const void* a, const void* b) noexcept nogil:
+    return ((<Span*>a).low > (<Span*>b).low) - ((<Span*>a).low < (<Span*>b).low)
 
 
-cdef list update(list rows, const Settings* settings, int rule, int fewest, int most):
-    """Each row has `fewest` to `most` arrays. But for SGD, the last is the step count."""
-    cdef list arrays, left = []
-    cdef bint counts = rule != SGD
-    cdef Row* row
-    cdef float* step
-    cdef Py_ssize_t size = 0
-    cdef double last_step = NAN, rate = 0, unbias = 0  # parameters are nearly always at the same step
-    cdef Job job = Job(<Row*>allocate(len(rows) * sizeof(Row)), 0, 1)
-    try:
-        for arrays in rows:
-            if not fewest <= len(arrays) <= most:
-                raise ValueError(f"a row cannot have {len(arrays)} arrays")
-            row = &job.rows[job.count]
-            step = step_counter(<cnp.ndarray?>arrays[len(arrays) - 1]) if counts else NULL
-            if not describe(row, arrays, len(arrays) - counts) or (counts and step == NULL):
-                left.append(arrays)
-                continue
-            row.kernel, row.settings = update_kernels[instruction_set()][real_type(arrays[0])][rule], settings[0]
-            if rule == ADAGRAD:
-                row.settings.lr /= 1 + step[0] * settings.beta1
-            if counts:
-                step[0] += 1
-            if rule == ADAM:
-                if step[0] != last_step:
-                    last_step, rate = step[0], settings.lr / (1 - pow(settings.beta1, step[0]))
-                    unbias = 1 / sqrt(1 - pow(settings.beta2, step[0]))
-                row.settings.lr, row.settings.unbias = rate, unbias
-            size += row.size
-            job.count += 1
-        job.threads = threads_for(size / 2.0)
-        run_tasks(update_task, &job, job.threads, job.threads)
-    finally:
-        release(job.rows)
-    return left
+cdef bint shares_memory(const Update* update) except -1:
+    """Whether any two elements of any of the arrays may be in one place, so that the order of updates matters."""
+    cdef Span* spans = <Span*>allocate(update.count * MOST_ARRAYS * sizeof(Span))
+    cdef const Walk* walk
+    cdef Py_ssize_t count = 0, r
+    cdef int i
+    cdef bint found = False
+    for r in range(update.count):
+        walk = &update.rows[r].walk
+        for i in range(walk.operands if walk.size else 0):
+            spans[count].low, spans[count].high = span_of(walk, i)
+            count += 1
+        found |= overlaps_itself(walk, 0)
+    qsort(spans, count, sizeof(Span), by_address)
+    for r in range(1, count):
+        found |= spans[r].low < spans[r - 1].high
+    release(spans)
+    return found
 
 
-def sgd(list rows not None, double lr, double momentum, double dampening, double weight_decay, bint nesterov,
-        bint maximize):
-    """Rows are (parameter, gradient), with the velocity third where there is momentum."""
-    cdef Settings settings = Settings(
-        lr, -1 if maximize else 1, weight_decay, 1, momentum, 1 - dampening, 0, 1, nesterov, False
-    )
-    return update(rows, &settings, SGD, 2, 3)
+cdef tuple as_real(tuple arrays):
+    """Optimisers treat a complex number as two real ones."""
+    return tuple([x[..., None].view(x.real.dtype) if x.dtype.kind == "c" and x.ndim < 64 else x for x in arrays])
 
 
-def adam(list rows not None, double lr, double beta1, double beta2, double eps, double weight_decay, bint decoupled,
-         bint maximize):
-    """Rows are (parameter, gradient, mean, mean square, [largest mean square,] step count)."""
-    cdef Settings settings = Settings(
-        lr, -1 if maximize else 1, 0 if decoupled else weight_decay, 1 - lr * weight_decay if decoupled else 1,
-        beta1, beta2, eps, 1, False, False,
-    )
-    return update(rows, &settings, ADAM, 5, 6)
-
-
-def rmsprop(list rows not None, double lr, double alpha, double eps, double weight_decay, double momentum,
-            bint centered, bint maximize):
-    """Rows are (parameter, gradient, mean square, [velocity,] [mean,] step count)."""
-    cdef Settings settings = Settings(
-        lr, -1 if maximize else 1, weight_decay, 1, momentum, alpha, eps, 1, False, centered
-    )
-    cdef int length = 4 + (momentum != 0) + centered
-    return update(rows, &settings, RMSPROP, length, length)
-
-
-def adagrad(list rows not None, double lr, double lr_decay, double eps, double weight_decay, bint maximize):
-    """Rows are (parameter, gradient, sum of squares, step count)."""
-    cdef Settings settings = Settings(lr, -1 if maximize else 1, weight_decay, 1, lr_decay, 0, eps, 1, False, False)
-    return update(rows, &settings, ADAGRAD, 4, 4)
-
-
-def adadelta(list rows not None, double lr, double rho, double eps, double weight_decay, bint maximize):
-    """Rows are (parameter, gradient, mean square, mean square change, step count)."""
-    cdef Settings settings = Settings(lr, -1 if maximize else 1, weight_decay, 1, 0, rho, eps, 1, False, False)
-    return update(rows, &settings, ADADELTA, 5, 5)
-
-
-def sum_of_squares(list arrays not None):
-    """Over all the arrays, or None unless each is contiguous float32 or float64."""
+cdef bint describe(Row* row, Dimension* axes, int rule, tuple arrays, Py_ssize_t start, int width) except -1:
+    """Fill in the row of these arrays, but for its settings. Return whether the kernels take it."""
     cdef cnp.ndarray array
-    cdef double total = 0
-    for array in arrays:
-        if array is None or real_type(array) < 0 or not cnp.PyArray_IS_C_CONTIGUOUS(array):
-            return None
-        total += squares_kernels[instruction_set()][real_type(array)](array.data, cnp.PyArray_SIZE(array))
-    return total
+    cdef int i
+    row.step = NULL
+    if rule != SGD:
+        width -= 1
+        array = <cnp.ndarray?>arrays[start + width]
+        row.step, row.step_storage = array.data, storage_of(array)
+        if array.ndim or not is_float(row.step_storage) or not cnp.PyArray_ISWRITEABLE(array):
+            return False
+    if cnp.PyArray_ISCOMPLEX(<cnp.ndarray?>arrays[start]):
+        arrays, start = as_real(arrays[start:start + width]), 0
+    cdef cnp.ndarray parameter = arrays[start]
+    start_walk(&row.walk, axes, parameter.ndim, <Py_ssize_t*>parameter.shape)
+    for i in range(width):
+        array = <cnp.ndarray?>arrays[start + i]
+        if not (
+            is_float(storage_of(array)) and cnp.PyArray_SAMESHAPE(array, parameter)
+            and (i == GRADIENT or cnp.PyArray_ISWRITEABLE(array))
+        ):
+            return False
+        add_array(&row.walk, array)
+    row.tiles = tile_kernels_for(row.walk.storage[0])
+    row.kernel = update_kernels[instruction_set()][row.tiles.itemsize == 8][rule]
+    arrange(&row.walk, 0)
+    return True
+
+
+cdef int read_settings(Settings* s, int rule, tuple given, int width) except -1:
+    """Read the arguments of the reference's method for this rule, and check that rows have the arrays that they need."""
+    cdef bint maximize, decoupled, fits
+    s[0] = Settings(lr=0, sign=1, weight_decay=0, shrink=1, beta1=0, beta2=0, eps=0, unbias=1, nesterov=0, centered=0)
+    if rule == SGD:
+        s.lr, s.beta1, s.beta2, s.weight_decay, s.nesterov, maximize = given
+        s.beta2, fits = 1 - s.beta2, 2 <= width <= 3
+    elif rule == ADAM:
+        s.lr, s.beta1, s.beta2, s.eps, s.weight_decay, decoupled, maximize = given
+        if decoupled:
+            s.weight_decay, s.shrink = 0, 1 - s.lr * s.weight_decay
+        fits = 5 <= width <= 6
+    elif rule == RMSPROP:
+        s.lr, s.beta2, s.eps, s.weight_decay, s.beta1, s.centered, maximize = given
+        fits = width == 4 + (s.beta1 != 0) + s.centered
+    elif rule == ADAGRAD:
+        s.lr, s.beta1, s.eps, s.weight_decay, maximize = given
+        fits = width == 4
+    else:
+        s.lr, s.beta2, s.eps, s.weight_decay, maximize = given
+        fits = width == 5
+    if not fits:
+        raise ValueError(f"a row cannot have {width} arrays")
+    s.sign = -1 if maximize else 1
+    return 0
+
+
+cdef dict RULES = {"sgd": SGD, "adam": ADAM, "rmsprop": RMSPROP, "adagrad": ADAGRAD, "adadelta": ADADELTA}
+
+
+def update(str name not None, tuple groups not None, *arrays):
+    """Prepare a step by the rule of this name. Each group is its settings, its number of rows and their width."""
+    cdef Py_ssize_t rows = len(arrays) // 2, dimensions = 0, start = 0, count, size = 0
+    cdef int width, i
+    cdef bint direct
+    for array in arrays:  # room enough for any way of cutting them into rows
+        dimensions += (<cnp.ndarray?>array).ndim + 3
+    cdef Job job = new_job(run_update, sizeof(Update) + rows * sizeof(Row) + dimensions * sizeof(Dimension), arrays)
+    cdef Update* u = <Update*>job.state
+    u[0] = Update(rule=RULES[name], rows=<Row*>(u + 1), count=0, tiles=0, share=1, worker_bytes=0)
+    cdef Dimension* axes = <Dimension*>(u.rows + rows)
+    cdef Settings settings
+    cdef Row* row
+    for given, count, width in groups:
+        read_settings(&settings, u.rule, given, width)
+        if not 0 <= count <= (len(arrays) - start) // width:
+            raise ValueError("the groups have more arrays than were given")
+        for _ in range(count):
+            row = &u.rows[u.count]
+            if not describe(row, axes, u.rule, arrays, start, width):
+                return None
+            direct = True
+            for i in range(row.walk.operands):
+                direct = direct and is_direct(&row.walk, i, row.tiles, DENSE)
+            cut_into_tiles(&row.walk, UNBUFFERED_TILE if direct else BUFFER_BYTES // row.tiles.itemsize)
+            row.given, row.first_tile = settings, u.tiles
+            u.worker_bytes = u.worker_bytes if direct else (2 + MOST_ARRAYS) * BUFFER_BYTES
+            u.count, u.tiles, size = u.count + 1, u.tiles + row.walk.tiles, size + row.walk.size
+            start, axes = start + width, axes + row.walk.rank
+    job.threads, job.result = threads_for(size / 2.0), ()
+    in_order = job.threads == 1 or shares_memory(u)
+    u.share = max(1, u.tiles if in_order else ceil_div(u.tiles, TASKS_A_THREAD * job.threads))
+    job.scratch_bytes = job.threads * u.worker_bytes
+    return job

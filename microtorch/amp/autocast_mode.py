@@ -3,20 +3,12 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ContextDecorator, contextmanager, nullcontext
-from typing import Any, Self
+from typing import Self
 
+from microtorch.amp.precisions import CASTABLE, RULES, state
 from microtorch.backends.cuda import discovery
 from microtorch.core import dtypes
-from microtorch.core.autocasting import CASTABLE, converted, state
-from microtorch.core.primitive import Primitive, intercept
-from microtorch.core.tensor import Tensor
-
-# Primitives, by name, that run in 16 bits, and those that run in float32, on a GPU alone or everywhere. The rest keep
-# their operands' dtype. An op that checks or composes before its primitive takes a decorator from core/autocasting.py.
-LOWERED = {"MatMul", "Gemm"}
-_SENSITIVE = """Softmax Softplus Sum Cumsum Cumprod Pow Exp Expm1 Log Log1p Log2 Log10 Rsqrt Tan Asin Acos Sinh Cosh
-    Erfinv"""
-RAISED = {"cpu": {"Prod"}, "cuda": {"Prod", *_SENSITIVE.split()}}
+from microtorch.core.seam import Transform
 
 
 def _known(op: str, device_type: str) -> str:
@@ -35,19 +27,12 @@ def get_autocast_dtype(device_type: str) -> dtypes.dtype:
     return state.dtypes[_known("get_autocast_dtype", device_type)]
 
 
-def _interceptor(primitive: Primitive, arguments: tuple[Any, ...]) -> Any:
-    name, tensors = primitive.name, [x for x in arguments if isinstance(x, Tensor)]
-    if tensors and (name in LOWERED or name in RAISED[tensors[0]._backend.kind]):
-        arguments = tuple(converted(x, name in LOWERED) for x in arguments)
-    return primitive(*arguments)
-
-
 @contextmanager
 def _block(kind: str, enabled: bool, dtype: dtypes.dtype) -> Iterator[None]:
     before = state.enabled, state.dtypes
     state.enabled, state.dtypes = before[0] | {kind} if enabled else before[0] - {kind}, {**before[1], kind: dtype}
     try:
-        with intercept(_interceptor) if enabled and not before[0] else nullcontext():
+        with Transform(RULES) if enabled and not before[0] else nullcontext():
             yield
     finally:
         state.enabled, state.dtypes = before

@@ -6,10 +6,12 @@ from typing import Any
 
 from microtorch.backends.cuda import discovery
 from microtorch.core import attributes, dtypes
-from microtorch.core.computing import compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.comparison import where
 from microtorch.ops.creation import full
+
+_unscale = Primitive("unscale_", "unscale(factor, overflowed, *gradients)", writes=lambda factor, *rest: rest)
 
 
 class GradScaler:
@@ -71,9 +73,7 @@ class GradScaler:
                 )
         factor, overflowed = 1 / self._scale, self._scale.new_zeros(())
         dense = [p.grad for p in owners if p.grad.layout is attributes.layout.strided]
-        compute("unscale_", factor._backend.unscale, [x._array for x in dense], factor._array, overflowed._array)
-        for gradient in dense:
-            gradient._count_change()
+        _unscale(factor, overflowed, *dense)
         for parameter in owners:
             if parameter.grad.layout is not attributes.layout.strided:
                 parameter.grad = parameter.grad * factor

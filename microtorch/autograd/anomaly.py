@@ -4,12 +4,11 @@ import os
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable
 from typing import Any
 
-from microtorch.autograd.observing import observers
-from microtorch.core.primitive import Primitive, intercept
+from microtorch.core.primitive import Primitive
+from microtorch.core.seam import Operation, Transform
 from microtorch.core.tensor import Node, Tensor
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -38,33 +37,34 @@ class _Watch(threading.local):
     running: Node | None = None
 
     def __init__(self) -> None:
-        self.interception = ExitStack()
+        self.transform = Transform({"Backward": self.backward}, self.forward)
 
     def switch(self, on: bool, checks: bool) -> None:
-        if on != self.on:
-            self.interception.close()
-            if on:
-                self.interception.enter_context(intercept(self.forward))
-            observers.switch(self.backward, on)
+        if on and not self.on:
+            self.transform.__enter__()
+        elif not on:
+            self.transform.__exit__()
         self.on, self.checks, self.origin = on, checks, ""
 
-    def forward(self, primitive: Primitive, arguments: tuple[Any, ...]) -> Any:
+    def forward(self, primitive: Primitive, *arguments: Any) -> Any:
         result = primitive(*arguments)
+        if primitive.creates:  # unset memory, or a NaN that the program asked for
+            return result
         results = result if isinstance(result, tuple) else (result,)
         line = self.running.metadata.get("line") if self.running else users_line()
         for tensor in results:
-            if tensor is not None and tensor.grad_fn:
+            if isinstance(tensor, Tensor) and tensor.grad_fn:
                 tensor.grad_fn.metadata["line"] = line
         if self.checks and not (self.running or self.origin) and _has_nan(results[:1]) and not _has_nan(arguments):
             self.origin = f"{primitive.name} made the first NaN, in the forward pass, at\n{line}"
             warnings.warn(self.origin, stacklevel=2)  # no error yet: the program may go on to mask it
         return result
 
-    def backward(self, node: Node, run: Callable[[], list[Any]]) -> list[Any]:
+    def backward(self, run: Operation, node: Node, *arguments: Any) -> list[Any]:
         outer, self.running = self.running, node
         where = node.metadata.get("line") or "  a line that ran before anomaly detection was on"
         try:
-            gradients = run()
+            gradients = run(node, *arguments)
             if self.checks and _has_nan(gradients):
                 raise RuntimeError(f"the gradient of {node.name()} returned nan values\n{self.origin}".rstrip())
         except RuntimeError as error:

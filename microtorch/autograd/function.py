@@ -8,7 +8,7 @@ from typing import Any
 from microtorch.autograd.anomaly import users_line, watch
 from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import no_grad
-from microtorch.core.primitive import PythonNode
+from microtorch.core.recording import PythonNode
 from microtorch.core.tensor import Tensor, is_grad_enabled, type_name
 from microtorch.ops.creation import zeros
 from microtorch.ops.mutation import write

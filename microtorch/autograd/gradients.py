@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from microtorch.autograd.observing import observers
 from microtorch.core.engine import run_backward
-from microtorch.core.tensor import Tensor, describe, type_name, wrap
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.binding import bind
+from microtorch.ops.creation import full_of
 
 Tensors = Tensor | Iterable[Tensor]
 Seeds = Tensor | Sequence[Tensor | None] | None
@@ -28,9 +28,7 @@ def _seed(op: str, output: Tensor, given: Tensor | None) -> Tensor:
     if given is None:
         if (output._shape and output.numel() != 1) or output.dtype.is_complex:
             raise RuntimeError(f"{op}: a gradient is implied only for real scalar outputs, not for {describe(output)}")
-        one = output._backend.xp.empty(output._shape, output.dtype._numpy)
-        one.fill(1)
-        return wrap(one, output._backend)
+        return full_of("ones", output._backend, output.dtype._numpy, output._shape, 1)
     if not isinstance(given, Tensor):
         raise TypeError(f"{op}: a gradient must be a Tensor or None, not {type_name(given)}")
     if (
@@ -54,7 +52,7 @@ def _run(
     for tensor in wanted if wanted and op == "backward" else ():
         tensor.retain_grad()
     retain = create_graph if retain_graph is None else retain_graph
-    return run_backward(roots, grads, wanted, retain, create_graph, op == "backward", observers.combined)
+    return run_backward(roots, grads, wanted, retain, create_graph, op == "backward")
 
 
 def backward(
@@ -80,7 +78,7 @@ def grad(
     *,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
-    """Return the gradients of `outputs` with respect to `inputs`, leaving every `grad` as it is.
+    """Return the gradients of `outputs` with respect to `inputs`. Only a retained `grad` changes.
 
     With `create_graph` they have a history of their own, to any order. An input that was not used is an error,
     or gives None with `allow_unused`, or zeros with `materialize_grads`.
@@ -109,7 +107,7 @@ def _backward_method(
     """Add this tensor's gradient to the `grad` of every leaf behind it, or of `inputs` alone."""
     if inputs is None and self.requires_grad:  # every training step comes this way
         retain = create_graph if retain_graph is None else retain_graph
-        run_backward([self], [_seed("backward", self, gradient)], None, retain, create_graph, True, observers.combined)
+        run_backward([self], [_seed("backward", self, gradient)], None, retain, create_graph, True)
     else:
         _run("backward", self, [gradient], inputs, retain_graph, create_graph)
 

@@ -4,13 +4,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from microtorch.amp import precisions
 from microtorch.backends.reference.semirings import SEMIRINGS
 from microtorch.contraction.dense import relabel, sum_labels, sum_products
 from microtorch.contraction.execution import accumulated, check_sign, execute, result_dtype, setting_for
 from microtorch.contraction.operands import Operand, check_operand
 from microtorch.contraction.plan import Plan, plan_for
 from microtorch.contraction.spec import LETTERS, distinct, split_arguments
-from microtorch.core.autocasting import autocast_lowers, converted, state
+from microtorch.core.seam import Operation, composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import axis_of, broadcasts_to, check_tensors
 from microtorch.ops.binding import op
@@ -22,10 +23,20 @@ def einsum(*args: Any) -> Tensor:
     It takes `spec, a, b, ...`, or `spec, [a, b, ...]`, or `a, [0, 1], b, [1, 2], ..., [0, 2]`. Without "->", the output
     has the axes under "..." and then, in alphabetical order, the labels that appear once.
     """
-    spec, operands = split_arguments("einsum", args)
-    if state.enabled and ("cuda" in state.enabled or _has_matrix_product(spec, operands)):
-        operands = converted(operands, True)
+    return _summed_products(*split_arguments("einsum", args))
+
+
+@composite("einsum")
+def _summed_products(spec: str, operands: Sequence[Operand]) -> Tensor:
     return _einsum("einsum", spec, operands)
+
+
+def _under_autocast(operation: Operation, spec: str, operands: Sequence[Operand]) -> Tensor:
+    lowers = "cuda" in precisions.state.enabled or _has_matrix_product(spec, operands)
+    return operation(spec, precisions.converted(operands, True) if lowers else operands)
+
+
+precisions.RULES["einsum"] = _under_autocast
 
 
 def _has_matrix_product(spec: str, operands: Sequence[Operand]) -> bool:
@@ -106,7 +117,7 @@ def _einsum(op: str, spec: str, operands: Sequence[Any]) -> Tensor:
 
 
 @op(is_method=False)
-@autocast_lowers
+@composite("tensordot")
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Any] | Tensor = 2) -> Tensor:
     """Contract the last `dims` dimensions of `a` with the first of `b`, or the dimensions in two lists."""
     check_tensors("tensordot", b=b)

@@ -19,7 +19,7 @@ def _reduced(
     return layout.result.of(out), None if winners is None else layout.result.of(winners)
 
 
-reduce_terms = Primitive("Contract", _reduced)  # gives values and winners, and no gradient
+reduce_terms = Primitive("ReduceTerms", _reduced, name="Contract")  # gives values and winners, and no gradient
 
 
 def _log_sums(backend: Backend, a: Array, b: Array, inputs: Inputs, output: str) -> Array:

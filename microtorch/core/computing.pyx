@@ -23,7 +23,6 @@ cdef object ARRAY_CONTEXT = contextvars.Context()
 ARRAY_CONTEXT.run(np.seterr, all="ignore")
 ARRAY_CONTEXT.run(memory.use_for_arrays)
 cdef object idle_context = None
-cdef object stopwatch = None
 
 
 cdef object quietly(function, tuple arguments, dict keywords):
@@ -47,25 +46,9 @@ cdef object explain(str name, error, tuple arguments):
     return kind(f"{name}: {reason}" + (f" (operands: {operands})" if operands else ""))
 
 
-def set_stopwatch(function):
-    """Send work that is no primitive's, such as an optimiser's, through `function(name, run)`. None stops that."""
-    global stopwatch
-    stopwatch = function
-
-
-def _timed(str name, function, tuple arguments, dict keywords):
-    return stopwatch(name, lambda: quietly(function, arguments, keywords))
-
-
-cdef object outside_primitives(str prefix, str name, function, tuple arguments, dict keywords):
-    if stopwatch is None:
-        return quietly(function, arguments, keywords)
-    return _timed(prefix + name, function, arguments, keywords)
-
-
 def compute(str name not None, function, *arguments, **keywords):
     """Call a function of arrays as a primitive's forward is called: no warnings, cached memory, errors named."""
     try:
-        return outside_primitives("", name, function, arguments, keywords)
+        return quietly(function, arguments, keywords)
     except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
         raise explain(name, error, ()) from None

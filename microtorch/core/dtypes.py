@@ -159,3 +159,11 @@ class iinfo:
             raise TypeError(f"iinfo: expected an integer dtype, got {type}; use finfo")
         info = np.iinfo(type._numpy)
         self.bits, self.dtype, self.min, self.max = info.bits, info.dtype.name, info.min, info.max
+
+
+def whole_numbers(dtype: dtype) -> range:
+    """The run of integers that a dtype holds exactly."""
+    if dtype._category >= FLOATING:
+        most = round(2 / finfo(dtype.to_real()).eps)
+        return range(-most, most + 1)
+    return range(2) if dtype is bool_ else range(iinfo(dtype).min, iinfo(dtype).max + 1)

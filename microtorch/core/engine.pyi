@@ -1,7 +1,6 @@
 from collections.abc import Callable
-from typing import Any
 
-from microtorch.core.tensor import Node, Tensor
+from microtorch.core.tensor import Tensor
 
 def after_backward(callback: Callable[[], object]) -> bool: ...
 def run_backward(
@@ -11,5 +10,4 @@ def run_backward(
     retain_graph: bool,
     create_graph: bool,
     stores: bool,
-    observer: Callable[[Node, Callable[[], list[Any]]], list[Any]] | None = None,
 ) -> list[Tensor | None]: ...

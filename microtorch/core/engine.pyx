@@ -1,6 +1,6 @@
 """The backward pass. It knows nothing of the ops, and never recurses."""
 
-from functools import partial
+import os
 from threading import get_ident
 
 cimport cython
@@ -11,11 +11,11 @@ from cpython.tuple cimport PyTuple_New
 
 from microtorch.core.attributes import device, layout
 from microtorch.core.tensor import describe, type_name
+from microtorch.formulas import arithmetic
 
-from microtorch.core.computing cimport quietly
-from microtorch.core.tensor cimport (
-    AccumulateGrad, Edge, Node, TensorBase, ThreadState, put, same_shape, thread_state, wrap,
-)
+from microtorch.core.primitive cimport Primitive, check_memory
+from microtorch.core.seam cimport Composite
+from microtorch.core.tensor cimport AccumulateGrad, Edge, Node, TensorBase, ThreadState, put, same_shape, thread_state
 
 cnp.import_array()
 
@@ -29,7 +29,26 @@ cdef extern from *:
 
 cdef object STRIDED = layout.strided
 cdef dict callbacks = {}  # by thread
-cdef cython.pymutex accumulating  # threads may share parameters, and kernels release the GIL
+cdef Primitive add_into = Primitive("Accumulate", arithmetic.add, writes="a")
+
+
+@cython.final
+cdef class Lock:
+    cdef cython.pymutex mutex
+
+
+cdef Lock accumulating = Lock()  # threads may share parameters, and kernels release the GIL
+
+
+def _forget_other_threads():
+    """They do not live on in a forked child, so what they held would be held for ever."""
+    global accumulating
+    accumulating = Lock()
+    for thread in callbacks.keys() - {get_ident()}:
+        del callbacks[thread]
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 @cython.final
@@ -135,17 +154,11 @@ cdef inline bint is_contiguous(array) except -1:
     return cnp.PyArray_IS_C_CONTIGUOUS(array) if type(array) is cnp.ndarray else array.flags.c_contiguous
 
 
-cdef int add_into(TensorBase total, TensorBase more) except -1:
-    quietly(total._backend.add, (total._array, more._array), {"out": total._array})
-    total.version.advance()
-    return 0
-
-
 cdef int deliver(Task task, int output, TensorBase grad) except -1:
     if task.grads[output] is None:
         task.grads[output] = grad
     elif not grad.tracked and grad.layout is STRIDED and is_spare(task.grads, output):
-        add_into(task.grads[output], grad)
+        add_into.call((task.grads[output], grad))
     else:
         task.grads[output] = task.grads[output] + grad
     return 0
@@ -161,7 +174,7 @@ cdef int accumulate(TensorBase tensor, list grads, int output) except -1:
         raise RuntimeError(f"backward: a tensor became {describe(tensor)} after it was used as {describe(grad)}")
     if total is not None:
         if thread_state().no_grad and not total.tracked and total.layout is STRIDED and grad.layout is STRIDED:
-            add_into(total, grad)
+            add_into.call((total, grad))
         else:
             tensor.gradient = total + grad
     elif spare and is_contiguous(grad._array):
@@ -169,7 +182,7 @@ cdef int accumulate(TensorBase tensor, list grads, int output) except -1:
     elif grad.tracked or grad.layout is not STRIDED:
         tensor.gradient = grad.clone()
     else:
-        tensor.gradient = wrap(quietly(grad._backend.contiguous_copy, (grad._array,), None), grad._backend)
+        tensor.gradient = grad._contiguous_copy()
     return 0
 
 
@@ -192,11 +205,12 @@ cdef int run_hooks(Task task) except -1:
 cdef int store(Task task) except -1:
     """Fill in `grad` on the tensors that asked for it: a leaf, or those that called `retain_grad`."""
     cdef AccumulateGrad sink
+    cdef Lock lock = accumulating
     if type(task.node) is AccumulateGrad:
         sink = <AccumulateGrad>task.node
         leaf = sink.leaf()
         if leaf is not None and task.grads[0] is not None and (<TensorBase>leaf).tracked:
-            with accumulating:
+            with lock.mutex:
                 accumulate(leaf, task.grads, 0)
             for hook in list(sink.after_hooks.values()) if sink.after_hooks else ():
                 hook(leaf)
@@ -204,15 +218,32 @@ cdef int store(Task task) except -1:
         for output, reference in list(task.node.retained.items()):
             tensor = reference()
             if tensor is not None and task.grads[output] is not None:
-                accumulate(tensor, task.grads, output)
+                with lock.mutex:
+                    accumulate(tensor, task.grads, output)
     return 0
 
 
-def run_node(Node node not None, list grads not None, list needs not None):
+cdef int check_destinations(Task task) except -1:
+    """Refuse a `grad` that `store` would add into and cannot."""
+    if type(task.node) is AccumulateGrad:
+        tensors = ((<AccumulateGrad>task.node).leaf(),)
+    else:
+        tensors = tuple([reference() for reference in task.node.retained.values()]) if task.node.retained else ()
+    for tensor in tensors:
+        if tensor is not None and (<TensorBase>tensor).gradient is not None and (<TensorBase>tensor).tracked:
+            if not (<TensorBase>tensor).gradient.tracked:
+                check_memory("backward", (<TensorBase>tensor).gradient)
+    return 0
+
+
+def _run_node(Node node not None, list grads not None, list needs not None):
     return node.run(grads, needs)
 
 
-cdef int propagate(Task task, observer) except -1:
+cdef Composite run_node = Composite("Backward", _run_node)  # so that a transform can see whose gradient is being found
+
+
+cdef int propagate(Task task) except -1:
     cdef Node node = task.node
     cdef Edge edge
     cdef Py_ssize_t i
@@ -226,10 +257,10 @@ cdef int propagate(Task task, observer) except -1:
     for i in range(len(needs)):
         if wanted(<Task>task.targets[i]):
             needs[i] = True
-    if observer is None:
+    if thread_state().transforms == NULL:
         given = node.run(task.grads, needs)
     else:
-        given = observer(node, partial(run_node, node, task.grads, needs))
+        given = run_node.call((node, task.grads, needs), None)
     task.grads = grad = None
     for i in range(len(needs)):
         if needs[i] is True and given[i] is not None:
@@ -249,13 +280,12 @@ def after_backward(callback):
 
 
 def run_backward(
-    list outputs not None, list grads not None, list inputs, bint retain_graph, bint create_graph, bint stores,
-    observer=None,
+    list outputs not None, list grads not None, list inputs, bint retain_graph, bint create_graph, bint stores
 ):
     """Send `grads` back from `outputs`, as far as `inputs` or, if that is None, every leaf.
 
     With `stores`, add to the `grad` of each. Otherwise return their gradients, None for any not reached.
-    `observer(node, run)`, if given, is called in place of each node's `run()`.
+    Either way, a tensor on the way that has called `retain_grad` gets its `grad`.
     """
     global passes_running
     cdef TensorBase tensor
@@ -285,6 +315,8 @@ def run_backward(
                     task.runs |= wanted(target)
             if task.runs:
                 task.node.check()
+            if wanted(task) and not create_graph and (stores or task.node.retained):
+                check_destinations(task)
         state.no_grad = not create_graph
         for edge, grad in zip(roots, grads):
             deliver(tasks[edge.node], edge.output, conform(grad, edge, edge.node))
@@ -293,13 +325,12 @@ def run_backward(
             if wanted(task):
                 if task.node.hooks:
                     run_hooks(task)
-                if stores:
+                for output, place in () if stores else task.captures or ():
+                    found[place] = task.grads[output]
+                if stores or task.node.retained:
                     store(task)
-                else:
-                    for output, place in task.captures or ():
-                        found[place] = task.grads[output]
             if task.runs and task.node.edges:
-                propagate(task, observer)
+                propagate(task)
                 if not retain_graph:
                     task.node.release()
             task.grads = task.targets = None

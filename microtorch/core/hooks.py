@@ -10,7 +10,8 @@ class RemovableHandle:
     _ids = count()
 
     def __init__(self, hooks: dict[int, Any], hook: Any, prepend: bool = False) -> None:
-        self._hooks, self.id = hooks, next(self._ids)
+        self._hooks = hooks
+        self.id = next(number for number in self._ids if number not in hooks)  # unpickled hooks come with their own
         others = list(hooks) if prepend else []
         hooks[self.id] = hook
         for key in others:

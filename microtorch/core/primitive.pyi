@@ -1,37 +1,43 @@
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from microtorch.core.tensor import Node, Tensor
+from microtorch.core.seam import Operation
+from microtorch.core.tensor import Tensor
+from microtorch.formulas import Formula
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-class Primitive:
-    name: str
+class Primitive(Operation):
+    formula: Formula | None
     differentiable: bool
-    sparse_form: Callable[..., Any] | None
+    view: bool
+    creates: bool
+    draws: bool
+    inspects: bool
+    labelled: bool
     def __init__(
         self,
-        name: str,
+        key: str,
         forward: Callable[..., Any] | str,
         /,
         *,
+        name: str | None = None,
         outputs: int | None = 1,
+        derive: Callable[[Primitive], None] | None = None,
         view: bool = False,
+        writes: str | Callable[..., Iterable[Tensor]] | None = None,
+        creates: bool = False,
         moves: bool = False,
+        draws: bool = False,
+        inspects: bool = False,
+        opaque: bool = False,
         sparse: bool = False,
-        at_once: Callable[..., Any] | None = None,
+        labelled: bool = False,
         **rules: Callable[..., Any],
     ) -> None: ...
-    def gradient(self, *names: str) -> Callable[[F], F]: ...
+    def gradient(self, *names: str, wants: tuple[str, ...] | None = None) -> Callable[[F], F]: ...
     def as_operator(self, general: F, *rest: Any) -> F: ...
-    def __call__(self, *arguments: Any) -> Any: ...
+    def label(self, arguments: tuple[Any, ...]) -> str: ...
+    def written(self, arguments: tuple[Any, ...]) -> tuple[Tensor, ...]: ...
 
-class PythonNode(Node):
-    def _connect(self, inputs: tuple[Any, ...]) -> tuple[bool, ...]: ...
-    def _produce(self, tensor: Tensor, output: int) -> None: ...
-    def _guard(self, tensors: Iterable[Tensor | None]) -> None: ...
-    def _check(self) -> None: ...
-
-def is_intercepted() -> bool: ...
-def intercept(interceptor: Callable[[Primitive, tuple[Any, ...]], Any]) -> AbstractContextManager[None]: ...
+def check_memory(op: str, destination: Tensor) -> int: ...

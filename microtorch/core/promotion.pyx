@@ -6,6 +6,7 @@ from microtorch.backends import CPU
 from microtorch.core import dtypes
 from microtorch.core.tensor import type_name
 
+from microtorch.core.computing cimport quietly
 from microtorch.core.tensor cimport TensorBase, wrap
 
 
@@ -36,11 +37,13 @@ def result_type(*operands):
     return dtypes.promote_weak(found[0], dtypes.promote_weak(found[1], found[2]))
 
 
-def promote(str op, *operands, bint floating=False):
+def promote(str op, *operands, bint floating=False, bint wide_scalars=False):
     """Return the operands with each tensor in the result's dtype. Numbers stay numbers, unless all are.
 
     With `floating`, integers and booleans become the default dtype. A CPU tensor without dimensions follows
-    the others to their device.
+    the others to their device. Beside 16-bit floats, a number is rounded to that dtype as a tensor would be, so that
+    the two compare alike. With `wide_scalars`, as arithmetic wants, it is not, and a tensor without dimensions is
+    float32: a formula computes in that, and the tensors that have dimensions decide its result's dtype.
     """
     cdef TensorBase first = None, tensor
     for operand in operands:
@@ -53,7 +56,7 @@ def promote(str op, *operands, bint floating=False):
         elif type(operand) is not float and type(operand) is not int:
             break
     else:
-        if first is not None and first.category_is_float:
+        if first is not None and first.category_is_float and (wide_scalars or first.dtype.itemsize > 2):
             return operands
 
     values = [as_operand(op, operand) for operand in operands]
@@ -64,11 +67,15 @@ def promote(str op, *operands, bint floating=False):
     if not tensors:
         values[0] = wrap(np.asarray(values[0], dtype._numpy), CPU)
     elsewhere = [tensor.device for tensor in tensors if tensor._backend is not CPU]
+    cdef bint narrow = dtype.is_floating_point and dtype.itemsize == 2
+    cdef bint keeps_wide = narrow and wide_scalars and any([tensor.ndim for tensor in tensors])
     for i, value in enumerate(values):
         if isinstance(value, TensorBase):
             if value.dtype is not dtype:
-                value = value.to(dtype)
+                value = value.to(dtypes.float32 if keeps_wide and not value.ndim else dtype)
             values[i] = value.to(elsewhere[0]) if elsewhere and value._backend is CPU and not value.ndim else value
+        elif narrow and not wide_scalars:
+            values[i] = quietly(dtype._numpy.type, (float(value),), None).item()
         elif type(value) is bool and dtype is not dtypes.bool_:
             values[i] = int(value)
     return tuple(values)

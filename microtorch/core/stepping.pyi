@@ -1,7 +1,12 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
 
-def rows_of(parameters: Iterable[Tensor], state: Any, keys: tuple[str, ...]) -> list[list[Tensor]]: ...
-def update_in_place(name: str, rows: list[list[Tensor]], *settings: Any) -> None: ...
+UPDATES: dict[str, Primitive]
+
+def rows_of(
+    parameters: Iterable[Tensor], state: Mapping[Tensor, dict[str, Any]], keys: tuple[str, ...]
+) -> list[list[Tensor]]: ...
+def update_in_place(rule: str, batches: list[tuple[tuple[Any, ...], list[list[Tensor]]]]) -> None: ...

@@ -1,19 +1,22 @@
 cimport cython
+from cpython.object cimport Py_TPFLAGS_HEAPTYPE, Py_TYPE
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_SET_ITEM
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 
 cdef extern from * nogil:
     """
     #ifndef MICROTORCH_THREAD_STATE
     #define MICROTORCH_THREAD_STATE
-    typedef struct { int no_grad; void *interceptor; } ThreadState;
+    #include <stdint.h>
+    typedef struct { int no_grad; void *transforms; uint64_t hidden; } ThreadState;
     #endif
     """
     ctypedef struct ThreadState:
         bint no_grad
-        void* interceptor  # borrowed from the `intercept` block that is open, if any
+        void* transforms  # the list of those that the thread has entered, outermost first, or null
+        uint64_t hidden  # a bit for each of them that is not to see calls, while a rule runs
 
 
 @cython.final
@@ -68,6 +71,7 @@ cdef class TensorBase:
     cdef Edge gradient_edge(self)
     cdef int attach(self, Node node, int output) except -1
     cdef TensorBase alias(self)
+    cdef int count_change(self) except -1
 
 
 cdef ThreadState* thread_state() noexcept
@@ -79,6 +83,11 @@ cdef inline void put(tuple fresh, Py_ssize_t index, value) noexcept:
     """Fill an empty place of a tuple from `PyTuple_New`. A comprehension would build a list first, and grow it."""
     Py_INCREF(value)
     PyTuple_SET_ITEM(fresh, index, value)
+
+
+cdef inline bint is_tensor(value) noexcept:
+    """Most other arguments are of built-in types, which one flag tells from any subclass of ours."""
+    return Py_TYPE(value).tp_flags & Py_TPFLAGS_HEAPTYPE and isinstance(value, TensorBase)
 
 
 cdef inline bint same_shape(tuple a, tuple b) except -1:

@@ -12,6 +12,8 @@ from libc.stdint cimport int64_t
 from microtorch.core.attributes import Size, device, layout
 from microtorch.core.dtypes import _BY_NUMPY, float32, of_array
 
+from microtorch.core.caching cimport note_write
+
 cnp.import_array()
 
 
@@ -192,6 +194,10 @@ cdef class TensorBase:
         twin.layout, twin.category_is_float, twin.version = self.layout, self.category_is_float, self.version
         return twin
 
+    cdef int count_change(self) except -1:
+        self.version.advance()
+        return note_write(self._array)
+
     def __hash__(self):
         return <Py_ssize_t><void*>self >> 4
 
@@ -322,7 +328,7 @@ cdef class TensorBase:
             self.retain_grad()
 
     def _count_change(self):
-        self.version.advance()
+        self.count_change()
 
     @property
     def _is_untracked_view(self):

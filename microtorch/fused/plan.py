@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from microtorch.backends.reference.formats import FORMATS, Format, Operand, plain
-from microtorch.backends.reference.fused import Step
 from microtorch.core import dtypes
+from microtorch.core.caching import WeightCache
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor, is_grad_enabled, wrap
+from microtorch.formulas.post_ops import POST_OPS
 from microtorch.fused import checks, operands
 from microtorch.fused.operands import GroupSize, QuantizedTensor, Spec, TypeLike, format_of
-from microtorch.fused.post_ops import Binary, Eltwise, PostOp, PRelu, Sum
-from microtorch.fused.product import ADD, Job, product, recorded_product, round_rows
+from microtorch.fused.post_ops import Binary, Eltwise, Named, PostOp, PRelu, Sum
+from microtorch.fused.product import Recipe, product, recorded_product, round_rows
 from microtorch.ops.sampling import source_of
 
 Factor = Tensor | QuantizedTensor
+ADD: Named = ("add", 0, 0)
 SRC, WEIGHTS, FIRST_STEP = range(3)  # places in a plan's list of arguments
 
 
@@ -34,7 +36,7 @@ class Shortcut(NamedTuple):
     """A call that came down to one product, which a like call can go straight to."""
 
     state: Any
-    job: Job
+    recipe: Recipe
     tensors: list[Any]  # with None for those that a call supplies
 
 
@@ -43,7 +45,7 @@ class Plan:
 
     The arguments are those of `matmul`, but any tensor may be a `Spec`. A call supplies those, in this order: src,
     weights, bias, the post-ops' operands, dst_scale, dst_zero_point. The plan refers to its other tensors, and packs
-    the weights again after they have been changed in place.
+    the weights again after they have changed.
     """
 
     _op = "fused.Plan"
@@ -73,7 +75,7 @@ class Plan:
         checks.check_kind(op, "weights", weights, True)
         self._factors = checks.check_types(op, src, weights, quantize_src)
         self._arguments = [Argument("src", src), Argument("weights", weights)]
-        self._steps: list[Step] = []
+        self._steps: list[Named] = []
         self._sums: dict[int, Format | None] = {}  # the places of steps that read `out`, and the types that they read
         if bias is not None:
             self._add(ADD, "bias", bias)
@@ -108,7 +110,7 @@ class Plan:
             if place >= FIRST_STEP and value is not None and (sizes != (1, 1) or not _is_tensor(value))
         ]
         self._keeps_weights = WEIGHTS not in self._open
-        self._weights: tuple[Any, Operand | None] = (None, None)  # the state that they were in, and their description
+        self._weights = WeightCache()
         shape = self._check(self._values)
         self._checked: tuple[Any, tuple[int, ...]] = (None if self._open else [], shape)  # the last call's, that is
         self._held = [value for value in self._values if isinstance(value, Factor)]
@@ -118,7 +120,7 @@ class Plan:
         ) and all(isinstance(self._values[place], np.ndarray) for place in self._irregular)
 
     def _add(
-        self, step: Step, name: str = "", value: Any = None, sizes: tuple[int, int] = (1, 1), types: Any = None
+        self, step: Named, name: str = "", value: Any = None, sizes: tuple[int, int] = (1, 1), types: Any = None
     ) -> None:
         if isinstance(value, operands.NUMBERS):
             kind = np.float64 if types is None else np.float32 if types is operands.SCALE_TYPES else np.int32
@@ -191,14 +193,7 @@ class Plan:
 
     def _kept(self, weights: Factor) -> Operand | None:
         """The description of constant weights, which holds on to their packed forms until they change."""
-        parts = _parts_of(weights)
-        state = [(part._version, id(part._array)) for part in parts]
-        known, operand = self._weights
-        if known is None or state != known[0]:
-            operand = plain(weights._array) if isinstance(weights, Tensor) else weights._operand()
-            operand.kept = {}
-            self._weights = (state, [part._array for part in parts]), operand  # an id is unique only while it is held
-        return operand
+        return self._weights.get(None, _parts_of(weights), lambda: _for_keeping(weights))
 
     def _regular(self, value: Any, sizes: tuple[int, int], shape: tuple[int, ...], like: Tensor) -> Tensor:
         """A number, packed codes or grouped values as a tensor that broadcasts to the result."""
@@ -209,16 +204,18 @@ class Plan:
 
     def __call__(self, *given: Factor, out: Tensor | None = None, seed: int | None = None) -> Any:
         """Run the product on the arguments that were left open. `out` and `seed` are as for `matmul`."""
-        held = [(x._version, id(x._array), x.requires_grad) for value in self._held for x in _parts_of(value)]
+        held = [(id(x._array), x.requires_grad) for value in self._held for x in _parts_of(value)]
         state, shortcut = (list(map(operands.likeness, given)), held, is_grad_enabled()), self._shortcut
         if shortcut is None or state != shortcut.state or out is not None or seed is not None:
             return self._call(given, out, seed, state)
-        job, tensors = shortcut.job, shortcut.tensors.copy()
+        recipe, tensors = shortcut.recipe, shortcut.tensors.copy()
+        if recipe.weights is not None and recipe.weights is not self._kept(self._values[WEIGHTS]):
+            return self._call(given, out, seed, state)
         for place, value in zip(self._open, given):
             tensors[place] = value
         if isinstance(src := tensors[SRC], QuantizedTensor):
-            job, tensors[SRC] = Job(src._operand(), *job[1:]), src.data
-        return product(job, *tensors)[0]
+            recipe, tensors[SRC] = Recipe(src._operand(), *recipe[1:]), src.data
+        return product(recipe, *tensors)[0]
 
     def _call(self, given: tuple[Any, ...], out: Tensor | None, seed: int | None, state: Any) -> Any:
         self._shortcut = None
@@ -250,16 +247,17 @@ class Plan:
         src_data, weights_data = src if a is None else src.data, operands.stored(weights)
         for place in self._irregular:
             rest[place - FIRST_STEP] = self._regular(values[place], self._arguments[place].sizes, shape, src_data)
-        job = Job(a, b, shape, form, self._steps, seed, self._stochastic, round_src)
+        steps = [(POST_OPS[name], alpha, beta) for name, alpha, beta in self._steps]
+        recipe = Recipe(a, b, shape, form, steps, seed, self._stochastic, round_src)
         result: Any
         if recording and self._steps not in ([], [ADD]):
-            result, mask = recorded_product(job, src_data, weights_data, rest)
+            result, mask = recorded_product(recipe, src_data, weights_data, rest)
         else:
-            result, mask = product(job, src_data, weights_data, *rest)
+            result, mask = product(recipe, src_data, weights_data, *rest)
             lasting = weights is values[WEIGHTS] and (b is None or b.kept is not None)
             if self._is_one_product and lasting and src is values[SRC]:
                 tensors = [None if place in self._open else x for place, x in enumerate([src, weights_data, *rest])]
-                self._shortcut = Shortcut(state, job._replace(src=None), tensors)
+                self._shortcut = Shortcut(state, recipe._replace(src=None), tensors)
 
         sums = [_sum_over_k(values[SRC])] if self._src_sums else []  # before `out`, which may be `src`, is written
         if form.bits == 4:
@@ -280,7 +278,16 @@ class Plan:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy packs for itself: what is packed suits one instruction set only."""
-        return {**self.__dict__, "_weights": (None, None), "_checked": (None, ()), "_shortcut": None}
+        return {**self.__dict__, "_weights": None, "_checked": (None, ()), "_shortcut": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _weights=WeightCache())
+
+
+def _for_keeping(weights: Factor) -> Operand:
+    operand = plain(weights._array) if isinstance(weights, Tensor) else weights._operand()
+    operand.kept = {}
+    return operand
 
 
 def _is_tensor(value: Any) -> bool:

@@ -1,23 +1,23 @@
 """Post-ops: what a fused product does to its sums before it stores them. Names and meanings are oneDNN's."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from microtorch.backends.reference.fused import Step
 from microtorch.core.tensor import Tensor
+from microtorch.formulas.post_ops import ACTIVATIONS, COMPARISONS
 from microtorch.fused.operands import Spec, TypeLike
-from microtorch.ops.activations import elu, gelu, leaky_relu, logsigmoid
-from microtorch.ops.comparison import where
+
+Named = tuple[str, float, float]  # a post-op's name, alpha and beta
 
 # Each elementwise function's defaults for alpha and beta, as far as it takes them.
 ELTWISE: dict[str, tuple[float, ...]] = {
-    **dict.fromkeys(("tanh", "logistic", "gelu_erf", "gelu_tanh", "mish", "abs", "exp", "log", "sqrt"), ()),
-    **{"square": (), "round": (), "relu": (0,), "elu": (1,), "swish": (1,), "soft_relu": (1,)},
+    **{name: tuple((formula.body.__kwdefaults__ or {}).values()) for name, formula in ACTIVATIONS.items()},
+    **dict.fromkeys(("tanh", "logistic", "gelu_erf", "abs", "exp", "log", "sqrt"), ()),
+    **{"square": (), "round": (), "relu": (0,), "swish": (1,), "soft_relu": (1,)},
     **{"hardsigmoid": (1 / 6, 0.5), "hardswish": (1 / 6, 0.5), "linear": (1, 0), "pow": (1, 1)},
     "clip": (-math.inf, math.inf),
 }
-BINARY = ("add", "sub", "mul", "div", "min", "max", "eq", "ne", "lt", "le", "gt", "ge")
+BINARY = ("add", "sub", "mul", "div", "min", "max", *COMPARISONS)
 PYTORCH_NAMES = {"sigmoid": "logistic", "gelu": "gelu_erf", "silu": "swish", "softplus": "soft_relu"}
 
 
@@ -32,7 +32,7 @@ class Eltwise:
     def __post_init__(self) -> None:
         self._step()
 
-    def _step(self) -> Step:
+    def _step(self) -> Named:
         name = PYTORCH_NAMES.get(self.name, self.name)
         if name not in ELTWISE:
             raise ValueError(f"Eltwise: name is {self.name!r}, not one of {', '.join(ELTWISE)}")
@@ -74,43 +74,3 @@ class Sum:
 
 
 PostOp = Eltwise | Binary | PRelu | Sum | str
-
-
-def _comparison(name: str) -> Callable[..., Tensor]:
-    """The result stays in the graph, with a gradient of zero, as that of `round` does."""
-    return lambda x, y, a, b: where(x.new_zeros((), dtype=bool), x, getattr(x, name)(y).to(x.dtype))
-
-
-# Each step again, in ops, for while a graph is being recorded: functions of the values, an operand, alpha and beta.
-COMPOSED: dict[str, Callable[..., Tensor]] = {
-    **{name: _comparison(name) for name in BINARY[6:]},
-    "relu": lambda x, y, a, b: x.relu(),
-    "leaky_relu": lambda x, y, a, b: leaky_relu(x, a),
-    "elu": lambda x, y, a, b: elu(x, a),
-    "tanh": lambda x, y, a, b: x.tanh(),
-    "logistic": lambda x, y, a, b: x.sigmoid(),
-    "gelu_erf": lambda x, y, a, b: gelu(x),
-    "gelu_tanh": lambda x, y, a, b: gelu(x, "tanh"),
-    "swish": lambda x, y, a, b: x * (a * x).sigmoid(),
-    "mish": lambda x, y, a, b: x * (-logsigmoid(-x)).tanh(),
-    "soft_relu": lambda x, y, a, b: logsigmoid(-a * x) / -a,
-    "hardsigmoid": lambda x, y, a, b: (a * x + b).clamp(0, 1),
-    "hardswish": lambda x, y, a, b: x * (a * x + b).clamp(0, 1),
-    "abs": lambda x, y, a, b: x.abs(),
-    "exp": lambda x, y, a, b: x.exp(),
-    "log": lambda x, y, a, b: x.log(),
-    "sqrt": lambda x, y, a, b: x.sqrt(),
-    "square": lambda x, y, a, b: x * x,
-    "round": lambda x, y, a, b: x.round(),
-    "linear": lambda x, y, a, b: a * x + b,
-    "pow": lambda x, y, a, b: a * x**b,
-    "clip": lambda x, y, a, b: x.clamp(a, b),
-    "add": lambda x, y, a, b: x + y,
-    "sub": lambda x, y, a, b: x - y,
-    "mul": lambda x, y, a, b: x * y,
-    "div": lambda x, y, a, b: x / y,
-    "min": lambda x, y, a, b: x.minimum(y),
-    "max": lambda x, y, a, b: x.maximum(y),
-    "prelu": lambda x, y, a, b: where(x > 0, x, x * y),
-    "dropout": lambda x, y, a, b: where(y != 0, x * b, 0),
-}

@@ -12,14 +12,16 @@ from microtorch.backends.reference.fused import Finish, Step
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
+from microtorch.formulas import arithmetic
 from microtorch.fused.operands import dequantize
-from microtorch.fused.post_ops import COMPOSED
+from microtorch.ops.comparison import where
+from microtorch.ops.pointwise import primitive_of
 from microtorch.ops.products import _matmul
 
-ADD: Step = ("add", 0, 0)
+ADD: Step = (arithmetic.add, 0, 0)
 
 
-class Job(NamedTuple):
+class Recipe(NamedTuple):
     """All of a product but its tensors. `src` and `weights` describe those that are more than plain arrays."""
 
     src: Operand | None
@@ -32,8 +34,8 @@ class Job(NamedTuple):
     round_src: bool = False
 
 
-def _multiply(backend: Backend, job: Job, src: Array, weights: Array, *operands: Array) -> Any:
-    a, b, shape, form, steps, seed, stochastic, round_src = job
+def _multiply(backend: Backend, recipe: Recipe, src: Array, weights: Array, *operands: Array) -> Any:
+    a, b, shape, form, steps, seed, stochastic, round_src = recipe
     finish = Finish(shape, form, steps, operands, seed, stochastic)
     result, mask = backend.fused_matmul(a or plain(src), b or plain(weights), finish, round_src)
     return backend.pack_pairs(result) if form.bits == 4 else result, mask
@@ -43,17 +45,17 @@ def _widened(grad: Tensor) -> Tensor:
     return grad if grad.dtype is dtypes.float64 else grad.float()
 
 
-def _gradient_of_src(grad: Tensor, job: Job, weights: Tensor, src_shape: Shape) -> Tensor:
+def _gradient_of_src(grad: Tensor, recipe: Recipe, weights: Tensor, src_shape: Shape) -> Tensor:
     grad = _widened(grad)
-    if job.weights is None or (job.weights.format.bits > 8 and not job.weights.scale):
+    if recipe.weights is None or (recipe.weights.format.bits > 8 and not recipe.weights.scale):
         return _matmul(grad, weights.to(grad.dtype), None, 1, 1, False, True, src_shape[:-2])
-    turned = Job(None, job.weights.mT, (*job.shape[:-1], src_shape[-1]), FORMATS[grad.dtype._name])
+    turned = Recipe(None, recipe.weights.mT, (*recipe.shape[:-1], src_shape[-1]), FORMATS[grad.dtype._name])
     return product(turned, grad, weights)[0]
 
 
-def _gradient_of_weights(grad: Tensor, job: Job, src: Tensor, weights_shape: Shape) -> Tensor:
+def _gradient_of_weights(grad: Tensor, recipe: Recipe, src: Tensor, weights_shape: Shape) -> Tensor:
     grad = _widened(grad)
-    values = src.to(grad.dtype) if job.src is None else dequantize(src, job.src, grad.dtype)
+    values = src.to(grad.dtype) if recipe.src is None else dequantize(src, recipe.src, grad.dtype)
     return _matmul(values, grad, None, 1, 1, True, False, weights_shape[:-2])
 
 
@@ -71,20 +73,32 @@ def _rounded_rows(backend: Backend, src: Array, group: int) -> Array:
 round_rows = Primitive("RoundRows", _rounded_rows, src=lambda grad: grad)
 
 
-def recorded_product(job: Job, src: Tensor, weights: Tensor, operands: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+def _recorded_step(step: Step, x: Tensor, operand: Tensor | None) -> Tensor:
+    formula, alpha, beta = step
+    given = (x, alpha, beta) if operand is None else (x, operand.to(x.dtype), alpha, beta)
+    result = primitive_of(formula)(*given[: len(formula.parameters)])
+    # A comparison stays in the graph, with a gradient of zero, as `round` does.
+    return where(x.new_zeros((), dtype=bool), x, result.to(x.dtype)) if formula.is_truth else result
+
+
+def recorded_product(
+    recipe: Recipe, src: Tensor, weights: Tensor, operands: Sequence[Any]
+) -> tuple[Tensor, Tensor | None]:
     """The same result and mask, with each step after the bias as ops of its own, which keep what gradients need."""
-    fused = int(bool(job.steps) and job.steps[0] == ADD)
-    types = (src.dtype._name, weights.dtype._name, job.format.name)
+    fused = int(bool(recipe.steps) and recipe.steps[0] == ADD)
+    types = (src.dtype._name, weights.dtype._name, recipe.format.name)
     work = FORMATS["float64" if "float64" in types else "float32"]
-    first = job._replace(format=work, steps=job.steps[:fused])
+    first = recipe._replace(format=work, steps=recipe.steps[:fused])
     x, mask = product(first, src, weights, *operands[:fused])[0], None
     # The kernel's dropout and rounding are reached through a product that sums nothing.
     nothing = x.new_empty((*x.shape[:-1], 0)), x.new_empty((0, x.shape[-1]))
-    job = job._replace(src=None, weights=None, round_src=False)
-    for step, operand in zip(job.steps[fused:], operands[fused:]):
-        if step[0] == "dropout":
-            operand = mask = product(job._replace(format=work, steps=[step]), *nothing, None)[1]
-        x = COMPOSED[step[0]](x, None if operand is None else operand.to(x.dtype), *step[1:])
-    if job.format is not work:
-        x = product(job._replace(steps=[ADD]), *nothing, x)[0]
+    recipe = recipe._replace(src=None, weights=None, round_src=False)
+    for step, operand in zip(recipe.steps[fused:], operands[fused:]):
+        if step[0].name == "dropout":
+            mask = product(recipe._replace(format=work, steps=[step]), *nothing, None)[1]
+            x = where(mask, x * step[2], 0)
+        else:
+            x = _recorded_step(step, x, operand)
+    if recipe.format is not work:
+        x = product(recipe._replace(steps=[ADD]), *nothing, x)[0]
     return x, mask

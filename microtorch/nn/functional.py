@@ -1,9 +1,25 @@
 """Layers and losses as functions."""
 
 from microtorch.nn.stateless import log_softmax, relu, softmax
-from microtorch.ops.activations import elu, gelu, leaky_relu, logsigmoid, sigmoid, silu, softplus, tanh
+from microtorch.ops.activations import (
+    elu,
+    gelu,
+    glu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    logsigmoid,
+    mish,
+    prelu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softplus,
+    tanh,
+)
 from microtorch.ops.attention import scaled_dot_product_attention
-from microtorch.ops.composed_activations import glu, hardsigmoid, hardswish, hardtanh, mish, prelu, relu6, selu
 from microtorch.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from microtorch.ops.embedding import embedding
 from microtorch.ops.gathering import one_hot

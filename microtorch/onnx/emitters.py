@@ -51,7 +51,7 @@ def _elementwise(op: str, negated: bool = False) -> Callable[..., str]:
 
 
 SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor Log Mul Neg
-Round Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh"""
+Round Sigmoid Sin Sinh Sqrt Sub Tan Tanh"""
 RENAMED = {
     "Sgn": "Sign", "Maximum": "Max", "Minimum": "Min", "eq": "Equal", "lt": "Less", "le": "LessOrEqual",
     "gt": "Greater", "ge": "GreaterOrEqual", "bitwise_not": "BitwiseNot", "bitwise_and": "BitwiseAnd",
@@ -60,15 +60,20 @@ RENAMED = {
 EMITTERS.update({name: _elementwise(op) for name, op in ({op: op for op in SAME_NAME.split()} | RENAMED).items()})
 EMITTERS.update(
     ne=_elementwise("Equal", negated=True),
-    Pow=lambda g, y, a, b=2: _elementwise("Pow")(g, y, a, b),
+    Pow=_elementwise("Pow"),
+    both=_elementwise("And"),
+    either=_elementwise("Or"),
+    Copy=lambda g, y, x: g.name_of(x),
+    Logsigmoid=lambda g, y, x: g.add("Neg", g.add("Softplus", g.add("Neg", x))),
+    TanhOfSoftplus=lambda g, y, x: g.add("Tanh", g.add("Softplus", x)),
     Relu=lambda g, y, x: g.add("Relu", x) if y.dtype.is_floating_point else g.add("Max", x, g.operand(0, y.dtype)),
     Root=lambda g, y, x, p: g.add("Pow", x, g.operand(1 / p, y.dtype)),
-    Rsqrt=lambda g, y, x: g.add("Reciprocal", g.add("Sqrt", x)),
     Silu=lambda g, y, x: g.add("Mul", x, g.add("Sigmoid", x)),
     LeakyRelu=lambda g, y, x, slope: g.add("LeakyRelu", x, alpha=slope),
     Elu=lambda g, y, x, alpha: g.add("Elu", x, alpha=alpha),
-    Where=lambda g, y, condition, a, b, _: g.add("Where", condition, g.operand(a, y.dtype), g.operand(b, y.dtype)),
+    Where=lambda g, y, condition, a, b: g.add("Where", condition, g.operand(a, y.dtype), g.operand(b, y.dtype)),
     To=lambda g, y, x, target: g.cast(x, y.dtype),
+    Move=lambda g, y, x, target: g.name_of(x),
     Clone=lambda g, y, x, in_order: g.name_of(x),
     View=lambda g, y, x, shape: g.reshape(x, shape),
     Permute=lambda g, y, x, order: g.add("Transpose", x, perm=list(order)) if order else g.name_of(x),

@@ -15,8 +15,8 @@ from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import Module
 from microtorch.onnx import layer_emitters  # noqa: F401  (adds its rows)
 from microtorch.onnx.building import Builder
-from microtorch.onnx.emitters import EMITTERS
 from microtorch.onnx.exploring import Explorer
+from microtorch.onnx.formula_emitters import emitter_for
 from microtorch.onnx.loading import Graph
 from microtorch.onnx.reading import FIRST_OPSET, LAST_OPSET
 from microtorch.onnx.tensors import element_type_of
@@ -115,7 +115,8 @@ def _port(name: str, value: Value) -> onnx.ValueInfoProto:
 
 def _build(model: Module, traced: Trace, axes: Axes, names: list[list[str]], opset: int) -> ModelProto:
     calls = _needed(traced)
-    if missing := sorted({call.name for call in calls} - EMITTERS.keys()):
+    emitters: dict[str, Any] = {name: emitter_for(name) for name in {call.name for call in calls}}
+    if missing := sorted(name for name, found in emitters.items() if found is None):
         raise NotImplementedError(f"onnx.export: these ops have no ONNX form yet: {', '.join(missing)}")
 
     state = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
@@ -125,7 +126,7 @@ def _build(model: Module, traced: Trace, axes: Axes, names: list[list[str]], ops
     g.axes = {label: (value, axis) for value, named in zip(traced.inputs, axes) for axis, label in named.items()}
     for call in calls:
         g.op = call.name
-        made = EMITTERS[call.name](g, call.results[0], *call.arguments)
+        made = emitters[call.name](g, call.results[0], *call.arguments)
         g.names.update(
             zip((x.number for x in call.results if x is not None), [made] if isinstance(made, str) else made)
         )

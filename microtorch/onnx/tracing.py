@@ -7,19 +7,17 @@ between traces is fitted as `factor * (a product of open sizes) + offset`.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import no_grad
-from microtorch.core.primitive import Primitive, intercept
+from microtorch.core.primitive import Primitive
+from microtorch.core.seam import Operation, Transform
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import Module
 from microtorch.onnx.open_sizes import OpenNumber, plain
-from microtorch.ops import mutation
-from microtorch.quant import QuantizedLinear
 
 Sizes = dict[str, int]  # of the open axes, by name
 Run = Callable[[list[Tensor]], list[Tensor]]
@@ -95,42 +93,31 @@ class Recorder:
         results = result if isinstance(result, tuple) else (result,)
         self.calls.append(Call(name, tuple(arguments), tuple(x if x is None else self.define(x) for x in results)))
 
-    def primitive(self, primitive: Primitive, arguments: tuple[Any, ...]) -> Any:
+    def primitive(self, primitive: Primitive, *arguments: Any) -> Any:
         arguments = plain(arguments, OpenNumber.taken)  # a cache may hold open sizes from an earlier run, too
-        if self.paused:
+        if self.paused or primitive.creates:  # what is created counts as a constant, or as filled to an open size
             return primitive(*arguments)
-        values = [self.value_of(argument) for argument in arguments]
+        operands, written = arguments[primitive.labelled :], primitive.written(arguments)
+        values = [self.value_of(x) for x in (operands[1:] if primitive.key == "Write" else operands)]
         result = primitive(*arguments)
-        self.note(primitive.name, values, result)
+        if written or isinstance(result, Tensor | tuple):  # a tensor that is written counts as a new value
+            self.note(primitive.key, values, written or result)
         return result
 
-    def written(self, destination: Tensor, source: Tensor) -> None:
-        if not self.paused:
-            self.paused = True
-            self.note("Write", [self.value_of(source)], destination)
-            self.paused = False
-
-    def pause(self, layer: Module, arguments: tuple[Any, ...]) -> None:
+    def quantized_layer(self, forward: Operation, layer: Module, input: Tensor) -> Tensor:
+        if self.paused:
+            return forward(layer, input)
         self.paused = True
-
-    def quantized_layer(self, layer: Module, arguments: tuple[Any, ...], result: Tensor) -> None:
-        self.note("QuantizedLinear", [self.value_of(arguments[0]), layer, self.value_of(layer.bias)], result)
+        result = forward(layer, input)
+        self.note("QuantizedLinear", [self.value_of(input), layer, self.value_of(layer.bias)], result)
         self.paused = False
+        return result
 
 
 def trace(model: Module, run: Run, inputs: list[Tensor], recorder: Recorder | None = None) -> Trace:
     recorder, inputs = recorder or Recorder(model), [x.detach().clone() for x in inputs]
     ports = tuple(map(recorder.define, inputs))
-    with ExitStack() as stack:
-        for layer in model.modules():  # any hook also keeps a Sequential from fusing its layers
-            whole = isinstance(layer, QuantizedLinear)
-            stack.enter_context(layer.register_forward_pre_hook(recorder.pause if whole else lambda *_: None))
-            if whole:
-                stack.enter_context(layer.register_forward_hook(recorder.quantized_layer, prepend=True))
-        stack.enter_context(no_grad())
-        stack.enter_context(intercept(recorder.primitive))
-        mutation.observers.append(recorder.written)
-        stack.callback(mutation.observers.remove, recorder.written)
+    with no_grad(), Transform({"QuantizedLinear": recorder.quantized_layer}, recorder.primitive):
         outputs = run(inputs)
     return Trace(ports, tuple(recorder.calls), tuple(map(recorder.value_of, outputs)))
 

@@ -184,12 +184,12 @@ class Watcher(Recorder):
                     cause = "table" if isinstance(extent, int) else "number"
                     self._compare_with_formula(self.computed(_slice_length, operands), cause, "a slice")
 
-    def primitive(self, primitive: Primitive, arguments: tuple[Any, ...]) -> Any:
+    def primitive(self, primitive: Primitive, *arguments: Any) -> Any:
         self._check_room()
         for call in self.expected.calls[len(self.calls) :][:1]:
-            if call.name == "Slice":
+            if call.name == primitive.key == "Slice":
                 self._check_slices(call)
-        return super().primitive(primitive, arguments)
+        return super().primitive(primitive, *arguments)
 
     def define(self, tensor: Tensor, data: tuple[Tensor, ...] = ()) -> Value:
         value = super().define(tensor, data)

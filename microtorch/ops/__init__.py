@@ -26,6 +26,7 @@ from microtorch.ops.rearranging import *
 from microtorch.ops.reductions import *
 from microtorch.ops.sampling import *
 from microtorch.ops.scans import *
+from microtorch.ops.softmax import *
 from microtorch.ops.statistics import *
 from microtorch.ops.typed import *
 from microtorch.ops.views import *

@@ -1,82 +1,23 @@
-"""Activation functions. Each has a fused gradient kernel, which is itself an op."""
-
-import math
+"""Activation functions. Each is a formula, with the checks and the signature that PyTorch gives it."""
 
 from microtorch.core import dtypes
-from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
-from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import axis_of, check_floating, narrowed, widened
-from microtorch.ops.arithmetic import conjugate
+from microtorch.core.seam import composite
+from microtorch.core.tensor import Tensor, describe
+from microtorch.formulas import Formula, activations as formulas, elementary
+from microtorch.ops.arguments import axis_of, check_floating, check_tensors
 from microtorch.ops.binding import op
-from microtorch.ops.comparison import where
+from microtorch.ops.pointwise import primitive_of
 
-__all__ = ["log_softmax", "relu", "sigmoid", "softmax", "tanh"]
+__all__ = ["relu", "sigmoid", "tanh"]
 
-_relu = Primitive("Relu", "relu(x)", x=lambda grad, result: _relu_backward(grad, result))
-_relu_backward: Primitive = Primitive(
-    "ReluBackward",
-    "relu_backward(g, y)",
-    g=lambda grad, y: _relu_backward(grad, y),
-    y=lambda: None,
-)
-_tanh = Primitive("Tanh", "tanh(x)", x=lambda grad, result: _tanh_backward(grad, conjugate(result)))
-_tanh_backward: Primitive = Primitive(
-    "TanhBackward",
-    "tanh_backward(g, y)",
-    g=lambda grad, y: _tanh_backward(grad, conjugate(y)),
-    y=lambda grad, g, y: grad * conjugate(g * y) * -2,
-)
-_sigmoid = Primitive("Sigmoid", "sigmoid(x)", x=lambda grad, result: _sigmoid_backward(grad, conjugate(result)))
-_sigmoid_backward: Primitive = Primitive(
-    "SigmoidBackward",
-    "sigmoid_backward(g, y)",
-    g=lambda grad, y: _sigmoid_backward(grad, conjugate(y)),
-    y=lambda grad, g, y: grad * conjugate(g * (1 - 2 * y)),
-)
-_gelu = Primitive("Gelu", "gelu(x)", x=lambda grad, x: _gelu_backward(grad, x))
-_gelu_backward: Primitive = Primitive(
-    "GeluBackward",
-    "gelu_backward(g, x)",
-    g=lambda grad, x: _gelu_backward(grad, x),
-    x=lambda grad, g, x: grad * g * (2 - x * x) * (-0.5 * x * x).exp() / math.sqrt(2 * math.pi),
-)
-_silu = Primitive("Silu", "silu(x)", x=lambda grad, x: _silu_backward(grad, x))
-_silu_backward: Primitive = Primitive(
-    "SiluBackward",
-    "silu_backward(g, x)",
-    g=lambda grad, x: _silu_backward(grad, x),
-    x=lambda grad, g, x: _sigmoid_backward(grad * g, _sigmoid(x)) * (2 - x * _tanh(x / 2)),
-)
-_leaky_relu = Primitive("LeakyRelu", "leaky_relu(x, slope)", x=lambda grad, x, slope: _leaky_backward(grad, x, slope))
-_leaky_backward: Primitive = Primitive(
-    "LeakyReluBackward",
-    "leaky_relu_backward(g, x, slope)",
-    g=lambda grad, x, slope: _leaky_backward(grad, x, slope),
-    x=lambda: None,
-)
-_elu = Primitive("Elu", "elu(x, alpha)", x=lambda grad, x, alpha: _elu_backward(grad, x, alpha))
-_elu_backward: Primitive = Primitive(
-    "EluBackward",
-    "elu_backward(g, x, alpha)",
-    g=lambda grad, x, alpha: _elu_backward(grad, x, alpha),
-    x=lambda grad, g, x, alpha: _elu_backward(grad * g, x, alpha) * (x <= 0),
-)
-log_one_plus_exp = Primitive("Softplus", "softplus(x)", x=lambda grad, x: grad * _sigmoid(x))
-_softmax = Primitive(
-    "Softmax",
-    "softmax(x, axis, log)",
-    x=lambda grad, result, axis, log: _softmax_gradient(grad, result, axis, log),
-)
-_softmax_backward = Primitive("SoftmaxBackward", "softmax_backward(g, y, axis, log)")
+_relu, _tanh, _sigmoid = map(primitive_of, (formulas.relu, elementary.tanh, formulas.sigmoid))
 
 
-def _softmax_gradient(grad: Tensor, result: Tensor, axis: int, log: bool) -> Tensor:
-    if not is_grad_enabled():
-        return _softmax_backward(grad, result, axis, log)
-    if log:
-        return grad - result.exp() * grad.sum(axis, True)
-    return result * (grad - (grad * result).sum(axis, True))
+def _apply(formula: Formula, input: Tensor, inplace: bool = False, *settings: float) -> Tensor:
+    check_floating(formula.name, input)
+    primitive, settings = primitive_of(formula), tuple(map(float, settings))
+    return input._change(formula.name, primitive, settings, {}) if inplace else primitive(input, *settings)
 
 
 @op(in_place=True)
@@ -102,62 +43,83 @@ def sigmoid(input: Tensor) -> Tensor:
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """Return `input` times the normal distribution function at `input`, or that function's "tanh" approximation."""
     check_floating("gelu", input)
-    if approximate == "none":
-        return _gelu(input)
-    if approximate != "tanh":
+    if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
-    x = widened(input)
-    return narrowed(x * _sigmoid(x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi)), input)
-
-
-def _apply(op: str, input: Tensor, inplace: bool, primitive: Primitive, *settings: float) -> Tensor:
-    check_floating(op, input)
-    return input._change(op, primitive, settings, {}) if inplace else primitive(input, *settings)
+    return _apply(formulas.gelu if approximate == "none" else formulas.gelu_tanh, input)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `input * sigmoid(input)`."""
-    return _apply("silu", input, inplace, _silu)
+    return _apply(formulas.silu, input, inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """Return `input` where it is positive, and `negative_slope * input` elsewhere."""
-    return _apply("leaky_relu", input, inplace, _leaky_relu, float(negative_slope))
+    return _apply(formulas.leaky_relu, input, inplace, negative_slope)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """Return `input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
-    return _apply("elu", input, inplace, _elu, float(alpha))
+    return _apply(formulas.elu, input, inplace, alpha)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """Return `log(1 + exp(beta * input)) / beta`, or `input` itself where `beta * input` passes `threshold`."""
-    check_floating("softplus", input)
-    scaled = input if beta == 1 else input * beta
-    smooth = log_one_plus_exp(scaled)
-    return where(scaled > threshold, input, smooth if beta == 1 else smooth / beta)
+    return _apply(formulas.softplus, input, False, beta, threshold)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
     """Return the logarithm of `sigmoid`, computed stably."""
-    check_floating("logsigmoid", input)
-    return -log_one_plus_exp(-input)
+    return _apply(formulas.logsigmoid, input)
 
 
-def _normalised(op: str, input: Tensor, dim: int, dtype: dtypes.dtype | None, log: bool) -> Tensor:
-    input = input if dtype is None else input.to(dtype)
-    check_floating(op, input)
-    axis = axis_of(op, dim, input.ndim)
-    return _softmax(input, axis, log) if input.ndim else _softmax(input.view(1), 0, log).view(())
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """Limit each element to the range from `min_val` to `max_val`."""
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val, {min_val}, is greater than max_val, {max_val}")
+    return _apply(formulas.hardtanh, input, inplace, min_val, max_val)
 
 
-@op()
-def softmax(input: Tensor, dim: int, dtype: dtypes.dtype | None = None) -> Tensor:
-    """Return `exp(input)`, scaled to sum to 1 along `dim`."""
-    return _normalised("softmax", input, dim, dtype, False)
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """Limit each element to the range from 0 to 6."""
+    return _apply(formulas.relu6, input, inplace)
 
 
-@op()
-def log_softmax(input: Tensor, dim: int, dtype: dtypes.dtype | None = None) -> Tensor:
-    """Return the logarithm of `softmax`, computed stably."""
-    return _normalised("log_softmax", input, dim, dtype, True)
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """Return `relu6(input + 3) / 6`."""
+    return _apply(formulas.hardsigmoid, input, inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """Return `input * hardsigmoid(input)`."""
+    return _apply(formulas.hardswish, input, inplace)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """Return `input * tanh(softplus(input))`."""
+    return _apply(formulas.mish, input, inplace)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """Return `elu`, scaled so that standard normal input gives a mean of 0 and a variance of 1."""
+    return _apply(formulas.selu, input, inplace)
+
+
+@composite("prelu")
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """Return `input` where it is positive, and `weight * input` elsewhere: one weight for all, or for each channel."""
+    check_floating("prelu", input)
+    check_tensors("prelu", weight=weight)
+    channels = input._shape[1] if input.ndim > 1 else 1
+    if weight.ndim > 1 or weight.numel() not in (1, channels):
+        raise RuntimeError(f"prelu: expected one weight, or one a channel of {describe(input)}, got {describe(weight)}")
+    slopes = weight.to(input.dtype).view((-1, *[1] * (input.ndim - 2)) if input.ndim else ())
+    return primitive_of(formulas.prelu)(input, slopes)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """Return the first half of `input` along `dim`, times the sigmoid of the second half."""
+    check_floating("glu", input)
+    if not input.ndim or input._shape[axis_of("glu", dim, input.ndim)] % 2:
+        raise RuntimeError(f"glu: dimension {dim} of {describe(input)} must have an even size")
+    return primitive_of(formulas.glu)(*input.tensor_split(2, dim))

@@ -1,122 +1,87 @@
 """Broadcasting arithmetic."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
-from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote, result_type
 from microtorch.core.tensor import Tensor
+from microtorch.formulas import Formula, arithmetic as formulas, elementary
 from microtorch.ops.arguments import Number, Operand, check_floating, check_real, narrowed, widened
 from microtorch.ops.binding import BOUND, bind, bind_operator, method, op
 from microtorch.ops.comparison import where
-from microtorch.ops.mutation import check_writable, is_recorded, observers
+from microtorch.ops.mutation import is_recorded
+from microtorch.ops.pointwise import in_place, primitive_of
 
 __all__ = [
     "abs", "add", "addcdiv", "addcmul", "ceil", "div", "floor", "floor_divide", "fmod", "frac", "lerp", "mul", "neg",
     "pow", "reciprocal", "remainder", "round", "sgn", "sign", "square", "sub", "true_divide", "trunc",
 ]  # fmt: skip
 
+_add, _sub, _mul, _div = map(primitive_of, (formulas.add, formulas.sub, formulas.mul, formulas.div))
+_neg, _abs, _sgn, _frac = map(primitive_of, (formulas.neg, formulas.absolute, formulas.sgn, formulas.frac))
+_trunc, _floor, _ceil, _round = map(primitive_of, (formulas.trunc, formulas.floor, formulas.ceil, formulas.round_))
+_floor_divide, _remainder, _fmod = map(primitive_of, (formulas.floor_divide, formulas.remainder, formulas.fmod))
+_addcmul, _addcdiv, _lerp = map(primitive_of, (formulas.addcmul, formulas.addcdiv, formulas.lerp))
+_add_product = primitive_of(formulas.add_product, "Add")
+_pow = primitive_of(elementary.pow_)
+SHORT_POWERS = {exponent: primitive_of(formula, "Pow") for exponent, formula in elementary.SHORT_POWERS.items()}
 
-def conjugate(x: Any) -> Any:
-    """A complex gradient is the conjugate of the derivative, times the incoming one."""
-    if isinstance(x, Tensor):
-        return x.conj() if x.dtype.is_complex else x
-    return x.conjugate()
-
-
-def _zeros_like(grad: Tensor) -> Tensor:
-    """The gradient of a step function, even where `grad` is infinite."""
-    return _zeros(grad)
-
-
-_zeros = Primitive("Zeros", lambda backend, x: backend.xp.zeros(x.shape, x.dtype), x=_zeros_like)
-_add = Primitive("Add", "add(a, b)", a=lambda grad: grad, b=lambda grad: grad)
-_sub = Primitive("Sub", "sub(a, b)", a=lambda grad: grad, b=lambda grad: _neg(grad))
-_neg: Primitive = Primitive("Neg", "neg(x)", x=lambda grad: _neg(grad))
-_mul: Primitive = Primitive(
-    "Mul",
-    "mul(a, b)",
-    a=lambda grad, b: _mul(grad, conjugate(b)),
-    b=lambda grad, a: _mul(grad, conjugate(a)),
+# A formula's gradients hold for complex numbers only if it is holomorphic, which these two are not.
+_complex_abs = Primitive("ComplexAbs", formulas.absolute, name="Abs", x=lambda grad, x: grad * _complex_sgn(x))
+_complex_sgn: Primitive = Primitive(
+    "ComplexSgn",
+    formulas.sgn,
+    name="Sgn",
+    x=lambda grad, x, result: where(x == 0, 0, (grad - result * result * grad.conj()) / (2 * x.abs())),
 )
-_div: Primitive = Primitive(
-    "Div",
-    "div(a, b)",
-    a=lambda grad, b: _div(grad, conjugate(b)),
-    b=lambda grad, a, b: -grad * conjugate(a / b / b),
-)
-_floor_divide = Primitive("FloorDivide", "floor_divide(a, b)", a=_zeros_like, b=_zeros_like)
-_trunc = Primitive("Trunc", "trunc(x)", x=_zeros_like)
-_floor = Primitive("Floor", "floor(x)", x=_zeros_like)
-_ceil = Primitive("Ceil", "ceil(x)", x=_zeros_like)
-_round = Primitive("Round", "round(x)", x=_zeros_like)
-_remainder = Primitive(
-    "Remainder",
-    "remainder(a, b)",
-    a=lambda grad: grad,
-    b=lambda grad, a, b: -grad * _floor_divide(a, b),
-)
-_fmod = Primitive("Fmod", "fmod(a, b)", a=lambda grad: grad, b=lambda grad, a, b: -grad * _trunc(a / b))
-_abs = Primitive("Abs", "abs(x)", x=lambda grad, x: grad * _sgn(x))
-_sgn: Primitive = Primitive("Sgn", "sgn(x)")
-_pow = Primitive("Pow", "pow(a, b)")
 
 
-@_sgn.gradient("x")
-def _(grad: Tensor, x: Tensor, result: Tensor) -> Tensor:
-    if not x.dtype.is_complex:
-        return _zeros_like(grad)
-    return where(x == 0, 0, (grad - result * result * grad.conj()) / (2 * x.abs()))
-
-
-@_pow.gradient("a")
-def _gradient_of_base(grad: Tensor, a: Tensor, b: Operand) -> Tensor:
-    if isinstance(b, Tensor):
-        return where(b == 0, 0, grad * conjugate(b * a ** (b - 1)))
-    return grad * conjugate(b * (a if b == 2 else a ** (b - 1))) if b != 0 else _zeros_like(grad)
-
-
-@_pow.gradient("b")
-def _(grad: Tensor, a: Operand, b: Tensor, result: Tensor) -> Tensor:
-    base = a if isinstance(a, Tensor) else b.new_full((), a)
-    return grad * conjugate(result * where((base == 0) & (b.real >= 0), 1, base).log())
+def _factor(op: str, alpha: Operand, dtype: dtypes.dtype) -> Any:
+    """A factor that must not change the op's dtype."""
+    if not dtypes.can_cast(result_type(alpha), dtype) and not (dtype is dtypes.bool_ and isinstance(alpha, int)):
+        raise RuntimeError(f"{op}: a factor of {alpha!r} does not suit operands of {dtype}")
+    return bool(alpha) if dtype is dtypes.bool_ else alpha
 
 
 def scaled(op: str, other: Any, alpha: Operand, dtype: dtypes.dtype) -> Any:
     """`other * alpha`, for a factor that must not change the op's dtype."""
-    if not dtypes.can_cast(result_type(alpha), dtype) and not (dtype is dtypes.bool_ and isinstance(alpha, int)):
-        raise RuntimeError(f"{op}: a factor of {alpha!r} does not suit operands of {dtype}")
-    return other * (bool(alpha) if dtype is dtypes.bool_ else alpha)
+    return other * _factor(op, alpha, dtype)
+
+
+def _add_scaled(op: str, input: Operand, other: Operand, alpha: Operand, sign: int) -> Tensor:
+    a, b = promote(op, input, other, wide_scalars=True)
+    if alpha == 1:
+        return _add(a, b) if sign > 0 else _sub(a, b)
+    dtype = result_type(input, other)
+    if isinstance(b, Tensor) and dtype.is_floating_point and type(alpha) in (int, float):
+        return _add_product(a, b, sign * alpha)
+    return (_add if sign > 0 else _sub)(a, scaled(op, b, alpha, dtype))
 
 
 @op(in_place=True, operator="add")
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """Return `input + alpha * other`."""
-    a, b = promote("add", input, other)
-    return _add(a, b if alpha == 1 else scaled("add", b, alpha, result_type(a, b)))
+    return _add_scaled("add", input, other, alpha, 1)
 
 
 @op("subtract", in_place=True, operator="sub")
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """Return `input - alpha * other`."""
-    a, b = promote("sub", input, other)
-    return _sub(a, b if alpha == 1 else scaled("sub", b, alpha, result_type(a, b)))
+    return _add_scaled("sub", input, other, alpha, -1)
 
 
 @op("multiply", in_place=True, operator="mul")
 def mul(input: Operand, other: Operand) -> Tensor:
     """Return `input * other`."""
-    return _mul(*promote("mul", input, other))
+    return _mul(*promote("mul", input, other, wide_scalars=True))
 
 
 def _for_rounding(op: str, input: Operand, other: Operand) -> tuple[Any, ...]:
     check_real(op, input, other)
-    a, b = promote(op, input, other)
+    a, b = promote(op, input, other, wide_scalars=True)
     if not result_type(a, b).is_floating_point and ((b == 0).any() if isinstance(b, Tensor) else b == 0):
         raise RuntimeError(f"{op}: ZeroDivisionError in integer division")
     return a, b
@@ -126,7 +91,7 @@ def _for_rounding(op: str, input: Operand, other: Operand) -> tuple[Any, ...]:
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """Return `input / other`, rounded to a whole number if `rounding_mode` is "floor" or "trunc"."""
     if rounding_mode is None:
-        return _div(*promote("div", input, other, floating=True))
+        return _div(*promote("div", input, other, floating=True, wide_scalars=True))
     if rounding_mode not in ("floor", "trunc"):
         raise RuntimeError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
     a, b = _for_rounding("div", input, other)
@@ -159,29 +124,12 @@ def fmod(input: Operand, other: Operand) -> Tensor:
     return _fmod(*_for_rounding("fmod", input, other))
 
 
-_square: Primitive = Primitive("Pow", lambda backend, x: backend.mul(x, x), x=lambda grad, x: grad * conjugate(x + x))
-
-
-SHORT_POWERS: dict[float, Callable[[Backend, Array], Array]] = {  # far quicker than the general power
-    1: lambda backend, x: backend.copy(x),
-    3: lambda backend, x: backend.mul(backend.mul(x, x), x),
-    4: lambda backend, x: backend.mul(square := backend.mul(x, x), square),
-    0.5: lambda backend, x: backend.sqrt(x),
-    -0.5: lambda backend, x: backend.rsqrt(x),
-    -1: lambda backend, x: backend.div(1, x),
-    -2: lambda backend, x: backend.div(1, backend.mul(x, x)),
-}
-_short_power = Primitive("Pow", lambda backend, a, b: SHORT_POWERS[b](backend, a), a=_gradient_of_base)
-
-
 @op(in_place=True, operator="pow")
 def pow(input: Operand, exponent: Operand) -> Tensor:
     """Return `input ** exponent`."""
-    a, b = promote("pow", input, exponent)
-    if not isinstance(b, Tensor) and b == 2:
-        return _square(a)
-    if not isinstance(b, Tensor | complex) and b in SHORT_POWERS and a.dtype in (dtypes.float32, dtypes.float64):
-        return _short_power(a, b)
+    a, b = promote("pow", input, exponent, wide_scalars=True)
+    if not isinstance(b, Tensor | complex) and b in SHORT_POWERS and (b == 2 or a.dtype.is_floating_point):
+        return SHORT_POWERS[b](a)
     if isinstance(b, Tensor) and dtypes.can_cast(b.dtype, dtypes.int64) and b.dtype.is_signed:
         # NumPy refuses negative integer powers. They round to zero, unless the base is 1 or -1.
         return where((b < 0) & (a != 1) & (a != -1), 0, _pow(a, b.abs()))
@@ -197,13 +145,15 @@ def neg(input: Tensor) -> Tensor:
 @op("absolute", in_place=True)
 def abs(input: Tensor) -> Tensor:
     """Return each element's magnitude."""
-    return _abs(input)
+    return _complex_abs(input) if input.dtype.is_complex else _abs(input)
 
 
 @op(in_place=True)
 def sgn(input: Tensor) -> Tensor:
     """Return each element divided by its magnitude, or zero where that is zero."""
-    return input.clone() if input.dtype is dtypes.bool_ else _sgn(input)
+    if input.dtype is dtypes.bool_:
+        return input.clone()
+    return _complex_sgn(input) if input.dtype.is_complex else _sgn(input)
 
 
 @op(in_place=True)
@@ -225,32 +175,27 @@ def reciprocal(input: Tensor) -> Tensor:
     return div(1, input)
 
 
-def _add_scaled(op: str, combine: Primitive, value: Operand, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    a, b = widened(a), widened(b)
-    return narrowed(x + combine(a if value == 1 else scaled(op, a, value, a.dtype), b), x)
+def _with_factor(op: str, primitive: Primitive, value: Operand, *tensors: Tensor) -> Tensor:
+    dtype = result_type(*tensors)
+    return primitive(*promote(op, *tensors, _factor(op, value, dtype), wide_scalars=True))
 
 
 @op(in_place=True)
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """Return `input + value * tensor1 * tensor2`."""
-    return _add_scaled("addcmul", _mul, value, *promote("addcmul", input, tensor1, tensor2))
+    return _with_factor("addcmul", _addcmul, value, *promote("addcmul", input, tensor1, tensor2))
 
 
 @op(in_place=True)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """Return `input + value * tensor1 / tensor2`."""
-    return _add_scaled("addcdiv", _div, value, *promote("addcdiv", input, tensor1, tensor2, floating=True))
+    return _with_factor("addcdiv", _addcdiv, value, *promote("addcdiv", input, tensor1, tensor2, floating=True))
 
 
 @op(in_place=True)
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """Return `input + weight * (end - input)`, from the nearer end, so that both ends are exact."""
-    input, end, share = promote("lerp", input, end, weight)
-    start, end, share = widened(input), widened(end), widened(share)
-    step = end - start
-    if isinstance(share, Tensor):
-        return narrowed(where(share.abs() < 0.5, start + share * step, end - (1 - share) * step), input)
-    return narrowed(start + share * step if share.__abs__() < 0.5 else end - (1 - share) * step, input)
+    return _lerp(*promote("lerp", input, end, weight, wide_scalars=True))
 
 
 def _whole(primitive: Primitive, input: Tensor) -> Tensor:
@@ -290,7 +235,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 def frac(input: Tensor) -> Tensor:
     """Return what `trunc` takes away."""
     check_floating("frac", input)
-    return input - _trunc(input)
+    return _frac(input)
 
 
 @method
@@ -298,29 +243,21 @@ def __pos__(self: Tensor) -> Tensor:
     return self
 
 
-def _without_temporary(name: str, operator: str) -> None:
+def _without_temporary(formula: Formula, operator: str) -> None:
     """Let `x += y` and its like write straight into `x` when there is nothing to record or convert."""
-    general = BOUND[f"{name}_"]
+    name, general, primitive = formula.name, BOUND[f"{formula.name}_"], in_place(formula)
 
     @functools.wraps(general)
     def change(self: Tensor, other: Operand, **options: Any) -> Tensor:
         if isinstance(other, Tensor):
             alike = other.dtype is self.dtype and other._shape == self._shape and other._backend is self._backend
-            alike, operand = alike and other.layout is self.layout, other._array
+            alike = alike and other.layout is layout.strided
         else:
-            alike, operand = type(other) in (int, float), other
-        if (
-            options
-            or not alike
-            or not self.dtype.is_floating_point
-            or self.layout is not layout.strided
-            or observers
-            or is_recorded(self, other)
-        ):
+            alike = type(other) in (int, float)
+        plain = self.dtype.is_floating_point and self.layout is layout.strided
+        if options or not alike or not plain or is_recorded(self, other):
             return general(self, other, **options)
-        check_writable(general.__name__, self, False)
-        compute(general.__name__, getattr(self._backend, name), self._array, operand, out=self._array)
-        self._count_change()
+        primitive(general.__name__, self, other)
         return self
 
     bind(f"{name}_", change)
@@ -329,7 +266,7 @@ def _without_temporary(name: str, operator: str) -> None:
 
 bind("__neg__", BOUND["neg"])
 bind("__abs__", BOUND["abs"])
-for _names in (("add", "add"), ("sub", "sub"), ("mul", "mul"), ("div", "truediv")):
-    _without_temporary(*_names)
 for _operator, _primitive in (("add", _add), ("sub", _sub), ("mul", _mul), ("truediv", _div)):
+    assert _primitive.formula is not None
+    _without_temporary(_primitive.formula, _operator)
     bind(f"__{_operator}__", _primitive.as_operator(BOUND[f"__{_operator}__"]))

@@ -7,8 +7,8 @@ import numpy as np
 from microtorch.backends import Array, Backend
 from microtorch.backends.reference.attention import Operands, Settings
 from microtorch.core import dtypes
-from microtorch.core.autocasting import autocast_lowers
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import Shape, broadcasts_to, check_floating, check_tensors
 from microtorch.ops.comparison import where
@@ -122,7 +122,7 @@ def _in_groups(x: Tensor, heads: int, groups: int) -> Tensor:
     return x.reshape(*outer, groups, heads // groups, rows, columns)
 
 
-@autocast_lowers
+@composite("scaled_dot_product_attention")
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

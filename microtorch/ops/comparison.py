@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from microtorch.core import dtypes
-from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
+from microtorch.formulas import TABLE, arithmetic as formulas
 from microtorch.ops.arguments import Operand, check_one_dtype, check_real, check_tensors
 from microtorch.ops.binding import BOUND, bind, op
+from microtorch.ops.pointwise import primitive_of
 
 __all__ = [
     "allclose", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
@@ -19,7 +20,7 @@ __all__ = [
 
 
 def _binary(name: str, operator: str, symbol: str, *aliases: str) -> Callable[[Operand, Operand], Tensor]:
-    primitive = Primitive(name, f"{name}(a, b)")
+    primitive = primitive_of(TABLE[name])
 
     def function(input: Operand, other: Operand) -> Tensor:
         if symbol[0] in "<>":
@@ -43,8 +44,7 @@ bitwise_xor = _binary("bitwise_xor", "xor", "^")
 bitwise_left_shift = _binary("bitwise_left_shift", "lshift", "<<")
 bitwise_right_shift = _binary("bitwise_right_shift", "rshift", ">>")
 
-_not = Primitive("bitwise_not", "bitwise_not(x)")
-_isfinite = Primitive("isfinite", "isfinite(x)")
+_not, _isfinite, _where = map(primitive_of, (formulas.bitwise_not, formulas.isfinite, formulas.where))
 
 
 @op(in_place=True)
@@ -132,14 +132,6 @@ def equal(input: Tensor, other: Tensor) -> bool:
     return input._shape == other._shape and bool(eq(input, other).all())
 
 
-_where: Primitive = Primitive(
-    "Where",
-    "where(condition, a, b, dtype)",
-    a=lambda grad, condition: _where(condition, grad, 0, grad.dtype._numpy),
-    b=lambda grad, condition: _where(condition, 0, grad, grad.dtype._numpy),
-)
-
-
 @overload
 def where(condition: Tensor) -> tuple[Tensor, ...]: ...
 @overload
@@ -152,8 +144,14 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     if condition.dtype is not dtypes.bool_:
         raise RuntimeError(f"where: expected a boolean condition, got {describe(condition)}")
     a, b = promote("where", input, other)
-    dtype = (a if isinstance(a, Tensor) else b).dtype
-    return _where(condition, _beside(condition, a), _beside(condition, b), dtype._numpy)
+    for number, tensor in ((a, b), (b, a)):
+        if (
+            type(number) is int
+            and tensor.dtype._category == dtypes.INTEGER
+            and number not in dtypes.whole_numbers(tensor.dtype)
+        ):
+            raise RuntimeError(f"where: {number} does not fit in {tensor.dtype}")
+    return _where(condition, _beside(condition, a), _beside(condition, b))
 
 
 def _beside(condition: Tensor, x: Operand) -> Operand:

@@ -2,16 +2,17 @@
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
-from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
+from microtorch.formulas import arithmetic
 from microtorch.ops.binding import attribute, op
 from microtorch.ops.broadcasting import broadcast_tensors
 from microtorch.ops.joining import stack
 
 __all__ = ["angle", "complex", "conj", "imag", "polar", "real", "view_as_complex", "view_as_real"]
 
-_conj: Primitive = Primitive("Conj", "conj(x)", x=lambda grad: _conj(grad))
+_conj: Primitive = Primitive("Conj", arithmetic.conj, x=lambda grad: _conj(grad))
 _real = Primitive("Real", lambda backend, x: x.real, view=True, x=lambda grad: grad)
 _imag = Primitive("Imag", lambda backend, x: x.imag, view=True, x=lambda grad: grad * 1j)
 
@@ -57,7 +58,7 @@ def view_as_real(input: Tensor) -> Tensor:
 
 
 @op(is_method=False)
-@autocast_raises
+@composite("view_as_complex")
 def view_as_complex(input: Tensor) -> Tensor:
     """View a last dimension of two adjacent real numbers as one complex number."""
     if input.dtype not in (dtypes.float32, dtypes.float64) or input._shape[-1:] != (2,):
@@ -72,7 +73,7 @@ def complex(real: Tensor, imag: Tensor) -> Tensor:
 
 
 @op(is_method=False)
-@autocast_raises
+@composite("polar")
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     """Return the complex numbers with these magnitudes and angles."""
     return complex(abs * angle.cos(), abs * angle.sin())

@@ -12,7 +12,7 @@ from microtorch.ops.binding import bind, method
 # The engine gives a gradient its tensor's dtype and device, which is all that these two need.
 _cast = Primitive("To", lambda backend, x, dtype: backend.cast(x, dtype._numpy), x=lambda grad: grad)
 _move = Primitive(
-    "To", lambda backend, x, target: target.from_host(backend.to_host(x)), moves=True, x=lambda grad: grad
+    "Move", lambda backend, x, target: target.from_host(backend.to_host(x)), name="To", moves=True, x=lambda grad: grad
 )
 
 

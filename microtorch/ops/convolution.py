@@ -11,11 +11,11 @@ from microtorch.backends import Array
 from microtorch.backends.reference.arrays import narrow, widen
 from microtorch.backends.reference.convolution import Geometry
 from microtorch.backends.reference.windows import Slide
-from microtorch.core.autocasting import autocast_lowers
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, check_tensors, integers_of
-from microtorch.ops.arithmetic import conjugate
+from microtorch.ops.pointwise import conjugate
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -112,7 +112,7 @@ def margins_of(op: str, padding: Sizes | str, sizes: Shape, strides: Shape, dila
 def _define_convolution(rank: int) -> Callable[..., Tensor]:
     op = f"conv{rank}d"
 
-    @autocast_lowers
+    @composite(op)
     def convolution(
         input: Tensor,
         weight: Tensor,
@@ -148,7 +148,7 @@ def _define_convolution(rank: int) -> Callable[..., Tensor]:
 def _define_transposed(rank: int) -> Callable[..., Tensor]:
     op = f"conv_transpose{rank}d"
 
-    @autocast_lowers
+    @composite(op)
     def transposed(
         input: Tensor,
         weight: Tensor,

@@ -10,7 +10,8 @@ import numpy as np
 from microtorch.backends import CPU, Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, Size, backend_of, layout, memory_format
-from microtorch.core.computing import compute
+from microtorch.core.caching import borrow
+from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import result_type
 from microtorch.core.tensor import Tensor, wrap
 from microtorch.ops.arguments import Number, Shape, check_tensors, integers_of
@@ -34,21 +35,31 @@ class Options(TypedDict, total=False):
     out: Tensor | None
 
 
-def create(
-    op: str, make: Callable[[Backend, np.dtype], Array], default: dtypes.dtype | None, options: Options
-) -> Tensor:
-    """Wrap the array that `make(backend, dtype)` returns. `default` is the dtype unless the options give one."""
+def maker(key: str, draws: bool = False) -> Callable[[Callable[..., Array]], Primitive]:
+    """Decorate a function of a backend, a dtype and any more arguments, to make it a primitive for `create`."""
+    return lambda forward: Primitive(key, forward, creates=True, labelled=True, draws=draws)
+
+
+def _check_options(op: str, options: Options) -> None:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"{op}: unexpected keyword argument {min(unknown)!r}")
     if options.get("layout") not in (None, layout.strided):
         raise NotImplementedError(f"{op}: makes strided tensors only, not {options['layout']}")
+
+
+def create(op: str, default: dtypes.dtype | None, options: Options, make: Primitive, *arguments: Any) -> Tensor:
+    """Call a `maker` on the device and in the dtype that the options give. Unless they give one, that is `default`."""
+    _check_options(op, options)
     out, given = options.get("out"), options.get("dtype")
     if out is not None:
         options, default = {"device": out.device, **options}, out.dtype
     dtype = default or dtypes.get_default_dtype() if given is None else dtypes.as_dtype(op, given)
-    backend = backend_of(options.get("device"))
-    result = wrap(compute(op, make, backend, dtype._numpy), backend)
-    if out is not None:
+    result = make(op, backend_of(options.get("device")), dtype._numpy, *arguments)
+    return _delivered(op, result, options)
+
+
+def _delivered(op: str, result: Tensor, options: Options) -> Tensor:
+    if (out := options.get("out")) is not None:
         result = result._copy_to(out, op)
     if options.get("requires_grad"):
         result.requires_grad = True
@@ -91,14 +102,23 @@ def _dtype_of(leaf: Any) -> dtypes.dtype:
     raise TypeError(f"tensor: cannot make a tensor from {getattr(leaf, 'dtype', type(leaf).__name__)}")
 
 
+@maker("FromHost")
+def _from_host(backend: Backend, dtype: np.dtype, host: np.ndarray, values: Any) -> Array:
+    """`host` is the values as NumPy reads them by itself."""
+    if host.dtype.kind == "c" and dtype.kind != "c":
+        raise ValueError(f"cannot convert complex numbers to {dtype}")
+    checked = dtype.kind in "iu" and dtype != host.dtype  # NumPy refuses Python numbers that do not fit
+    return backend.from_host(np.array(values if checked else host, dtype, order="C"))
+
+
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """Return a copy of a number, an array, a tensor or nested sequences of them.
 
     Arrays keep their dtype. Python integers become int64, and Python floats the default dtype.
     """
     if isinstance(data, Tensor):
-        copy = data.detach().to(options.get("device"), options.get("dtype"), copy=True)
-        return create("tensor", lambda backend, dtype: copy._array, None, like("tensor", copy, options))
+        _check_options("tensor", options)
+        return _delivered("tensor", data.detach().to(options.get("device"), options.get("dtype"), copy=True), options)
     if hasattr(data, "__array__"):
         data = np.asarray(data)
     leaves = _leaves(data)
@@ -106,22 +126,14 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
         leaves = [x for x in leaves if not (isinstance(x, np.generic | np.ndarray) and x.dtype.kind == "u")]
     inferred = functools.reduce(dtypes.promote_types, map(_dtype_of, leaves)) if leaves else None
     values = _unwrapped(data) if any(isinstance(leaf, Tensor) for leaf in leaves) else data
-    host = np.asarray(values)
-
-    def make(backend: Backend, dtype: np.dtype) -> Array:
-        if host.dtype.kind == "c" and dtype.kind != "c":
-            raise ValueError(f"cannot convert complex numbers to {dtype}")
-        checked = dtype.kind in "iu" and dtype != host.dtype  # NumPy refuses Python numbers that do not fit
-        return backend.from_host(np.array(values if checked else host, dtype, order="C"))
-
-    return create("tensor", make, inferred, options)
+    return create("tensor", inferred, options, _from_host, np.asarray(values), values)
 
 
 def as_tensor(data: Any, dtype: dtypes.dtype | None = None, device: DeviceLike = None) -> Tensor:
     """Return `data` as a tensor, sharing a tensor's or an array's memory where dtype and device allow."""
     shareable = isinstance(data, np.ndarray) and data.dtype.isnative and data.flags.aligned
     if shareable and data.dtype.name in dtypes.BY_NAME:
-        data = wrap(data.view(np.ndarray), CPU)
+        data = wrap(borrow(data), CPU)
     return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype=dtype, device=device)
 
 
@@ -148,25 +160,29 @@ def __init__(self: Tensor, *data: Any, device: DeviceLike = None) -> None:
         self._share(construct(data, dtypes.get_default_dtype(), device))
 
 
+_empty = maker("Empty")(lambda backend, dtype, shape: backend.xp.empty(shape, dtype))
+
+
+@maker("Full")
+def full_of(backend: Backend, dtype: np.dtype, shape: Shape, number: Number) -> Array:
+    if isinstance(number, complex) and dtype.kind != "c":
+        raise ValueError(f"cannot convert {number} to {dtype}")
+    array = backend.xp.empty(shape, dtype)
+    array.fill(dtype.type(number))
+    return array
+
+
 def _filled(op: str, shape: Shape, value: Any, default: dtypes.dtype | None, options: Options) -> Tensor:
     number = value.item() if isinstance(value, Tensor | np.generic) else value
     if not isinstance(number, int | float | complex):
         raise TypeError(f"{op}: expected a number to fill with, got {type(value).__name__}")
-
-    def make(backend: Backend, dtype: np.dtype) -> Array:
-        if isinstance(number, complex) and dtype.kind != "c":
-            raise ValueError(f"cannot convert {number} to {dtype}")
-        array = backend.xp.empty(shape, dtype)
-        array.fill(dtype.type(number))
-        return array
-
-    return create(op, make, default, options)
+    return create(op, default, options, full_of, shape, number)
 
 
 def empty(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """Return a tensor whose elements are not set."""
     shape = integers_of("empty", sizes, size)
-    return create("empty", lambda backend, dtype: backend.xp.empty(shape, dtype), None, options)
+    return create("empty", None, options, _empty, shape)
 
 
 def zeros(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
@@ -239,6 +255,11 @@ def new_tensor(self: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     return tensor(data, **like("new_tensor", self, options))
 
 
+@maker("Arange")
+def _steps(backend: Backend, dtype: np.dtype, start: float, step: float, count: int) -> Array:
+    return (start + step * backend.xp.arange(count)).astype(dtype, copy=False)
+
+
 def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
     """Return `start`, `start + step`, ... short of `end`. `arange(n)` counts from 0."""
     bounds = (0, start, step) if end is None else (start, end, step)
@@ -247,21 +268,18 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
         raise RuntimeError(f"arange: cannot go from {start} to {end} in steps of {step}")
     whole = all(isinstance(x, int) for x in (start, end, step))
     count = -((start - end) // step) if whole else math.ceil((end - start) / step)
+    return create("arange", dtypes.int64 if whole else None, options, _steps, start, step, count)
 
-    def make(backend: Backend, dtype: np.dtype) -> Array:
-        return (start + step * backend.xp.arange(count)).astype(dtype, copy=False)
 
-    return create("arange", make, dtypes.int64 if whole else None, options)
+@maker("Linspace")
+def _points(backend: Backend, dtype: np.dtype, start: Number, end: Number, steps: int, base: float | None) -> Array:
+    points = backend.xp.linspace(start, end, steps)
+    return (points if base is None else base**points).astype(dtype)
 
 
 def _spaced(op: str, start: Any, end: Any, steps: int, base: float | None, options: Options) -> Tensor:
     start, end = (x.item() if isinstance(x, Tensor) else x for x in (start, end))
-
-    def make(backend: Backend, dtype: np.dtype) -> Array:
-        points = backend.xp.linspace(start, end, steps)
-        return (points if base is None else base**points).astype(dtype)
-
-    return create(op, make, result_type(start, end, 1.0), options)
+    return create(op, result_type(start, end, 1.0), options, _points, start, end, steps, base)
 
 
 def linspace(start: Any, end: Any, steps: int, **options: Unpack[Options]) -> Tensor:
@@ -274,6 +292,9 @@ def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Un
     return _spaced("logspace", start, end, steps, base, options)
 
 
+_eye = maker("Eye")(lambda backend, dtype, n, m: backend.xp.eye(n, m, dtype=dtype))
+
+
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """Return an `n` by `m` matrix with ones on its diagonal."""
-    return create("eye", lambda backend, dtype: backend.xp.eye(n, m, dtype=dtype), None, options)
+    return create("eye", None, options, _eye, n, m)

@@ -3,8 +3,8 @@
 import operator
 
 from microtorch.backends import Array, Backend
-from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, axis_of
 from microtorch.ops.binding import method, op
@@ -75,7 +75,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
 
 
 @op()
-@autocast_raises
+@composite("trace")
 def trace(input: Tensor) -> Tensor:
     """Return the sum of a matrix's diagonal."""
     if input.ndim != 2:

@@ -16,7 +16,7 @@ from microtorch.ops.broadcasting import broadcast_shapes
 from microtorch.ops.creation import Options
 from microtorch.ops.mutation import write
 from microtorch.ops.ordering import searchsorted
-from microtorch.ops.sampling import Generator, rand, rand_like, randint_like, randn, whole_numbers
+from microtorch.ops.sampling import Generator, rand, rand_like, randint_like, randn
 
 __all__ = ["bernoulli", "multinomial", "normal"]
 
@@ -82,7 +82,7 @@ def random_(self: Tensor, from_: int = 0, to: Any = ..., *, generator: Generator
     if to is ... and from_:
         from_, to = 0, from_
     elif to is ... or to is None:
-        to = whole_numbers(self.dtype).stop
+        to = dtypes.whole_numbers(self.dtype).stop
     return write("random_", self, randint_like(self, from_, to, generator=generator))
 
 
@@ -94,7 +94,7 @@ def _accumulate_shares(backend: Backend, weights: Array) -> Array:
     return running / totals
 
 
-_running_shares = Primitive("multinomial", _accumulate_shares)
+_running_shares = Primitive("multinomial", _accumulate_shares, inspects=True)
 
 
 @op()

@@ -6,12 +6,15 @@ import numpy as np
 
 from microtorch.backends import CPU, backend_for
 from microtorch.core.attributes import layout
+from microtorch.core.caching import borrow, lend
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled, wrap
 from microtorch.ops.binding import method
 
 __all__ = ["from_dlpack", "from_numpy"]
 
 ON_GPU = (2, 13)  # DLPack's codes for CUDA's device memory and its managed memory
+_lend = Primitive("numpy", lambda backend, x: lend(x), inspects=True, opaque=True)
 
 
 def from_numpy(ndarray: np.ndarray) -> Tensor:
@@ -21,7 +24,7 @@ def from_numpy(ndarray: np.ndarray) -> Tensor:
     if not ndarray.dtype.isnative or not ndarray.flags.aligned:
         raise ValueError(f"from_numpy: the {ndarray.dtype.str} array is byte-swapped or misaligned; tensor() copies it")
     # Each side holds its own view, so that setting the shape or dtype of one array cannot reach the other.
-    return wrap(ndarray.view(np.ndarray), CPU)
+    return wrap(borrow(ndarray), CPU)
 
 
 def _exported(op: str, tensor: Tensor) -> Any:
@@ -29,7 +32,7 @@ def _exported(op: str, tensor: Tensor) -> Any:
         raise RuntimeError(f"{op}: the tensor requires grad; call detach() on it first")
     if tensor.layout is not layout.strided:
         raise TypeError(f"{op}: the tensor is sparse; call to_dense() on it first")
-    return tensor._array.view()
+    return _lend(tensor)
 
 
 @method

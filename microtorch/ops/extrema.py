@@ -9,9 +9,11 @@ from microtorch.core.dtypes import finfo
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
+from microtorch.formulas import arithmetic as formulas
 from microtorch.ops.arguments import Dims, Operand, Shape, axes_of, check_real, check_tensors, is_empty
 from microtorch.ops.binding import op
 from microtorch.ops.comparison import where
+from microtorch.ops.pointwise import primitive_of
 from microtorch.ops.reductions import position, spread
 
 __all__ = ["amax", "amin", "clamp", "clamp_max", "clamp_min", "max", "maximum", "min", "minimum", "nan_to_num"]
@@ -22,29 +24,8 @@ class ValuesAndIndices(NamedTuple):
     indices: Tensor
 
 
-def _share(grad: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
-    return where(loses, 0, where(ties, grad / 2, grad))
-
-
-_maximum = Primitive(
-    "Maximum",
-    "maximum(a, b)",
-    a=lambda grad, a, b: _share(grad, a < b, a == b),
-    b=lambda grad, a, b: _share(grad, a > b, a == b),
-)
-_minimum = Primitive(
-    "Minimum",
-    "minimum(a, b)",
-    a=lambda grad, a, b: _share(grad, a > b, a == b),
-    b=lambda grad, a, b: _share(grad, a < b, a == b),
-)
-_clamp = Primitive(
-    "Clamp",
-    "clamp(x, low, high)",
-    x=lambda grad, x, low, high: where((x >= low) & (x <= high), grad, 0),
-    low=lambda grad, x, low, high: where((x < low) & (low < high), grad, 0),
-    high=lambda grad, x, low, high: where((x > high) | (high < low), grad, 0),
-)
+_maximum, _minimum, _clamp = map(primitive_of, (formulas.maximum, formulas.minimum, formulas.clamp))
+_nan_to_num = primitive_of(formulas.nan_to_num)
 
 
 @op()
@@ -97,9 +78,8 @@ def nan_to_num(
     if not input.dtype.is_floating_point:
         return input.clone()
     limits = finfo(input.dtype)
-    result = where(input == math.inf, limits.max if posinf is None else posinf, input)
-    result = where(input == -math.inf, limits.min if neginf is None else neginf, result)
-    return where(input.isnan(), nan or 0, result)
+    above, below = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
+    return _nan_to_num(input, float(nan or 0), float(above), float(below))
 
 
 def _extreme(backend: Backend, x: Array, axes: Shape, keepdim: bool, largest: bool) -> Array:

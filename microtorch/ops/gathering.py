@@ -6,8 +6,8 @@ from microtorch.backends import Array, Backend
 from microtorch.backends.reference.moving import along
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
-from microtorch.core.autocasting import autocast_promotes
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import (
     Number,
@@ -24,7 +24,7 @@ from microtorch.ops.binding import method, op
 from microtorch.ops.comparison import where
 from microtorch.ops.creation import arange
 from microtorch.ops.indexing import take_slices
-from microtorch.ops.mutation import check_writable, filling, is_recorded, observers, write
+from microtorch.ops.mutation import filling, is_recorded, write
 
 __all__ = [
     "gather", "index_add", "index_copy", "index_fill", "index_select", "masked_fill", "masked_scatter", "masked_select",
@@ -32,24 +32,27 @@ __all__ = [
 ]  # fmt: skip
 
 
-# With `reuses`, each of these three changes `x` itself.
-def _scattered(backend: Backend, x: Array, axis: int, index: Array, values: Array, reuses: bool = False) -> Array:
-    whole = x if reuses else backend.copy(x)
-    whole[backend.places(index, axis, x.shape[axis])] = values
+def _put(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> None:
+    x[backend.places(index, axis, x.shape[axis])] = values
+
+
+def _add_elements(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> None:
+    backend.places(index, axis, x.shape[axis])  # the kernel would meet a bad index part of the way through
+    backend.add_elements(x, axis, index, values)
+
+
+def _scattered(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
+    _put(backend, whole := backend.copy(x), axis, index, values)
     return whole
 
 
-def _scatter_added(backend: Backend, x: Array, axis: int, index: Array, values: Array, reuses: bool = False) -> Array:
-    if reuses:
-        backend.places(index, axis, x.shape[axis])  # the kernel would meet a bad index part of the way through
-    whole = x if reuses else backend.contiguous_copy(x)
-    backend.add_elements(whole, axis, index, values)
+def _scatter_added(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
+    backend.add_elements(whole := backend.contiguous_copy(x), axis, index, values)
     return whole
 
 
-def _slices_added(backend: Backend, x: Array, axis: int, index: Array, values: Array, reuses: bool = False) -> Array:
-    whole = x if reuses else backend.contiguous_copy(x)
-    backend.add_slices(whole, axis, index, values)
+def _slices_added(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
+    backend.add_slices(whole := backend.contiguous_copy(x), axis, index, values)
     return whole
 
 
@@ -73,6 +76,14 @@ _index_add = Primitive(
     x=lambda grad: grad,
     values=lambda grad, axis, index: take_slices(grad, axis, index, False),
 )
+_IN_PLACE = {
+    primitive: Primitive(f"{primitive.key}_", forward, writes="x", labelled=True, inspects=True)
+    for primitive, forward in (
+        (_scatter, _put),
+        (_scatter_add, _add_elements),
+        (_index_add, "add_slices(x, axis, index, values)"),
+    )
+}
 
 
 def _with_a_dimension(x: Tensor) -> Tensor:
@@ -99,10 +110,8 @@ def _aligned(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[Tensor, i
 def _updated(op: str, primitive: Primitive, input: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
     """Apply a scatter or an `index_add`. In place, which `op` says by its "_", it touches only what `index` names."""
     x, in_place = _with_a_dimension(input), op.endswith("_")
-    if in_place and not (observers or is_recorded(input, values) or _shares_memory(x, index, values)):
-        check_writable(op, input, False)
-        primitive(x, axis, index, values, True)
-        input._count_change()
+    if in_place and not (is_recorded(input, values) or _shares_memory(x, index, values)):
+        _IN_PLACE[primitive](op, x, axis, index, values)
         return input
     result = _shaped(primitive(x, axis, index, values), input._shape)
     return write(op, input, result, history_is_whole=True) if in_place else result
@@ -225,7 +234,7 @@ def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
 
 
 @op()
-@autocast_promotes
+@composite("index_copy")
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Write `source` to the slices along `dim` that `index` names."""
     return index_copy_(input.clone(), dim, index, source)
@@ -252,7 +261,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
 @method
 def index_fill_(self: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """`index_fill`, in place."""
-    if observers or is_recorded(self, value):  # an assignment would give `value` a repeated index's gradient twice
+    if is_recorded(self, value):  # an assignment would give `value` a repeated index's gradient twice
         return self._change("index_fill_", index_fill, (dim, index, value), {})
     places = along(axis_of("index_fill_", dim, self.ndim), _slice_index("index_fill_", index))
     _with_a_dimension(self)[places] = filling("index_fill_", self, value)

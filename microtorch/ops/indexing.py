@@ -11,13 +11,12 @@ import numpy as np
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
-from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.arguments import Operand, Shape, check_tensors, widened
 from microtorch.ops.binding import method, op
 from microtorch.ops.creation import tensor
-from microtorch.ops.mutation import check_writable, is_recorded, observers, write
+from microtorch.ops.mutation import is_recorded, write
 
 __all__ = ["index_put"]
 
@@ -34,7 +33,7 @@ def _unsliced(backend: Backend, x: Array, index: tuple[Any, ...], shape: Shape) 
 
 def _scattered(backend: Backend, values: Array, shape: Shape, *indices: Any) -> Array:
     whole = backend.xp.zeros(shape, values.dtype)
-    backend.scatter_add(whole, indices, values)
+    _accumulated(backend, whole, values, *indices)
     return whole
 
 
@@ -44,9 +43,17 @@ def _slices_spread(backend: Backend, values: Array, axis: int, index: Array, wra
     return whole
 
 
+def _assigned(backend: Backend, x: Array, values: Array, *indices: Any) -> None:
+    x[backend.checked(x, indices)] = values
+
+
+def _accumulated(backend: Backend, x: Array, values: Array, *indices: Any) -> None:
+    backend.scatter_add(x, backend.checked(x, indices), values)
+
+
 def _replaced(backend: Backend, x: Array, values: Array, *indices: Any) -> Array:
     whole = backend.copy(x)
-    whole[backend.checked(x, indices)] = values
+    _assigned(backend, whole, values, *indices)
     return whole
 
 
@@ -64,20 +71,28 @@ take_slices: Primitive = Primitive(
     x=lambda grad, axis, index, wraps, x_shape: spread_slices(grad, axis, index, wraps, x_shape),
 )
 spread_slices: Primitive = Primitive(
-    "IndexAdd", _slices_spread, values=lambda grad, axis, index, wraps: take_slices(grad, axis, index, wraps)
+    "SpreadSlices",
+    _slices_spread,
+    name="IndexAdd",
+    values=lambda grad, axis, index, wraps: take_slices(grad, axis, index, wraps),
 )
 _gather: Primitive = Primitive(
     "Index",
     lambda backend, x, *indices: x[backend.checked(x, indices)],
+    inspects=True,
     x=lambda grad, indices, x_shape: _scatter(grad, x_shape, *indices),
 )
-_scatter: Primitive = Primitive("IndexAdd", _scattered, values=lambda grad, indices: _gather(grad, *indices))
+_scatter: Primitive = Primitive(
+    "SpreadElements", _scattered, name="IndexAdd", values=lambda grad, indices: _gather(grad, *indices)
+)
 _put: Primitive = Primitive(
     "IndexPut",
     _replaced,
     x=lambda grad, indices: _put(grad, 0, *indices),
     values=lambda grad, indices: _gather(grad, *indices),
 )
+_put_in_place = Primitive("IndexPut_", _assigned, writes="x", labelled=True, inspects=True)
+_add_in_place = Primitive("IndexAccumulate_", _accumulated, writes="x", labelled=True, inspects=True)
 
 
 def _read_item(source: Tensor, item: Any) -> Any:
@@ -155,13 +170,10 @@ def __setitem__(self: Tensor, index: Any, value: Operand) -> None:
         write("setitem", view, values)
         return
     values = values.to(self.device, self.dtype)
-    if observers or is_recorded(view, values):
+    if is_recorded(view, values):
         write("setitem", view, _put(view, values, *gathering), history_is_whole=True)
-        return
-    check_writable("setitem", view, False)
-    arrays = tuple(item._array if isinstance(item, Tensor) else item for item in gathering)
-    compute("setitem", operator.setitem, view._array, view._backend.checked(view._array, arrays), values._array)
-    view._count_change()
+    else:
+        _put_in_place("setitem", view, values, *gathering)
 
 
 @op()
@@ -179,11 +191,8 @@ def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumula
         self[tuple(indices)] = values
         return self
     check_tensors("index_put", values=values)
-    places, values, backend = [_read_item(self, item) for item in indices], values.to(self), self._backend
-    arrays = backend.checked(self._array, tuple(item._array if isinstance(item, Tensor) else item for item in places))
-    if observers or is_recorded(self, values):
+    places, values = [_read_item(self, item) for item in indices], values.to(self)
+    if is_recorded(self, values):
         return self.add_(_scatter(widened(values), self._shape, *places))
-    check_writable("index_put", self, False)
-    compute("index_put", backend.scatter_add, self._array, arrays, values._array)
-    self._count_change()
+    _add_in_place("index_put", self, values, *places)
     return self

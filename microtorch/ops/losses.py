@@ -2,9 +2,8 @@
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
-from microtorch.core.autocasting import autocast_raises
-from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import check_floating, check_tensors, narrowed, widened
 from microtorch.ops.comparison import where
@@ -30,7 +29,8 @@ def _fused(backend: Backend, logits: Array, labels: Array, ignore_index: int, re
     return loss.astype(logits.dtype, copy=False), slope
 
 
-_cross_entropy = Primitive("CrossEntropy", _fused)
+_cross_entropy = Primitive("CrossEntropy", _fused, inspects=True)
+_check_range = Primitive("CheckLabels", "check_labels(labels, classes, ignore_index)", labelled=True, inspects=True)
 
 
 @_cross_entropy.gradient("logits")
@@ -86,7 +86,7 @@ def _picked_loss(
 
     It is in float32 at least, since the sums of many losses and of their weights overflow 16-bit floats.
     """
-    compute(op, labels._backend.check_labels, labels._array, logs.shape[1], ignore_index)
+    _check_range(op, labels, logs.shape[1], ignore_index)
     counts = labels != ignore_index
     labels = where(counts, labels, 0)
     picked, weight = widened(logs[arange(len(labels), device=logs.device), labels]), widened(weight)
@@ -98,7 +98,7 @@ def _picked_loss(
     return losses.sum() / weights.sum() if reduction == "mean" else reduced(losses, reduction)
 
 
-@autocast_raises
+@composite("cross_entropy")
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -142,7 +142,7 @@ def cross_entropy(
     return loss.view(shape[:1] + shape[2:] if len(shape) > 1 else ()) if reduction == "none" else loss
 
 
-@autocast_raises
+@composite("nll_loss")
 def nll_loss(
     input: Tensor,
     target: Tensor,

@@ -11,10 +11,9 @@ import numpy as np
 
 from microtorch.backends import Array, Backend
 from microtorch.core.attributes import layout
-from microtorch.core.computing import compute
 from microtorch.core.dtypes import can_cast
 from microtorch.core.grad_mode import enable_grad
-from microtorch.core.primitive import Primitive
+from microtorch.core.primitive import Primitive, check_memory
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled, type_name
 from microtorch.ops.arguments import Operand, Shape, broadcasts_to
 from microtorch.ops.binding import method
@@ -83,7 +82,9 @@ def _written(backend: Backend, base: Array, values: Array, window: Window) -> Ar
 
 
 _spread_window: Primitive = Primitive("Spread", _spread, values=lambda grad, window: _read_window(grad, window))
-_read_window: Primitive = Primitive("Window", _read, base=lambda grad, window: _spread_window(grad, window))
+_read_window: Primitive = Primitive(
+    "ReadWindow", _read, name="Window", base=lambda grad, window: _spread_window(grad, window)
+)
 _window = Primitive(
     "Window", lambda backend, base, view, window: view, base=lambda grad, window: _spread_window(grad, window)
 )
@@ -92,10 +93,15 @@ _OVERWRITE_RULES: dict[str, Any] = {
     "values": lambda grad, window: _read_window(grad, window),
 }
 _overwrite: Primitive = Primitive("Overwrite", _overwritten, **_OVERWRITE_RULES)
-_note_overwrite = Primitive("Overwrite", _written, **_OVERWRITE_RULES)
+_note_overwrite = Primitive("NoteOverwrite", _written, name="Overwrite", **_OVERWRITE_RULES)
 _note_copy = Primitive(
-    "Copy", lambda backend, old, new: old, old=lambda grad: grad.new_zeros(grad.shape), new=lambda grad: grad
+    "NoteCopy",
+    lambda backend, old, new: old,
+    name="Copy",
+    old=lambda grad: grad.new_zeros(grad.shape),
+    new=lambda grad: grad,
 )
+_write = Primitive("Write", "assign(destination, values)", writes="destination", labelled=True)
 
 
 @method
@@ -107,24 +113,15 @@ def _replay_view(self: Tensor) -> None:
         self._take_history(_window(self._base, self._array, Window.of(self, self._base)))
 
 
-# Each is called with (destination, values) after a write. While there are any, every change goes through `write`.
-observers: list[Callable[[Tensor, Tensor], None]] = []
-
-
 def is_recorded(destination: Tensor, *sources: Any) -> bool:
     return is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (destination, *sources))
 
 
 def check_writable(op: str, destination: Tensor, recorded: bool) -> None:
-    array, base = destination._array, destination._base
+    base = destination._base
     if recorded and (destination if base is None else base).layout is not layout.strided:
         raise RuntimeError(f"{op}: a sparse tensor's values cannot be changed in place while history is recorded")
-    if destination.layout is not layout.strided:
-        array = array.values
-    if array.size and 0 in array.strides and any(n > 1 and not s for n, s in zip(array.shape, array.strides)):
-        raise RuntimeError(f"{op}: several elements of {describe(destination)} share one memory location; clone() it")
-    if not getattr(array.flags, "writeable", True):
-        raise RuntimeError(f"{op}: {describe(destination)} wraps a read-only array; clone() it")
+    check_memory(op, destination)
     if not recorded:
         return
     if any(x is not None and x.requires_grad and x.is_leaf for x in (destination, base)):
@@ -147,7 +144,8 @@ def write(op: str, destination: Tensor, values: Tensor, history_is_whole: bool =
     if values._backend is not destination._backend:
         values = values.to(destination.device)
     if destination.layout is not layout.strided:
-        return destination._write_sparse(op, values)
+        _write(op, destination, values)
+        return destination
     if values.layout is not layout.strided:
         values = values.to_dense()
     if not broadcasts_to(values, destination._shape):
@@ -161,12 +159,9 @@ def write(op: str, destination: Tensor, values: Tensor, history_is_whole: bool =
         history = values
     else:
         history = _note_copy(destination, values)
-    compute(op, destination._backend.assign, destination._array, values._array)
+    _write(op, destination, values)
     if history is not None:
         (destination if base is None else base)._take_history(history)
-    destination._count_change()
-    for observer in observers:
-        observer(destination, values)
     return destination
 
 

@@ -5,9 +5,9 @@ import operator
 from typing import Any
 
 from microtorch.core import dtypes
-from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Operand, axis_of, check_floating, check_real, check_tensors
 from microtorch.ops.binding import op
@@ -82,7 +82,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 
 @op()
-@autocast_raises
+@composite("quantile")
 def quantile(
     input: Tensor, q: float | Tensor, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:

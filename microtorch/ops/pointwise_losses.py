@@ -1,36 +1,55 @@
 """Losses that compare an input with a target, element by element."""
 
+import math
 import warnings
+from typing import Any
 
-from microtorch.backends import Array, Backend
-from microtorch.core.autocasting import autocast_raises
+from microtorch.core.attributes import layout
 from microtorch.core.dtypes import finfo
 from microtorch.core.primitive import Primitive
+from microtorch.core.promotion import promote, result_type
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.activations import log_one_plus_exp
-from microtorch.ops.arguments import check_floating, check_one_dtype, check_tensors
-from microtorch.ops.comparison import where
+from microtorch.formulas import Formula, losses as formulas
+from microtorch.ops.arguments import check_floating, check_one_dtype, check_real, check_tensors, widened
+from microtorch.ops.broadcasting import broadcast_shapes
 from microtorch.ops.losses import reduced, reduction_of
+from microtorch.ops.pointwise import primitive_of, sum_of
+
+_check_probabilities = Primitive("CheckProbabilities", "check_probabilities(x)", labelled=True, inspects=True)
 
 
-def _error(op: str, input: Tensor, target: Tensor) -> Tensor:
+def _loss(formula: Formula, reduction: str, weight: Tensor | None, x: Tensor, y: Tensor, *rest: Any) -> Tensor:
+    """A formula of an input and a target of one dtype, weighted and reduced. 16-bit floats are rounded once.
+
+    The reduction "weighted" is a mean that divides by the sum of the weights.
+    """
+    if weight is not None:
+        losses = _loss(formula, "none", None, *map(widened, (x, y, *rest))) * widened(weight)
+        total = losses.sum() / widened(weight).sum() if reduction == "weighted" else reduced(losses, reduction)
+        return total.to(result_type(x, y, weight)) if x.dtype.itemsize == 2 else total
+    if x.dtype.is_complex and formula is formulas.l1_loss:  # whose formula's gradients are for real numbers
+        return reduced((x - y).abs(), reduction)
+    if reduction == "none" or not (x.dtype.is_floating_point and x.layout is y.layout is layout.strided):
+        return reduced(primitive_of(formula)(x, y, *rest), reduction)
+    shape = x._shape if x._shape == y._shape else broadcast_shapes(x._shape, y._shape)
+    divisor = {"sum": 1, "mean": math.prod(shape), "batchmean": x._shape[0] if x.ndim else 1}[reduction]
+    return sum_of(formula)(tuple(range(len(shape))), False, divisor, x, y, *rest)
+
+
+def _compared(op: str, input: Tensor, target: Tensor, weight: Tensor | None = None) -> tuple[Tensor, ...]:
+    """The input and the target in one dtype."""
     check_tensors(op, input=input, target=target)
-    if input._shape != target._shape:
-        warnings.warn(f"{op}: broadcasting a target of {target._shape} with an input of {input._shape}", stacklevel=4)
-    return input - target
+    shape = input._shape
+    if shape != target._shape:
+        warnings.warn(f"{op}: broadcasting a target of {target._shape} with an input of {shape}", stacklevel=3)
+        shape = broadcast_shapes(shape, target._shape)
+    if weight is not None and weight._shape != shape:
+        raise ValueError(f"{op}: weight is {describe(weight)}, but the losses have shape {tuple(shape)}")
+    return promote(op, input, target)
 
 
-def _weighted(op: str, losses: Tensor, weight: Tensor | None, reduction: str, normalise: bool = True) -> Tensor:
-    if weight is None:
-        return reduced(losses, reduction)
-    if weight._shape != losses._shape:
-        raise ValueError(f"{op}: weight is {describe(weight)}, but the losses are {describe(losses)}")
-    if normalise and reduction == "mean":
-        return (losses * weight).sum() / weight.sum()
-    return reduced(losses * weight, reduction)
-
-
-@autocast_raises
+@composite("mse_loss")
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -41,10 +60,11 @@ def mse_loss(
 ) -> Tensor:
     """Return the squared error. With `weight`, a mean is divided by the sum of the weights."""
     reduction = reduction_of("mse_loss", size_average, reduce, reduction)
-    return _weighted("mse_loss", _error("mse_loss", input, target) ** 2, weight, reduction)
+    reduction = "weighted" if reduction == "mean" and weight is not None else reduction
+    return _loss(formulas.mse_loss, reduction, weight, *_compared("mse_loss", input, target, weight))
 
 
-@autocast_raises
+@composite("l1_loss")
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -55,15 +75,11 @@ def l1_loss(
 ) -> Tensor:
     """Return the absolute error. With `weight`, a mean is divided by the sum of the weights."""
     reduction = reduction_of("l1_loss", size_average, reduce, reduction)
-    return _weighted("l1_loss", _error("l1_loss", input, target).abs(), weight, reduction)
+    reduction = "weighted" if reduction == "mean" and weight is not None else reduction
+    return _loss(formulas.l1_loss, reduction, weight, *_compared("l1_loss", input, target, weight))
 
 
-def _huber(error: Tensor, delta: float) -> Tensor:
-    inner = error.clamp(-delta, delta)
-    return inner * (error - 0.5 * inner)
-
-
-@autocast_raises
+@composite("huber_loss")
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -71,10 +87,12 @@ def huber_loss(
     if not delta > 0:
         raise RuntimeError(f"huber_loss: delta must be positive, got {delta}")
     reduction = reduction_of("huber_loss", None, None, reduction)
-    return _weighted("huber_loss", _huber(_error("huber_loss", input, target), delta), weight, reduction, False)
+    check_real("huber_loss", input, target)
+    x, y = promote("huber_loss", *_compared("huber_loss", input, target, weight), floating=True)
+    return _loss(formulas.huber_loss, reduction, weight, x, y, float(delta))
 
 
-@autocast_raises
+@composite("smooth_l1_loss")
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -87,23 +105,11 @@ def smooth_l1_loss(
     if not beta >= 0:
         raise RuntimeError(f"smooth_l1_loss: beta must not be negative, got {beta}")
     reduction = reduction_of("smooth_l1_loss", size_average, reduce, reduction)
-    error = _error("smooth_l1_loss", input, target)
-    return reduced(_huber(error, beta) / beta if beta else error.abs(), reduction)
-
-
-def _of_probabilities(backend: Backend, p: Array, y: Array) -> Array:
-    backend.check_probabilities(p)
-    backend.check_probabilities(y)
-    return backend.binary_cross_entropy(p, y)
-
-
-# The logarithms stop at -100 and the divisor at 1e-12, as PyTorch's do, so that a sure wrong answer stays finite.
-_binary_cross_entropy = Primitive(
-    "BinaryCrossEntropy",
-    _of_probabilities,
-    p=lambda grad, p, y: grad * (p - y) / (p * (1 - p)).clamp(min=max(1e-12, finfo(p.dtype).tiny)),
-    y=lambda grad, p: grad * ((-p).log1p() - p.log()),
-)
+    x, y = _compared("smooth_l1_loss", input, target)
+    if not beta:
+        return _loss(formulas.l1_loss, reduction, None, x, y)
+    check_real("smooth_l1_loss", x, y)
+    return _loss(formulas.smooth_l1_loss, reduction, None, *promote("smooth_l1_loss", x, y, floating=True), float(beta))
 
 
 def _check_binary(op: str, input: Tensor, target: Tensor) -> None:
@@ -113,7 +119,7 @@ def _check_binary(op: str, input: Tensor, target: Tensor) -> None:
         raise ValueError(f"{op}: the target is {describe(target)}, but the input is {describe(input)}")
 
 
-@autocast_raises
+@composite("binary_cross_entropy")
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -126,11 +132,13 @@ def binary_cross_entropy(
     _check_binary("binary_cross_entropy", input, target)
     check_one_dtype("binary_cross_entropy", input, target)
     reduction = reduction_of("binary_cross_entropy", size_average, reduce, reduction)
-    losses = _binary_cross_entropy(input, target)
-    return reduced(losses if weight is None else losses * weight.expand_as(input), reduction)
+    for probabilities in (input, target):
+        _check_probabilities("binary_cross_entropy", probabilities)
+    weight, least = None if weight is None else weight.expand_as(input), max(1e-12, finfo(input.dtype).tiny)
+    return _loss(formulas.binary_cross_entropy, reduction, weight, input, target, least)
 
 
-@autocast_raises
+@composite("binary_cross_entropy_with_logits")
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -143,14 +151,13 @@ def binary_cross_entropy_with_logits(
     """Return `binary_cross_entropy` of `sigmoid(input)`, stably. `pos_weight` multiplies the positive targets' part."""
     _check_binary("binary_cross_entropy_with_logits", input, target)
     reduction = reduction_of("binary_cross_entropy_with_logits", size_average, reduce, reduction)
-    surprise = log_one_plus_exp(-input)
-    if pos_weight is not None:
-        surprise = surprise * (1 + (pos_weight.expand_as(input) - 1) * target)
-    losses = (1 - target) * input + surprise
-    return reduced(losses if weight is None else losses * weight.expand_as(input), reduction)
+    weight = None if weight is None else weight.expand_as(input)
+    positive = 1 if pos_weight is None else pos_weight.expand_as(input)
+    operands = promote("binary_cross_entropy_with_logits", input, target, positive)
+    return _loss(formulas.binary_cross_entropy_with_logits, reduction, weight, *operands)
 
 
-@autocast_raises
+@composite("kl_div")
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -163,5 +170,5 @@ def kl_div(
     check_floating("kl_div", input)
     check_floating("kl_div", target)
     reduction = reduction_of("kl_div", size_average, reduce, reduction, "batchmean")
-    losses = target.exp() * (target - input) if log_target else target * (where(target == 0, 1, target).log() - input)
-    return losses.sum() / (len(input) if input.ndim else 1) if reduction == "batchmean" else reduced(losses, reduction)
+    formula = formulas.kl_div_of_logs if log_target else formulas.kl_div
+    return _loss(formula, reduction, None, *promote("kl_div", input, target))

@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from microtorch.backends import Array, Backend
-from microtorch.core.attributes import layout
-from microtorch.core.autocasting import autocast_promotes
 from microtorch.core.dtypes import FLOATING, can_cast
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import result_type
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Number, Shape, check_tensors
-from microtorch.ops.arithmetic import conjugate
 from microtorch.ops.binding import bind, op
+from microtorch.ops.pointwise import conjugate
 
 __all__ = ["addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "gemm", "matmul", "mm", "mv", "outer"]
 
@@ -47,43 +45,9 @@ def _gradient_of_c(grad: Tensor, beta: Number) -> Tensor:
     return grad if beta == 1 else grad * conjugate(beta)
 
 
-def _gradients(
-    backend: Backend,
-    shapes: tuple[Any, ...],
-    grad: Array,
-    result: None,
-    a: Array,
-    b: Array,
-    c: None,
-    alpha: Number,
-    beta: Number,
-    trans_a: bool,
-    trans_b: bool,
-    batch: None,
-) -> tuple[Array, Array, Array] | None:
-    """The three rules in one, for what layers compute: real matrices, with A as it lies, and a row for C."""
-    a_shape, b_shape, c_shape = shapes[0], shapes[1], shapes[2]
-    if trans_a or grad.dtype.kind == "c" or (c_shape is not None and (beta != 1 or c_shape != grad.shape[-1:])):
-        return None
-    if (a_shape is not None and (len(a_shape) < 2 or b.ndim < 2)) or (
-        b_shape is not None and (len(b_shape) < 2 or a.ndim < 2)
-    ):
-        return None
-    da = db = dc = None
-    if c_shape is not None:
-        if grad.ndim < 2:
-            return None
-        dc = backend.sum(grad, (0,) if grad.ndim == 2 else tuple(range(grad.ndim - 1)), False)
-    if a_shape is not None:
-        da = backend.gemm(grad, b, None, alpha, 1, False, not trans_b, a_shape[:-2])
-    if b_shape is not None:
-        db = backend.gemm(grad if trans_b else a, a if trans_b else grad, None, alpha, 1, True, False, b_shape[:-2])
-    return da, db, dc
-
-
 GEMM = "gemm(a, b, c, alpha, beta, trans_a, trans_b, batch)"
-_matmul = Primitive("MatMul", GEMM, a=_gradient_of_a, b=_gradient_of_b, c=_gradient_of_c, at_once=_gradients)
-_gemm = Primitive("Gemm", GEMM, a=_gradient_of_a, b=_gradient_of_b, c=_gradient_of_c, at_once=_gradients)
+GEMM_RULES: dict[str, Any] = {"a": _gradient_of_a, "b": _gradient_of_b, "c": _gradient_of_c}
+_matmul, _gemm = Primitive("MatMul", GEMM, **GEMM_RULES), Primitive("Gemm", GEMM, **GEMM_RULES)
 
 
 @op()
@@ -95,9 +59,6 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     if not isinstance(other, Tensor):
         check_tensors("matmul", other=other)
     return _matmul(input, other, None, 1, 1, False, False, None)
-
-
-_unlowered_matmul = autocast_promotes(matmul)  # for the products that PyTorch's autocast leaves alone on the CPU
 
 
 def _matmul_operator(self: Tensor, other: Tensor) -> Tensor:
@@ -172,17 +133,19 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 
 @op()
+@composite("mv")
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """Multiply a matrix and a vector."""
     _check_ranks("mv", input, vec, (2, 1))
-    return matmul(input, vec) if input.layout is layout.sparse_coo else _unlowered_matmul(input, vec)
+    return matmul(input, vec)
 
 
 @op()
+@composite("dot")
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """Return the dot product of two vectors, without conjugating either."""
     _check_ranks("dot", input, tensor, (1, 1))
-    return _unlowered_matmul(input, tensor)
+    return matmul(input, tensor)
 
 
 @op("ger")
@@ -200,7 +163,7 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha:
 
 
 @op(in_place=True)
-@autocast_promotes
+@composite("addmv")
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """Return `beta * input + alpha * mat @ vec`. `input` is not read when `beta` is 0."""
     _check_ranks("addmv", mat, vec, (2, 1))

@@ -8,11 +8,14 @@ from typing import Any
 from microtorch.backends import CPU
 from microtorch.core import dtypes
 from microtorch.core.hooks import RemovableHandle
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.ops.arguments import axis_of
 from microtorch.ops.binding import attribute, bind, method, op
 
 __all__ = ["is_complex", "is_floating_point", "is_tensor", "numel"]
+
+_item = Primitive("item", lambda backend, x: backend.to_host(x).item(), inspects=True, opaque=True)
 
 
 def is_tensor(obj: object) -> bool:
@@ -131,7 +134,7 @@ def item(self: Tensor) -> Any:
     """Return the only element as a Python number."""
     if math.prod(self._shape) != 1:
         raise RuntimeError(f"item: expected one element, got {describe(self)}")
-    return self._backend.to_host(self.to_dense()._array).item()
+    return _item(self.to_dense())
 
 
 @method

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from microtorch.backends import Array, Backend
-from microtorch.core.autocasting import converted
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_index, check_tensors, integers_of
 from microtorch.ops.binding import method, op
@@ -120,7 +120,8 @@ def _triangle_of(backend: Backend, x: Array, diagonal: int, lower: bool) -> Arra
         return x.copy()
     rows, columns = x.shape[-2:]
     below = backend.xp.tri(rows, columns, min(max(diagonal if lower else diagonal - 1, -rows), columns), bool)
-    return backend.where(below, x, 0, x.dtype) if lower else backend.where(below, 0, x, x.dtype)
+    zero = False if x.dtype.kind == "b" else 0
+    return backend.where(below, x, zero) if lower else backend.where(below, zero, x)
 
 
 _triangle: Primitive = Primitive(
@@ -154,6 +155,7 @@ def _pad_constant(input: Tensor, margins: list[Shape], value: float) -> Tensor:
     return _pad(cropped, shape, region(1), input.new_full((), value))
 
 
+@composite("pad")
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """Add margins, listed before and after each dimension from the last backwards. A negative margin crops.
 
@@ -171,8 +173,6 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         raise NotImplementedError(f"pad: cannot pad by {widths} in mode {mode!r}")
     if value:
         raise RuntimeError(f"pad: mode {mode!r} takes no value, got {value}")
-    if input.is_cpu and (mode == "replicate" or (mode == "reflect" and len(margins) < 3)):
-        input = converted(input, False)  # these are the paddings that PyTorch's autocast runs in float32
     for axis, (before, after) in enumerate(margins, first):
         n = input._shape[axis]
         widest = {"reflect": n - 1, "circular": n}.get(mode, math.inf)

@@ -8,6 +8,7 @@ from microtorch.backends.reference.arrays import widen
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
+from microtorch.formulas import arithmetic
 from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_real, integers_of, is_empty
 from microtorch.ops.binding import method, op
 from microtorch.ops.views import expand_to
@@ -30,8 +31,10 @@ def accumulating(input: Tensor, dtype: dtypes.dtype | None) -> Tensor:
 
 
 def _average(backend: Backend, x: Array, axes: Shape, keepdim: bool) -> Array:
-    total = backend.sum(widen(x), axes, keepdim)
-    return backend.div(total, math.prod(x.shape[axis] for axis in axes)).astype(x.dtype, copy=False)
+    count = math.prod(x.shape[axis] for axis in axes)
+    if x.dtype.kind == "c":
+        return backend.div(backend.sum(x, axes, keepdim), count)
+    return backend.sum_of(arithmetic.copy, [x], axes, keepdim, count)
 
 
 _sum = Primitive(

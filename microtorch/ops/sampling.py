@@ -1,11 +1,13 @@
 """Seeded random tensors. The streams are our own: a seed gives other numbers than it does in PyTorch."""
 
+import copy
 import math
 import operator
 import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self, Unpack
+from weakref import WeakSet
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from microtorch.core import attributes, dtypes
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.ops.arguments import Shape, check_floating, integers_of
 from microtorch.ops.binding import method
-from microtorch.ops.creation import Options, create, like
+from microtorch.ops.creation import Options, create, like, maker
 from microtorch.ops.mutation import write
 
 __all__ = [
@@ -34,7 +36,12 @@ class Generator:
     @cached_property
     def _source(self) -> "np.random.Generator":
         """Made at first use, since numpy.random is slow to import. Threads that race to make it get the same one."""
+        _started.add(self)
         return vars(self).setdefault("_source", np.random.Generator(np.random.SFC64(self._seed)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _started.add(self)
 
     def manual_seed(self, seed: int) -> Self:
         self._seed = int(seed) % 2**64
@@ -66,6 +73,15 @@ class Generator:
         return self
 
 
+def _renew_locks() -> None:
+    """In a forked child. NumPy holds a generator's lock while it draws, and the thread that held it is gone."""
+    for generator in _started:
+        if "_source" in vars(generator):
+            generator._source = copy.deepcopy(generator._source)
+
+
+_started: WeakSet[Generator] = WeakSet()
+os.register_at_fork(after_in_child=_renew_locks)
 default_generator = Generator()
 default_generator.seed()
 
@@ -99,23 +115,47 @@ def source_of(generator: Generator | None) -> "np.random.Generator":
     return (generator or default_generator)._source
 
 
-def _draw(op: str, shape: Shape, generator: Generator | None, options: Options) -> Tensor:
-    def make(backend: Backend, dtype: np.dtype) -> Array:
-        if dtype.kind in "biu":
-            raise NotImplementedError(f"not implemented for {dtype}")
-        sample = backend.uniform if op == "rand" else backend.normal
-        if dtype.kind == "c":
-            parts = sample(source_of(generator), (*shape, 2), np.finfo(dtype).dtype)
-            return (parts if op == "rand" else parts * math.sqrt(0.5)).view(dtype)[..., 0]
-        if dtype.itemsize >= 4:
-            return sample(source_of(generator), shape, dtype)
-        values = sample(source_of(generator), shape, np.dtype(np.float32))
-        if op == "rand":  # cut to the digits that the dtype has, so that nothing rounds up to 1
-            step = dtypes.finfo(dtypes.of_array(dtype)).eps / 2
-            values = values // step * step
-        return values.astype(dtype)
+@maker("Draw", draws=True)
+def _reals(backend: Backend, dtype: np.dtype, shape: Shape, generator: Generator | None, uniform: bool) -> Array:
+    if dtype.kind in "biu":
+        raise NotImplementedError(f"not implemented for {dtype}")
+    sample, source = backend.uniform if uniform else backend.normal, source_of(generator)
+    if dtype.kind == "c":
+        parts = sample(source, (*shape, 2), np.finfo(dtype).dtype)
+        return (parts if uniform else parts * math.sqrt(0.5)).view(dtype)[..., 0]
+    if dtype.itemsize >= 4:
+        return sample(source, shape, dtype)
+    values = sample(source, shape, np.dtype(np.float32))
+    if uniform:  # cut to the digits that the dtype has, so that nothing rounds up to 1
+        step = dtypes.finfo(dtypes.of_array(dtype)).eps / 2
+        values = values // step * step
+    return values.astype(dtype)
 
-    return create(op, make, None, options)
+
+@maker("DrawIntegers", draws=True)
+def _integers(
+    backend: Backend, dtype: np.dtype, shape: Shape, generator: Generator | None, low: int, high: int
+) -> Array:
+    held = dtypes.whole_numbers(dtypes.of_array(dtype)) if dtype.kind in "biu" else range(low, high)
+    if not held.start <= low < high <= held.stop:
+        raise ValueError(f"cannot draw {dtype} numbers from {low} up to {high}")
+    return backend.integers(source_of(generator), shape, low, high).astype(dtype, copy=False)
+
+
+@maker("DrawPermutation", draws=True)
+def _permutation(backend: Backend, dtype: np.dtype, n: int, generator: Generator | None) -> Array:
+    if not 0 <= n <= dtypes.whole_numbers(dtypes.of_array(dtype)).stop:
+        raise ValueError(f"n must not be negative, nor more than {dtype} can count, got {n}")
+    return backend.permutation(source_of(generator), operator.index(n)).astype(dtype, copy=False)
+
+
+@maker("DrawMask", draws=True)
+def _mask(backend: Backend, dtype: np.dtype, shape: Shape, p: float) -> Array:
+    return backend.dropout_mask(source_of(None), shape, dtype, p)
+
+
+def _draw(op: str, shape: Shape, generator: Generator | None, options: Options) -> Tensor:
+    return create(op, None, options, _reals, shape, generator, op == "rand")
 
 
 def rand(
@@ -132,14 +172,6 @@ def randn(
     return _draw("randn", integers_of("randn", sizes, size), generator, options)
 
 
-def whole_numbers(dtype: dtypes.dtype) -> range:
-    """The run of integers that a dtype holds exactly."""
-    if dtype._category >= dtypes.FLOATING:
-        most = round(2 / dtypes.finfo(dtype.to_real()).eps)
-        return range(-most, most + 1)
-    return range(2) if dtype is dtypes.bool_ else range(dtypes.iinfo(dtype).min, dtypes.iinfo(dtype).max + 1)
-
-
 def randint(
     low: Any = 0, high: Any = None, size: Any = None, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -151,25 +183,12 @@ def randint(
     if not isinstance(size, Sequence):  # NumPy's `randint(low, high)` would be taken for a bound and a size
         raise TypeError(f"randint: size must be a sequence of integers, got {size!r}")
     low, high, shape = operator.index(low), operator.index(high), integers_of("randint", (size,))
-
-    def make(backend: Backend, dtype: np.dtype) -> Array:
-        held = whole_numbers(dtypes.of_array(dtype)) if dtype.kind in "biu" else range(low, high)
-        if not held.start <= low < high <= held.stop:
-            raise ValueError(f"cannot draw {dtype} numbers from {low} up to {high}")
-        return backend.integers(source_of(generator), shape, low, high).astype(dtype, copy=False)
-
-    return create("randint", make, dtypes.int64, options)
+    return create("randint", dtypes.int64, options, _integers, shape, generator, low, high)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """Return the integers below `n` in a random order."""
-
-    def make(backend: Backend, dtype: np.dtype) -> Array:
-        if not 0 <= n <= whole_numbers(dtypes.of_array(dtype)).stop:
-            raise ValueError(f"n must not be negative, nor more than {dtype} can count, got {n}")
-        return backend.permutation(source_of(generator), operator.index(n)).astype(dtype, copy=False)
-
-    return create("randperm", make, dtypes.int64, options)
+    return create("randperm", dtypes.int64, options, _permutation, n, generator)
 
 
 def rand_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
@@ -216,11 +235,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not training or p == 0:
         return input
     check_floating("dropout", input)
-
-    def make(backend: Backend, dtype: np.dtype) -> Array:
-        return backend.dropout_mask(source_of(None), input._shape, dtype, p)
-
-    mask = create("dropout", make, None, like("dropout", input, {})) if p < 1 else 0
+    mask = create("dropout", None, like("dropout", input, {}), _mask, input._shape, p) if p < 1 else 0
     return input.mul_(mask) if inplace else input * mask
 
 

@@ -5,9 +5,9 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import axis_of
-from microtorch.ops.arithmetic import conjugate
 from microtorch.ops.binding import op
 from microtorch.ops.joining import cat
+from microtorch.ops.pointwise import conjugate
 from microtorch.ops.reductions import accumulating, spread
 
 __all__ = ["cumprod", "cumsum", "diff", "prod"]

@@ -5,9 +5,9 @@ from typing import Any
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
-from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, Shape, axes_of, check_real, check_tensors, narrowed, widened
 from microtorch.ops.binding import op
@@ -266,7 +266,7 @@ def _(grad: Tensor, x1: Tensor, x2: Tensor, p: float, needs: list[bool]) -> Opti
 
 
 @op(is_method=False)
-@autocast_raises
+@composite("cdist")
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
     """Return the distance from each row of `x1` to each row of `x2`, always from their differences."""
     check_tensors("cdist", x2=x2)

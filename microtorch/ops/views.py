@@ -40,7 +40,7 @@ def _inverse(order: Shape) -> list[int]:
 
 
 _view = Primitive("View", _reshaped, view=True, x=lambda grad, x_shape: _reshape(grad, x_shape))
-_reinterpret = Primitive("view", lambda backend, x, dtype: x.view(dtype._numpy), view=True)
+_reinterpret = Primitive("Reinterpret", lambda backend, x, dtype: x.view(dtype._numpy), name="view", view=True)
 _permute: Primitive = Primitive(
     "Permute",
     lambda backend, x, order: x.transpose(order),
@@ -245,6 +245,11 @@ def detach(input: Tensor) -> Tensor:
 def is_contiguous(self: Tensor, memory_format: formats = formats.contiguous_format) -> bool:
     """Return whether the elements lie in memory in row-major order, without gaps."""
     return self._array.flags.c_contiguous
+
+
+@method
+def _contiguous_copy(self: Tensor) -> Tensor:
+    return _clone(self, True)
 
 
 @method

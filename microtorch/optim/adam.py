@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from microtorch.core.stepping import update_in_place
-from microtorch.optim.optimizer import Group, Optimizer, Parameters
+from microtorch.optim.optimizer import Batch, Group, Optimizer, Parameters
 
 
 class Adam(Optimizer):
@@ -13,6 +12,8 @@ class Adam(Optimizer):
     compiled kernel, and its count lives on the parameter's device, so `foreach`, `fused` and `capturable`
     change nothing.
     """
+
+    _rule = "adam"
 
     def __init__(
         self,
@@ -43,13 +44,10 @@ class Adam(Optimizer):
     def _moments(self, group: Group) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
 
-    def _update(self, group: Group) -> None:
-        rows = self._rows(group)
+    def _batch(self, group: Group) -> Batch:
         beta1, beta2 = group["betas"]
         decay, decoupled = group["weight_decay"], group["decoupled_weight_decay"]
-        update_in_place(
-            "adam", rows, float(group["lr"]), beta1, beta2, group["eps"], decay, decoupled, group["maximize"]
-        )
+        return (float(group["lr"]), beta1, beta2, group["eps"], decay, decoupled, group["maximize"]), self._rows(group)
 
 
 class AdamW(Adam):

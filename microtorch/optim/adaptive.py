@@ -4,8 +4,7 @@ In each, `g = grad + weight_decay * p`. A step is one pass of a kernel, so `fore
 nothing.
 """
 
-from microtorch.core.stepping import update_in_place
-from microtorch.optim.optimizer import Group, Optimizer, Parameters
+from microtorch.optim.optimizer import Batch, Group, Optimizer, Parameters
 
 
 class RMSprop(Optimizer):
@@ -13,6 +12,8 @@ class RMSprop(Optimizer):
 
     `centered` takes the square of the running mean of `g` from `v`. `momentum` applies to the divided gradient.
     """
+
+    _rule = "rmsprop"
 
     def __init__(
         self,
@@ -40,13 +41,15 @@ class RMSprop(Optimizer):
         optional = ("momentum_buffer",) * bool(group["momentum"]) + ("grad_avg",) * bool(group["centered"])
         return ("square_avg", *optional)
 
-    def _update(self, group: Group) -> None:
+    def _batch(self, group: Group) -> Batch:
         settings = (group[key] for key in ("alpha", "eps", "weight_decay", "momentum", "centered", "maximize"))
-        update_in_place("rmsprop", self._rows(group), float(group["lr"]), *settings)
+        return (float(group["lr"]), *settings), self._rows(group)
 
 
 class Adagrad(Optimizer):
     """Step `n`, counted from 0, is `p -= lr / (1 + n * lr_decay) * g / (sqrt(s) + eps)`, where `s` sums `g**2`."""
+
+    _rule = "adagrad"
 
     def __init__(
         self,
@@ -74,10 +77,10 @@ class Adagrad(Optimizer):
     def _moments(self, group: Group) -> tuple[str, ...]:
         return ("sum",)
 
-    def _update(self, group: Group) -> None:
+    def _batch(self, group: Group) -> Batch:
         rows = self._rows(group, group["initial_accumulator_value"])
         settings = (group[key] for key in ("lr_decay", "eps", "weight_decay", "maximize"))
-        update_in_place("adagrad", rows, float(group["lr"]), *settings)
+        return (float(group["lr"]), *settings), rows
 
 
 class Adadelta(Optimizer):
@@ -85,6 +88,8 @@ class Adadelta(Optimizer):
 
     `u` and `v` are running means of `d**2` and `g**2`, which decay by `rho`.
     """
+
+    _rule = "adadelta"
 
     def __init__(
         self,
@@ -112,6 +117,6 @@ class Adadelta(Optimizer):
     def _moments(self, group: Group) -> tuple[str, ...]:
         return ("square_avg", "acc_delta")
 
-    def _update(self, group: Group) -> None:
+    def _batch(self, group: Group) -> Batch:
         settings = (group[key] for key in ("rho", "eps", "weight_decay", "maximize"))
-        update_in_place("adadelta", self._rows(group), float(group["lr"]), *settings)
+        return (float(group["lr"]), *settings), self._rows(group)

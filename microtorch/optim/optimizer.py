@@ -8,11 +8,12 @@ from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
-from microtorch.core.stepping import rows_of
+from microtorch.core.stepping import rows_of, update_in_place
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.creation import tensor, zeros_like
 
 Group = dict[str, Any]
+Batch = tuple[tuple[Any, ...], list[list[Tensor]]]
 Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 
@@ -33,6 +34,8 @@ class Optimizer:
 
     A subclass overrides `step`.
     """
+
+    _rule: str  # the name of the backend's method
 
     def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor):
@@ -95,23 +98,27 @@ class Optimizer:
         return rows_of(group["params"], self.state, keys)
 
     def _start_state(self, parameter: Tensor, keys: tuple[str, ...], start: float) -> None:
-        state = self.state[parameter]
-        state.setdefault("step", tensor(0, dtype=dtypes.float32, device=parameter.device))
-        for key in keys:
+        state, fresh = self.state[parameter], {"step": tensor(0, dtype=dtypes.float32, device=parameter.device)}
+        for key in keys[:-1]:
             if key not in state:
-                state[key] = zeros_like(parameter)
+                fresh[key] = zeros_like(parameter)
                 if start:
-                    state[key].fill_(complex(start, start) if parameter.dtype.is_complex else start)
+                    fresh[key].fill_(complex(start, start) if parameter.dtype.is_complex else start)
+        state.update(fresh | state)  # all or nothing, if memory runs out
 
-    def _update(self, group: Group) -> None:
-        """Step the parameters of one group."""
+    def _batch(self, group: Group) -> Batch:
+        """A group's settings as the backend's rule takes them, and its rows."""
         raise NotImplementedError(f"{type(self).__name__} has no step()")
+
+    def _update(self) -> None:
+        """Every group is gathered before any changes, so a step that fails leaves all as it was."""
+        batches = [self._batch(group) for group in self.param_groups]
+        update_in_place(self._rule, batches)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. `closure`, if given, runs first, and its loss is returned."""
         loss = None if closure is None else enable_grad()(closure)()
-        for group in self.param_groups:
-            self._update(group)
+        self._update()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -2,7 +2,7 @@
 
 from microtorch.core.stepping import update_in_place
 from microtorch.ops.creation import zeros_like
-from microtorch.optim.optimizer import Group, Optimizer, Parameters
+from microtorch.optim.optimizer import Batch, Group, Optimizer, Parameters
 
 
 class SGD(Optimizer):
@@ -38,19 +38,23 @@ class SGD(Optimizer):
     def _moments(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
 
-    def _update(self, group: Group) -> None:
-        momentum, rows, first_rows = group["momentum"], [], []
-        for parameter in group["params"]:
-            if (grad := parameter.grad) is None:
-                continue
-            if not momentum:
-                rows.append([parameter, grad])
-            elif (velocity := self.state[parameter].get("momentum_buffer")) is not None:
-                rows.append([parameter, grad, velocity])
-            else:
-                velocity = self.state[parameter]["momentum_buffer"] = zeros_like(parameter)
-                first_rows.append([parameter, grad, velocity])
-        lr, rest = float(group["lr"]), (group["weight_decay"], group["nesterov"], group["maximize"])
-        update_in_place("sgd", rows, lr, momentum, group["dampening"], *rest)
-        if first_rows:
-            update_in_place("sgd", first_rows, lr, momentum, 0, *rest)
+    def _update(self) -> None:
+        batches: list[Batch] = []
+        fresh = {}  # velocities, which join the state only once the step has happened
+        for group in self.param_groups:
+            momentum, rows, first_rows = group["momentum"], [], []
+            for parameter in group["params"]:
+                if (grad := parameter.grad) is None:
+                    continue
+                if not momentum:
+                    rows.append([parameter, grad])
+                elif (velocity := self.state[parameter].get("momentum_buffer")) is not None:
+                    rows.append([parameter, grad, velocity])
+                else:
+                    velocity = fresh[parameter] = zeros_like(parameter)
+                    first_rows.append([parameter, grad, velocity])
+            lr, rest = float(group["lr"]), (group["weight_decay"], group["nesterov"], group["maximize"])
+            batches += [((lr, momentum, group["dampening"], *rest), rows), ((lr, momentum, 0, *rest), first_rows)]
+        update_in_place("sgd", batches)
+        for parameter, velocity in fresh.items():
+            self.state[parameter]["momentum_buffer"] = velocity

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from microtorch.core import dtypes
+from microtorch.core.caching import WeightCache
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe, type_name, wrap
 from microtorch.fused import Plan, QuantizedTensor, Spec
 from microtorch.fused.operands import TypeLike, stored
@@ -49,7 +51,7 @@ class QuantizedLinear(Module):
         for name, tensor in zip(self._names, (codes, weight.scale, stored(zero))):
             self.register_buffer(name, tensor)
         self.register_parameter("bias", bias if bias is None or isinstance(bias, Parameter) else Parameter(bias))
-        self._plan: tuple[Any, ...] = (None, None)  # what it was made for, the plan, and the tensors that it holds
+        self._plan = WeightCache()
 
     @property
     def quantized_weight(self) -> QuantizedTensor:
@@ -66,6 +68,7 @@ class QuantizedLinear(Module):
         """A dequantised copy, for a parent that reads its layer's weight instead of calling the layer."""
         return self.quantized_weight.dequantize(self._buffers[self._names[1]].dtype)
 
+    @composite("QuantizedLinear")
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             check_tensors("QuantizedLinear", input=input)
@@ -75,23 +78,15 @@ class QuantizedLinear(Module):
             )
         if input.ndim == 1:
             return QuantizedLinear.forward(self, input[None])[0]  # an override of forward has run already
-        # These are kept beside the plan, so that their ids stay theirs.
-        held = [self.bias, *self._buffers.values()]
-        state = (
-            input.dtype,
-            self.quantize_inputs,
-            [x is None or (id(x), id(x._array), x._version) for x in held[1:]],
-            id(self.bias),
-        )
-        known, plan = self._plan[:2]
-        if state != known:
-            src = Spec((..., self.in_features), input.dtype)
-            plan = Plan(src, self.quantized_weight.mT, self.bias, quantize_src=self.quantize_inputs)
-            self._plan = state, plan, held
-        return plan(input)
+        key = input.dtype, self.quantize_inputs, id(self.bias)  # the plan holds the bias, so its id stays its own
+        return self._plan.get(key, list(self._buffers.values()), lambda: self._planned(input.dtype))(input)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_plan": (None, None)}
+    def _planned(self, dtype: dtypes.dtype) -> Plan:
+        src = Spec((..., self.in_features), dtype)
+        return Plan(src, self.quantized_weight.mT, self.bias, quantize_src=self.quantize_inputs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_plan": WeightCache()})
 
     def extra_repr(self) -> str:
         return (

@@ -1,14 +1,16 @@
 """Sums, scaling, and the elementwise functions that leave zeros alone."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import SPARSE, Operation
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops import activations, arithmetic, complex_parts, conversion, reductions, statistics, views
+from microtorch.ops import reductions
 from microtorch.ops.arguments import Dims, Operand, Shape, broadcasts_to
+from microtorch.ops.pointwise import decomposed
 from microtorch.sparse.entries import (
     STRIDED,
     assemble,
@@ -19,6 +21,7 @@ from microtorch.sparse.entries import (
     pattern_of,
     place,
     placed_on,
+    rule_for,
     unite,
     values_of,
     values_on,
@@ -36,6 +39,7 @@ def check_fits(op: str, other: Tensor, shape: Shape) -> None:
         raise RuntimeError(f"{op}: cannot broadcast {describe(other)} to {shape}")
 
 
+@rule_for("Add")
 def _added(a: Any, b: Any) -> Tensor:
     """Two sparse tensors give one in the layout of the first. With a strided one, the result is strided."""
     a, b = (a, b) if _is_sparse(a) else (b, a)
@@ -53,6 +57,7 @@ def _added(a: Any, b: Any) -> Tensor:
     return assemble_flat(placed_on(flat_values(b), b_places, union, placed_on(flat_values(a), a_places, union)), union)
 
 
+@rule_for("Mul")
 def _multiplied(a: Any, b: Any) -> Tensor:
     """The result has the pattern of the first sparse operand."""
     a, b = (a, b) if _is_sparse(a) else (b, a)
@@ -62,18 +67,21 @@ def _multiplied(a: Any, b: Any) -> Tensor:
     return assemble(values_of(a) * b, pattern_of(a))
 
 
+@rule_for("Div")
 def _divided(a: Any, b: Any) -> Tensor:
     if isinstance(b, Tensor) and b.ndim:
         raise NotImplementedError(f"div: with sparse tensors, the divisor must be a number, not {describe(b)}")
     return assemble(values_of(a) / b, pattern_of(a))
 
 
+@rule_for("Pow")
 def _raised(a: Any, b: Any) -> Tensor:
     if not isinstance(b, int | float) or not b > 0:
         raise NotImplementedError("pow: with sparse tensors, the exponent must be a positive number")
     return assemble(values_of(a) ** b, pattern_of(a))
 
 
+@rule_for("Sum")
 def _summed(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
     pattern, values = pattern_of(x), flat_values(x)
     kept = [axis for axis in range(x.ndim) if keepdim or axis not in axes]
@@ -96,25 +104,33 @@ def sum(input: Tensor, dim: Dims = None, dtype: dtypes.dtype | None = None) -> T
     return input.sum(dim, dtype=dtype)
 
 
+@rule_for("Norm")
 def _whole_norm(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
     if keepdim or len(axes) < x.ndim:
         raise NotImplementedError(f"norm: only the norm of all of {describe(x)} is implemented; call to_dense() first")
     return flat_values(x).norm()
 
 
-def _on_values(primitive: Primitive) -> Callable[..., Tensor]:
-    return lambda x, *settings: assemble(primitive(values_of(x), *settings), pattern_of(x))
+def _on_values(primitive: Operation, x: Tensor, *settings: Any) -> Tensor:
+    """For a function that gives zero at zero."""
+    return assemble(primitive(values_of(x), *settings), pattern_of(x))
 
 
-arithmetic._add.sparse_form = _added
-arithmetic._sub.sparse_form = lambda a, b: _added(a, -b)
-arithmetic._mul.sparse_form = _multiplied
-arithmetic._div.sparse_form = _divided
-arithmetic._pow.sparse_form = arithmetic._short_power.sparse_form = _raised
-reductions._sum.sparse_form = _summed
-statistics._euclidean_norm.sparse_form = _whole_norm
-for _primitive in (
-    *(arithmetic._neg, arithmetic._abs, arithmetic._sgn, arithmetic._square, activations._relu, activations._tanh),
-    *(complex_parts._conj, complex_parts._real, complex_parts._imag, conversion._cast, views._clone),
-):
-    _primitive.sparse_form = _on_values(_primitive)
+def _by_parts(primitive: Primitive, *operands: Any) -> Tensor:
+    """For a primitive with no rule. A formula is taken apart, in case its own calls all have one."""
+    formula = primitive.formula
+    if formula is not None and formula.gradient_of is not None:  # a strided op has been given a sparse gradient
+        return primitive(*[x.to_dense() if _is_sparse(x) else x for x in operands])
+    if formula is not None and formula.numpy is None and not primitive.written(operands):
+        with suppress(NotImplementedError):
+            return decomposed(formula, *operands)
+    found = ", ".join(describe(x) for x in operands if isinstance(x, Tensor))
+    raise NotImplementedError(f"{primitive.label(operands)}: not implemented for sparse tensors (operands: {found})")
+
+
+ZERO_AT_ZERO = """Abs Clone ComplexAbs ComplexSgn Conj Cube FirstPower FourthPower HalfPower Imag Neg Real Relu Sgn
+    Square Tanh To"""
+SPARSE.rules.update(dict.fromkeys(ZERO_AT_ZERO.split(), _on_values))
+SPARSE.default = _by_parts
+rule_for("Inverse", "InverseHalfPower", "InverseSquare")(lambda a: _raised(a, -1))
+rule_for("Sub")(lambda a, b: _added(a, -b))

@@ -8,7 +8,7 @@ from microtorch.backends.reference.arrays import widen
 from microtorch.core.attributes import layout as Layout
 from microtorch.core.computing import compute
 from microtorch.core.tensor import Tensor, describe, wrap
-from microtorch.ops import conversion, views
+from microtorch.ops import conversion
 from microtorch.ops.arguments import Shape, check_tensors, integers_of
 from microtorch.ops.binding import attribute, bind, method
 from microtorch.sparse.construction import check_blocks
@@ -23,6 +23,7 @@ from microtorch.sparse.entries import (
     oriented,
     pattern_of,
     place,
+    rule_for,
     take,
     values_of,
     values_on,
@@ -226,6 +227,7 @@ def sparse_mask(self: Tensor, mask: Tensor) -> Tensor:
     return assemble(found if self.layout is STRIDED else found.clone(), pattern)
 
 
+@rule_for("Permute")
 def _permuted(x: Tensor, order: Sequence[int]) -> Tensor:
     pattern, values = pattern_of(x), values_of(x)
     if sorted(order) != list(range(x.ndim)):
@@ -238,14 +240,11 @@ def _permuted(x: Tensor, order: Sequence[int]) -> Tensor:
     return collect("permute", values.clone(), at, shape, COO, INT64)
 
 
+@rule_for("Transpose")
 def _transposed(x: Tensor, i: int, j: int) -> Tensor:
     return _permuted(x, [j if axis == i else i if axis == j else axis for axis in range(x.ndim)])
 
 
+@rule_for("Move")
 def _moved(x: Tensor, target: Any) -> Tensor:
     return assemble(conversion._move(values_of(x), target), pattern_of(x).moved(target))
-
-
-views._permute.sparse_form = _permuted
-views._transpose.sparse_form = _transposed
-conversion._move.sparse_form = _moved

@@ -1,9 +1,8 @@
 """The differentiable steps between a sparse tensor and its values, from which the other ops are composed."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,12 +11,14 @@ from microtorch.backends.reference.sparse import Rows
 from microtorch.core.attributes import layout
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import SPARSE, composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, check_tensors
 from microtorch.ops.binding import BOUND, bind
 from microtorch.sparse.storage import COO, CSC, CSR, Pattern, SparseArray, arrange, flat_positions, spread
 
 STRIDED = layout.strided
+F = TypeVar("F", bound=Callable[..., Any])
 Index = tuple[Array, ...]
 
 
@@ -46,7 +47,9 @@ take: Primitive = Primitive(
     "Take", lambda backend, x, index: x[index], x=lambda grad, index, x_shape: place(grad, index, x_shape, None)
 )
 place: Primitive = Primitive("Place", _placed, values=lambda grad, index: take(grad, index), base=lambda grad: grad)
-reorder = Primitive("Take", "reorder(x, order)", x=lambda grad, order: place(grad, (order,), grad._shape, None))
+reorder = Primitive(
+    "Reorder", "reorder(x, order)", name="Take", x=lambda grad, order: place(grad, (order,), grad._shape, None)
+)
 
 
 def check_sparse(op: str, input: Tensor) -> Pattern:
@@ -137,16 +140,17 @@ def oriented(rows: Rows, values: Tensor, transposed: bool) -> tuple[Rows, Tensor
     return rows, reorder(values, order)
 
 
-def for_sparse(name: str) -> Callable[[Callable[..., Any]], None]:
-    """Let the decorated function stand in for one of Tensor's methods when the tensor is sparse."""
+def rule_for(*keys: str) -> Callable[[F], F]:
+    """Let the decorated function stand in for the operations of these keys, when an operand is sparse."""
 
-    def override(sparse_method: Callable[..., Any]) -> None:
-        dense_method = BOUND[name]
+    def register(function: F) -> F:
+        SPARSE.rules.update(dict.fromkeys(keys, lambda _, /, *args, **kwargs: function(*args, **kwargs)))
+        return function
 
-        @functools.wraps(dense_method)
-        def either(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-            return (dense_method if self.layout is STRIDED else sparse_method)(self, *args, **kwargs)
+    return register
 
-        bind(name, either)
 
-    return override
+def for_sparse(name: str) -> Callable[[F], F]:
+    """`rule_for` one of Tensor's methods, which becomes a composite for it."""
+    bind(name, composite(f"Tensor.{name}")(BOUND[name]))
+    return rule_for(f"Tensor.{name}")

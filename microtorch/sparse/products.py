@@ -8,14 +8,14 @@ import numpy as np
 from microtorch.backends import Array, Backend
 from microtorch.backends.reference.sparse import Rows
 from microtorch.core import dtypes
-from microtorch.core.autocasting import autocast_promotes
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops import products
 from microtorch.ops.arguments import Number, Shape, check_tensors
-from microtorch.ops.arithmetic import conjugate
 from microtorch.ops.binding import op
+from microtorch.ops.pointwise import conjugate
 from microtorch.sparse.arithmetic import check_fits
 from microtorch.sparse.construction import check_size
 from microtorch.sparse.conversion import convert
@@ -27,6 +27,7 @@ from microtorch.sparse.entries import (
     oriented,
     pattern_of,
     place,
+    rule_for,
     stored_values,
     values_of,
 )
@@ -71,18 +72,22 @@ def _sampled(left: tuple[Rows, Tensor, bool], right: tuple[Rows, Tensor, bool], 
 
 
 _sparse_product = Primitive(
-    "SparseMatMul",
+    "SparseSparseMatMul",
     _multiply,
+    name="SparseMatMul",
     a_values=lambda grad, a, b, b_values, found: _sampled((found[0], grad, False), (b, conjugate(b_values), False), a),
     b_values=lambda grad, a, b, a_values, found: _sampled((a, conjugate(a_values), True), (found[0], grad, True), b),
 )
 _masked = Primitive(
-    "SampledMatMul",
+    "MaskedMatMul",
     "masked_product(a, a_values, b, b_values, mask)",
+    name="SampledMatMul",
     a_values=lambda grad, a, b, b_values, mask: _sampled((mask, grad, False), (b, conjugate(b_values), True), a),
     b_values=lambda grad, a, b, a_values, mask: _sampled((mask, grad, True), (a, conjugate(a_values), True), b),
 )
-_ignored = Primitive("Mul", lambda backend, x: backend.xp.zeros(x.shape, x.dtype), x=lambda grad: grad * 0)
+_ignored = Primitive(
+    "Ignored", lambda backend, x: backend.xp.zeros(x.shape, x.dtype), name="Mul", x=lambda grad: grad * 0
+)
 
 
 def _weighted(x: Tensor, beta: Number) -> Tensor:
@@ -156,6 +161,7 @@ def _check_factors(op: str, a: Tensor, b: Tensor) -> None:
         raise RuntimeError(f"{op}: {describe(a)} and {describe(b)} cannot be multiplied")
 
 
+@rule_for("MatMul", "Gemm")
 def _gemm(
     a: Tensor, b: Tensor, c: Tensor | None, alpha: Number, beta: Number, trans_a: bool, trans_b: bool, batch: Any
 ) -> Tensor:
@@ -200,8 +206,7 @@ def _gemm(
     return _weighted(c, beta) + result
 
 
-products._matmul.sparse_form = products._gemm.sparse_form = _gemm
-_unlowered_mm = autocast_promotes(products.mm)
+_unlowered_mm = composite("sparse.mm")(products.mm)
 
 
 @op(is_method=False)
@@ -232,7 +237,7 @@ def addmm(mat: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: N
 
 
 @op(is_method=False)
-@autocast_promotes
+@composite("sampled_addmm")
 def sampled_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """Return `beta * input + alpha * mat1 @ mat2` at the stored entries of `input` only. The factors are strided."""
     op = "sampled_addmm"

@@ -1,9 +1,11 @@
 """A sparse tensor as a Python object and as a parameter: printing, pickling, and changes in place."""
 
+from itertools import islice
 from typing import Any
 
-from microtorch.backends import Array
 from microtorch.core.attributes import layout
+from microtorch.core.seam import SPARSE, Operation
+from microtorch.core.stepping import UPDATES
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Operand
 from microtorch.ops.binding import method
@@ -12,7 +14,7 @@ from microtorch.ops.printing import format_notes, format_values
 from microtorch.ops.protocols import _rebuild
 from microtorch.sparse.construction import from_parts
 from microtorch.sparse.conversion import convert
-from microtorch.sparse.entries import STRIDED, assemble, for_sparse, pattern_of, values_on
+from microtorch.sparse.entries import STRIDED, assemble, for_sparse, pattern_of, rule_for, values_on
 from microtorch.sparse.storage import INDEX_NAMES
 
 
@@ -66,8 +68,8 @@ def _with_values(self: Tensor, values: Tensor) -> Tensor:
     return assemble(values, pattern if values._backend is self._backend else pattern.moved(values._backend))
 
 
-@method
-def _write_sparse(self: Tensor, op: str, source: Tensor) -> Tensor:
+@rule_for("Write")
+def _write(op: str, self: Tensor, source: Tensor) -> None:
     """Take another sparse tensor's values, and its pattern too if that differs."""
     if source.layout is STRIDED or source._shape != self._shape:
         raise RuntimeError(f"{op}: cannot write {describe(source)} into {describe(self)}")
@@ -78,19 +80,23 @@ def _write_sparse(self: Tensor, op: str, source: Tensor) -> Tensor:
     else:
         storage.pattern, storage.values = pattern_of(source), source._values().to(self.dtype, copy=True)._array
         self._count_change()
-    return self
 
 
-@method
-def _stepped_with(self: Tensor, parameter: Tensor, op: str, is_gradient: bool) -> Array:
-    """The array that an optimiser's kernel takes for this part of a row in which something is sparse."""
-    if not self.ndim:
-        return self._array
-    if parameter.layout is STRIDED:
-        if is_gradient:
-            return self.detach().to_dense()._array
-    elif is_gradient:
-        return values_on(self.detach(), pattern_of(parameter))._array
-    elif self.layout is not STRIDED and pattern_of(self).matches(pattern_of(parameter)):
-        return self._array.values
-    raise RuntimeError(f"{op}: the state, {describe(self)}, does not have the pattern of {describe(parameter)}")
+def _stepped_with(x: Tensor, parameter: Tensor, op: str, is_gradient: bool) -> Tensor:
+    """The strided tensor that an optimiser's kernel takes for this part of a row."""
+    if not x.ndim or x.layout is parameter.layout is STRIDED:
+        return x
+    if is_gradient:
+        return x.detach().to_dense() if parameter.layout is STRIDED else values_on(x.detach(), pattern_of(parameter))
+    if STRIDED not in (x.layout, parameter.layout) and pattern_of(x).matches(pattern_of(parameter)):
+        return x._values()
+    raise RuntimeError(f"{op}: the state, {describe(x)}, does not have the pattern of {describe(parameter)}")
+
+
+def _update(update: Operation, rule: str, groups: tuple[Any, ...], *tensors: Tensor) -> None:
+    rest = iter(tensors)
+    rows = [list(islice(rest, width)) for _, count, width in groups for _ in range(count)]
+    update(rule, groups, *[_stepped_with(x, row[0], rule, i == 1) for row in rows for i, x in enumerate(row)])
+
+
+SPARSE.rules.update({update.key: _update for update in UPDATES.values()})

@@ -4,13 +4,13 @@ import math
 from typing import NamedTuple
 
 from microtorch.backends.reference.sparse import Rows
-from microtorch.core.autocasting import autocast_raises
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.ops.arguments import check_tensors
-from microtorch.ops.arithmetic import conjugate
 from microtorch.ops.binding import op
 from microtorch.ops.comparison import where
+from microtorch.ops.pointwise import conjugate
 from microtorch.sparse.entries import STRIDED, as_rows, oriented
 from microtorch.sparse.products import as_columns, from_columns, is_narrow, sample
 
@@ -47,7 +47,7 @@ def _solution(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool) ->
 
 
 @op()
-@autocast_raises
+@composite("triangular_solve")
 def triangular_solve(
     input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> TriangularSolution:

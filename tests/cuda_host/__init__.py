@@ -4,7 +4,6 @@ CuPy, cuBLAS and the GPU take no part, so nothing that passes here is evidence t
 """
 
 import ctypes
-import inspect
 import subprocess
 from pathlib import Path
 
@@ -13,22 +12,16 @@ import numpy as np
 from microtorch.backends.cuda import faults, maps, reductions, sampling, updates
 from microtorch.backends.cuda.backend import Cuda
 from microtorch.backends.cuda.compiling import FLOAT_TYPES, source_of
-from microtorch.backends.reference.formulas import FORMULAS
+from microtorch.formulas.sources import with_gradients
 
-
-def arity(name):
-    parameters = list(inspect.signature(FORMULAS[name]).parameters)
-    if parameters[-1] != "operands":
-        return len(parameters) - 1
-    return getattr(np, inspect.getclosurevars(FORMULAS[name]).nonlocals["name"]).nin
+FORMULAS = with_gradients()
 
 
 def every_kernel():
     found = [updates.COUNT_STEPS, faults.check_kernel("Index"), sampling.draw_kernel("Integers", "Index")]
     found += [sampling.draw_kernel(name, type) for name in ("Uniform", "Normal") for type in ("float", "double")]
     for type in FLOAT_TYPES.values():
-        traced = (maps.map_kernel(formula, arity(name), type) for name, formula in FORMULAS.items())
-        found += [each[0] for each in traced if each]
+        found += filter(None, (maps.map_kernel(formula, type) for formula in FORMULAS))
         found += [reductions.sum_kernel(*pair) for pair in ((type, type), (type, "double"), ("double", type))]
         found += [reductions.line_kernel(name, type) for name in ("Softmax", "SoftmaxBackward", "CrossEntropy")]
         found += [updates.update_kernel(rule, type) for rule in ("Sgd", "Adam", "Unscale")]

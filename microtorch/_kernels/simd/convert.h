@@ -1,5 +1,6 @@
 /* Reading and writing vectors whose elements are stored as T, or as 16-bit floats when T is float. */
 #define vwiden NAME(vwiden)
+#define vnarrow NAME(vnarrow)
 #define vread NAME(vread)
 #define vgather NAME(vgather)
 #define vscatter NAME(vscatter)
@@ -12,22 +13,36 @@ typedef uint16_t VH __attribute__((vector_size(VECTOR_BYTES / 2)));
 INLINE V vwiden(int storage, VH stored) {
     VU bits = __builtin_convertvector(stored, VU);
     if (storage == BFLOAT16) return (V)(bits << 16);
+#if VECTOR_BYTES == 64
+    return _mm512_cvtph_ps((__m256i)stored);
+#elif VECTOR_BYTES == 32
+    return _mm256_cvtph_ps((__m128i)stored);
+#else
     VU size = bits & 0x7fff, moved = size << 13;
     V value = vselect(size >= 0x7c00, (V)(moved | 0x7f800000), (V)(moved + ((127 - 15) << 23)));
     value = vselect(size < 0x400, __builtin_convertvector((VI)size, V) * 0x1p-24f, value);
     return (V)((VU)value | (bits & 0x8000) << 16);
+#endif
 }
 
-/* Rounds to nearest, ties to even. The result is in the low half of each lane. */
-INLINE VU NAME(vnarrow)(int storage, V value) {
-    VU bits = (VU)value, size = bits & 0x7fffffff;
-    if (storage == BFLOAT16)
-        return (VU)vselect(value != value, (V)((VU){0} + 0x7fc0), (V)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
-    VU half = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+/* Rounds to nearest, ties to even. */
+INLINE VH vnarrow(int storage, V value) {
+    VU bits = (VU)value;
+    if (storage == BFLOAT16) {
+        V rounded = vselect(value != value, (V)((VU){0} + 0x7fc0), (V)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+        return __builtin_convertvector((VU)rounded, VH);
+    }
+#if VECTOR_BYTES == 64
+    return (VH)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#elif VECTOR_BYTES == 32
+    return (VH)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#else
+    VU size = bits & 0x7fffffff, half = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
     half = (VU)vselect((V)size < 0x1p-14f, (V)((VU)((V)size + 0.5f) & 0x7ff), (V)half);
     half = (VU)vselect((V)size >= 65536.f, (V)((VU){0} + 0x7c00), (V)half);
     half = (VU)vselect(value != value, (V)((VU){0} + 0x7e00), (V)half);
-    return half | (bits >> 16 & 0x8000);
+    return __builtin_convertvector(half | (bits >> 16 & 0x8000), VH);
+#endif
 }
 #endif
 
@@ -61,7 +76,7 @@ INLINE V vgather(int storage, const char *from, const ptrdiff_t *offsets, ptrdif
 INLINE void vscatter(int storage, char *to, const ptrdiff_t *offsets, V v, ptrdiff_t n) {
 #if REAL && BITS == 32
     if (storage != NATIVE) {
-        VU narrow = NAME(vnarrow)(storage, v);
+        VH narrow = vnarrow(storage, v);
         for (int i = 0; i < MIN(n, W); i++) *(uint16_t *)(to + offsets[i]) = narrow[i];
         return;
     }

@@ -9,7 +9,7 @@
 static inline uint64_t get_float_control(void) { return _mm_getcsr() & ~0x3fu; }
 static inline void set_float_control(uint64_t bits) { _mm_setcsr((unsigned)bits); }
 
-/* How many of the instruction sets in variants.h run here. */
+/* How many of the instruction sets in variants.h run here. Every processor with AVX2 and FMA has F16C too. */
 static inline int count_instruction_sets(void) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
     return 2 + (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
@@ -40,9 +40,3 @@ static inline long level2_cache_bytes(void) {
 #endif
     return 512 * 1024;
 }
-
-#ifdef _OPENMP
-#define OPENMP_VERSION _OPENMP
-#else
-#define OPENMP_VERSION 0
-#endif

@@ -13,19 +13,16 @@ typedef struct {
 } Settings;
 
 /* arrays: the parameter, its gradient, then its state, where an absent one is null. */
-typedef void (*UpdateKernel)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *);
+typedef void (*UpdateKernel)(char *const *arrays, ptrdiff_t count, const Settings *);
 enum { SGD, ADAM, RMSPROP, ADAGRAD, ADADELTA }; /* places in a list of kernels */
 
 #define TEMPLATE "updates.h"
 #include "variants.h"
 static const UpdateKernel *const update_kernels[][2] = VARIANTS(kernels);
 
-typedef double (*SquaresKernel)(const char *array, ptrdiff_t size);
-static const SquaresKernel squares_kernels[][2] = VARIANTS(squares);
-
 #else
-#define GET(array) vload_n(array + i, stop - i)
-#define PUT(array, value) vstore_n(array + i, value, stop - i)
+#define GET(array) vload_n(array + i, count - i)
+#define PUT(array, value) vstore_n(array + i, value, count - i)
 
 /* With no gradient, as behind a dead ReLU, a running mean decays until rounding holds it among the denormal numbers
  * for ever. There it is far too small to move a parameter, and costs some processors a hundred cycles an operation. */
@@ -34,11 +31,11 @@ INLINE V NAME(unless_denormal)(V x) {
     return vselect(vmax(-x, x) < least, splat(0), x);
 }
 
-KERNEL void NAME(sgd)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *s) {
+KERNEL void NAME(sgd)(char *const *arrays, ptrdiff_t count, const Settings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *velocity = (T *)arrays[2];
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, momentum = s->beta1, share = s->beta2;
     const int nesterov = s->nesterov;
-    for (ptrdiff_t i = start; i < stop; i += W) {
+    for (ptrdiff_t i = 0; i < count; i += W) {
         V p = GET(parameter), g = GET(gradient) * sign;
         if (decay != 0) g = vfma(splat(decay), p, g);
         if (velocity) {
@@ -50,13 +47,13 @@ KERNEL void NAME(sgd)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, cons
     }
 }
 
-KERNEL void NAME(adam)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *s) {
+KERNEL void NAME(adam)(char *const *arrays, ptrdiff_t count, const Settings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1];
     T *mean = (T *)arrays[2], *square = (T *)arrays[3], *largest = (T *)arrays[4];
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, shrink = s->shrink, eps = s->eps, unbias = s->unbias;
     const T beta2 = s->beta2, rest1 = 1 - s->beta1, rest2 = 1 - s->beta2;
     const int flushes = eps >= 1e-9; /* a smaller one would not hide the root of what is lost */
-    for (ptrdiff_t i = start; i < stop; i += W) {
+    for (ptrdiff_t i = 0; i < count; i += W) {
         V p = GET(parameter) * shrink, g = GET(gradient) * sign, m = GET(mean);
         if (decay != 0) g = vfma(splat(decay), p, g);
         m = vfma(g - m, splat(rest1), m);
@@ -71,12 +68,12 @@ KERNEL void NAME(adam)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, con
     }
 }
 
-KERNEL void NAME(rmsprop)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *s) {
+KERNEL void NAME(rmsprop)(char *const *arrays, ptrdiff_t count, const Settings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *square = (T *)arrays[2];
     T *velocity = s->beta1 != 0 ? (T *)arrays[3] : NULL, *mean = s->centered ? (T *)arrays[velocity ? 4 : 3] : NULL;
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, eps = s->eps;
     const T momentum = s->beta1, alpha = s->beta2, rest = 1 - s->beta2;
-    for (ptrdiff_t i = start; i < stop; i += W) {
+    for (ptrdiff_t i = 0; i < count; i += W) {
         V p = GET(parameter), g = GET(gradient) * sign;
         if (decay != 0) g = vfma(splat(decay), p, g);
         V v = vfma(g * rest, g, GET(square) * alpha);
@@ -95,10 +92,10 @@ KERNEL void NAME(rmsprop)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, 
     }
 }
 
-KERNEL void NAME(adagrad)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *s) {
+KERNEL void NAME(adagrad)(char *const *arrays, ptrdiff_t count, const Settings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *total = (T *)arrays[2];
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, eps = s->eps;
-    for (ptrdiff_t i = start; i < stop; i += W) {
+    for (ptrdiff_t i = 0; i < count; i += W) {
         V p = GET(parameter), g = GET(gradient) * sign;
         if (decay != 0) g = vfma(splat(decay), p, g);
         V v = vfma(g, g, GET(total));
@@ -107,10 +104,10 @@ KERNEL void NAME(adagrad)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, 
     }
 }
 
-KERNEL void NAME(adadelta)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop, const Settings *s) {
+KERNEL void NAME(adadelta)(char *const *arrays, ptrdiff_t count, const Settings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *square = (T *)arrays[2], *change = (T *)arrays[3];
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, eps = s->eps, rho = s->beta2, rest = 1 - s->beta2;
-    for (ptrdiff_t i = start; i < stop; i += W) {
+    for (ptrdiff_t i = 0; i < count; i += W) {
         V p = GET(parameter), g = GET(gradient) * sign, u = GET(change);
         if (decay != 0) g = vfma(splat(decay), p, g);
         V v = vfma(g * rest, g, GET(square) * rho), delta = g * vsqrt((u + eps) / (v + eps));
@@ -118,19 +115,6 @@ KERNEL void NAME(adadelta)(char *const *arrays, ptrdiff_t start, ptrdiff_t stop,
         PUT(change, vfma(delta * rest, delta, u * rho));
         PUT(parameter, vfma(splat(-lr), delta, p));
     }
-}
-
-/* The sum of an array's squares, for clipping. Short runs add up in T, and their sums in double. */
-KERNEL double NAME(squares)(const char *array, ptrdiff_t size) {
-    const T *x = (const T *)array;
-    double total = 0;
-    for (ptrdiff_t i = 0; i < size;) {
-        const ptrdiff_t stop = size - i < 32 * W ? size : i + 32 * W;
-        V run = splat(0);
-        for (; i < stop; i += W) run = vfma(GET(x), GET(x), run);
-        total += vsum(run);
-    }
-    return total;
 }
 
 static const UpdateKernel NAME(kernels)[] = {NAME(sgd), NAME(adam), NAME(rmsprop), NAME(adagrad), NAME(adadelta)};

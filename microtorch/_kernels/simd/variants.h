@@ -33,12 +33,12 @@
 
 #if defined(__x86_64__)
 #define ISA avx2
-#define TARGET __attribute__((target("avx2,fma")))
+#define TARGET __attribute__((target("avx2,fma,f16c")))
 #define VECTOR_BYTES 32
 #include "each_type.h"
 
 #define ISA avx512
-#define TARGET __attribute__((target("avx2,fma,avx512f,avx512dq,avx512bw,avx512vl")))
+#define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl")))
 #define VECTOR_BYTES 64
 #include "each_type.h"
 #define VARIANTS(name) {TYPES(name, baseline), TYPES(name, avx2), TYPES(name, avx512)}

@@ -3,6 +3,7 @@
 import numpy as np
 
 from microtorch.backends.cpu.dense import Dense
+from microtorch.backends.cpu.elementwise import Chains
 from microtorch.backends.cpu.fused import Fused
 from microtorch.backends.cpu.moving import Moves
 from microtorch.backends.cpu.normalization import FusedNormalization
@@ -26,6 +27,7 @@ class Cpu(
     FusedNormalization,
     Moves,
     Dense,
+    Chains,
     Sparse,
 ):
     """One base for each family of kernels."""

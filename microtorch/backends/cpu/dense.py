@@ -1,4 +1,4 @@
-"""Elementwise functions, products, sums, softmax and optimiser steps on the CPU's kernels."""
+"""Products and softmax on the CPU's kernels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,21 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from microtorch._kernels import elementwise, products, softmax, sums, updates
+from microtorch._kernels import products, softmax
 from microtorch.backends.reference import Backend
 from microtorch.backends.reference.arrays import Array, Shape, widen
-from microtorch.backends.reference.formulas import Formula
 
 
 class Dense(Backend):
     def __init__(self, xp: Any, kind: str, index: int | None) -> None:
         super().__init__(xp, kind, index)
         self.gemm = products.in_front_of(super().gemm)  # type: ignore[method-assign]
-        self.sum = sums.in_front_of(super().sum)  # type: ignore[method-assign]
-
-    def elementwise(self, name: str, formula: Formula) -> Callable[..., Array]:
-        reference = super().elementwise(name, formula)
-        return elementwise.Elementwise(name, reference) if name in elementwise.NAMES else reference
 
     def matmul(
         self,
@@ -59,34 +53,6 @@ class Dense(Backend):
         if softmax.supports(logits, 1) or softmax.supports(logits := widen(logits), 1):
             return softmax.cross_entropy(logits, labels, ignore_index, mean)
         return super().cross_entropy(logits, labels, ignore_index, mean)
-
-    def sgd(self, rows: list[list[Array]], *settings: Any) -> None:
-        if left := updates.sgd(rows, *settings):
-            super().sgd(left, *settings)
-
-    def adam(self, rows: list[list[Array]], *settings: Any) -> None:
-        if left := updates.adam(rows, *settings):
-            super().adam(left, *settings)
-
-    def clip(self, arrays: list[Array], limit: float) -> Array:
-        if (squares := updates.sum_of_squares(arrays)) is None:
-            return super().clip(arrays, limit)
-        if not (factor := limit / (squares**0.5 + 1e-6)) >= 1:
-            for array in arrays:
-                self.mul(array, factor, out=array)
-        return np.array(squares**0.5, arrays[0].dtype)
-
-    def rmsprop(self, rows: list[list[Array]], *settings: Any) -> None:
-        if left := updates.rmsprop(rows, *settings):
-            super().rmsprop(left, *settings)
-
-    def adagrad(self, rows: list[list[Array]], *settings: Any) -> None:
-        if left := updates.adagrad(rows, *settings):
-            super().adagrad(left, *settings)
-
-    def adadelta(self, rows: list[list[Array]], *settings: Any) -> None:
-        if left := updates.adadelta(rows, *settings):
-            super().adadelta(left, *settings)
 
 
 def _by_parts(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:

@@ -22,11 +22,6 @@ class Moves(Backend):
     contiguous_copy = staticmethod(moving.contiguous_copy)  # type: ignore[assignment]
     concatenate = staticmethod(moving.concatenate)
 
-    def where(self, condition: Array, a: Array, b: Array, dtype: np.dtype) -> Array:
-        if dtype.char in "fd":  # NumPy branches on each element, where a vector blend does not
-            return self.choose(a, b, condition.astype(dtype))
-        return super().where(condition, a, b, dtype)
-
     def take(self, x: Array, axis: int, index: Array, wraps: bool = False) -> Array:
         result = moving.take(x, axis, index, wraps)
         return super().take(x, axis, index, wraps) if result is None else result

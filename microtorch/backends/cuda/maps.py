@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,62 +10,81 @@ import numpy as np
 from microtorch.backends.cuda import launching
 from microtorch.backends.cuda.compiling import Kernel, kernel
 from microtorch.backends.cuda.launching import Launching, float_type, reach
-from microtorch.backends.cuda.tracing import trace
-from microtorch.backends.reference.arrays import Array, Shape
-from microtorch.backends.reference.formulas import Formula
+from microtorch.backends.reference.arrays import FLOAT32, Array, Shape
+from microtorch.backends.reference.elementwise import deciding
+from microtorch.formulas import Formula, arithmetic, sources
 
 NUMBERS = (float, int, bool)
+SAME, BOOLEAN, FLOAT = range(3)  # how an operand is stored, as in maps.cu
 
 
-def map_kernel(formula: Formula, arity: int, type: str) -> tuple[Kernel, bool] | None:
-    """A formula's kernel, and whether it gives truth values."""
-    if (traced := trace(formula, arity)) is None:
+@cache
+def map_kernel(formula: Formula, type: str) -> Kernel | None:
+    """A formula's kernel, if CUDA can spell all its opcodes."""
+    if (found := sources.translate(formula, sources.CUDA)) is None:
         return None
-    source, is_truth = traced
-    fields = f"q{launching.walk_field(arity + 1)}{arity}Q{arity}dQ"
-    return kernel(f"Map<{type}, {'bool' if is_truth else type}, {arity}, Formula>", fields, source), is_truth
+    arity = len(formula.parameters)
+    source = f"struct Formula {{ template <class C> static DEVICE C of(const C *x) {{ {found[0]} }} }};"
+    fields = f"q{launching.walk_field(arity + 1)}{arity}q{arity}Q{arity}dQ"
+    return kernel(f"Map<{type}, {'bool' if formula.is_truth else type}, {arity}, Formula>", fields, source)
 
 
-class Plan(NamedTuple):
+class MapLaunch(NamedTuple):
     kernel: Kernel
     blocks: int
     size: int
     walk: bytes
+    storages: tuple[int, ...]
     shape: Shape
     dtype: np.dtype
 
 
+class _Form(NamedTuple):
+    """All of an array that a launch depends on."""
+
+    dtype: np.dtype
+    shape: Shape
+    strides: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+
 @lru_cache(maxsize=4096)
-def plan(formula: Formula, out: Any, *operands: Any) -> Plan | None:
+def plan(formula: Formula, out: Any, *operands: Any) -> MapLaunch | None:
     """A launch for arrays given as (dtype, shape, strides) and numbers as their types, if the kernel takes them."""
-    arrays = [x for x in operands if x not in NUMBERS]
-    if not arrays or any(type(x) is not tuple or x[0] != arrays[0][0] for x in arrays):
+    if any(type(x) is not tuple and x not in NUMBERS for x in operands):
         return None
-    name = float_type(arrays[0][0])
-    if name is None or (found := map_kernel(formula, len(operands), name)) is None:
+    forms = [_Form(*x) if type(x) is tuple else None for x in operands]
+    arrays = [x for x in forms if x]
+    main = deciding(arrays)
+    storages = {FLOAT32: FLOAT, np.dtype(bool): BOOLEAN, main: SAME}
+    if main is None or (name := float_type(main)) is None or any(x.dtype not in storages for x in arrays):
         return None
-    dtype = np.dtype(bool) if found[1] else arrays[0][0]
-    shape = np.broadcast_shapes(*(x[1] for x in arrays))
-    out = out or (dtype, shape, launching.contiguous_strides(shape, dtype.itemsize))
-    if out[:2] != (dtype, shape):
+    dtype = np.dtype(bool) if formula.is_truth else main
+    shape = np.broadcast_shapes(*(x.shape for x in arrays))
+    result = _Form(*out or (dtype, shape, launching.contiguous_strides(shape, dtype.itemsize)))
+    layouts = [x[1:] if x else ((), ()) for x in (*forms, result)]
+    steps = launching.walk(shape, *(launching.broadcast_strides(*x, len(shape)) for x in layouts))
+    if result[:2] != (dtype, shape) or steps is None or (found := map_kernel(formula, name)) is None:
         return None
-    layouts: list[Any] = [((), ()) if x in NUMBERS else x[1:] for x in (*operands, out)]
-    steps = launching.walk(shape, *(launching.broadcast_strides(x[0], x[1], len(shape)) for x in layouts))
-    count = math.prod(shape)
-    return None if steps is None else Plan(found[0], launching.blocks_for(count), count, steps, shape, dtype)
+    count, stored = math.prod(shape), tuple(storages[x.dtype] if x else SAME for x in forms)
+    return MapLaunch(found, launching.blocks_for(count), count, steps, stored, shape, dtype)
 
 
 _reach = lru_cache(maxsize=4096)(reach)
 
 
 class Maps(Launching):
-    def elementwise(self, name: str, formula: Formula) -> Callable[..., Array]:
-        reference, array, empty, address = (
-            super().elementwise(name, formula),
-            self.xp.ndarray,
-            self.xp.empty,
-            self.address,
-        )
+    def _elementwise(self, formula: Formula) -> Callable[..., Array]:
+        reference, array, empty, address = super()._elementwise(formula), self.xp.ndarray, self.xp.empty, self.address
+        if formula is arithmetic.copy:  # CuPy's keeps the layout, and every bit of a NaN
+            return reference
 
         def apply(*operands: Any, out: Array = None) -> Array:
             if out is not None:  # an element must not be written before another thread has read it
@@ -78,7 +97,7 @@ class Maps(Launching):
                 out = empty(found.shape, found.dtype)
             pointers = [address(x) if type(x) is array else 0 for x in operands]
             numbers = [0.0 if type(x) is array else float(x) for x in operands]
-            self.run(found.kernel, found.blocks, found.size, found.walk, *pointers, *numbers, address(out))
+            self.run(*found[:4], *found.storages, *pointers, *numbers, address(out))
             return out
 
         return apply

@@ -2,7 +2,7 @@
 
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from microtorch.backends.cuda.compiling import THREADS, Kernel, kernel
@@ -63,9 +63,9 @@ class Updates(Launching):
         if left := self._update("Adam", rows, *settings):
             super().adam(left, *settings)
 
-    def unscale(self, gradients: Sequence[Array], factor: Array, overflowed: Array) -> None:
+    def unscale(self, factor: Array, overflowed: Array, *gradients: Array) -> None:
         left = self._update("Unscale", [[x] for x in gradients], self.address(factor), self.address(overflowed))
-        super().unscale([row[0] for row in left], factor, overflowed)
+        super().unscale(factor, overflowed, *[row[0] for row in left])
 
     def step_unless(self, flag: Array, step: Callable[[], Any]) -> Any:
         self._veto.flag = flag

@@ -3,9 +3,6 @@
 It is the test oracle for the kernels. A device subclasses it and overrides what is hot.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
 from microtorch.backends.reference.arrays import Array
 from microtorch.backends.reference.attention import Attention
 from microtorch.backends.reference.convolution import Convolution
@@ -16,7 +13,6 @@ from microtorch.backends.reference.ordering import Ordering
 from microtorch.backends.reference.pooling import Pooling
 from microtorch.backends.reference.products import Products
 from microtorch.backends.reference.recurrent import Recurrent
-from microtorch.backends.reference.reductions import Reductions
 from microtorch.backends.reference.sampling import Sampling
 from microtorch.backends.reference.semirings import Semirings
 from microtorch.backends.reference.sparse import Sparse
@@ -37,10 +33,7 @@ class Backend(
     Sparse,
     Ordering,
     Products,
-    Reductions,
     Sampling,
     Updates,
 ):
-    if TYPE_CHECKING:  # each formula is an attribute
-
-        def __getattr__(self, name: str) -> Callable[..., Array]: ...
+    """One base for each family."""

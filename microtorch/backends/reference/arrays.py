@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from microtorch.backends.reference.formulas import FORMULAS, Formula
+from microtorch.backends.reference.elementwise import evaluate
+from microtorch.formulas import TABLE, Formula
 
 Array = Any  # a NumPy or a CuPy array
 Shape = tuple[int, ...]
@@ -27,33 +29,30 @@ def narrow(result: Array, like: Array) -> Array:
     return result.astype(like.dtype) if result.dtype == FLOAT32 and is_half(like.dtype) else result
 
 
+def _function(name: str) -> "cached_property[Callable[..., Array]]":
+    return cached_property(lambda backend: backend.elementwise(TABLE[name]))
+
+
 class Arrays:
     deterministic = "off"  # or "warn" or "error": what every backend does about a sum in no fixed order
 
     def __init__(self, xp: Any, kind: str, index: int | None) -> None:
         self.xp, self.kind, self.index = xp, kind, index
-        for name, formula in FORMULAS.items():
-            setattr(self, name, self.elementwise(name, formula))
+        self._functions: dict[Formula, Callable[..., Array]] = {}
 
-    add: Callable[..., Array]
-    sub: Callable[..., Array]
-    mul: Callable[..., Array]
-    div: Callable[..., Array]
-    add_product: Callable[..., Array]
-    copy: Callable[..., Array]
+    # The formulas that code on arrays calls by name.
+    copy, add, sub, mul, div, add_product = map(_function, ("copy", "add", "sub", "mul", "div", "add_product"))
+    pow, sqrt, exp, log, where = map(_function, ("pow", "sqrt", "exp", "log", "where"))
 
-    def elementwise(self, name: str, formula: Formula) -> Callable[..., Array]:
-        """Make a backend function of a formula. A device overrides this to put its own kernel in front."""
+    def elementwise(self, formula: Formula) -> Callable[..., Array]:
+        """The function `(*operands, out=None)` that computes a formula on arrays and Python numbers."""
+        if formula not in self._functions:
+            self._functions[formula] = self._elementwise(formula)
+        return self._functions[formula]
 
-        def apply(*operands: Any, out: Array = None) -> Array:
-            first = next(operand for operand in operands if hasattr(operand, "dtype"))
-            result = narrow(self.xp.asarray(formula(self.xp, *map(widen, operands))), first)
-            if out is None:
-                return result
-            out[...] = result
-            return out
-
-        return apply
+    def _elementwise(self, formula: Formula) -> Callable[..., Array]:
+        """A device overrides this to put its own kernel in front."""
+        return partial(evaluate, self.xp, formula)
 
     def from_host(self, array: np.ndarray) -> Array:
         return self.xp.asarray(array)

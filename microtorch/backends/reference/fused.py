@@ -8,10 +8,10 @@ import numpy as np
 
 from microtorch.backends.reference.arrays import Array, Shape
 from microtorch.backends.reference.formats import FORMATS, Format, Formats, Grouped, Operand
-from microtorch.backends.reference.formulas import SQRT_2_OVER_PI, Formula, normal_cdf
 from microtorch.backends.reference.products import Products
+from microtorch.formulas import Formula
 
-Step = tuple[str, float, float]  # a post-op's name, alpha and beta
+Step = tuple[Formula, float, float]  # a post-op's formula, alpha and beta
 SHORTEST_GROUP = 8  # scaling shorter runs of an integer sum one by one would cost more than the sum
 DROPOUT, ROUNDING = 1, 2  # streams of random numbers
 
@@ -25,55 +25,6 @@ class Finish(NamedTuple):
     operands: Sequence[Array]
     seed: int = 0
     stochastic: bool = False
-
-
-def _logistic(xp: Any, x: Array) -> Array:
-    return 1 / (1 + xp.exp(-x))
-
-
-def _comparison(name: str) -> Formula:
-    return lambda xp, x, y, a, b: getattr(xp, name)(x, y).astype(x.dtype)
-
-
-# Functions of the array module, the values so far, an operand, alpha and beta.
-POST_OPS: dict[str, Formula] = {
-    "relu": lambda xp, x, y, a, b: xp.maximum(x, 0),
-    "leaky_relu": lambda xp, x, y, a, b: xp.where(x > 0, x, a * x),
-    "elu": lambda xp, x, y, a, b: xp.where(x > 0, x, a * xp.expm1(x)),
-    "tanh": lambda xp, x, y, a, b: xp.tanh(x),
-    "logistic": lambda xp, x, y, a, b: _logistic(xp, x),
-    "gelu_erf": lambda xp, x, y, a, b: x * normal_cdf(xp, x),
-    "gelu_tanh": lambda xp, x, y, a, b: x * _logistic(xp, 2 * SQRT_2_OVER_PI * x * (1 + 0.044715 * x * x)),
-    "swish": lambda xp, x, y, a, b: x * _logistic(xp, a * x),
-    "mish": lambda xp, x, y, a, b: x * xp.tanh(xp.logaddexp(x, 0)),
-    "soft_relu": lambda xp, x, y, a, b: xp.logaddexp(a * x, 0) / a,
-    "hardsigmoid": lambda xp, x, y, a, b: xp.clip(a * x + b, 0, 1),
-    "hardswish": lambda xp, x, y, a, b: x * xp.clip(a * x + b, 0, 1),
-    "abs": lambda xp, x, y, a, b: abs(x),
-    "exp": lambda xp, x, y, a, b: xp.exp(x),
-    "log": lambda xp, x, y, a, b: xp.log(x),
-    "sqrt": lambda xp, x, y, a, b: xp.sqrt(x),
-    "square": lambda xp, x, y, a, b: x * x,
-    "round": lambda xp, x, y, a, b: xp.rint(x),
-    "linear": lambda xp, x, y, a, b: a * x + b,
-    "pow": lambda xp, x, y, a, b: a * xp.power(x, b),
-    "clip": lambda xp, x, y, a, b: xp.clip(x, a, b),
-    "add": lambda xp, x, y, a, b: x + y,
-    "sub": lambda xp, x, y, a, b: x - y,
-    "mul": lambda xp, x, y, a, b: x * y,
-    "div": lambda xp, x, y, a, b: x / y,
-    "min": lambda xp, x, y, a, b: xp.minimum(x, y),
-    "max": lambda xp, x, y, a, b: xp.maximum(x, y),
-    "eq": _comparison("equal"),
-    "ne": _comparison("not_equal"),
-    "lt": _comparison("less"),
-    "le": _comparison("less_equal"),
-    "gt": _comparison("greater"),
-    "ge": _comparison("greater_equal"),
-    "prelu": lambda xp, x, y, a, b: xp.where(x > 0, x, x * y),
-    "sum": lambda xp, x, y, a, b: x + a * (y - b),
-    "dropout": lambda xp, x, y, a, b: xp.where(y, x * b, 0),
-}
 
 
 def integer_group(src: Operand, weights: Operand, round_src: bool) -> int:
@@ -169,12 +120,12 @@ class FusedProducts(Formats, Products):
         form, mask = finish.format, None
         dtype = np.float64 if sums.dtype == np.float64 or form.name in ("float64", "int32") else np.float32
         x = self.xp.broadcast_to(sums, finish.shape).astype(dtype, order="C")
-        for (name, alpha, beta), operand in zip(finish.steps, finish.operands):
-            if name == "dropout":
-                operand = mask = self._noise(finish, DROPOUT, dtype) >= alpha
-            elif operand is not None:
-                operand = operand.astype(dtype)
-            x = POST_OPS[name](self.xp, x, operand, alpha, beta)
+        for (formula, alpha, beta), operand in zip(finish.steps, finish.operands):
+            if formula.name == "dropout":
+                operand = self._noise(finish, DROPOUT, dtype)
+                mask = operand >= alpha
+            given = (x, alpha, beta) if operand is None else (x, operand.astype(dtype), alpha, beta)
+            x = self.elementwise(formula)(*given[: len(formula.parameters)]).astype(dtype, copy=False)
         if form.storage != dtype:
             noise = self._noise(finish, ROUNDING, dtype) if finish.stochastic else None
             x = self.encode(self.round_to(x, form, noise), form)

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from microtorch.backends.reference.arrays import Array, Arrays, narrow, widen
 
 
@@ -13,10 +11,6 @@ def along(axis: int, index: object) -> tuple[object, ...]:
 
 
 class Moving(Arrays):
-    def where(self, condition: Array, a: Array, b: Array, dtype: np.dtype) -> Array:
-        """`a` and `b` are arrays of this dtype, or numbers."""
-        return self.xp.where(condition, *(x if hasattr(x, "dtype") else self.xp.full((), x, dtype) for x in (a, b)))
-
     def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
         """Join arrays of one dtype into a contiguous one."""
         shape = list(parts[0].shape)

@@ -1,8 +1,13 @@
 """Sums, softmax and cross-entropy in reference form."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from microtorch.backends.reference.arrays import Array, Arrays, Shape, narrow, widen
+from microtorch.backends.reference.elementwise import deciding
+from microtorch.formulas import Formula
 
 
 class Reductions(Arrays):
@@ -10,6 +15,16 @@ class Reductions(Arrays):
         """Sum over ascending `axes`. Floats add up in double precision, so that long sums stay accurate."""
         wide = x.dtype if x.dtype.kind in "biu" else np.complex128 if x.dtype.kind == "c" else np.float64
         return self.xp.asarray(widen(x).sum(axes, dtype=wide, keepdims=keepdims)).astype(x.dtype, copy=False)
+
+    def sum_of(
+        self, formula: Formula, operands: Sequence[Any], axes: Shape, keepdims: bool, divisor: int, dtype: Any = None
+    ) -> Array:
+        """The sums of a formula's values, which are real floats, divided by a number and rounded once."""
+        dtype = dtype or deciding(operands)
+        values = self.elementwise(formula)(*map(widen, operands))
+        wide = np.float64 if 8 in (values.itemsize, dtype.itemsize) else np.float32
+        total = self.sum(values.astype(wide, copy=False), axes, keepdims)
+        return (total if divisor == 1 else self.div(total, divisor)).astype(dtype, copy=False)
 
     def softmax(self, x: Array, axis: int, log: bool) -> Array:
         if not x.size:

@@ -1,9 +1,15 @@
 """Optimiser steps in reference form. A row is one parameter's arrays: the parameter, its gradient, then its state."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import islice
 from typing import Any
 
-from microtorch.backends.reference.arrays import Array, Arrays, widen
+import numpy as np
+
+from microtorch.backends.reference.arrays import Array, widen
+from microtorch.backends.reference.reductions import Reductions
+from microtorch.formulas.elementary import square as squared
 
 
 def real_parts(array: Array) -> list[Array]:
@@ -17,13 +23,32 @@ def _decayed(parameter: Array, gradient: Array, weight_decay: float, maximize: b
     return p, g + weight_decay * p if weight_decay else g
 
 
-class Updates(Arrays):
-    def unscale(self, gradients: Sequence[Array], factor: Array, overflowed: Array) -> None:
+class Updates(Reductions):
+    def unscale(self, factor: Array, overflowed: Array, *gradients: Array) -> None:
         """Multiply gradients in place by a float32 `factor`, and set `overflowed` to 1 if any is not finite."""
         for gradient in gradients:
             wide = widen(gradient)
             overflowed[...] = self.xp.maximum(overflowed, ~self.xp.isfinite(wide).all())
             self.assign(gradient, wide * factor)
+
+    def clip(self, limit: float, *arrays: Array) -> Array:
+        """Scale arrays of one dtype in place, so that their joint Euclidean norm is within the limit. Return it."""
+        parts, wide = [part for array in arrays for part in real_parts(array)], np.dtype(np.float64)
+        norm = reduce(self.add, [self.sum_of(squared, [x], tuple(range(x.ndim)), False, 1, wide) for x in parts]) ** 0.5
+        factor = self.xp.minimum(limit / (norm + 1e-6), 1)
+        self._scale(parts, self.xp.asarray(factor, wide if parts[0].itemsize == 8 else np.float32))
+        return self.xp.asarray(norm).astype(parts[0].dtype)
+
+    def _scale(self, arrays: Sequence[Array], factor: Array) -> None:
+        for array in arrays:
+            self.mul(array, factor, out=array)
+
+    def update(self, rule: str, groups: Sequence[tuple[Sequence[Any], int, int]], *arrays: Array) -> tuple[()]:
+        """Step by the method of this name. Each group is its settings, its number of rows and their width."""
+        rest = iter(arrays)
+        for settings, count, width in groups:
+            getattr(self, rule)([list(islice(rest, width)) for _ in range(count)], *settings)
+        return ()
 
     def step_unless(self, flag: Array, step: Callable[[], Any]) -> Any:
         """Call `step`, which changes tensors by `sgd` and `adam` alone, if `flag` is zero. A GPU need not wait."""
@@ -69,15 +94,6 @@ class Updates(Arrays):
                 if largest:
                     v = largest[0][...] = self.xp.maximum(widen(largest[0]), v)
                 parameter[...] = p - lr / unbias1 * m / (self.xp.sqrt(v / unbias2) + eps)
-
-    def clip(self, arrays: list[Array], limit: float) -> Array:
-        """Scale arrays of one dtype in place, so that their joint Euclidean norm is within the limit. Return it."""
-        xp, parts = self.xp, [widen(part) for array in arrays for part in real_parts(array)]
-        norm = xp.sqrt(xp.stack([(part * part).sum(dtype="float64") for part in parts]).sum())
-        factor = xp.minimum(limit / (norm + 1e-6), 1).astype(parts[0].dtype)
-        for array in arrays:
-            xp.multiply(widen(array), factor, out=array, casting="unsafe")
-        return xp.asarray(norm).astype(real_parts(arrays[0])[0].dtype)
 
     def rmsprop(
         self,

@@ -7,47 +7,40 @@ from collections.abc import Iterable
 from typing import Any
 
 from microtorch.backends import CPU, Array, Backend
-from microtorch.backends.reference.arrays import Shape
 from microtorch.backends.reference.formats import plain
 from microtorch.backends.reference.fused import Finish
 from microtorch.core import dtypes
-from microtorch.core.primitive import Primitive, is_intercepted
+from microtorch.core.primitive import Primitive
+from microtorch.core.seam import SPARSE
 from microtorch.core.tensor import Tensor
+from microtorch.formulas import Formula, activations, arithmetic, elementary
 from microtorch.nn.modules.activations import ReLU, Sigmoid, Tanh
 from microtorch.nn.modules.linear import Linear
 from microtorch.nn.modules.pooling import MaxPool2d
-from microtorch.ops.activations import _relu_backward, _sigmoid_backward, _tanh_backward
-from microtorch.ops.products import _gradient_of_a, _gradient_of_b, linear
+from microtorch.ops.pointwise import primitive_of
+from microtorch.ops.products import GEMM_RULES, linear
 
 LEAST_RESULT = 1 << 18  # a smaller result is still in cache when the activation reads it, so a post-op saves nothing
 FLOATS = (dtypes.float32, dtypes.float64)
-
-
-class Activation:
-    """One whose gradient follows from its result."""
-
-    def __init__(self, name: str, post_op: str, gradient: Primitive) -> None:
-        self.name, self.backward_name, self.post_op, self.gradient = name, f"{name}_backward", post_op, gradient
-
-
 PLAIN = {Linear, ReLU, Tanh, Sigmoid, MaxPool2d}
 # By their methods, so that one that has been replaced is not mistaken for the original.
 CALL, LINEAR, RELU, MAX_POOL = Linear.__call__, Linear.forward, ReLU.forward, MaxPool2d.forward
-ACTIVATIONS = {
-    RELU: Activation("relu", "relu", _relu_backward),
-    Tanh.forward: Activation("tanh", "tanh", _tanh_backward),
-    Sigmoid.forward: Activation("sigmoid", "logistic", _sigmoid_backward),
-}
+ACTIVATIONS = {RELU: activations.relu, Tanh.forward: elementary.tanh, Sigmoid.forward: activations.sigmoid}
+# Each of these takes the result's gradient and the result.
+SLOPES = {formula: primitive_of(formula.gradient("x").formula) for formula in ACTIVATIONS.values()}  # type: ignore[union-attr]
 
 
-def _forward(backend: Backend, x: Array, weight: Array, bias: Array, activation: Activation) -> Array:
-    if x.size * len(weight) >= LEAST_RESULT * x.shape[-1] and backend is CPU and _suits_post_ops(x, weight, bias):
-        src, skipped = plain(x), int(bias is None)
-        steps = [("add", 0, 0), (activation.post_op, 0, 0)]
-        finish = Finish((*x.shape[:-1], len(weight)), src.format, steps[skipped:], [bias, None][skipped:])
-        return backend.fused_matmul(src, plain(weight.T), finish, False)[0]
-    result = backend.gemm(x, weight, bias, 1, 1, False, True, None)
-    return getattr(backend, activation.name)(result, out=result)
+def _forward(
+    backend: Backend, a: Array, b: Array, c: Array, alpha: int, beta: int, trans_a: bool, trans_b: bool, then: Formula
+) -> Array:
+    """It has Gemm's arguments so that it can have its rules, but they are always those of a `Linear`."""
+    if a.size * len(b) >= LEAST_RESULT * a.shape[-1] and backend is CPU and _suits_post_ops(a, b, c):
+        src, skipped = plain(a), int(c is None)
+        steps = [(arithmetic.add, 0, 0), (then, 0, 0)]
+        finish = Finish((*a.shape[:-1], len(b)), src.format, steps[skipped:], [c, None][skipped:])
+        return backend.fused_matmul(src, plain(b.T), finish, False)[0]
+    result = backend.gemm(a, b, c, alpha, beta, trans_a, trans_b, None)
+    return backend.elementwise(then)(result, out=result)
 
 
 def _suits_post_ops(x: Array, weight: Array, bias: Array) -> bool:
@@ -55,61 +48,28 @@ def _suits_post_ops(x: Array, weight: Array, bias: Array) -> bool:
     return fits and x.size > 0 and x.ndim <= 4 and weight.shape[1:] == x.shape[-1:] and weight.dtype == x.dtype
 
 
-def _gradients(
-    backend: Backend,
-    shapes: tuple[Any, ...],
-    grad: Array,
-    result: Array,
-    x: Array,
-    weight: Array,
-    bias: None,
-    activation: Activation,
-) -> tuple[Array, Array, Array]:
-    grad, gemm = getattr(backend, activation.backward_name)(grad, result), backend.gemm
-    return (
-        shapes[0] and gemm(grad, weight, None, 1, 1, False, False, None),
-        shapes[1] and gemm(grad, x, None, 1, 1, True, False, ()),
-        shapes[2] and backend.sum(grad, (0,) if grad.ndim == 2 else tuple(range(grad.ndim - 1)), False),
-    )
-
-
 _activated_linear = Primitive(
-    "Gemm",
-    _forward,
-    bias=lambda grad, result, activation: activation.gradient(grad, result),
-    at_once=_gradients,
+    "ActivatedGemm", _forward, name="Gemm", grad=lambda grad, result, then: SLOPES[then](grad, result), **GEMM_RULES
 )
-_activated_linear.sparse_form = lambda x, weight, bias, activation: getattr(linear(x, weight, bias), activation.name)()
-
-
-@_activated_linear.gradient("x")
-def _(grad: Tensor, result: Tensor, weight: Tensor, x_shape: Shape, activation: Activation) -> Tensor:
-    return _gradient_of_a(activation.gradient(grad, result), weight, x_shape, 1, False, True)
-
-
-@_activated_linear.gradient("weight")
-def _(grad: Tensor, result: Tensor, x: Tensor, weight_shape: Shape, activation: Activation) -> Tensor:
-    return _gradient_of_b(activation.gradient(grad, result), x, weight_shape, 1, False, True)
-
+SPARSE.rules["ActivatedGemm"] = lambda _, a, b, c, *rest: primitive_of(rest[-1])(linear(a, b, c))
 
 # It saves its input, since the result stands for the pooling's, which may be changed in place.
-_late_relu = Primitive("Relu", "relu(x)", x=lambda grad, x: _relu_backward(grad, x))
+_late_relu = Primitive("LateRelu", activations.relu, name="Relu", x=lambda grad, x: SLOPES[activations.relu](grad, x))
 
 
 def run_in_turn(modules: Iterable[Any], x: Any) -> Any:
     """Pass `x` through the modules, as `Sequential` does."""
     held: Any = None  # a module that waits to see what follows it
-    fuses = not is_intercepted()
     for module in modules:
         kind = type(module)
-        as_built = fuses and kind in PLAIN and kind.__call__ is CALL and "forward" not in module.__dict__
+        as_built = kind in PLAIN and kind.__call__ is CALL and "forward" not in module.__dict__
         forward = kind.forward if as_built and not (module._forward_pre_hooks or module._forward_hooks) else None
         if held is not None:
             first, held = held, None
             if type(first) is Linear:
                 weight, bias = first.weight, first.bias
                 if forward in ACTIVATIONS and weight.ndim == 2 and (bias is None or bias.ndim == 1):
-                    x = _activated_linear(x, weight, bias, ACTIVATIONS[forward])
+                    x = _activated_linear(x, weight, bias, 1, 1, False, True, ACTIVATIONS[forward])
                     continue
             elif forward is MAX_POOL and not module.return_indices and module.dilation == 1:  # so no window is empty
                 x = _late_relu(module.forward(x))

@@ -6,7 +6,7 @@ from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
-from microtorch.core.autocasting import autocast_raises, converted
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn.modules.module import Module
 from microtorch.nn.modules.shared import start_uniform, unusual
@@ -27,6 +27,12 @@ def _mode_of(nonlinearity: str) -> str:
     if nonlinearity not in ("tanh", "relu"):
         raise ValueError(f"RNN: nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
     return f"RNN_{nonlinearity.upper()}"
+
+
+@composite("rnn_weights")
+def _as_used(weights: list[Any]) -> list[Any]:
+    """The weights themselves, unless autocast converts them as it did the input."""
+    return weights
 
 
 class _Recurrent(Module):
@@ -50,7 +56,7 @@ class _Recurrent(Module):
         """One direction's `WEIGHTS`, checked, because they may have been replaced."""
         shapes, owner = self._shapes(GATE_COUNTS[self.mode], input._shape[-1], proj_size), type(self).__name__
         weights: list[Any] = [shape and getattr(self, name + suffix) for name, shape in zip(WEIGHTS, shapes)]
-        weights = converted(weights, False)  # under autocast, as the input was
+        weights = _as_used(weights)
         for name, weight, shape in zip(WEIGHTS, weights, shapes):
             if shape and (weight._shape != shape or weight.dtype is not input.dtype):
                 error = ValueError if weight._shape == shape and isinstance(self, RNNBase) else RuntimeError
@@ -142,7 +148,7 @@ class RNNBase(_Recurrent):
     def flatten_parameters(self) -> None:
         """Do nothing: the weights need not be adjacent in memory."""
 
-    @autocast_raises
+    @composite("rnn")
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
         if isinstance(input, PackedSequence):
             sizes = step_sizes(type(self).__name__, input)
@@ -268,7 +274,7 @@ class _Cell(RNNCellBase):
     ) -> None:
         super().__init__(input_size, hidden_size, bias, GATE_COUNTS[self.mode], device, dtype)
 
-    @autocast_raises
+    @composite("rnn_cell")
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """Return the next state, which is `([batch,] hidden_size)` for an input of `([batch,] input_size)`."""
         self._check_rank(input, 2)

@@ -3,17 +3,21 @@
 from collections.abc import Iterable
 
 from microtorch.core.attributes import layout
-from microtorch.core.computing import compute
 from microtorch.core.grad_mode import no_grad
-from microtorch.core.tensor import Tensor, wrap
+from microtorch.core.primitive import Primitive, check_memory
+from microtorch.core.tensor import Tensor
 from microtorch.ops import stack, tensor
-from microtorch.ops.mutation import check_writable
+
+_clip = Primitive("clip_grad_norm_", "clip(limit, *grads)", writes="grads")
 
 
-def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    """Of a sparse one, its values."""
+def _gradients(op: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """Of a sparse one, its values. All are checked before any is changed."""
     grads = [parameter.grad for parameter in ([parameters] if isinstance(parameters, Tensor) else parameters)]
-    return [grad if grad.layout is layout.strided else grad._values() for grad in grads if grad is not None]
+    dense = [grad if grad.layout is layout.strided else grad._values() for grad in grads if grad is not None]
+    for grad in dense:
+        check_memory(op, grad)
+    return dense
 
 
 @no_grad
@@ -28,15 +32,12 @@ def clip_grad_norm_(
 
     Returns the norm that they had. Only `error_if_nonfinite` makes the host wait for a GPU.
     """
-    grads, order = _gradients(parameters), float(norm_type)
+    grads, order = _gradients("clip_grad_norm_", parameters), float(norm_type)
     if not grads:
         return tensor(0.0)
     backend, dtype = grads[0]._backend, grads[0].dtype
     if order == 2 and not error_if_nonfinite and all(x._backend is backend and x.dtype is dtype for x in grads):
-        for grad in grads:
-            check_writable("clip_grad_norm_", grad, False)
-            grad._count_change()
-        return wrap(compute("clip_grad_norm_", backend.clip, [grad._array for grad in grads], float(max_norm)), backend)
+        return _clip(float(max_norm), *grads)
     total = stack([grad.norm(order).to(grads[0].device) for grad in grads]).norm(order)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"clip_grad_norm_: the gradients' norm of order {order} is non-finite, {total.item()}")
@@ -49,5 +50,5 @@ def clip_grad_norm_(
 @no_grad
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None) -> None:
     """Clamp each element of the gradients to [-clip_value, clip_value]."""
-    for grad in _gradients(parameters):
+    for grad in _gradients("clip_grad_value_", parameters):
         grad.clamp_(-float(clip_value), float(clip_value))

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from microtorch import contraction, ops
 from microtorch.core import dtypes
+from microtorch.core.caching import WeightCache
 from microtorch.core.tensor import Tensor, describe
 from microtorch.fused import Binary, Plan, QuantizedTensor, Spec
 from microtorch.onnx.operators.table import OPERATORS, operator
@@ -13,13 +14,10 @@ Kept = dict[str, Any] | None
 
 
 def _plan(kept: Kept, make: Callable[[], Plan], a: Tensor, *constants: Tensor | None) -> Plan:
-    """The node's plan, made again if its constants have been moved, cast or loaded into."""
+    """The node's plan, made again if its constants have changed."""
     if kept is None:
         return make()
-    state = a.dtype, [x is None or (id(x), id(x._array), x._version) for x in constants]
-    if kept.get("state") != state:
-        kept.update(state=state, plan=make(), held=[x is None or (x, x._array) for x in constants])  # and so their ids
-    return kept["plan"]
+    return (kept.get("cache") or kept.setdefault("cache", WeightCache())).get(a.dtype, constants, make)
 
 
 def _is_packable(kept: Kept, a: Tensor, b: Tensor) -> bool:

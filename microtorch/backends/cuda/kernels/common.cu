@@ -45,7 +45,6 @@ template <class V> DEVICE void store(BFloat *at, V value) {
 // As in NumPy, these pass a NaN on.
 template <class C> DEVICE C maximum(C a, C b) { return a > b || a != a ? a : b; }
 template <class C> DEVICE C minimum(C a, C b) { return a < b || a != a ? a : b; }
-template <class C> DEVICE C sign(C a) { return a != a ? a : C((a > 0) - (a < 0)); }
 
 struct Add { template <class V> DEVICE V operator()(V a, V b) const { return a + b; } };
 struct Larger { template <class V> DEVICE V operator()(V a, V b) const { return maximum(a, b); } };

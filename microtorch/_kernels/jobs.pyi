@@ -1,0 +1,13 @@
+from collections.abc import Callable
+from typing import Any
+
+class Job:
+    result: Any
+    def run(self) -> Any: ...
+    def then(self, other: Job | None) -> Job | None: ...
+
+class Accelerated:
+    prepare: Callable[..., Job | None]
+    reference: Callable[..., Any]
+    def __init__(self, prepare: Callable[..., Job | None], reference: Callable[..., Any]) -> None: ...
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...

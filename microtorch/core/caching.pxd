@@ -1,0 +1,1 @@
+cdef int note_write(array) except -1

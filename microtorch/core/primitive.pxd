@@ -1,0 +1,26 @@
+cimport cython
+
+from microtorch.core.recording cimport Gradients
+from microtorch.core.seam cimport Operation
+from microtorch.core.tensor cimport TensorBase
+
+
+@cython.final
+cdef class Primitive(Operation):
+    cdef readonly object formula
+    cdef readonly bint differentiable, view, creates, draws, inspects, labelled
+    cdef object forward, derive, writes
+    cdef str method
+    cdef Gradients gradients
+    cdef bint moves, sparse, opaque
+    cdef object last_backend, last_function  # the formula's, on that backend
+
+    cdef object call(self, tuple arguments)
+    cdef object apply(self, tuple arguments, bint recording)
+    cdef object function_on(self, backend)
+    cdef object adopt(self, result, TensorBase first, backend, bint recording)
+    cpdef tuple written(self, tuple arguments)
+    cpdef str label(self, tuple arguments)
+
+
+cpdef int check_memory(str op, TensorBase destination) except -1
