@@ -1,8 +1,8 @@
 PYTHON ?= python3
 CUDA ?= 13
 BIN := .venv/bin
-KERNEL_TESTS ?= $(patsubst %,tests/test_%.py,kernels gemm attention convolution embedding fused moving normalization \
-	optim quant recurrent semirings sparse_products virtual_operands autograd)
+KERNEL_TESTS ?= $(addprefix tests/,elementwise reducing moving sliding sequences products fused) \
+	tests/sparse/test_sparse_products.py tests/training/test_optim.py tests/core/test_autograd.py tests/core/test_seam.py
 
 .PHONY: demo test lint stubs reference pin benchmark gpu package sanitize build clean
 
@@ -15,7 +15,7 @@ test: build .venv/.test .venv/.examples  ## needs neither PyTorch nor a GPU, and
 lint: build .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(BIN):$$PATH" cython-lint $(wildcard microtorch/*/*.pyx microtorch/*/*.pxd)
+	PATH="$(BIN):$$PATH" cython-lint $(shell find microtorch -name "*.pyx" -o -name "*.pxd")
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -52,7 +52,7 @@ build: .venv/.installed  ## compiles only what has changed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 clean:
-	rm -rf build dist out .venv *.egg-info $(wildcard microtorch/*/*.so)
+	rm -rf build dist out .venv *.egg-info $(shell find microtorch -name "*.so")
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -82,7 +82,7 @@ class Build(build_ext):
 
 
 def write_formula_list() -> None:
-    """Write the table of formulas as C. The file is left alone if that has not changed, so nothing is compiled again."""
+    """Write the table of formulas as C. An unchanged file is left alone, so that nothing is compiled again."""
     package = sys.modules["microtorch"] = ModuleType(
         "microtorch"
     )  # the real one needs the kernels that are being built
@@ -94,11 +94,12 @@ def write_formula_list() -> None:
 
 
 def headers(file: Path) -> set[Path]:
-    """The headers under simd/ that a file names, directly or through one another."""
+    """The headers of ours that a file names, directly or through one another."""
     found, unread = set(), [file]
     while unread:
-        named = {KERNELS / "simd" / name for name in re.findall(r'"(?:simd/)?(\w+\.h)"', unread.pop().read_text())}
-        new = {header for header in named - found if header.exists()}
+        naming = unread.pop()
+        names = re.findall(r'"([\w/]+\.h)"', naming.read_text())
+        new = {path for name in names for path in (naming.parent / name, KERNELS / name) if path.exists()} - found
         unread += new
         found |= new
     return found
@@ -117,6 +118,6 @@ def extension(source: Path) -> Extension:
 
 if __name__ == "__main__":  # Cython's worker processes may import this file
     setup(
-        ext_modules=[extension(source) for source in sorted(Path("microtorch").glob("*/*.pyx"))],
+        ext_modules=[extension(source) for source in sorted(Path("microtorch").rglob("*.pyx"))],
         cmdclass={"build_ext": Build},
     )

@@ -6,7 +6,7 @@ from importlib import import_module as _import_module
 from math import e as e, inf as inf, nan as nan, pi as pi
 from types import ModuleType as _ModuleType
 
-from microtorch import _missing
+from microtorch import _missing, _moved
 from microtorch._config import show_config as show_config
 from microtorch._kernels.runtime import (
     get_num_threads as get_num_threads,
@@ -79,7 +79,7 @@ if _typing.TYPE_CHECKING:
         is_autocast_enabled as is_autocast_enabled,
     )
     from microtorch.contraction import contract as contract, einsum as einsum, tensordot as tensordot
-    from microtorch.ops.normalization import cosine_similarity as cosine_similarity
+    from microtorch.ops.reducing.normalization import cosine_similarity as cosine_similarity
     from microtorch.serialization import load as load, save as save
     from microtorch.sparse.construction import *
     from microtorch.sparse.products import spmm as spmm
@@ -109,7 +109,7 @@ _LAZY_NAMES = {
     **dict.fromkeys(["contract", "einsum", "tensordot"], "contraction"),
     **dict.fromkeys(["load", "save"], "serialization"),
     **{f"sparse_{kind}_tensor": "sparse.construction" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")},
-    "cosine_similarity": "ops.normalization",
+    "cosine_similarity": "ops.reducing.normalization",
     "spmm": "sparse.products",
     "triangular_solve": "sparse.solving",
 }

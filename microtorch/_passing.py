@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from microtorch.backends.reference.arrays import Arrays
+from microtorch.backends.reference.base import Arrays
 from microtorch.core import attributes
 
 __all__ = [

@@ -7,7 +7,7 @@ from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, axis_of, integers_of
 from microtorch.ops.binding import op
-from microtorch.ops.statistics import nuclear_norm, vector_norm
+from microtorch.ops.reducing.statistics import nuclear_norm, vector_norm
 
 __all__ = ["matrix_norm", "norm", "vector_norm"]
 

@@ -8,8 +8,8 @@ from microtorch.backends.cuda import discovery
 from microtorch.core import attributes, dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, type_name
-from microtorch.ops.comparison import where
-from microtorch.ops.creation import full
+from microtorch.ops.elementwise.comparison import where
+from microtorch.ops.making.creation import full
 
 _unscale = Primitive("unscale_", "unscale(factor, overflowed, *gradients)", writes=lambda factor, *rest: rest)
 

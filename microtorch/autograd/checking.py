@@ -10,9 +10,9 @@ from microtorch.autograd.gradients import grad
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.tensor import Tensor
-from microtorch.ops.creation import tensor
-from microtorch.ops.mutation import check_writable
-from microtorch.ops.sampling import Generator, randn_like
+from microtorch.ops.making.creation import tensor
+from microtorch.ops.making.sampling import Generator, randn_like
+from microtorch.ops.moving.mutation import check_writable
 
 Element = tuple[tuple[int, ...], complex]  # an index, and 1 or 1j for the real or the imaginary part
 

@@ -10,8 +10,8 @@ from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.recording import PythonNode
 from microtorch.core.tensor import Tensor, is_grad_enabled, type_name
-from microtorch.ops.creation import zeros
-from microtorch.ops.mutation import write
+from microtorch.ops.making.creation import zeros
+from microtorch.ops.moving.mutation import write
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 

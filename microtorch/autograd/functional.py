@@ -6,7 +6,7 @@ from typing import Any
 from microtorch.autograd.gradients import grad
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.tensor import Tensor, type_name
-from microtorch.ops.joining import stack
+from microtorch.ops.moving.joining import stack
 
 __all__ = ["hessian", "jacobian"]
 

@@ -6,7 +6,7 @@ from typing import Any
 from microtorch.core.engine import run_backward
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.binding import bind
-from microtorch.ops.creation import full_of
+from microtorch.ops.making.creation import full_of
 
 Tensors = Tensor | Iterable[Tensor]
 Seeds = Tensor | Sequence[Tensor | None] | None

@@ -1,9 +1,10 @@
 """What ops compute with: one backend object for each device."""
 
 from microtorch.backends import cuda, cudnn, mps
+from microtorch.backends.common.arrays import Array
 from microtorch.backends.cpu import CPU
 from microtorch.backends.cuda import discovery
-from microtorch.backends.reference import Array, Backend
+from microtorch.backends.reference import Backend
 
 __all__ = ["CPU", "Array", "Backend", "OutOfMemoryError", "backend_for", "cuda", "cudnn", "mps"]
 

@@ -1,7 +1,7 @@
 """The steps of a contraction, for tensors: views, sums, and sums of products."""
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.reference.arrays import narrow, widen
+from microtorch.backends.common.arrays import narrow, widen
 from microtorch.contraction.layout import as_matmul, lay_out
 from microtorch.contraction.spec import among
 from microtorch.core.primitive import Primitive

@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any
 
 from microtorch import ops
-from microtorch.backends.reference.semirings import BLOCK, SEMIRINGS, blocks
+from microtorch.backends.common.semirings import BLOCK, SEMIRINGS, blocks
 from microtorch.contraction.dense import relabel
 from microtorch.contraction.operands import (
     Operand,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from microtorch.amp import precisions
-from microtorch.backends.reference.semirings import SEMIRINGS
+from microtorch.backends.common.semirings import SEMIRINGS
 from microtorch.contraction.dense import relabel, sum_labels, sum_products
 from microtorch.contraction.execution import accumulated, check_sign, execute, result_dtype, setting_for
 from microtorch.contraction.operands import Operand, check_operand

@@ -10,8 +10,8 @@ import numpy as np
 
 from microtorch import ops
 from microtorch.backends import CPU, Array, Backend
-from microtorch.backends.reference.semirings import Factor, Index
-from microtorch.backends.reference.windows import Slide
+from microtorch.backends.common.semirings import Factor, Index
+from microtorch.backends.common.sliding import Slide
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled, wrap
 from microtorch.ops.arguments import Number, Shape, broadcasts_to, check_tensors, integers_of

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from microtorch.backends import Backend
-from microtorch.backends.reference.semirings import SEMIRINGS
+from microtorch.backends.common.semirings import SEMIRINGS
 from microtorch.contraction.dense import sum_products
 from microtorch.contraction.operands import Virtual, grid, read, tensors_of
 from microtorch.contraction.semirings import log_sums, reduce_terms

@@ -1,7 +1,7 @@
 """Carrying out one pair in any semiring, whatever its operands are."""
 
 from microtorch import ops
-from microtorch.backends.reference.semirings import SEMIRINGS
+from microtorch.backends.common.semirings import SEMIRINGS
 from microtorch.contraction.dense import aligned, relabel
 from microtorch.contraction.operands import Routed, Scaled, Virtual
 from microtorch.contraction.pair import Pair, Result, Term, contract_tensors

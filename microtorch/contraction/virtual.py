@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from microtorch.backends import Array
-from microtorch.backends.reference.semirings import BLOCK, SEMIRINGS, Factored, Index, blocks, first_position
+from microtorch.backends.common.semirings import BLOCK, SEMIRINGS, Factored, Index, blocks, first_position
 from microtorch.contraction.dense import relabelled
 from microtorch.contraction.layout import View, contiguous_strides, lay_out
 from microtorch.contraction.operands import rebuilt

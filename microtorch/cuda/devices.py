@@ -6,7 +6,7 @@ from typing import Any
 from microtorch.backends.cuda import discovery
 from microtorch.core import attributes
 from microtorch.core.attributes import DeviceLike
-from microtorch.ops.sampling import default_generator
+from microtorch.ops.making.sampling import default_generator
 
 __all__ = [
     "current_device", "device_count", "empty_cache", "get_device_capability", "get_device_name", "is_available",

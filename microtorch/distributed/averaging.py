@@ -9,7 +9,7 @@ from microtorch.core.engine import after_backward
 from microtorch.core.tensor import Tensor
 from microtorch.distributed.collectives import reduce_array, summed_as
 from microtorch.distributed.world import Work, get_world_size
-from microtorch.ops.exchange import from_numpy
+from microtorch.ops.objects.exchange import from_numpy
 
 FIRST_BUCKET = 1 << 20  # bytes: a small one gets the network going early
 

@@ -14,7 +14,7 @@ from microtorch.core.attributes import layout
 from microtorch.core.tensor import Tensor, describe
 from microtorch.distributed.world import Work, current
 from microtorch.ops.arguments import check_tensors
-from microtorch.ops.exchange import from_numpy
+from microtorch.ops.objects.exchange import from_numpy
 
 
 class ReduceOp(Enum):

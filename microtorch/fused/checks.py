@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from microtorch.backends.reference.formats import Format
+from microtorch.backends.common.fused import Format
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import Tensor, type_name

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.reference.formats import FORMATS, Format, Grouped, Operand
+from microtorch.backends.common.fused import FORMATS, Format, Grouped, Operand
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, Size, device, layout
 from microtorch.core.computing import compute

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from microtorch.backends.reference.formats import FORMATS, Format, Operand, plain
+from microtorch.backends.common.fused import FORMATS, Format, Operand, plain
 from microtorch.core import dtypes
 from microtorch.core.caching import WeightCache
 from microtorch.core.grad_mode import no_grad
@@ -17,7 +17,7 @@ from microtorch.fused import checks, operands
 from microtorch.fused.operands import GroupSize, QuantizedTensor, Spec, TypeLike, format_of
 from microtorch.fused.post_ops import Binary, Eltwise, Named, PostOp, PRelu, Sum
 from microtorch.fused.product import Recipe, product, recorded_product, round_rows
-from microtorch.ops.sampling import source_of
+from microtorch.ops.making.sampling import source_of
 
 Factor = Tensor | QuantizedTensor
 ADD: Named = ("add", 0, 0)

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.reference.arrays import Shape
-from microtorch.backends.reference.formats import FORMATS, Format, Operand, plain
-from microtorch.backends.reference.fused import Finish, Step
+from microtorch.backends.common.arrays import Shape
+from microtorch.backends.common.fused import FORMATS, Finish, Format, Operand, Step, plain
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
 from microtorch.formulas import arithmetic
 from microtorch.fused.operands import dequantize
-from microtorch.ops.comparison import where
-from microtorch.ops.pointwise import primitive_of
+from microtorch.ops.elementwise.comparison import where
+from microtorch.ops.elementwise.primitives import primitive_of
 from microtorch.ops.products import _matmul
 
 ADD: Step = (arithmetic.add, 0, 0)

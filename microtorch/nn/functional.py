@@ -1,7 +1,7 @@
 """Layers and losses as functions."""
 
 from microtorch.nn.stateless import log_softmax, relu, softmax
-from microtorch.ops.activations import (
+from microtorch.ops.elementwise.activations import (
     elu,
     gelu,
     glu,
@@ -19,13 +19,7 @@ from microtorch.ops.activations import (
     softplus,
     tanh,
 )
-from microtorch.ops.attention import scaled_dot_product_attention
-from microtorch.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
-from microtorch.ops.embedding import embedding
-from microtorch.ops.gathering import one_hot
-from microtorch.ops.losses import cross_entropy, nll_loss
-from microtorch.ops.normalization import batch_norm, cosine_similarity, group_norm, layer_norm, normalize, rms_norm
-from microtorch.ops.pointwise_losses import (
+from microtorch.ops.elementwise.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     huber_loss,
@@ -34,7 +28,30 @@ from microtorch.ops.pointwise_losses import (
     mse_loss,
     smooth_l1_loss,
 )
-from microtorch.ops.pooling import (
+from microtorch.ops.making.sampling import dropout, dropout1d, dropout2d
+from microtorch.ops.moving.embedding import embedding
+from microtorch.ops.moving.gathering import one_hot
+from microtorch.ops.moving.rearranging import pad
+from microtorch.ops.products import linear
+from microtorch.ops.reducing.losses import cross_entropy, nll_loss
+from microtorch.ops.reducing.normalization import (
+    batch_norm,
+    cosine_similarity,
+    group_norm,
+    layer_norm,
+    normalize,
+    rms_norm,
+)
+from microtorch.ops.sequences.attention import scaled_dot_product_attention
+from microtorch.ops.sliding.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from microtorch.ops.sliding.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_max_pool1d,
@@ -44,10 +61,7 @@ from microtorch.ops.pooling import (
     max_pool1d,
     max_pool2d,
 )
-from microtorch.ops.products import linear
-from microtorch.ops.rearranging import pad
-from microtorch.ops.resizing import interpolate, pixel_shuffle
-from microtorch.ops.sampling import dropout, dropout1d, dropout2d
+from microtorch.ops.sliding.resizing import interpolate, pixel_shuffle
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d", "avg_pool1d",

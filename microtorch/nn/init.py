@@ -6,8 +6,8 @@ import numpy as np
 
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.creation import eye, tensor as new_tensor
-from microtorch.ops.sampling import Generator, rand, randn
+from microtorch.ops.making.creation import eye, tensor as new_tensor
+from microtorch.ops.making.sampling import Generator, rand, randn
 
 __all__ = [
     "calculate_gain", "constant_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_", "orthogonal_",

@@ -4,8 +4,8 @@ from typing import Any
 
 from microtorch.core.tensor import Tensor
 from microtorch.ops.arguments import check_tensors
-from microtorch.ops.creation import empty
-from microtorch.ops.subclassing import filled_in_new
+from microtorch.ops.making.creation import empty
+from microtorch.ops.objects.subclassing import filled_in_new
 
 
 @filled_in_new

@@ -12,7 +12,7 @@ from microtorch.core.attributes import backend_of
 from microtorch.core.tensor import Tensor, wrap
 from microtorch.onnx.loading import Graph, lent
 from microtorch.onnx.reading import LAST_OPSET, Source, read
-from microtorch.ops.creation import tensor
+from microtorch.ops.making.creation import tensor
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -22,7 +22,7 @@ from microtorch.onnx.reading import FIRST_OPSET, LAST_OPSET
 from microtorch.onnx.tensors import element_type_of
 from microtorch.onnx.tracing import Call, Formula, Run, Sizes, Trace, Untraceable, Value, merged, trace
 from microtorch.onnx.weights import BUFFERS
-from microtorch.ops.creation import arange
+from microtorch.ops.making.creation import arange
 from microtorch.serialization.files import File, write
 
 Axes = list[dict[int, str]]  # for each input, the names of its open axes

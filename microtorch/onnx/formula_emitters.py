@@ -10,7 +10,7 @@ from microtorch.formulas import Formula
 from microtorch.onnx.building import Builder
 from microtorch.onnx.emitters import EMITTERS, emitter
 from microtorch.onnx.tracing import Value
-from microtorch.ops.pointwise import SUMS, key_of
+from microtorch.ops.elementwise.primitives import SUMS, key_of
 
 
 def _can_emit(formula: Formula) -> bool:

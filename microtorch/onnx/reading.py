@@ -15,7 +15,7 @@ from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.onnx.operators import OPERATORS
 from microtorch.onnx.operators.table import Step
 from microtorch.onnx.tensors import dtype_of, tensor_of
-from microtorch.ops.creation import tensor
+from microtorch.ops.making.creation import tensor
 
 Source = str | os.PathLike[str] | bytes | IO[bytes] | ModelProto
 FIRST_OPSET, LAST_OPSET = 11, 29

@@ -5,7 +5,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor
-from microtorch.ops.creation import tensor
+from microtorch.ops.making.creation import tensor
 
 NIBBLES = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}  # held a byte each, for DequantizeLinear
 

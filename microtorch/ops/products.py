@@ -9,7 +9,7 @@ from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Number, Shape, check_tensors
 from microtorch.ops.binding import bind, op
-from microtorch.ops.pointwise import conjugate
+from microtorch.ops.elementwise.primitives import conjugate
 
 __all__ = ["addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "gemm", "matmul", "mm", "mv", "outer"]
 

@@ -10,7 +10,7 @@ from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.stepping import rows_of, update_in_place
 from microtorch.core.tensor import Tensor, describe, type_name
-from microtorch.ops.creation import tensor, zeros_like
+from microtorch.ops.making.creation import tensor, zeros_like
 
 Group = dict[str, Any]
 Batch = tuple[tuple[Any, ...], list[list[Tensor]]]

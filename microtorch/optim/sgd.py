@@ -1,7 +1,7 @@
 """Stochastic gradient descent."""
 
 from microtorch.core.stepping import update_in_place
-from microtorch.ops.creation import zeros_like
+from microtorch.ops.making.creation import zeros_like
 from microtorch.optim.optimizer import Batch, Group, Optimizer, Parameters
 
 

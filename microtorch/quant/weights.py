@@ -5,7 +5,7 @@ import operator
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.reference.formats import FORMATS, Format
+from microtorch.backends.common.fused import FORMATS, Format
 from microtorch.core.attributes import layout
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive

@@ -8,7 +8,7 @@ import numpy as np
 from microtorch.core import dtypes
 from microtorch.core.attributes import Size, device, layout
 from microtorch.core.tensor import Tensor
-from microtorch.ops.exchange import from_numpy
+from microtorch.ops.objects.exchange import from_numpy
 from microtorch.serialization import plain_values
 from microtorch.serialization.container import sizes
 from microtorch.serialization.tensors import Place, finished, view_of

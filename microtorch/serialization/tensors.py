@@ -9,7 +9,7 @@ from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, backend_of, device
 from microtorch.core.tensor import Tensor, describe, type_name, wrap
 from microtorch.nn.parameter import Parameter
-from microtorch.ops.exchange import from_numpy
+from microtorch.ops.objects.exchange import from_numpy
 from microtorch.serialization.container import sizes
 
 Record = dict[str, Any]  # the description of a tensor in one of our files

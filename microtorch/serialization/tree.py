@@ -16,7 +16,7 @@ from microtorch.core import dtypes
 from microtorch.core.attributes import Size, device, layout
 from microtorch.core.tensor import Tensor
 from microtorch.nn import Module, Parameter
-from microtorch.ops.exchange import from_numpy
+from microtorch.ops.objects.exchange import from_numpy
 from microtorch.serialization.container import CODES, METADATA, Entry, Reader, sizes
 from microtorch.serialization.edits import include_added, untie_what_differs
 from microtorch.serialization.tensors import Place, Record, array_of, finished, view_of

@@ -8,9 +8,9 @@ from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import SPARSE, Operation
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops import reductions
 from microtorch.ops.arguments import Dims, Operand, Shape, broadcasts_to
-from microtorch.ops.pointwise import decomposed
+from microtorch.ops.elementwise.primitives import decomposed
+from microtorch.ops.reducing import reductions
 from microtorch.sparse.entries import (
     STRIDED,
     assemble,

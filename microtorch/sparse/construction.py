@@ -7,13 +7,13 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.reference.sparse import Rows
+from microtorch.backends.common.sparse import Rows
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, layout
 from microtorch.core.computing import compute
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, integers_of
-from microtorch.ops.creation import as_tensor, empty
+from microtorch.ops.making.creation import as_tensor, empty
 from microtorch.sparse.entries import STRIDED, assemble, assemble_flat, collect, placed_on
 from microtorch.sparse.storage import BSC, BSR, COO, CSC, CSR, INDEX_NAMES, INT64, Pattern, arrange, spread
 

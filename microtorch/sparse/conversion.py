@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from microtorch.backends import CPU, Array, Backend
-from microtorch.backends.reference.arrays import widen
+from microtorch.backends.common.arrays import widen
 from microtorch.core.attributes import layout as Layout
 from microtorch.core.computing import compute
 from microtorch.core.tensor import Tensor, describe, wrap
-from microtorch.ops import conversion
 from microtorch.ops.arguments import Shape, check_tensors, integers_of
 from microtorch.ops.binding import attribute, bind, method
+from microtorch.ops.moving import conversion
 from microtorch.sparse.construction import check_blocks
 from microtorch.sparse.entries import (
     STRIDED,

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.reference.sparse import Rows
+from microtorch.backends.common.sparse import Rows
 from microtorch.core.attributes import layout
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive

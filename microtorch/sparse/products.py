@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.reference.sparse import Rows
+from microtorch.backends.common.sparse import Rows
 from microtorch.core import dtypes
 from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
@@ -15,7 +15,7 @@ from microtorch.core.tensor import Tensor, describe
 from microtorch.ops import products
 from microtorch.ops.arguments import Number, Shape, check_tensors
 from microtorch.ops.binding import op
-from microtorch.ops.pointwise import conjugate
+from microtorch.ops.elementwise.primitives import conjugate
 from microtorch.sparse.arithmetic import check_fits
 from microtorch.sparse.construction import check_size
 from microtorch.sparse.conversion import convert

@@ -9,9 +9,9 @@ from microtorch.core.stepping import UPDATES
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Operand
 from microtorch.ops.binding import method
-from microtorch.ops.mutation import check_writable, is_recorded
-from microtorch.ops.printing import format_notes, format_values
-from microtorch.ops.protocols import _rebuild
+from microtorch.ops.moving.mutation import check_writable, is_recorded
+from microtorch.ops.objects.printing import format_notes, format_values
+from microtorch.ops.objects.protocols import _rebuild
 from microtorch.sparse.construction import from_parts
 from microtorch.sparse.conversion import convert
 from microtorch.sparse.entries import STRIDED, assemble, for_sparse, pattern_of, rule_for, values_on

@@ -3,14 +3,14 @@
 import math
 from typing import NamedTuple
 
-from microtorch.backends.reference.sparse import Rows
+from microtorch.backends.common.sparse import Rows
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.ops.arguments import check_tensors
 from microtorch.ops.binding import op
-from microtorch.ops.comparison import where
-from microtorch.ops.pointwise import conjugate
+from microtorch.ops.elementwise.comparison import where
+from microtorch.ops.elementwise.primitives import conjugate
 from microtorch.sparse.entries import STRIDED, as_rows, oriented
 from microtorch.sparse.products import as_columns, from_columns, is_narrow, sample
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.reference.sparse import Rows, index_type
+from microtorch.backends.common.sparse import Rows, index_type
 from microtorch.core.attributes import layout
 from microtorch.ops.arguments import Shape
 

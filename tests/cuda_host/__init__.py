@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from microtorch.backends.cuda import faults, maps, reductions, sampling, updates
+from microtorch.backends.cuda import elementwise as maps, faults, making as sampling, reducing as reductions, updates
 from microtorch.backends.cuda.backend import Cuda
 from microtorch.backends.cuda.compiling import FLOAT_TYPES, source_of
 from microtorch.formulas.sources import with_gradients

@@ -1,36 +1,50 @@
-"""The CPU backend: the reference, with compiled kernels in front wherever they apply."""
+"""The CPU backend: the reference, with compiled kernels in front wherever they apply.
+
+A module here has a function for each method that it speeds up, with the same name and arguments. That returns a job,
+or None to leave the work to the reference: see _kernels/jobs.pyx. A module loads when one of its methods is first used.
+"""
+
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
-from microtorch.backends.cpu.dense import Dense
-from microtorch.backends.cpu.elementwise import Chains
-from microtorch.backends.cpu.fused import Fused
-from microtorch.backends.cpu.moving import Moves
-from microtorch.backends.cpu.normalization import FusedNormalization
-from microtorch.backends.cpu.planes import Planes
-from microtorch.backends.cpu.semirings import Semirings
-from microtorch.backends.cpu.sequences import Sequences
-from microtorch.backends.cpu.sparse import Sparse
-from microtorch.backends.cpu.stencils import Stencils
-from microtorch.backends.cpu.transposed import Transposed
-from microtorch.backends.cpu.winograd import Winograd
+from microtorch._kernels.jobs import Accelerated
+from microtorch.backends.reference import Backend
+
+METHODS = {  # by module
+    "elementwise": "_elementwise _scale assign cast check_probabilities sum sum_of update",
+    "fused": "fused_matmul spread_over_bytes",
+    "moving": "add_elements add_slices concatenate contiguous_copy gather take",
+    "products.dense": "contract gemm matmul",
+    "products.semirings": "_reduce_terms contract_factored packs_factors",
+    "reducing": "cross_entropy deviations normalize normalize_backward softmax softmax_backward top",
+    "sequences": "attend attend_backward run_steps run_steps_backward",
+    "sliding.planes": "max_pool padded unpool",
+    "sliding.stencils": "sum_windows weigh_windows",
+    "sliding.transposed": "convolve_transposed",
+    "sliding.winograd": "convolve_weight slide_kernel",
+    "sparse": """_transpose masked_product reorder sampled_product sparse_multiply sparse_product sparse_solve
+        sparse_union""",
+}
 
 
-class Cpu(
-    Winograd,
-    Transposed,
-    Fused,
-    Semirings,
-    Stencils,
-    Planes,
-    Sequences,
-    FusedNormalization,
-    Moves,
-    Dense,
-    Chains,
-    Sparse,
-):
-    """One base for each family of kernels."""
+class _Method:
+    def __init__(self, module: str, name: str) -> None:
+        self.module, self.name = module, name
+
+    def __get__(self, backend: "Cpu", owner: type) -> Any:
+        if backend is None:
+            return self
+        prepare = getattr(import_module(f"{__name__}.{self.module}"), self.name)
+        return vars(backend).setdefault(self.name, Accelerated(prepare, getattr(super(Cpu, backend), self.name)))
 
 
+class Cpu(Backend):
+    """It gains the methods in the table."""
+
+
+for _module, _names in METHODS.items():
+    for _name in _names.split():
+        setattr(Cpu, _name, _Method(_module, _name))
 CPU = Cpu(np, "cpu", None)

@@ -1,15 +1,15 @@
 """Formulas, sums, casts and optimiser steps on the CPU's chain evaluator."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from microtorch._kernels import chains, compiled, updates
-from microtorch._kernels.jobs import Accelerated
-from microtorch.backends.reference import Backend
-from microtorch.backends.reference.arrays import Array, Shape
+from microtorch._kernels.elementwise import chains, compiled, updates
+from microtorch._kernels.jobs import Accelerated, Job
+from microtorch.backends.common.arrays import Array, Shape, is_real_float
+from microtorch.backends.reference.elementwise.formulas import evaluate
 from microtorch.formulas import Formula, arithmetic, losses
 
 COPY = chains.Chain(1, (), [], False)
@@ -61,40 +61,35 @@ def chain_of(formula: Formula) -> chains.Chain | None:
     return chains.Chain(len(formula.parameters), constants, steps, formula.is_truth)
 
 
-def _cast(array: Array, dtype: np.dtype) -> Any:
-    return (
-        COPY(array, out=np.empty_like(array, dtype))
-        if dtype.kind not in "biuc" and array.size > SHORTEST_CAST
-        else None
-    )
+def _elementwise(formula: Formula) -> Callable[..., Array] | None:
+    chain = chain_of(formula)
+    return chain and Accelerated(chain, partial(evaluate, np, formula))
 
 
-class Chains(Backend):
-    def __init__(self, xp: Any, kind: str, index: int | None) -> None:
-        super().__init__(xp, kind, index)
-        self.cast = Accelerated(_cast, super().cast)  # type: ignore[method-assign]
-        self.update = Accelerated(updates.update, super().update)  # type: ignore[method-assign]
-        self.sum = Accelerated(COPY.sum_of_one, super().sum)  # type: ignore[method-assign]
+def cast(array: Array, dtype: np.dtype) -> Job | None:
+    return COPY(array, out=np.empty_like(array, dtype)) if is_real_float(dtype) and array.size > SHORTEST_CAST else None
 
-    def _elementwise(self, formula: Formula) -> Callable[..., Array]:
-        chain, reference = chain_of(formula), super()._elementwise(formula)
-        return reference if chain is None else Accelerated(chain, reference)
 
-    def sum_of(
-        self, formula: Formula, operands: Sequence[Any], axes: Shape, keepdims: bool, divisor: int, dtype: Any = None
-    ) -> Array:
-        job = (chain := chain_of(formula)) and chain.sum(tuple(operands), axes, keepdims, divisor, dtype)
-        return super().sum_of(formula, operands, axes, keepdims, divisor, dtype) if job is None else job.run()
+def assign(destination: Array, source: Array) -> Job | None:
+    return COPY(source, out=destination)
 
-    def assign(self, destination: Array, source: Array) -> None:
-        job = COPY(source, out=destination)
-        if job is None or job.run() is None:
-            super().assign(destination, source)
 
-    def check_probabilities(self, x: Array) -> None:
-        if self.sum_of(losses.is_improbable, [x], tuple(range(x.ndim)), False, 1, np.dtype(np.float64)):
-            super().check_probabilities(x)
+def sum_of(
+    formula: Formula, operands: Sequence[Any], axes: Shape, keepdims: bool, divisor: int, dtype: Any = None
+) -> Job | None:
+    chain = chain_of(formula)
+    return chain and chain.sum(tuple(operands), axes, keepdims, divisor, dtype)
 
-    def _scale(self, arrays: Sequence[Array], factor: Array) -> None:
-        if factor != 1:
-            super()._scale(arrays, factor)
+
+def check_probabilities(x: Array) -> tuple[()] | None:
+    """The reference names a wrong one, if there is any."""
+    counting = sum_of(losses.is_improbable, [x], tuple(range(x.ndim)), False, 1, np.dtype(np.float64))
+    return () if counting and not counting.run() else None
+
+
+def _scale(arrays: Sequence[Array], factor: Array) -> tuple[()] | None:
+    """Most steps clip nothing, which only the CPU can learn without waiting."""
+    return () if factor == 1 else None
+
+
+sum, update = COPY.sum_of_one, updates.update

@@ -1,11 +1,9 @@
-"""Copying, joining, gathering, choosing and ranking on the CPU's kernels."""
+"""Copying, joining, gathering and adding by index on the CPU's kernels."""
 
-import numpy as np
-
-from microtorch import _kernels
-from microtorch._kernels import moving
+from microtorch._kernels.moving import indexed as moving
+from microtorch.backends.common.arrays import Array
+from microtorch.backends.cpu import CPU
 from microtorch.backends.reference import Backend
-from microtorch.backends.reference.arrays import Array
 
 
 def _whole_slices(x: Array, axis: int, index: Array) -> Array | None:
@@ -18,31 +16,28 @@ def _whole_slices(x: Array, axis: int, index: Array) -> Array | None:
     return vector if vector.min() >= 0 and vector.max() < x.shape[axis] else None
 
 
-class Moves(Backend):
-    contiguous_copy = staticmethod(moving.contiguous_copy)  # type: ignore[assignment]
-    concatenate = staticmethod(moving.concatenate)
+def take(x: Array, axis: int, index: Array, wraps: bool = False) -> Array:
+    result = moving.take(x, axis, index, wraps)
+    return Backend.take(CPU, x, axis, index, wraps) if result is None else result
 
-    def take(self, x: Array, axis: int, index: Array, wraps: bool = False) -> Array:
-        result = moving.take(x, axis, index, wraps)
-        return super().take(x, axis, index, wraps) if result is None else result
 
-    def add_slices(self, destination: Array, axis: int, index: Array, values: Array, wraps: bool = False) -> None:
-        if not moving.add_slices(destination, axis, index, values, wraps):
-            super().add_slices(destination, axis, index, values, wraps)
+def add_slices(destination: Array, axis: int, index: Array, values: Array, wraps: bool = False) -> tuple[()]:
+    if not moving.add_slices(destination, axis, index, values, wraps):
+        Backend.add_slices(CPU, destination, axis, index, values, wraps)
+    return ()
 
-    def gather(self, x: Array, axis: int, index: Array) -> Array:
-        vector = _whole_slices(x, axis, index)
-        return moving.gather(x, axis, index) if vector is None else self.take(x, axis, vector)
 
-    def add_elements(self, destination: Array, axis: int, index: Array, values: Array) -> None:
-        if (vector := _whole_slices(destination, axis, index)) is not None:
-            self.add_slices(destination, axis, vector, values)
-        elif not moving.add_elements(destination, axis, index, values):
-            super().add_elements(destination, axis, index, values)
+def gather(x: Array, axis: int, index: Array) -> Array:
+    vector = _whole_slices(x, axis, index)
+    return moving.gather(x, axis, index) if vector is None else CPU.take(x, axis, vector)
 
-    def top(self, x: Array, axis: int, k: int, largest: bool) -> Array:
-        if x.dtype.char not in "fd" or not 0 < k <= _kernels.ranking.MOST_KEPT or not x.size:
-            return super().top(x, axis, k, largest)
-        rows = np.ascontiguousarray(x.swapaxes(axis, -1))
-        chosen = _kernels.ranking.top(rows.reshape(-1, rows.shape[-1]), k, largest)
-        return np.ascontiguousarray(chosen.reshape(*rows.shape[:-1], k).swapaxes(axis, -1))
+
+def add_elements(destination: Array, axis: int, index: Array, values: Array) -> tuple[()]:
+    if (vector := _whole_slices(destination, axis, index)) is not None:
+        CPU.add_slices(destination, axis, vector, values)
+    elif not moving.add_elements(destination, axis, index, values):
+        Backend.add_elements(CPU, destination, axis, index, values)
+    return ()
+
+
+contiguous_copy, concatenate = moving.contiguous_copy, moving.concatenate

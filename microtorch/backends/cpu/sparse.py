@@ -2,104 +2,111 @@
 
 import numpy as np
 
-from microtorch import _kernels
+from microtorch._kernels.sparse import with_dense, with_sparse
+from microtorch.backends.common.arrays import Array
+from microtorch.backends.common.sparse import Rows
+from microtorch.backends.cpu import CPU
 from microtorch.backends.reference import Backend
-from microtorch.backends.reference.arrays import Array
-from microtorch.backends.reference.sparse import Rows
 
 LONG_ROW = 16384  # entries
 
 
-class Sparse(Backend):
-    def reorder(self, values: Array, order: Array) -> Array:
-        return _kernels.sparse_dense.reorder(np.ascontiguousarray(values), order)
+def reorder(values: Array, order: Array) -> Array:
+    return with_dense.reorder(np.ascontiguousarray(values), order)
 
-    def _transpose(self, rows: Rows) -> tuple[Rows, Array]:
-        if not rows.fits_int32:
-            return super()._transpose(rows)
-        pointers, indices, order = _kernels.sparse_sparse.transpose(rows)
-        return Rows(pointers, indices, rows.count), order
 
-    def sparse_union(self, a: Rows, b: Rows) -> tuple[Rows, Array, Array]:
-        if not a.fits_int32:
-            return super().sparse_union(a, b)
-        pointers, indices, a_places, b_places = _kernels.sparse_sparse.union(a, b)
-        return Rows(pointers, indices, a.width), a_places, b_places
+def _transpose(rows: Rows) -> tuple[Rows, Array]:
+    if not rows.fits_int32:
+        return Backend._transpose(CPU, rows)
+    pointers, indices, order = with_sparse.transpose(rows)
+    return Rows(pointers, indices, rows.count), order
 
-    def sparse_product(
-        self, rows: Rows, values: Array, transposed: bool, dense: Array, addend: Array, alpha: complex, beta: complex
-    ) -> Array:
-        if not rows.fits_int32:
-            return super().sparse_product(rows, values, transposed, dense, addend, alpha, beta)
-        is_vector, is_complex = dense.shape[1] == 1, dense.dtype.kind == "c"
-        if not dense.flags.c_contiguous:
-            dense = self.contiguous_copy(dense)
-        if transposed and (is_complex or not is_vector):
-            rows, order = self.transposed(rows)
-            values, transposed = self.reorder(values, order), False
-        values = np.ascontiguousarray(values)
-        if transposed:
-            parts = _kernels.sparse_dense.transposed_vector_product(rows, values, dense)
-            product = self.sum(parts, (0,), False)[:, None]
-        elif is_complex:  # a real matrix multiplies both parts of the other at once
-            pairs = dense.view(values.real.dtype)
-            product, turned = (
-                self.sparse_product(rows, part, False, pairs, None, 1, 1).view(dense.dtype)
-                for part in (values.real, values.imag)
-            )
-            product.real -= turned.imag
-            product.imag += turned.real
-        elif len(values) > LONG_ROW and (split := _split_long_rows(rows)):
-            pieces, joins = split
-            partial = _kernels.sparse_dense.product(pieces, values, dense, None, 1, 1)
-            product = _kernels.sparse_dense.product(joins, np.ones(joins.width, dense.dtype), partial, None, 1, 1)
-        elif is_vector:
-            product = _kernels.sparse_dense.product(rows, values, dense, None, 1, 1)
-        else:
-            if addend is not None:
-                addend = np.broadcast_to(addend, (rows.count, dense.shape[1]))
-                addend = self._adjacent(addend if addend.strides[1] else addend[:, :1]) if beta != 0 else None
-            return _kernels.sparse_dense.product(rows, values, dense, addend, alpha, beta)
-        return self._scale_and_add(product, addend, alpha, beta)
 
-    def sampled_product(self, rows: Rows, left: Array, right: Array) -> Array:
-        if not rows.fits_int32:
-            return super().sampled_product(rows, left, right)
-        if left.dtype.kind != "c":
-            return _kernels.sparse_dense.sample(rows, self._adjacent(left), self._adjacent(right))
-        result, real = np.empty(len(rows.indices), left.dtype), left.real.dtype
-        turned = np.empty(left.shape, left.dtype)
-        turned.real, turned.imag = left.imag, left.real
-        pairs = np.ascontiguousarray(right).view(real)
-        result.real, result.imag = (
-            _kernels.sparse_dense.sample(rows, np.ascontiguousarray(part).view(real), pairs)
-            for part in (left.conj(), turned)
+def sparse_union(a: Rows, b: Rows) -> tuple[Rows, Array, Array]:
+    if not a.fits_int32:
+        return Backend.sparse_union(CPU, a, b)
+    pointers, indices, a_places, b_places = with_sparse.union(a, b)
+    return Rows(pointers, indices, a.width), a_places, b_places
+
+
+def sparse_product(
+    rows: Rows, values: Array, transposed: bool, dense: Array, addend: Array, alpha: complex, beta: complex
+) -> Array:
+    if not rows.fits_int32:
+        return Backend.sparse_product(CPU, rows, values, transposed, dense, addend, alpha, beta)
+    is_vector, is_complex = dense.shape[1] == 1, dense.dtype.kind == "c"
+    if not dense.flags.c_contiguous:
+        dense = CPU.contiguous_copy(dense)
+    if transposed and (is_complex or not is_vector):
+        rows, order = CPU.transposed(rows)
+        values, transposed = CPU.reorder(values, order), False
+    values = np.ascontiguousarray(values)
+    if transposed:
+        parts = with_dense.transposed_vector_product(rows, values, dense)
+        product = CPU.sum(parts, (0,), False)[:, None]
+    elif is_complex:  # a real matrix multiplies both parts of the other at once
+        pairs = dense.view(values.real.dtype)
+        product, turned = (
+            CPU.sparse_product(rows, part, False, pairs, None, 1, 1).view(dense.dtype)
+            for part in (values.real, values.imag)
         )
-        return result
+        product.real -= turned.imag
+        product.imag += turned.real
+    elif len(values) > LONG_ROW and (split := _split_long_rows(rows)):
+        pieces, joins = split
+        partial = with_dense.product(pieces, values, dense, None, 1, 1)
+        product = with_dense.product(joins, np.ones(joins.width, dense.dtype), partial, None, 1, 1)
+    elif is_vector:
+        product = with_dense.product(rows, values, dense, None, 1, 1)
+    else:
+        if addend is not None:
+            addend = np.broadcast_to(addend, (rows.count, dense.shape[1]))
+            addend = _adjacent(addend if addend.strides[1] else addend[:, :1]) if beta != 0 else None
+        return with_dense.product(rows, values, dense, addend, alpha, beta)
+    return CPU._scale_and_add(product, addend, alpha, beta)
 
-    def sparse_multiply(self, a: Rows, a_values: Array, b: Rows, b_values: Array) -> tuple[Rows, Array]:
-        if not (a.fits_int32 and b.fits_int32):
-            return super().sparse_multiply(a, a_values, b, b_values)
-        a_values, b_values = np.ascontiguousarray(a_values), np.ascontiguousarray(b_values)
-        pointers, indices, values = _kernels.sparse_sparse.multiply(a, a_values, b, b_values)
-        return Rows(pointers, indices, b.width), values
 
-    def masked_product(self, a: Rows, a_values: Array, b: Rows, b_values: Array, mask: Rows) -> Array:
-        if not (a.fits_int32 and b.fits_int32):
-            return super().masked_product(a, a_values, b, b_values, mask)
-        a_values, b_values = np.ascontiguousarray(a_values), np.ascontiguousarray(b_values)
-        return _kernels.sparse_sparse.masked_product(a, a_values, b, b_values, mask)
+def sampled_product(rows: Rows, left: Array, right: Array) -> Array:
+    if not rows.fits_int32:
+        return Backend.sampled_product(CPU, rows, left, right)
+    if left.dtype.kind != "c":
+        return with_dense.sample(rows, _adjacent(left), _adjacent(right))
+    result, real = np.empty(len(rows.indices), left.dtype), left.real.dtype
+    turned = np.empty(left.shape, left.dtype)
+    turned.real, turned.imag = left.imag, left.real
+    pairs = np.ascontiguousarray(right).view(real)
+    result.real, result.imag = (
+        with_dense.sample(rows, np.ascontiguousarray(part).view(real), pairs) for part in (left.conj(), turned)
+    )
+    return result
 
-    def sparse_solve(self, rows: Rows, values: Array, dense: Array, upper: bool, unit: bool) -> Array:
-        if not rows.fits_int32:
-            return super().sparse_solve(rows, values, dense, upper, unit)
-        return _kernels.sparse_dense.solve(rows, np.ascontiguousarray(values), self._adjacent(dense), upper, unit)
 
-    def _adjacent(self, matrix: Array) -> Array:
-        """The matrix with each row's elements next to one another."""
-        size = matrix.itemsize
-        usable = matrix.strides[0] % size == 0 and (matrix.shape[1] == 1 or matrix.strides[1] == size)
-        return matrix if usable else self.contiguous_copy(matrix)
+def sparse_multiply(a: Rows, a_values: Array, b: Rows, b_values: Array) -> tuple[Rows, Array]:
+    if not (a.fits_int32 and b.fits_int32):
+        return Backend.sparse_multiply(CPU, a, a_values, b, b_values)
+    a_values, b_values = np.ascontiguousarray(a_values), np.ascontiguousarray(b_values)
+    pointers, indices, values = with_sparse.multiply(a, a_values, b, b_values)
+    return Rows(pointers, indices, b.width), values
+
+
+def masked_product(a: Rows, a_values: Array, b: Rows, b_values: Array, mask: Rows) -> Array:
+    if not (a.fits_int32 and b.fits_int32):
+        return Backend.masked_product(CPU, a, a_values, b, b_values, mask)
+    a_values, b_values = np.ascontiguousarray(a_values), np.ascontiguousarray(b_values)
+    return with_sparse.masked_product(a, a_values, b, b_values, mask)
+
+
+def sparse_solve(rows: Rows, values: Array, dense: Array, upper: bool, unit: bool) -> Array:
+    if not rows.fits_int32:
+        return Backend.sparse_solve(CPU, rows, values, dense, upper, unit)
+    return with_dense.solve(rows, np.ascontiguousarray(values), _adjacent(dense), upper, unit)
+
+
+def _adjacent(matrix: Array) -> Array:
+    """The matrix with each row's elements next to one another."""
+    size = matrix.itemsize
+    usable = matrix.strides[0] % size == 0 and (matrix.shape[1] == 1 or matrix.strides[1] == size)
+    return matrix if usable else CPU.contiguous_copy(matrix)
 
 
 def _split_long_rows(rows: Rows) -> tuple[Rows, Rows] | None:

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+from microtorch.backends.common.arrays import Array, along
+from microtorch.backends.common.fused import Finish, Operand
+from microtorch.backends.common.sparse import Rows
+from microtorch.backends.cuda.making import Sampling
 from microtorch.backends.cuda.products import Products
-from microtorch.backends.cuda.reductions import Reductions
-from microtorch.backends.cuda.sampling import Sampling
+from microtorch.backends.cuda.reducing import Reductions
 from microtorch.backends.cuda.sparse import Sparse
 from microtorch.backends.cuda.updates import Updates
-from microtorch.backends.reference.arrays import Array
-from microtorch.backends.reference.formats import Operand
-from microtorch.backends.reference.fused import Finish
-from microtorch.backends.reference.moving import along
-from microtorch.backends.reference.sparse import Rows
 
 
 class Cuda(Products, Reductions, Sampling, Updates, Sparse):

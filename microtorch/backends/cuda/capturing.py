@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from microtorch.backends.common.arrays import Array
 from microtorch.backends.reference import Backend
-from microtorch.backends.reference.arrays import Array
 
 MOST_GENERATORS = 16
 

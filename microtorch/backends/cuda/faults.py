@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from microtorch.backends.common.arrays import Array
 from microtorch.backends.cuda.compiling import Kernel, kernel
 from microtorch.backends.cuda.launching import Launching, blocks_for, float_type
-from microtorch.backends.reference.arrays import Array
 
 LABEL, INDEX, PLACE, PROBABILITY = 1, 2, 3, 4
 REPORTS = {

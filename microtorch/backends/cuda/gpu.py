@@ -11,12 +11,12 @@ import cupy
 import numpy as np
 from nvmath.bindings import cublas  # CuPy's own wrappers refuse to run while a graph is being captured
 
+from microtorch.backends.common.arrays import Array
 from microtorch.backends.cuda.backend import Cuda
 from microtorch.backends.cuda.capturing import Capture
 from microtorch.backends.cuda.compiling import THREADS, Kernel, compile_for
 from microtorch.backends.cuda.planning import Gemm
 from microtorch.backends.cuda.precision import matmul
-from microtorch.backends.reference.arrays import Array
 
 runtime, COMPUTE = cupy.cuda.runtime, cublas.ComputeType
 WORKSPACE = 32 << 20  # the most that cuBLAS's manual recommends for any GPU

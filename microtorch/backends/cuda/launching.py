@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from microtorch.backends.common.arrays import Array, Shape
 from microtorch.backends.cuda.compiling import FLOAT_TYPES, RANK, THREADS, Kernel
 from microtorch.backends.reference import Backend
-from microtorch.backends.reference.arrays import Array, Shape
 
 if TYPE_CHECKING:
     from microtorch.backends.cuda.capturing import Capture

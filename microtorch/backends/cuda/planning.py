@@ -11,8 +11,8 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from microtorch.backends.common.arrays import Shape
 from microtorch.backends.cuda.launching import broadcast_strides, contiguous_strides
-from microtorch.backends.reference.arrays import Shape
 
 A, B, C = range(3)
 LARGEST_INT = 2**31 - 1

@@ -1,9 +1,9 @@
 """Products through cuBLAS. Integer ones keep their reference form, which CuPy has kernels of its own for."""
 
+from microtorch.backends.common.arrays import Array, Shape
+from microtorch.backends.cuda.elementwise import Maps
 from microtorch.backends.cuda.launching import float_type
-from microtorch.backends.cuda.maps import Maps
 from microtorch.backends.cuda.planning import Plan, plan_contraction, plan_matmul
-from microtorch.backends.reference.arrays import Array, Shape
 
 
 def _suits_blas(a: Array, *others: Array) -> bool:

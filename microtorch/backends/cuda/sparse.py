@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from microtorch.backends.common.arrays import Array
+from microtorch.backends.common.sparse import INT32_LIMIT, Rows
 from microtorch.backends.reference import Backend
-from microtorch.backends.reference.arrays import Array
-from microtorch.backends.reference.sparse import INT32_LIMIT, Rows
 
 
 class Sparse(Backend):

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from microtorch.backends.common.arrays import FLOAT32, Array
 from microtorch.backends.cuda.compiling import THREADS, Kernel, kernel
 from microtorch.backends.cuda.launching import Launching, float_type
-from microtorch.backends.reference.arrays import FLOAT32, Array
 
 ROWS, CHUNK, ROW = 56, 8 * THREADS, struct.Struct("=2q6Q")  # as in updates.cu
 COUNT_STEPS = kernel("CountSteps", f"Qq{ROWS}Q")

@@ -3,20 +3,20 @@
 It is the test oracle for the kernels. A device subclasses it and overrides what is hot.
 """
 
-from microtorch.backends.reference.arrays import Array
-from microtorch.backends.reference.attention import Attention
-from microtorch.backends.reference.convolution import Convolution
-from microtorch.backends.reference.fused import FusedProducts
+from microtorch.backends.common.arrays import Array
+from microtorch.backends.reference.elementwise.updates import Updates
+from microtorch.backends.reference.fused.product import FusedProducts
+from microtorch.backends.reference.making import Sampling
 from microtorch.backends.reference.moving import Moving
-from microtorch.backends.reference.normalization import Normalization
-from microtorch.backends.reference.ordering import Ordering
-from microtorch.backends.reference.pooling import Pooling
-from microtorch.backends.reference.products import Products
-from microtorch.backends.reference.recurrent import Recurrent
-from microtorch.backends.reference.sampling import Sampling
-from microtorch.backends.reference.semirings import Semirings
+from microtorch.backends.reference.products.dense import Products
+from microtorch.backends.reference.products.semirings import Semirings
+from microtorch.backends.reference.reducing.normalization import Normalization
+from microtorch.backends.reference.reducing.ordering import Ordering
+from microtorch.backends.reference.sequences.attention import Attention
+from microtorch.backends.reference.sequences.recurrent import Recurrent
+from microtorch.backends.reference.sliding.convolution import Convolution
+from microtorch.backends.reference.sliding.pooling import Pooling
 from microtorch.backends.reference.sparse import Sparse
-from microtorch.backends.reference.updates import Updates
 
 __all__ = ["Array", "Backend"]
 

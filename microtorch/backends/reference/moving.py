@@ -2,12 +2,8 @@
 
 from collections.abc import Sequence
 
-from microtorch.backends.reference.arrays import Array, Arrays, narrow, widen
-
-
-def along(axis: int, index: object) -> tuple[object, ...]:
-    """The index that applies to one axis."""
-    return (*[slice(None)] * axis, index)
+from microtorch.backends.common.arrays import Array, along, narrow, widen
+from microtorch.backends.reference.base import Arrays
 
 
 class Moving(Arrays):

@@ -6,7 +6,7 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn import functional
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
-from microtorch.ops.creation import full
+from microtorch.ops.making.creation import full
 
 __all__ = [
     "ELU", "GELU", "GLU", "SELU", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU", "LogSigmoid", "LogSoftmax",

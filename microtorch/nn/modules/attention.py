@@ -9,13 +9,13 @@ from microtorch.nn import init
 from microtorch.nn.modules.linear import Linear
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
-from microtorch.ops.attention import attention_weights, scaled_dot_product_attention
-from microtorch.ops.comparison import where
-from microtorch.ops.creation import empty
-from microtorch.ops.joining import cat
+from microtorch.ops.elementwise.comparison import where
+from microtorch.ops.making.creation import empty
+from microtorch.ops.making.sampling import dropout
+from microtorch.ops.moving.joining import cat
+from microtorch.ops.moving.rearranging import pad
 from microtorch.ops.products import linear
-from microtorch.ops.rearranging import pad
-from microtorch.ops.sampling import dropout
+from microtorch.ops.sequences.attention import attention_weights, scaled_dot_product_attention
 
 __all__ = ["MultiheadAttention"]
 

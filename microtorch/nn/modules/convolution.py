@@ -10,11 +10,11 @@ from microtorch.core.tensor import Tensor, describe
 from microtorch.nn.modules.module import Module
 from microtorch.nn.modules.shared import start_uniform, unusual
 from microtorch.nn.parameter import Parameter
-from microtorch.ops import convolution
 from microtorch.ops.arguments import Shape
-from microtorch.ops.convolution import Sizes, margins_of, sizes_of
-from microtorch.ops.creation import empty
-from microtorch.ops.rearranging import pad
+from microtorch.ops.making.creation import empty
+from microtorch.ops.moving.rearranging import pad
+from microtorch.ops.sliding import convolution
+from microtorch.ops.sliding.convolution import Sizes, margins_of, sizes_of
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 

@@ -2,7 +2,7 @@
 
 from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.module import Module
-from microtorch.ops.sampling import dropout, dropout1d, dropout2d
+from microtorch.ops.making.sampling import dropout, dropout1d, dropout2d
 
 __all__ = ["Dropout", "Dropout1d", "Dropout2d"]
 

@@ -10,8 +10,8 @@ from microtorch.nn import init
 from microtorch.nn.modules.module import Module
 from microtorch.nn.modules.shared import unusual
 from microtorch.nn.parameter import Parameter
-from microtorch.ops.creation import empty
-from microtorch.ops.embedding import embedding, padding_row
+from microtorch.ops.making.creation import empty
+from microtorch.ops.moving.embedding import embedding, padding_row
 
 __all__ = ["Embedding"]
 

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from microtorch.backends import CPU, Array, Backend
-from microtorch.backends.reference.formats import plain
-from microtorch.backends.reference.fused import Finish
+from microtorch.backends.common.fused import Finish, plain
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import SPARSE
@@ -17,7 +16,7 @@ from microtorch.formulas import Formula, activations, arithmetic, elementary
 from microtorch.nn.modules.activations import ReLU, Sigmoid, Tanh
 from microtorch.nn.modules.linear import Linear
 from microtorch.nn.modules.pooling import MaxPool2d
-from microtorch.ops.pointwise import primitive_of
+from microtorch.ops.elementwise.primitives import primitive_of
 from microtorch.ops.products import GEMM_RULES, linear
 
 LEAST_RESULT = 1 << 18  # a smaller result is still in cache when the activation reads it, so a post-op saves nothing

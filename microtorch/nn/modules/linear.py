@@ -8,7 +8,7 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.module import Module
 from microtorch.nn.modules.shared import start_uniform
 from microtorch.nn.parameter import Parameter
-from microtorch.ops.creation import empty
+from microtorch.ops.making.creation import empty
 from microtorch.ops.products import linear
 
 __all__ = ["Identity", "Linear"]

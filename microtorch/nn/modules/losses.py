@@ -3,7 +3,7 @@
 from microtorch.core.tensor import Tensor
 from microtorch.nn import functional
 from microtorch.nn.modules.module import Module
-from microtorch.ops.losses import reduction_of
+from microtorch.ops.reducing.losses import reduction_of
 
 __all__ = [
     "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "HuberLoss", "KLDivLoss", "L1Loss", "MSELoss", "NLLLoss",

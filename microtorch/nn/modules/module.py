@@ -15,7 +15,7 @@ from microtorch.core.hooks import RemovableHandle
 from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.registry import Registry
 from microtorch.nn.modules.state import ASSIGN, State, Write, own_state, planned_writes, shares, undone_on_failure
-from microtorch.ops.conversion import parse_to
+from microtorch.ops.moving.conversion import parse_to
 
 
 class IncompatibleKeys(NamedTuple):

@@ -10,8 +10,8 @@ from microtorch.nn import init
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
 from microtorch.ops.arguments import Shape, integers_of
-from microtorch.ops.creation import ones, zeros
-from microtorch.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
+from microtorch.ops.making.creation import ones, zeros
+from microtorch.ops.reducing.normalization import batch_norm, group_norm, layer_norm, rms_norm
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm2d", "LayerNorm", "RMSNorm"]
 

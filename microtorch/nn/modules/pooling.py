@@ -4,9 +4,9 @@ from typing import Any
 
 from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.module import Module
-from microtorch.ops import pooling
-from microtorch.ops.convolution import Sizes, sizes_of
-from microtorch.ops.pooling import OutputSize
+from microtorch.ops.sliding import pooling
+from microtorch.ops.sliding.convolution import Sizes, sizes_of
+from microtorch.ops.sliding.pooling import OutputSize
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AvgPool1d", "AvgPool2d",

@@ -13,10 +13,10 @@ from microtorch.nn.modules.shared import start_uniform, unusual
 from microtorch.nn.parameter import Parameter
 from microtorch.nn.utils.rnn import PackedSequence, step_sizes
 from microtorch.ops.arguments import Shape, check_tensors
-from microtorch.ops.creation import empty
-from microtorch.ops.joining import cat, stack
-from microtorch.ops.recurrent import GATE_COUNTS, Run, recur
-from microtorch.ops.sampling import dropout
+from microtorch.ops.making.creation import empty
+from microtorch.ops.making.sampling import dropout
+from microtorch.ops.moving.joining import cat, stack
+from microtorch.ops.sequences.recurrent import GATE_COUNTS, Run, recur
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 

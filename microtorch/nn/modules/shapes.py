@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.module import Module
-from microtorch.ops.convolution import Sizes
-from microtorch.ops.rearranging import pad
-from microtorch.ops.resizing import interpolate, pixel_shuffle
+from microtorch.ops.moving.rearranging import pad
+from microtorch.ops.sliding.convolution import Sizes
+from microtorch.ops.sliding.resizing import interpolate, pixel_shuffle
 
 __all__ = ["Flatten", "PixelShuffle", "ReflectionPad2d", "Unflatten", "Upsample", "ZeroPad2d"]
 

@@ -9,7 +9,7 @@ from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.nn.modules.registry import TABLES, Registry
 from microtorch.nn.parameter import Parameter
-from microtorch.ops.mutation import check_writable
+from microtorch.ops.moving.mutation import check_writable
 
 State = dict[str, Any]
 ASSIGN = "assign_to_params_buffers"  # the key of a module's metadata by which PyTorch's overrides learn of `assign`

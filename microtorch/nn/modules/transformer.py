@@ -15,7 +15,7 @@ from microtorch.nn.modules.dropout import Dropout
 from microtorch.nn.modules.linear import Linear
 from microtorch.nn.modules.module import Module
 from microtorch.nn.modules.normalization import LayerNorm
-from microtorch.ops.creation import full
+from microtorch.ops.making.creation import full
 
 __all__ = [
     "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",

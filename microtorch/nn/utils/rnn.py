@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.creation import tensor
-from microtorch.ops.joining import cat
+from microtorch.ops.making.creation import tensor
+from microtorch.ops.moving.joining import cat
 
 __all__ = [
     "PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence", "unpack_sequence",

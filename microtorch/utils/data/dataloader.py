@@ -11,8 +11,8 @@ import numpy as np
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import Tensor
-from microtorch.ops.exchange import from_numpy
-from microtorch.ops.sampling import Generator, source_of
+from microtorch.ops.making.sampling import Generator, source_of
+from microtorch.ops.objects.exchange import from_numpy
 from microtorch.utils.data.collate import default_collate, default_convert
 from microtorch.utils.data.dataset import IterableDataset, Subset, TensorDataset
 from microtorch.utils.data.sampler import (

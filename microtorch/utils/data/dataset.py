@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
 from microtorch.core.tensor import Tensor
-from microtorch.ops.sampling import Generator, randperm
+from microtorch.ops.making.sampling import Generator, randperm
 
 __all__ = ["ConcatDataset", "Dataset", "IterableDataset", "Subset", "TensorDataset", "random_split"]
 

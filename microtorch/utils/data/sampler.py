@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from microtorch.ops.creation import as_tensor
-from microtorch.ops.sampling import Generator, source_of
+from microtorch.ops.making.creation import as_tensor
+from microtorch.ops.making.sampling import Generator, source_of
 
 __all__ = [
     "BatchSampler", "RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler", "WeightedRandomSampler",

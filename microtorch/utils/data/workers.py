@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from microtorch._kernels.runtime import set_num_threads
-from microtorch.ops.sampling import manual_seed
+from microtorch.ops.making.sampling import manual_seed
 
 
 class WorkerInfo(NamedTuple):

@@ -1,0 +1,66 @@
+cimport numpy as cnp
+
+from microtorch._kernels.elementwise.compiled cimport Plane
+
+
+cdef extern from "elementwise/storage.h" nogil:
+    enum:
+        FLOAT16, BFLOAT16, FLOAT32, FLOAT64, BOOL, UINT8, INT8, INT16, INT32, INT64, OTHER
+
+    ctypedef struct TileKernels:
+        int storage, itemsize
+        void (*move)(Plane, Plane, Py_ssize_t, Py_ssize_t, Py_ssize_t) noexcept nogil
+        void (*widen)(char*, const char*, Py_ssize_t, int) noexcept nogil
+        void (*narrow)(char*, const char*, Py_ssize_t, int) noexcept nogil
+        void (*sum_rows)(double*, Py_ssize_t, Plane, Py_ssize_t, Py_ssize_t) noexcept nogil
+        void (*sum_columns)(double*, Plane, Py_ssize_t, Py_ssize_t) noexcept nogil
+
+cdef enum:
+    MOST_OPERANDS = 16
+    BUFFER_BYTES = 4096  # several of these stay in the level 1 cache together
+    MOST_TOTALS = 512  # sums that one tile adds to
+
+cdef enum Need:  # what a kernel asks of a tile
+    ROWS  # the elements of a row are adjacent, or are one element repeated
+    FLAT  # so are those of the whole tile
+    DENSE  # those of the whole tile are adjacent
+
+cdef struct Dimension:
+    Py_ssize_t extent, block, blocks  # a tile takes `block` indices of it
+    bint summed
+    Py_ssize_t stride[MOST_OPERANDS]
+
+cdef struct Walk:
+    int operands, rank, row_axis, column_axis
+    Py_ssize_t size, tiles
+    Py_ssize_t summed_tiles  # that many in a row add to the same totals
+    Dimension* axes  # the caller's, with room for two more than the arrays have
+    char* data[MOST_OPERANDS]
+    int storage[MOST_OPERANDS]
+    int itemsize[MOST_OPERANDS]
+
+cdef struct Tile:
+    Py_ssize_t rows, columns
+    Plane planes[MOST_OPERANDS]
+
+cdef int storage_of(cnp.ndarray array) noexcept
+cdef const TileKernels* tile_kernels_for(int storage) noexcept nogil
+cdef void start_walk(Walk* walk, Dimension* axes, int rank, const Py_ssize_t* shape) noexcept
+cdef int add_array(Walk* walk, cnp.ndarray array) except -1
+cdef void add_number(Walk* walk, char* place, const TileKernels* kernels) noexcept
+cdef void arrange(Walk* walk, int leader) noexcept
+cdef void cut_into_tiles(Walk* walk, Py_ssize_t capacity) noexcept
+cdef bint is_direct(const Walk* walk, int operand, const TileKernels* kernels, Need need) noexcept nogil
+cdef bint overlaps_itself(const Walk* walk, int operand) noexcept nogil
+cdef (size_t, size_t) span_of(const Walk* walk, int operand) noexcept nogil
+cdef void locate_tile(const Walk* walk, Py_ssize_t number, Tile* tile) noexcept nogil
+cdef Plane fetch(
+    const Walk* walk, const Tile* tile, int operand, const TileKernels* kernels, Need need, char* buffer, char* spare
+) noexcept nogil
+cdef void deliver(
+    const Walk* walk, const Tile* tile, int operand, const TileKernels* kernels, char* values, char* spare
+) noexcept nogil
+
+
+cdef inline bint is_float(int storage) noexcept nogil:
+    return FLOAT16 <= storage <= FLOAT64

@@ -1,0 +1,188 @@
+"""Dense products of NumPy arrays: each entry point checks its operands and describes them to the driver."""
+
+cimport numpy as cnp
+from cython cimport floating
+
+from microtorch._kernels.arrays cimport (
+    F32, F64, I32, I64, MOST_AXES, Axes, Axis, add_axis, extent_from_end, new_array, real_type,
+    stride_from_end,
+)
+from microtorch._kernels.products.driver cimport ADDEND, A, B, C, Product, Scalar, clear_product, multiply
+from microtorch._kernels.products.micro cimport BFLOAT16, FLOAT16, NATIVE, GemmKernels
+from microtorch._kernels.runtime cimport instruction_set
+
+cnp.import_array()
+
+
+cdef extern from "products/gemm.h":
+    const GemmKernels* gemm_kernels[3][4]
+
+cdef object ONE = 1
+cdef double SMALL = 1 << 22  # multiply-adds below which acquiring memoryviews shows in the time
+
+
+cdef const GemmKernels* kernels_for(int accumulator) noexcept nogil:
+    """The sum-of-products kernels for F32, F64, I32 or I64, so that other modules need not compile them again."""
+    return gemm_kernels[instruction_set()][accumulator]
+
+
+cdef int set_scalar(Scalar* scalar, int accumulator, value) except -1:
+    if accumulator == F32:
+        scalar.f32 = 1 if value is ONE else <float><double>value
+    elif accumulator == F64:
+        scalar.f64 = 1 if value is ONE else <double>value
+    elif accumulator == I32:
+        scalar.i32 = <unsigned int><long long>value
+    else:
+        scalar.i64 = <unsigned long long><long long>value
+    return 0
+
+
+cdef inline bint same_dtype(cnp.ndarray a, cnp.ndarray b) noexcept:
+    return a.descr is b.descr or cnp.PyArray_EquivArrTypes(a, b)
+
+
+cdef bint start_product(Product* p, cnp.ndarray a, cnp.ndarray b, cnp.ndarray addend, alpha, beta) except -1:
+    """Fill in all but the axes and the result. Return False for a dtype that has no kernels."""
+    if not same_dtype(a, b) or not (addend is None or same_dtype(a, addend)):
+        raise ValueError("operands must have the same dtype")
+    cdef int accumulator = real_type(a), storage = NATIVE
+    if cnp.PyArray_ITEMSIZE(a) == 2:
+        storage = {"float16": FLOAT16, "bfloat16": BFLOAT16}.get(a.dtype.type.__name__, NATIVE)
+    if storage != NATIVE:
+        accumulator = F32
+    elif cnp.PyArray_ISSIGNED(a) and cnp.PyArray_ITEMSIZE(a) >= 4:
+        accumulator = I32 if cnp.PyArray_ITEMSIZE(a) == 4 else I64
+    elif accumulator < 0:
+        return False
+    clear_product(p, kernels_for(accumulator))
+    p.storage = storage
+    set_scalar(&p.alpha, accumulator, alpha)
+    set_scalar(&p.beta, accumulator, beta)
+    set_scalar(&p.one, accumulator, 1)
+    p.data[<int>A], p.data[<int>B] = a.data, b.data
+    p.data[<int>ADDEND] = addend.data if addend is not None and beta != 0 else NULL
+    return True
+
+
+cdef inline void add(
+    Axes* axes, Py_ssize_t extent, Py_ssize_t a, Py_ssize_t b, cnp.ndarray c, cnp.ndarray addend, int back
+) noexcept:
+    """Add an axis with these strides in A and B. It is axis `-back` of the result, or none of them for 0."""
+    cdef Axis axis
+    axis.extent, axis.stride[<int>A], axis.stride[<int>B] = extent, a, b
+    axis.stride[<int>C] = stride_from_end(c, back) if back else 0
+    axis.stride[<int>ADDEND] = stride_from_end(addend, back) if back and addend is not None else 0
+    add_axis(axes, &axis)
+
+
+cdef int add_broadcast_axis(
+    Product* p, cnp.ndarray a, cnp.ndarray b, cnp.ndarray c, cnp.ndarray addend, int back
+) except -1:
+    """Sort axis `-back` by who has it. One that the result lacks is summed: it joins K."""
+    cdef Py_ssize_t in_a = extent_from_end(a, back), in_b = extent_from_end(b, back), in_c = extent_from_end(c, back)
+    cdef Py_ssize_t extent = in_a if in_a != 1 else in_b if in_b != 1 else in_c
+    if (in_b != 1 and in_b != extent) or (in_c != 1 and in_c != extent):
+        raise ValueError(f"sizes {in_a} and {in_b} do not broadcast at dimension {-back}")
+    cdef Py_ssize_t a_stride = stride_from_end(a, back), b_stride = stride_from_end(b, back)
+    cdef Axes* group = &p.k if in_c == 1 else &p.m if b_stride == 0 else &p.n if a_stride == 0 else &p.batch
+    add(group, extent, a_stride, b_stride, c, addend, back if in_c != 1 else 0)
+    return 0
+
+
+cdef int check_addend(cnp.ndarray addend, cnp.ndarray c) except -1:
+    cdef int back
+    if addend is not None:
+        for back in range(1, addend.ndim + 1):
+            if back > c.ndim or extent_from_end(addend, back) not in (1, extent_from_end(c, back)):
+                raise ValueError(f"cannot broadcast {(<object>addend).shape} to the result, {(<object>c).shape}")
+    return 0
+
+
+cdef void add_matrices(
+    Product* p, const floating[:, :] a, const floating[:, :] b, cnp.ndarray c, cnp.ndarray addend
+) noexcept:
+    add(&p.m, a.shape[0], a.strides[0], 0, c, addend, 2)
+    add(&p.n, b.shape[1], 0, b.strides[1], c, addend, 1)
+    add(&p.k, a.shape[1], a.strides[1], b.strides[0], c, addend, 0)
+
+
+cpdef cnp.ndarray matmul(
+    cnp.ndarray a, cnp.ndarray b, bint trans_a=False, bint trans_b=False, tuple batch=None,
+    cnp.ndarray addend=None, alpha=1, beta=1,
+):
+    """Return `alpha * a' @ b' + beta * addend` for operands of rank 2 or more; None if the dtype has no kernels.
+
+    `batch` is the shape of the result's batch axes. The products are summed over those that it lacks.
+    """
+    if a is None or b is None or a.ndim < 2 or b.ndim < 2:
+        raise ValueError("expected matrices")
+    cdef Product p
+    if not start_product(&p, a, b, addend, alpha, beta):
+        return None
+    cdef int a_rows = 1 if trans_a else 2, b_columns = 2 if trans_b else 1, back
+    cdef Py_ssize_t m = extent_from_end(a, a_rows), k = extent_from_end(a, 3 - a_rows)
+    cdef Py_ssize_t n = extent_from_end(b, b_columns)
+    if k != extent_from_end(b, 3 - b_columns):
+        raise ValueError(f"the inner sizes differ, {k} and {extent_from_end(b, 3 - b_columns)}")
+
+    cdef Py_ssize_t shape[MOST_AXES]
+    cdef int rank = max(a.ndim, b.ndim) if batch is None else len(batch) + 2
+    if rank > MOST_AXES:
+        raise ValueError(f"more than {<int>MOST_AXES} dimensions")
+    for back in range(3, rank + 1):
+        if batch is not None:
+            shape[rank - back] = batch[rank - back]
+        else:
+            shape[rank - back] = extent_from_end(b if extent_from_end(a, back) == 1 else a, back)
+    shape[rank - 2], shape[rank - 1] = m, n
+    cdef cnp.ndarray c = new_array(rank, shape, a)
+    check_addend(addend, c)
+    p.data[<int>C] = c.data
+
+    for back in range(max(rank, a.ndim, b.ndim), 2, -1):
+        add_broadcast_axis(&p, a, b, c, addend, back)
+    if a.ndim == 2 and b.ndim == 2 and real_type(a) >= 0 and <double>m * n * k >= SMALL:
+        if real_type(a) == F32:
+            add_matrices[float](&p, a.T if trans_a else a, b.T if trans_b else b, c, addend)
+        else:
+            add_matrices[double](&p, a.T if trans_a else a, b.T if trans_b else b, c, addend)
+    else:  # a memoryview's type fixes its rank, and has no name for 16-bit floats
+        add(&p.m, m, stride_from_end(a, a_rows), 0, c, addend, 2)
+        add(&p.n, n, 0, stride_from_end(b, b_columns), c, addend, 1)
+        add(&p.k, k, stride_from_end(a, 3 - a_rows), stride_from_end(b, 3 - b_columns), c, addend, 0)
+    multiply(&p)
+    return c
+
+
+def in_front_of(fallback):
+    """A backend's `gemm`, which takes matrices straight to the driver and leaves the rest to `fallback`."""
+
+    def gemm(cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray c, alpha, beta, trans_a, trans_b, batch, /):
+        result = matmul(a, b, trans_a, trans_b, batch, c, alpha, beta) if a.ndim > 1 and b.ndim > 1 else None
+        return fallback(a, b, c, alpha, beta, trans_a, trans_b, batch) if result is None else result
+
+    return gemm
+
+
+def contract(
+    cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray out not None, cnp.ndarray addend=None, alpha=1, beta=1
+):
+    """Set `out` to `alpha * (a * b) + beta * addend`, summing the product over the axes where `out` has size 1.
+
+    This is the driver's whole generality: any strided views will do, overlapping windows included, and the
+    broadcast product is never formed. `out` must not overlap `a` or `b`, but may be `addend` itself.
+    Return `out`, or None if the dtype has no kernels.
+    """
+    cdef Product p
+    if not start_product(&p, a, b, addend, alpha, beta):
+        return None
+    if not same_dtype(a, out) or not cnp.PyArray_ISWRITEABLE(out):
+        raise ValueError("the result must be writable, and have the operands' dtype")
+    check_addend(addend, out)
+    p.data[<int>C] = out.data
+    cdef int back
+    for back in range(max(a.ndim, b.ndim, out.ndim), 0, -1):
+        add_broadcast_axis(&p, a, b, out, addend, back)
+    multiply(&p)
+    return out

@@ -1,0 +1,369 @@
+"""The blocked driver that every dense product runs through.
+
+A task owns a block of C. For each block of K it packs its columns of B into panels that stay in the level 2
+cache, then sweeps rows of A across them, a register tile at a time. A is read where it lies unless its layout
+would thrash the cache. Tasks share nothing and never wait for each other. plans.pxd makes those choices.
+"""
+
+from microtorch._kernels.arrays cimport (
+    OPERANDS, Axes, clear_axes, inner_extent, inner_stride, list_offsets, locate, quotient, round_up,
+)
+from microtorch._kernels.memory cimport allocate, release
+from microtorch._kernels.products.micro cimport NATIVE, TILE_ROWS, GemmKernels, Staged, Tile
+from microtorch._kernels.products.plans cimport BAND_ROWS, MOST_COLUMNS, MOST_DEPTH, STAGED_ROWS, Plan, make_plan, sink_stores
+from microtorch._kernels.runtime cimport run_tasks
+
+cdef enum:
+    SHALLOW = 128  # a depth at which a whole panel of B stays in the level 1 cache
+    WORTH_A_SINK = 2048  # elements
+
+cdef struct Listed:  # the indices whose offsets a table holds
+    Py_ssize_t first, count
+
+cdef enum:  # a block's tables
+    LEFT_ROWS, C_ROWS, ADDEND_ROWS, LEFT_STEPS, RIGHT_STEPS, RIGHT_COLUMNS, TABLES
+
+cdef struct Block:  # a task's share of C, and the offset tables that address it
+    Py_ssize_t item, row, rows, column, columns
+    char* data[OPERANDS]
+    char* sums
+    char* scratch
+    Listed listed[TABLES]
+    Py_ssize_t left_rows[BAND_ROWS]
+    Py_ssize_t c_rows[BAND_ROWS]
+    Py_ssize_t addend_rows[BAND_ROWS]
+    Py_ssize_t band_rows[BAND_ROWS]
+    Py_ssize_t left_steps[MOST_DEPTH]
+    Py_ssize_t right_steps[MOST_DEPTH]
+    Py_ssize_t band_steps[MOST_DEPTH]
+    Py_ssize_t right_columns[MOST_COLUMNS]
+
+
+cdef void clear_product(Product* p, const GemmKernels* kernels) noexcept nogil:
+    """No axes, no operands, and nothing custom. The caller sets the three scalars."""
+    clear_axes(&p.batch)
+    clear_axes(&p.m)
+    clear_axes(&p.n)
+    clear_axes(&p.k)
+    p.data[<int>A] = p.data[<int>B] = p.data[<int>C] = p.data[<int>ADDEND] = NULL
+    p.kernels, p.storage, p.sources[0], p.sources[1], p.sink = kernels, NATIVE, NULL, NULL, NULL
+    p.context, p.step_size, p.sum_size = NULL, 1, 1
+
+
+cdef inline Py_ssize_t address(
+    Listed* listed, Py_ssize_t* table, const Axes* axes, int operand, Py_ssize_t first, Py_ssize_t count
+) noexcept nogil:
+    """Have the table hold these indices' offsets, less the one returned. Along a single axis it is filled only once."""
+    cdef Py_ssize_t start = first if axes.rank > 1 else 0
+    if listed.count < count or listed.first != start:
+        listed.first, listed.count = start, count
+        list_offsets(axes, operand, start, count, table)
+    return (first - start) * inner_stride(axes, operand)
+
+
+cdef const char* pack_band(
+    const Plan* plan, Block* block, const char* left, Py_ssize_t row, Py_ssize_t rows, Py_ssize_t step, Py_ssize_t depth
+) noexcept nogil:
+    cdef const GemmKernels* kernels = plan.product.kernels
+    cdef const Source* source = plan.product.sources[plan.left]
+    cdef Py_ssize_t i, lanes = kernels.lanes
+    cdef char* scratch = block.scratch + plan.band_at
+    cdef Panels band = Panels(scratch, lanes * depth * kernels.itemsize)
+    if source != NULL:
+        band = source.read(source.context, scratch, block.item, row, rows, step, depth, lanes)
+    else:
+        kernels.pack[plan.product.storage](scratch, left, block.left_rows, rows, block.left_steps, depth, lanes)
+    for i in range(rows):
+        block.band_rows[i] = quotient(i, lanes) * band.pitch + (i & (lanes - 1)) * kernels.itemsize
+    for i in range(depth):
+        block.band_steps[i] = i * lanes * kernels.itemsize
+    return band.data
+
+
+cdef Panels pack_panels(
+    const Plan* plan, Block* block, Py_ssize_t first, Py_ssize_t step, Py_ssize_t depth
+) noexcept nogil:
+    """Pack the block's columns of B, from its column `first` on. For dots, each column is a row of its panel."""
+    cdef const Product* p = plan.product
+    cdef const Source* source = p.sources[plan.right]
+    if source != NULL:
+        return source.read(
+            source.context, block.scratch, block.item, block.column, block.columns, step, depth, plan.width
+        )
+    cdef Py_ssize_t count = block.columns - first, length = round_up(depth, 16) if plan.dots else depth
+    cdef const char* right = block.data[plan.right] + address(
+        &block.listed[<int>RIGHT_COLUMNS], block.right_columns, plan.columns, plan.right, block.column + first, count
+    )
+    right += address(&block.listed[<int>RIGHT_STEPS], block.right_steps, &p.k, plan.right, step, depth)
+    if plan.dots:
+        p.kernels.pack[p.storage](block.scratch, right, block.right_steps, depth, block.right_columns, count, length)
+    else:
+        p.kernels.pack[p.storage](
+            block.scratch, right, block.right_columns, count, block.right_steps, depth, plan.width
+        )
+    return Panels(block.scratch, plan.width * length * p.kernels.itemsize)
+
+
+cdef inline bint reads_too_far(
+    const Plan* plan, const Block* block, const char* right, Py_ssize_t depth
+) noexcept nogil:
+    """Tiles read whole vectors. Past a ragged end that does no harm, so long as it stays within B's own memory."""
+    cdef Py_ssize_t spare = -block.columns & (plan.product.kernels.lanes - 1)
+    right += max(0, (depth - 1) * inner_stride(&plan.product.k, plan.right))
+    return spare and not (
+        plan.sweeps and right + (block.columns + spare) * plan.product.kernels.itemsize <= plan.right_end
+    )
+
+
+cdef void hand_over(const Plan* plan, const Block* block, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+    """Give the sink these finished rows of the block, where they lie in C."""
+    cdef const Product* p = plan.product
+    cdef Py_ssize_t row = block.row + start, rows = stop - start, column = block.column, columns = block.columns
+    if plan.left != A:
+        row, rows, column, columns = column, columns, row, rows
+    cdef Py_ssize_t pitch = p.n.size * p.kernels.itemsize
+    cdef char* sums = p.data[<int>C] + (block.item * p.m.size + row) * pitch + column * p.kernels.itemsize
+    p.sink.write(p.sink.context, sums, pitch, block.item, row, rows, column, columns)
+
+
+cdef void open_band(
+    const Plan* plan, Block* block, Tile* tile, Py_ssize_t band, Py_ssize_t rows, bint first
+) noexcept nogil:
+    """Point the tile at these rows of the sums, and of what is added to them."""
+    cdef Py_ssize_t i, row = block.row + band
+    if plan.staged:
+        for i in range(block.listed[<int>C_ROWS].count, rows):
+            block.c_rows[i], block.listed[<int>C_ROWS].count = i * plan.pitch, i + 1
+        tile.c = block.sums + band * plan.pitch
+    else:
+        tile.c = block.data[<int>C] + address(&block.listed[<int>C_ROWS], block.c_rows, plan.rows, C, row, rows)
+    tile.c_rows = tile.addend_rows = block.c_rows
+    tile.addend = tile.c if not first else NULL if plan.staged else block.data[<int>ADDEND]
+    if first and tile.addend != NULL:
+        tile.addend += address(&block.listed[<int>ADDEND_ROWS], block.addend_rows, plan.rows, ADDEND, row, rows)
+        tile.addend_rows = block.addend_rows
+
+
+cdef void multiply_block(
+    const Plan* plan, Block* block, Py_ssize_t step, Py_ssize_t depth, bint first, bint last
+) noexcept nogil:
+    """Add one block of K to the block's sums."""
+    cdef const Product* p = plan.product
+    cdef const GemmKernels* kernels = p.kernels
+    cdef Py_ssize_t width = plan.width, band = 0, handed = 0, rows, i, j, tall, vectors
+    cdef Py_ssize_t right_step = inner_stride(&p.k, plan.right), right_column = inner_stride(plan.columns, plan.right)
+    cdef Py_ssize_t c_column = kernels.itemsize * p.sum_size if plan.staged else inner_stride(plan.columns, C)
+    cdef Py_ssize_t addend_column = inner_stride(plan.columns, ADDEND) if first else c_column
+    cdef Tile tile, corner
+    tile.depth, tile.context, tile.addend_repeats = depth, p.context, first and addend_column == 0
+    tile.alpha = &p.one if plan.staged else &p.alpha
+    tile.beta = &p.beta if first else &p.one
+    tile.a_steps = &block.band_steps[0] if plan.packs_left else &block.left_steps[0]
+
+    cdef const char* left = block.data[plan.left]
+    if plan.dots:
+        left += step * kernels.itemsize
+    elif p.sources[plan.left] == NULL:
+        left += address(&block.listed[<int>LEFT_STEPS], block.left_steps, &p.k, plan.left, step, depth)
+    cdef const char* right = NULL
+    cdef Py_ssize_t packed_from = 0, whole = quotient(block.columns - 1, width) * width
+    if not plan.packs_right:
+        right = block.data[plan.right] + block.column * right_column + step * right_step
+        packed_from = whole if not plan.dots and reads_too_far(plan, block, right, depth) else block.columns
+    cdef Panels panels = Panels(NULL, 0)
+    if packed_from < block.columns:
+        panels = pack_panels(plan, block, packed_from, step, depth)
+    cdef const char* panel
+    cdef Py_ssize_t panel_step = (round_up(depth, 16) if plan.dots else width) * kernels.itemsize
+    cdef Py_ssize_t last_vectors = quotient(block.columns - 1 - whole, kernels.lanes)
+    # Down a whole band at a time, unless a tile's rows of A are worth keeping in cache while the panels pass.
+    cdef bint by_bands = (plan.sweeps or plan.dots) and (not whole or depth <= SHALLOW)
+
+    while band < block.rows:
+        rows = min(<Py_ssize_t>BAND_ROWS, block.rows - band)
+        open_band(plan, block, &corner, band, rows, first)
+        tile.a, corner.a_rows = left, block.left_rows
+        if p.sources[plan.left] == NULL:
+            tile.a += address(
+                &block.listed[<int>LEFT_ROWS], block.left_rows, plan.rows, plan.left, block.row + band, rows
+            )
+        if plan.packs_left:
+            tile.a, corner.a_rows = pack_band(plan, block, tile.a, block.row + band, rows, step, depth), block.band_rows
+        i = 0
+        while i < rows:
+            # Seven or eight rows make two middling tiles: one of a row or two would wait on its own sums.
+            tall = rows - i if by_bands or rows - i <= TILE_ROWS else 4 if rows - i <= 8 or plan.dots else TILE_ROWS
+            tile.a_rows, tile.c_rows, tile.addend_rows = corner.a_rows + i, corner.c_rows + i, corner.addend_rows + i
+            j, panel = 0, panels.data
+            while j < block.columns:
+                tile.columns, tile.c = min(width, block.columns - j), corner.c + j * c_column
+                tile.addend = corner.addend + j * addend_column if corner.addend != NULL else NULL
+                if j < packed_from:
+                    tile.b, tile.b_step = right + j * right_column, right_column if plan.dots else right_step
+                else:
+                    tile.b, tile.b_step = panel, panel_step
+                    panel += panels.pitch
+                vectors = kernels.vectors - 1 if j < whole else last_vectors
+                if plan.sweeps:
+                    kernels.sweep[vectors](&tile, tall, plan.left_adjacent)
+                elif plan.dots:
+                    kernels.dots(&tile, tall, c_column, addend_column)
+                else:
+                    kernels.tile[tall - 1][vectors](&tile)
+                j += width
+            i += tall
+            if last and p.sink != NULL and not plan.staged:
+                if (band + i - handed) * block.columns >= WORTH_A_SINK or band + i == block.rows:
+                    hand_over(plan, block, handed, band + i)
+                    handed = band + i
+        band += rows
+
+
+cdef void finish_block(const Plan* plan, const Block* block) noexcept nogil:
+    """Move staged sums to C."""
+    cdef Py_ssize_t rows[2][STAGED_ROWS]
+    cdef Py_ssize_t columns[2][MOST_COLUMNS]
+    cdef const Product* p = plan.product
+    if sink_stores(p):
+        p.sink.write(
+            p.sink.context, block.sums, plan.pitch, block.item, block.row, block.rows, block.column, block.columns
+        )
+        return
+    cdef Staged staged = Staged(
+        rows=block.rows, columns=block.columns, pitch=plan.pitch, sums=block.sums, storage=p.storage,
+        c=block.data[<int>C], c_rows=&rows[0][0], c_columns=&columns[0][0],
+        addend=block.data[<int>ADDEND], addend_rows=&rows[1][0], addend_columns=&columns[1][0],
+        alpha=&p.alpha, beta=&p.beta, context=p.context,
+    )
+    cdef int i
+    for i in range(1 if staged.addend == NULL else 2):
+        list_offsets(plan.rows, C + i, block.row, block.rows, rows[i])
+        list_offsets(plan.columns, C + i, block.column, block.columns, columns[i])
+    p.kernels.finish(&staged)
+    if p.sink != NULL:
+        hand_over(plan, block, 0, block.rows)
+
+
+cdef Py_ssize_t open_block(const Plan* plan, Block* block, Py_ssize_t task) noexcept nogil:
+    """Give the block its rows and columns. Return the rest of the task's number: slice and run of batch items."""
+    cdef int table
+    block.row = block.column = 0
+    if plan.row_blocks * plan.column_blocks > 1:
+        block.column = task % plan.column_blocks * plan.column_block
+        task //= plan.column_blocks
+        block.row = task % plan.row_blocks * plan.row_block
+        task //= plan.row_blocks
+    block.rows = min(plan.row_block, plan.rows.size - block.row)
+    block.columns = min(plan.column_block, plan.columns.size - block.column)
+    for table in range(<int>TABLES):
+        block.listed[table] = Listed(0, 0)
+    return task
+
+
+cdef void open_item(const Plan* plan, Block* block, Py_ssize_t item, Py_ssize_t part) noexcept nogil:
+    """Point the block at one batch item, and at the sums of one slice of K."""
+    cdef const Product* p = plan.product
+    cdef Py_ssize_t offsets[OPERANDS]
+    cdef int i
+    block.item = item
+    locate(&p.batch, item, offsets)
+    if not plan.staged:
+        offsets[<int>C] += block.column * inner_stride(plan.columns, C)
+        offsets[<int>ADDEND] += block.column * inner_stride(plan.columns, ADDEND)
+    for i in range(OPERANDS):
+        block.data[i] = p.data[i] + offsets[i] if p.data[i] != NULL else NULL
+    if plan.slices > 1:
+        block.sums = plan.partial_sums + ((part * p.batch.size + item) * plan.rows.size + block.row) * plan.pitch
+        block.sums += block.column * p.kernels.itemsize
+
+
+cdef inline bint is_one_sweep(const Plan* plan, const Block* block) noexcept nogil:
+    """Whether an item is so small and so plain that one call of a kernel does all of it."""
+    return (
+        plan.sweeps and not (plan.packs_left or plan.packs_right or plan.staged) and plan.product.sink == NULL
+        and plan.product.k.size == plan.depth and block.rows <= BAND_ROWS and block.columns <= plan.width
+    )
+
+
+cdef Py_ssize_t sweep_items(const Plan* plan, Block* block, Py_ssize_t item, Py_ssize_t stop) noexcept nogil:
+    """Multiply a run of such items, between which only four pointers change. Return the first that is left to do."""
+    cdef const Product* p = plan.product
+    cdef Py_ssize_t vectors = quotient(block.columns - 1, p.kernels.lanes), extent = inner_extent(&p.batch), end
+    cdef Py_ssize_t left_step = inner_stride(&p.batch, plan.left), right_step = inner_stride(&p.batch, plan.right)
+    cdef Py_ssize_t c_step = inner_stride(&p.batch, C), addend_step = inner_stride(&p.batch, ADDEND)
+    cdef Py_ssize_t left_at = address(&block.listed[<int>LEFT_STEPS], block.left_steps, &p.k, plan.left, 0, plan.depth)
+    left_at += address(&block.listed[<int>LEFT_ROWS], block.left_rows, plan.rows, plan.left, block.row, block.rows)
+    cdef Tile tile
+    tile.depth, tile.columns, tile.b_step = plan.depth, block.columns, inner_stride(&p.k, plan.right)
+    tile.a_rows, tile.a_steps = block.left_rows, block.left_steps
+    tile.alpha, tile.beta, tile.addend_repeats = &p.alpha, &p.beta, inner_stride(plan.columns, ADDEND) == 0
+    while item < stop:
+        open_item(plan, block, item, 0)
+        open_band(plan, block, &tile, 0, block.rows, True)
+        tile.a, tile.b = block.data[plan.left] + left_at, block.data[plan.right] + block.column * p.kernels.itemsize
+        end = min(stop, (quotient(item, extent) + 1) * extent)
+        while item < end:
+            if reads_too_far(plan, block, tile.b, plan.depth):
+                return item
+            p.kernels.sweep[vectors](&tile, block.rows, plan.left_adjacent)
+            item, tile.a, tile.b, tile.c = item + 1, tile.a + left_step, tile.b + right_step, tile.c + c_step
+            if tile.addend != NULL:
+                tile.addend += addend_step
+    return stop
+
+
+cdef void multiply_task(void* job, Py_ssize_t task, int worker) noexcept nogil:
+    cdef const Plan* plan = <Plan*>job
+    cdef Block block
+    task = open_block(plan, &block, task)
+    block.scratch = plan.scratch + worker * plan.scratch_bytes
+    block.sums = block.scratch + plan.sums_at
+    cdef Py_ssize_t part = quotient(task, plan.batch_blocks), item, step
+    cdef Py_ssize_t first = (task - part * plan.batch_blocks) * plan.batch_block
+    cdef Py_ssize_t end = min(first + plan.batch_block, plan.product.batch.size)
+    if is_one_sweep(plan, &block):
+        first = sweep_items(plan, &block, first, end)
+    cdef Py_ssize_t start = part * plan.slice_depth, stop = min(start + plan.slice_depth, plan.product.k.size)
+    for item in range(first, end):
+        open_item(plan, &block, item, part)
+        step = start
+        while step == start or step < stop:  # once even for an empty sum, which still has its epilogue
+            multiply_block(plan, &block, step, min(plan.depth, stop - step), step == start, step + plan.depth >= stop)
+            step += plan.depth
+        if plan.staged and plan.slices == 1:
+            finish_block(plan, &block)
+
+
+cdef void merge_task(void* job, Py_ssize_t task, int _worker) noexcept nogil:
+    """Add up the slices of K, in order, and finish them."""
+    cdef const Plan* plan = <Plan*>job
+    cdef const Product* p = plan.product
+    cdef Block block
+    cdef Py_ssize_t item = open_block(plan, &block, task), part, i
+    cdef Py_ssize_t slice_bytes = p.batch.size * plan.rows.size * plan.pitch
+    cdef char* row
+    open_item(plan, &block, item, 0)
+    for part in range(1, plan.slices):
+        for i in range(block.rows):
+            row = block.sums + i * plan.pitch
+            p.kernels.accumulate(row, row + part * slice_bytes, block.columns)
+    finish_block(plan, &block)
+
+
+cdef int multiply(Product* p) except -1:
+    """Compute the product. C must not overlap the other operands. The axes may be regrouped."""
+    if p.batch.size == 0 or p.m.size == 0 or p.n.size == 0:
+        return 0
+    if p.k.size == 0:
+        p.k.rank = 0
+    cdef Plan plan
+    cdef int threads = make_plan(&plan, p)
+    cdef Py_ssize_t blocks = plan.row_blocks * plan.column_blocks
+    cdef Py_ssize_t partial_bytes = plan.slices * p.batch.size * plan.rows.size * plan.pitch if plan.slices > 1 else 0
+    plan.scratch = allocate(threads * plan.scratch_bytes + partial_bytes)
+    plan.partial_sums = plan.scratch + threads * plan.scratch_bytes
+    run_tasks(multiply_task, &plan, blocks * plan.batch_blocks * plan.slices, threads)
+    if plan.slices > 1:
+        run_tasks(merge_task, &plan, blocks * p.batch.size, threads)
+    release(plan.scratch)
+    return 0

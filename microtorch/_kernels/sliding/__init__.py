@@ -1,0 +1,1 @@
+"""Windows that slide over planes: convolution, pooling and resizing."""

@@ -1,0 +1,154 @@
+/* A CSR matrix with dense ones. Each element is summed in an order that its own row alone decides. */
+#ifndef T
+#include "sparse_operands.h"
+
+typedef void (*SparseKernel)(const SparseJob *, ptrdiff_t first, ptrdiff_t last);
+
+typedef struct {
+    SparseKernel product; /* rows:    out = alpha * A @ b + beta * addend */
+    SparseKernel vector;  /* rows:    out = A @ b, for one adjacent column */
+    SparseKernel sample;  /* entries: out[p] = addend[row of p] . b[column of p] */
+    SparseKernel solve;   /* columns: A's triangle @ out = b */
+} SparseKernels;
+
+enum { WIDEST = 8, GATHERED = 256, LINE = 64 };
+
+#define TEMPLATE "sparse/sparse.h"
+#include "simd/variants.h"
+static const SparseKernels *const sparse_kernels[][2] = VARIANTS(&kernels);
+
+#else
+/* Vector j of `vectors`, of which only the last may be short. */
+#define LOAD(from, j) ((j) + 1 < vectors ? vload((from) + (j) * W) : vload_n((from) + (j) * W, tail))
+#define STORE(to, j, v) ((j) + 1 < vectors ? vstore((to) + (j) * W, v) : vstore_n((to) + (j) * W, v, tail))
+#define EACH_VECTOR UNROLL for (int j = 0; j < vectors; j++)
+/* Calls `strip` on each run of columns, with a constant count of vectors so that its sums stay in registers. */
+#define STRIP_OF(n, strip, ...) case n: strip(__VA_ARGS__, column, n, width - (n - 1) * W); break;
+#define EACH_STRIP(start, end, ...)                                                         \
+    for (ptrdiff_t column = start; column < end; column += WIDEST * W) {                    \
+        const ptrdiff_t width = MIN(end - column, WIDEST * W);                              \
+        switch ((width + W - 1) / W) {                                                      \
+            STRIP_OF(1, __VA_ARGS__) STRIP_OF(2, __VA_ARGS__) STRIP_OF(3, __VA_ARGS__)      \
+            STRIP_OF(4, __VA_ARGS__) STRIP_OF(5, __VA_ARGS__) STRIP_OF(6, __VA_ARGS__)      \
+            STRIP_OF(7, __VA_ARGS__) STRIP_OF(8, __VA_ARGS__)                               \
+        }                                                                                   \
+    }
+
+INLINE T NAME(total)(V v) {
+#if VECTOR_BYTES == 64
+    return X86(reduce_add)(v); /* it narrows as it goes, which matters when every row ends in one */
+#else
+    return vsum(v);
+#endif
+}
+
+INLINE void NAME(prefetch)(const T *row, const int vectors, ptrdiff_t tail) {
+    UNROLL for (int at = 0; at < vectors * VECTOR_BYTES; at += LINE) __builtin_prefetch((const char *)row + at);
+    __builtin_prefetch(row + (vectors - 1) * W + tail - 1);
+}
+
+INLINE void NAME(product_strip)(const SparseJob *given, ptrdiff_t first, ptrdiff_t last, ptrdiff_t column,
+                                const int vectors, ptrdiff_t tail) {
+    const SparseJob job = *given;
+    const T *values = (const T *)job.a.values, *b = (const T *)job.b + column;
+    const ptrdiff_t ahead = 8 + 32 / vectors, fetched = job.b_is_far ? job.a.pointers[last] - ahead : 0;
+    for (ptrdiff_t i = first, p = job.a.pointers[first]; i < last; i++) {
+        V sums[WIDEST];
+        EACH_VECTOR sums[j] = (V){0};
+        for (const ptrdiff_t end = job.a.pointers[i + 1]; p < end; p++) {
+            if (p < fetched) NAME(prefetch)(b + job.a.indices[p + ahead] * job.b_pitch, vectors, tail);
+            const T *row = b + job.a.indices[p] * job.b_pitch;
+            const V value = splat(values[p]);
+            EACH_VECTOR sums[j] = vfma(value, LOAD(row, j), sums[j]);
+        }
+        if (job.alpha != 1) EACH_VECTOR sums[j] *= (T)job.alpha;
+        if (job.addend) {
+            const T *addend = (const T *)job.addend + i * job.addend_pitch;
+            EACH_VECTOR sums[j] += (T)job.beta * (job.addend_repeats ? splat(*addend) : LOAD(addend + column, j));
+        }
+        EACH_VECTOR STORE((T *)job.out + i * job.columns + column, j, sums[j]);
+    }
+}
+
+KERNEL void NAME(product)(const SparseJob *job, ptrdiff_t first, ptrdiff_t last) {
+    EACH_STRIP(0, job->columns, NAME(product_strip), job, first, last)
+}
+
+/* Gathering a run of rows in one flat loop, and then summing each by vectors, leaves few branches to mispredict. */
+KERNEL void NAME(vector)(const SparseJob *job, ptrdiff_t first, ptrdiff_t last) {
+    const int64_t *pointers = job->a.pointers;
+    const int32_t *indices = job->a.indices;
+    const T *values = (const T *)job->a.values, *b = (const T *)job->b;
+    T *out = (T *)job->out, gathered[GATHERED];
+    ptrdiff_t from = 0, to = 0; /* the entries that `gathered` holds */
+    for (ptrdiff_t i = first, p = pointers[first]; i < last; i++) {
+        const ptrdiff_t end = pointers[i + 1];
+        V sum = {0};
+        while (p < end) {
+            const ptrdiff_t stop = MIN(end, p + GATHERED / 4);
+            if (stop > to) {
+                from = p, to = MIN(pointers[last], p + GATHERED);
+                ptrdiff_t q = from;
+                for (; q + 16 <= to; q += 16) {
+                    __builtin_prefetch(indices + q + 2 * GATHERED);
+                    UNROLL for (int j = 0; j < 16; j += LINE / sizeof(T)) __builtin_prefetch(values + q + j + GATHERED);
+                    UNROLL for (int j = 0; j < 16; j++) gathered[q - from + j] = b[indices[q + j]];
+                }
+                for (; q < to; q++) gathered[q - from] = b[indices[q]];
+            }
+            for (; p + W < stop; p += W) sum = vfma(vload(values + p), vload(gathered + (p - from)), sum);
+            sum = vfma(vload_n(values + p, stop - p), vload_n(gathered + (p - from), stop - p), sum);
+            p = stop;
+        }
+        out[i] = NAME(total)(sum);
+    }
+}
+
+KERNEL void NAME(sample)(const SparseJob *given, ptrdiff_t first, ptrdiff_t last) {
+    const SparseJob job = *given;
+    const T *b = (const T *)job.b;
+    const ptrdiff_t depth = job.columns, ahead = 8, fetched = job.b_is_far ? last - ahead : 0;
+    for (ptrdiff_t p = first, i = row_holding(&job.a, first); p < last; i++) {
+        const T *left = (const T *)job.addend + i * job.addend_pitch;
+        for (const ptrdiff_t end = MIN(last, job.a.pointers[i + 1]); p < end; p++) {
+            const T *right = b + job.a.indices[p] * job.b_pitch;
+            const T *next = p < fetched ? b + job.a.indices[p + ahead] * job.b_pitch : right;
+            V even = {0}, odd = {0};
+            ptrdiff_t k = 0;
+            for (; k + 2 * W <= depth; k += 2 * W) {
+                __builtin_prefetch(next + k), __builtin_prefetch(next + k + W);
+                even = vfma(vload(left + k), vload(right + k), even);
+                odd = vfma(vload(left + k + W), vload(right + k + W), odd);
+            }
+            for (; k < depth; k += W) even = vfma(vload_n(left + k, depth - k), vload_n(right + k, depth - k), even);
+            __builtin_prefetch(next + depth - 1);
+            ((T *)job.out)[p] = NAME(total)(even + odd);
+        }
+    }
+}
+
+INLINE void NAME(solve_strip)(const SparseJob *given, ptrdiff_t column, const int vectors, ptrdiff_t tail) {
+    const SparseJob job = *given;
+    const T *values = (const T *)job.a.values, *b = (const T *)job.b + column;
+    T *x = (T *)job.out + column;
+    const ptrdiff_t step = job.upper ? -1 : 1; /* through the rows, and through each towards its diagonal */
+    for (ptrdiff_t done = 0, i = job.upper ? job.a.count - 1 : 0; done < job.a.count; done++, i += step) {
+        ptrdiff_t p = job.a.pointers[i + job.upper] - job.upper;
+        const ptrdiff_t end = job.a.pointers[i + !job.upper] - job.upper;
+        V sums[WIDEST];
+        EACH_VECTOR sums[j] = LOAD(b + i * job.b_pitch, j);
+        for (; p != end && (job.a.indices[p] - i) * step < 0; p += step) {
+            const V value = splat(-values[p]);
+            EACH_VECTOR sums[j] = vfma(value, LOAD(x + job.a.indices[p] * job.columns, j), sums[j]);
+        }
+        if (!job.unit) EACH_VECTOR sums[j] /= splat(p != end && job.a.indices[p] == i ? values[p] : 0);
+        EACH_VECTOR STORE(x + i * job.columns, j, sums[j]);
+    }
+}
+
+KERNEL void NAME(solve)(const SparseJob *job, ptrdiff_t first, ptrdiff_t last) {
+    EACH_STRIP(first, last, NAME(solve_strip), job)
+}
+
+static const SparseKernels NAME(kernels) = {NAME(product), NAME(vector), NAME(sample), NAME(solve)};
+#endif

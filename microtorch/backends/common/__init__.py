@@ -1,0 +1,1 @@
+"""The types that ops and every backend share, by family."""

@@ -1,0 +1,1 @@
+"""Products with an epilogue, and low-bit operands."""

@@ -1,0 +1,1 @@
+"""Dense products, in any algebra."""

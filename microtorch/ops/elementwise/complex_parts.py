@@ -1,0 +1,87 @@
+"""The parts of complex numbers."""
+
+from microtorch.backends import Array, Backend
+from microtorch.core import dtypes
+from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
+from microtorch.core.tensor import Tensor, describe
+from microtorch.formulas import arithmetic
+from microtorch.ops.binding import attribute, op
+from microtorch.ops.moving.broadcasting import broadcast_tensors
+from microtorch.ops.moving.joining import stack
+
+__all__ = ["angle", "complex", "conj", "imag", "polar", "real", "view_as_complex", "view_as_real"]
+
+_conj: Primitive = Primitive("Conj", arithmetic.conj, x=lambda grad: _conj(grad))
+_real = Primitive("Real", lambda backend, x: x.real, view=True, x=lambda grad: grad)
+_imag = Primitive("Imag", lambda backend, x: x.imag, view=True, x=lambda grad: grad * 1j)
+
+
+@op()
+def conj(input: Tensor) -> Tensor:
+    """Return the complex conjugate, as a new tensor. A real tensor is returned as it is."""
+    return _conj(input) if input.dtype.is_complex else input
+
+
+@attribute
+@op(is_method=False)
+def real(input: Tensor) -> Tensor:
+    """A view of the real parts."""
+    return _real(input) if input.dtype.is_complex else input
+
+
+@attribute
+@op(is_method=False)
+def imag(input: Tensor) -> Tensor:
+    """A view of the imaginary parts."""
+    if not input.dtype.is_complex:
+        raise RuntimeError(f"imag: expected a complex tensor, got {describe(input)}")
+    return _imag(input)
+
+
+def _pairs(backend: Backend, x: Array) -> Array:
+    return backend.strided(x.real, (*x.shape, 2), (*x.strides, x.itemsize // 2))
+
+
+_as_real: Primitive = Primitive("ViewAsReal", _pairs, view=True, x=lambda grad: _as_complex(grad.contiguous()))
+_as_complex: Primitive = Primitive(
+    "ViewAsComplex", lambda backend, x: x.view(f"c{2 * x.itemsize}")[..., 0], view=True, x=lambda grad: _as_real(grad)
+)
+
+
+@op(is_method=False)
+def view_as_real(input: Tensor) -> Tensor:
+    """View each complex number as a last dimension of two real ones."""
+    if not input.dtype.is_complex:
+        raise RuntimeError(f"view_as_real: expected a complex tensor, got {describe(input)}")
+    return _as_real(input)
+
+
+@op(is_method=False)
+@composite("view_as_complex")
+def view_as_complex(input: Tensor) -> Tensor:
+    """View a last dimension of two adjacent real numbers as one complex number."""
+    if input.dtype not in (dtypes.float32, dtypes.float64) or input._shape[-1:] != (2,):
+        raise RuntimeError(f"view_as_complex: expected pairs of float32 or float64 numbers, got {describe(input)}")
+    return _as_complex(input)
+
+
+@op(is_method=False)
+def complex(real: Tensor, imag: Tensor) -> Tensor:
+    """Return `real + 1j * imag`."""
+    return view_as_complex(stack(broadcast_tensors(real, imag), -1))
+
+
+@op(is_method=False)
+@composite("polar")
+def polar(abs: Tensor, angle: Tensor) -> Tensor:
+    """Return the complex numbers with these magnitudes and angles."""
+    return complex(abs * angle.cos(), abs * angle.sin())
+
+
+@op()
+def angle(input: Tensor) -> Tensor:
+    """Return each element's angle from the positive real axis."""
+    if input.dtype.is_complex:
+        return imag(input).atan2(real(input))
+    return input.new_zeros(()).atan2(input + 0)  # which turns -0.0 into 0.0

@@ -1,0 +1,1 @@
+"""Making arrays from nothing: filled, counted or drawn."""

@@ -1,0 +1,1 @@
+"""Work that moves elements and computes little: views, indexing and joining."""

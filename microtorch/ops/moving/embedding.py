@@ -1,0 +1,82 @@
+"""Looking up rows of a table."""
+
+import operator
+
+import numpy as np
+
+from microtorch.backends import Array, Backend
+from microtorch.core import dtypes
+from microtorch.core.grad_mode import no_grad
+from microtorch.core.primitive import Primitive
+from microtorch.core.tensor import Tensor, describe
+from microtorch.ops.arguments import Shape, check_tensors, widened
+from microtorch.ops.elementwise.comparison import where
+
+
+def _rows(backend: Backend, weight: Array, indices: Array, padding: int, by_frequency: bool) -> Array:
+    backend.check_rows(indices, len(weight))
+    return weight[indices.reshape(-1)].reshape(*indices.shape, weight.shape[1])
+
+
+def _frequencies(backend: Backend, indices: Array) -> Array:
+    flat = indices.reshape(-1)
+    return (backend.xp.bincount(flat)[flat] if flat.size else flat.astype(np.int64)).reshape(*indices.shape, 1)
+
+
+def _table_gradient(grad: Tensor, indices: Tensor, weight_shape: Shape, padding: int, by_frequency: bool) -> Tensor:
+    return _sum_by_row(widened(grad) / _count(indices) if by_frequency else grad, indices, weight_shape[0], padding)
+
+
+_look_up = Primitive("Embedding", _rows, weight=_table_gradient)
+_count = Primitive("EmbeddingFrequencies", _frequencies)
+_sum_by_row = Primitive(
+    "EmbeddingBackward",
+    "sum_by_row(values, indices, rows, padding)",
+    values=lambda grad, indices, padding: where(
+        (indices == padding).unsqueeze(-1), 0, _look_up(grad, indices, padding, False)
+    ),
+)
+
+
+@no_grad()
+def _renormalize(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
+    rows = widened(_look_up(weight, indices, -1, False))
+    norms = rows.norm(norm_type, -1, True)
+    if (norms > max_norm).any():  # a GPU reports a bad index at this read, before the table is changed
+        weight[indices] = where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """Return the row of `weight` for each index in `input`. An index outside the table, or negative, is an error.
+
+    Row `padding_idx` gets no gradient. With `max_norm`, the rows looked up are first scaled down to that norm, in
+    `weight` itself. `scale_grad_by_freq` divides a row's gradient by how often `input` names it.
+    """
+    check_tensors("embedding", input=input, weight=weight)
+    if input.dtype is not dtypes.int64 and input.dtype is not dtypes.int32:
+        raise RuntimeError(f"embedding: indices must be int64 or int32, got {describe(input)}")
+    if weight.ndim != 2:
+        raise RuntimeError(f"embedding: weight must be a matrix, got {describe(weight)}")
+    if sparse:
+        raise NotImplementedError("embedding: sparse gradients are not supported; pass sparse=False")
+    padding = padding_row("embedding", padding_idx, weight._shape[0])
+    if max_norm is not None:
+        _renormalize(weight, input, max_norm, norm_type)
+    return _look_up(weight, input, -1 if padding is None else padding, bool(scale_grad_by_freq))
+
+
+def padding_row(op: str, padding_idx: int | None, rows: int) -> int | None:
+    """`padding_idx`, counted from the front."""
+    if padding_idx is None:
+        return None
+    if not -rows <= operator.index(padding_idx) < rows:
+        raise AssertionError(f"{op}: padding_idx {padding_idx} is out of range for {rows} rows")  # PyTorch's type
+    return operator.index(padding_idx) % rows

@@ -1,0 +1,320 @@
+"""Reading and writing the elements that an index tensor or a mask names."""
+
+from typing import Any
+
+from microtorch.backends import Array, Backend
+from microtorch.backends.common.arrays import along
+from microtorch.core import dtypes
+from microtorch.core.attributes import layout
+from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
+from microtorch.core.tensor import Tensor, describe
+from microtorch.ops.arguments import (
+    Number,
+    Operand,
+    Shape,
+    axis_of,
+    check_index,
+    check_one_dtype,
+    check_tensors,
+    widened,
+)
+from microtorch.ops.binding import method, op
+from microtorch.ops.elementwise.arithmetic import scaled
+from microtorch.ops.elementwise.comparison import where
+from microtorch.ops.making.creation import arange
+from microtorch.ops.moving.indexing import take_slices
+from microtorch.ops.moving.mutation import filling, is_recorded, write
+
+__all__ = [
+    "gather", "index_add", "index_copy", "index_fill", "index_select", "masked_fill", "masked_scatter", "masked_select",
+    "scatter", "scatter_add", "take", "take_along_dim",
+]  # fmt: skip
+
+
+def _put(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> None:
+    x[backend.places(index, axis, x.shape[axis])] = values
+
+
+def _add_elements(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> None:
+    backend.places(index, axis, x.shape[axis])  # the kernel would meet a bad index part of the way through
+    backend.add_elements(x, axis, index, values)
+
+
+def _scattered(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
+    _put(backend, whole := backend.copy(x), axis, index, values)
+    return whole
+
+
+def _scatter_added(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
+    backend.add_elements(whole := backend.contiguous_copy(x), axis, index, values)
+    return whole
+
+
+def _slices_added(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
+    backend.add_slices(whole := backend.contiguous_copy(x), axis, index, values)
+    return whole
+
+
+def _gather_gradient(grad: Tensor, axis: int, index: Tensor, x_shape: Shape) -> Tensor:
+    return _scatter_add(grad.new_zeros(()).expand(x_shape), axis, index, grad)
+
+
+_gather = Primitive("Gather", "gather(x, axis, index)", x=_gather_gradient)
+_scatter: Primitive = Primitive(
+    "Scatter",
+    _scattered,
+    x=lambda grad, axis, index: _scatter(grad, axis, index, 0),
+    values=lambda grad, axis, index: _gather(grad, axis, index),
+)
+_scatter_add: Primitive = Primitive(
+    "ScatterAdd", _scatter_added, x=lambda grad: grad, values=lambda grad, axis, index: _gather(grad, axis, index)
+)
+_index_add = Primitive(
+    "IndexAdd",
+    _slices_added,
+    x=lambda grad: grad,
+    values=lambda grad, axis, index: take_slices(grad, axis, index, False),
+)
+_IN_PLACE = {
+    primitive: Primitive(f"{primitive.key}_", forward, writes="x", labelled=True, inspects=True)
+    for primitive, forward in (
+        (_scatter, _put),
+        (_scatter_add, _add_elements),
+        (_index_add, "add_slices(x, axis, index, values)"),
+    )
+}
+
+
+def _with_a_dimension(x: Tensor) -> Tensor:
+    return x if x._shape else x.view(1)
+
+
+def _shaped(result: Tensor, shape: Shape) -> Tensor:
+    return result if result._shape == shape else result.view(shape)
+
+
+def _aligned(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int, Tensor]:
+    """The operands of a gather or a scatter, checked, and each with at least one dimension."""
+    check_tensors(op, index=index)
+    axis, x = axis_of(op, dim, input.ndim), _with_a_dimension(input)
+    if not index.numel():
+        return x, axis, index.long() if index.ndim == x.ndim else index.long().view([0] * x.ndim)
+    check_index(op, index)
+    places = _with_a_dimension(index)
+    if places.ndim != x.ndim or any(n > m and i != axis for i, (n, m) in enumerate(zip(places._shape, x._shape))):
+        raise RuntimeError(f"{op}: the index, {describe(index)}, must fit in {describe(input)} but for dimension {dim}")
+    return x, axis, places
+
+
+def _updated(op: str, primitive: Primitive, input: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
+    """Apply a scatter or an `index_add`. In place, which `op` says by its "_", it touches only what `index` names."""
+    x, in_place = _with_a_dimension(input), op.endswith("_")
+    if in_place and not (is_recorded(input, values) or _shares_memory(x, index, values)):
+        _IN_PLACE[primitive](op, x, axis, index, values)
+        return input
+    result = _shaped(primitive(x, axis, index, values), input._shape)
+    return write(op, input, result, history_is_whole=True) if in_place else result
+
+
+def _shares_memory(x: Tensor, *others: Tensor) -> bool:
+    alike = [y for y in others if y._backend is x._backend and y.layout is x.layout is layout.strided]
+    return any(x._backend.xp.may_share_memory(x._array, y._array) for y in alike)
+
+
+def _scatter_with(op: str, input: Tensor, dim: int, index: Tensor, src: Any, value: Any, reduce: str | None) -> Tensor:
+    if reduce not in (None, "add"):
+        raise NotImplementedError(f"{op}: reduce must be None or 'add', not {reduce!r}")
+    if (src is None) == (value is None):
+        raise TypeError(f"{op}: expected either src or value")
+    _, axis, places = _aligned(op, input, dim, index)
+    if not isinstance(src, Tensor):
+        src = input.new_full((), value if src is None else src).expand(index._shape)
+    check_one_dtype(op, input, src)
+    values = _with_a_dimension(src) if places.numel() else src.flatten()[:0].view(places._shape)
+    if values._shape != places._shape:
+        if values.ndim != places.ndim or any(n > m for n, m in zip(places._shape, values._shape)):
+            raise RuntimeError(f"{op}: the index, {describe(index)}, must fit in the source, {describe(src)}")
+        values = values[tuple(map(slice, places._shape))]
+    return _updated(op, _scatter_add if reduce else _scatter, input, axis, places, values)
+
+
+@op()
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    """Pick along `dim`: for matrices and `dim=0`, `result[i, j] = input[index[i, j], j]`."""
+    if sparse_grad:
+        raise NotImplementedError("gather: sparse gradients are not supported; pass sparse_grad=False")
+    return _shaped(_gather(*_aligned("gather", input, dim, index)), index._shape)
+
+
+@op()
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """Add `src` at the places that `gather` would read. A repeated index adds each time."""
+    return _scatter_with("scatter_add", input, dim, index, src, None, "add")
+
+
+@method
+def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter_add`, in place."""
+    return _scatter_with("scatter_add_", self, dim, index, src, None, "add")
+
+
+@op()
+def scatter(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
+) -> Tensor:
+    """Write `src`, a tensor or a number, at the places that `gather` would read."""
+    return _scatter_with("scatter", input, dim, index, src, value, reduce)
+
+
+@method
+def scatter_(
+    self: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
+) -> Tensor:
+    """`scatter`, in place."""
+    return _scatter_with("scatter_", self, dim, index, src, value, reduce)
+
+
+@op()
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """`gather`, where the other dimensions broadcast. Without `dim`, both tensors are flattened."""
+    check_index("take_along_dim", indices)
+    if dim is None:
+        return take(input, indices.flatten())
+    if input.ndim != indices.ndim:
+        raise RuntimeError(f"take_along_dim: expected one rank, got {describe(input)} and {describe(indices)}")
+    axis = axis_of("take_along_dim", dim, input.ndim)
+    shape = [-1 if i == axis else m if n == 1 else n for i, (n, m) in enumerate(zip(input._shape, indices._shape))]
+    indices = where(indices < 0, indices + input._shape[axis], indices)
+    return gather(input.expand(shape), axis, indices.expand(shape))
+
+
+@op()
+def take(input: Tensor, index: Tensor) -> Tensor:
+    """Pick from the flattened tensor."""
+    check_index("take", index)
+    return _shaped(take_slices(input.flatten(), 0, _with_a_dimension(index), True), index._shape)
+
+
+def _slice_index(op: str, index: Tensor) -> Tensor:
+    check_index(op, index)
+    if index.ndim > 1:
+        raise IndexError(f"{op}: the index must be a vector, got {describe(index)}")
+    return _with_a_dimension(index)
+
+
+@op()
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Return the slices along `dim` that the vector `index` names."""
+    axis, index = axis_of("index_select", dim, input.ndim), _slice_index("index_select", index)
+    return take_slices(input, axis, index, False) if input._shape else take(input, index).view(())
+
+
+def _slices(
+    op: str, input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Number = 1
+) -> tuple[int, Tensor, Tensor]:
+    axis, index = axis_of(op, dim, input.ndim), _slice_index(op, index)
+    check_one_dtype(op, input, source)
+    shape, values = input._shape or (1,), _with_a_dimension(source)
+    if values._shape != (expected := (*shape[:axis], len(index), *shape[axis + 1 :])):
+        raise RuntimeError(f"{op}: expected a source of shape {expected} for {describe(input)}, got {describe(source)}")
+    return axis, index, values if alpha == 1 else scaled(op, widened(values), alpha, input.dtype)
+
+
+@op()
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
+    """Add `alpha * source` to the slices along `dim` that `index` names. A repeated index adds each time."""
+    return _updated("index_add", _index_add, input, *_slices("index_add", input, dim, index, source, alpha))
+
+
+@method
+def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
+    """`index_add`, in place."""
+    return _updated("index_add_", _index_add, self, *_slices("index_add_", self, dim, index, source, alpha))
+
+
+@op()
+@composite("index_copy")
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Write `source` to the slices along `dim` that `index` names."""
+    return index_copy_(input.clone(), dim, index, source)
+
+
+@method
+def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`index_copy`, in place."""
+    axis, index, values = _slices("index_copy", self, dim, index, source)
+    _with_a_dimension(self)[along(axis, index)] = values
+    return self
+
+
+@op()
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """Set the slices along `dim` that `index` names to one number."""
+    axis, x = axis_of("index_fill", dim, input.ndim), _with_a_dimension(input)
+    named = x.new_zeros(x._shape[axis], dtype=dtypes.bool_)
+    named[_slice_index("index_fill", index)] = True
+    mask = named[(..., *[None] * (x.ndim - axis - 1))]
+    return _shaped(where(mask, filling("index_fill", input, value), x), input._shape)
+
+
+@method
+def index_fill_(self: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """`index_fill`, in place."""
+    if is_recorded(self, value):  # an assignment would give `value` a repeated index's gradient twice
+        return self._change("index_fill_", index_fill, (dim, index, value), {})
+    places = along(axis_of("index_fill_", dim, self.ndim), _slice_index("index_fill_", index))
+    _with_a_dimension(self)[places] = filling("index_fill_", self, value)
+    return self
+
+
+def _check_mask(op: str, mask: Tensor) -> None:
+    check_tensors(op, mask=mask)
+    if mask.dtype is not dtypes.bool_:
+        raise RuntimeError(f"{op}: expected a boolean mask, got {describe(mask)}")
+
+
+@op(in_place=True)
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """Return `value` where `mask` holds, and `input` elsewhere."""
+    _check_mask("masked_fill", mask)
+    plain = type(value) in (int, float) and input.dtype.is_floating_point
+    return where(mask, value if plain else filling("masked_fill", input, value), input)
+
+
+def _broadcast(op: str, input: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    _check_mask(op, mask)
+    whole = where(mask, input, input)
+    return whole, mask.expand(whole._shape)
+
+
+@op()
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """Return the elements where `mask` holds, as a vector."""
+    whole, mask = _broadcast("masked_select", input, mask)
+    return whole[mask]
+
+
+@op(in_place=True)
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Write the first elements of `source`, in order, where `mask` holds."""
+    check_one_dtype("masked_scatter", input, source)
+    whole, mask = _broadcast("masked_scatter", input, mask)
+    if (count := int(mask.sum())) > source.numel():
+        raise RuntimeError(f"masked_scatter: the mask names {count} elements, but the source is {describe(source)}")
+    whole[mask] = source.flatten()[:count]
+    return whole
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Add a last dimension that is 1 at each element's class and 0 elsewhere. -1 counts up to the largest class."""
+    check_tensors("one_hot", tensor=tensor)
+    if tensor.dtype is not dtypes.int64:
+        raise RuntimeError(f"one_hot: expected int64 classes, got {describe(tensor)}")
+    least, most = (int(tensor.min()), int(tensor.max())) if tensor.numel() else (0, -1)
+    count = most + 1 if num_classes == -1 else num_classes
+    if least < 0 or most >= count or count < 1:
+        raise RuntimeError(
+            f"one_hot: classes {least} to {most} in {describe(tensor)} do not suit num_classes={num_classes}"
+        )
+    return (tensor.unsqueeze(-1) == arange(count, device=tensor.device)).long()

@@ -1,0 +1,1 @@
+"""Work along whole axes: sums, extremes, order, softmax and normalisation."""

@@ -1,0 +1,168 @@
+"""Scaled dot-product attention: fused, in memory linear in the lengths, and composed, where the weights are wanted."""
+
+import math
+
+import numpy as np
+
+from microtorch.backends import Array, Backend
+from microtorch.backends.common.sequences import Operands, Settings
+from microtorch.core import dtypes
+from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
+from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.ops.arguments import Shape, broadcasts_to, check_floating, check_tensors
+from microtorch.ops.elementwise.comparison import where
+from microtorch.ops.making.creation import arange
+from microtorch.ops.making.sampling import randint
+from microtorch.ops.recomputation import Optionals, composed_gradients
+
+OP = "scaled_dot_product_attention"
+FEWEST_FUSED = 3  # queries. They are the lanes of the kernel's vectors, and the scores of so few take little memory
+
+
+def _forward(
+    backend: Backend, query: Array, key: Array, value: Array, mask: Array, seeds: Array, settings: Settings
+) -> tuple[Array, Array]:
+    return backend.attend(Operands(query, key, value, mask, seeds), settings)
+
+
+def _backward(backend: Backend, settings: Settings, for_mask: bool, *arrays: Array) -> tuple[Array, ...]:
+    *operands, result, statistics, grad = arrays
+    return backend.attend_backward(Operands(*operands), settings, result, statistics, grad, for_mask)
+
+
+_attend = Primitive("Attention", _forward)  # also gives each query's statistics, which take no gradient
+_attend_backward = Primitive("AttentionBackward", _backward)
+_survival = Primitive("AttentionDropout", "survival(seeds, keys, p, dtype)")
+
+
+@_attend.gradient("query", "key", "value", "mask")
+def _gradients(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    seeds: Tensor | None,
+    settings: Settings,
+    result: tuple[Tensor, Tensor],
+    needs: list[bool],
+) -> Optionals:
+    if not is_grad_enabled():
+        return _attend_backward(settings, needs[3], query, key, value, mask, seeds, *result, grad)
+    return composed_gradients(
+        lambda q, k, v, bias: [_composed(q, k, v, bias, seeds, settings)], (query, key, value, mask), [grad], needs
+    )
+
+
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """Return the softmax of the masked scores. A query that sees no key has zeros."""
+    scores = (query * scale) @ key.mT
+    if mask is not None:
+        scores = scores + (where(mask, scores.new_zeros(()), -math.inf) if mask.dtype is dtypes.bool_ else mask)
+    if causal:
+        rows, columns = (arange(count, device=query.device) for count in scores._shape[-2:])
+        scores = where(columns <= rows.unsqueeze(1), scores, -math.inf)
+    if mask is None:
+        return scores.softmax(-1)
+    blind = (scores == -math.inf).all(-1, True)
+    return where(blind, 0, where(blind, 0, scores).softmax(-1))
+
+
+def _composed(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, seeds: Tensor | None, settings: Settings
+) -> Tensor:
+    weights = attention_weights(query, key, mask, settings.causal, settings.scale)
+    if seeds is not None:
+        weights = weights * _survival(seeds, key._shape[-2], settings.dropout, query.dtype._numpy)
+    return weights @ value
+
+
+def _batch_of(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> Shape:
+    """Check the three operands, and return the result's batch dimensions."""
+
+    def refuse(reason: str) -> RuntimeError:
+        return RuntimeError(f"{OP}: {reason}: query {describe(query)}, key {describe(key)}, value {describe(value)}")
+
+    if not query.dtype is key.dtype is value.dtype:
+        raise refuse("the dtypes differ")
+    if min(query.ndim, key.ndim, value.ndim) < 2 + grouped:
+        raise refuse(f"expected {2 + grouped} dimensions or more")
+    if query._shape[-1] != key._shape[-1] or key._shape[-2] != value._shape[-2]:
+        raise refuse("a key must be as wide as a query, and have one value")
+    batch, others = query._shape[:-2], [key._shape[:-2], value._shape[:-2]]
+    if batch == others[0] == others[1]:
+        return batch
+    if grouped:
+        if any(not shape[-1] or batch[-1] % shape[-1] for shape in others):
+            raise refuse("the heads of key and value must divide those of query")
+        others = [(*shape[:-1], 1) for shape in others]
+    try:
+        return np.broadcast_shapes(batch, *others)
+    except ValueError:
+        raise refuse("the batch dimensions do not broadcast") from None
+
+
+def _checked_mask(mask: Tensor, query: Tensor, scores: Shape) -> Tensor:
+    check_tensors(OP, attn_mask=mask)
+    if mask.dtype not in (dtypes.bool_, dtypes.float32, query.dtype):
+        raise RuntimeError(f"{OP}: attn_mask must be bool, float32 or {query.dtype}, got {describe(mask)}")
+    if not broadcasts_to(mask, scores):
+        raise RuntimeError(f"{OP}: cannot broadcast attn_mask, {describe(mask)}, to the scores' shape {scores}")
+    return mask if mask.ndim > 1 else mask.view(1, mask.numel())
+
+
+def _in_groups(x: Tensor, heads: int, groups: int) -> Tensor:
+    """Give the head dimension two, group and member, so that a head that serves a group broadcasts over it."""
+    if x.ndim < 3 or x._shape[-3] in (1, groups):
+        return x.unsqueeze(-3)
+    *outer, own, rows, columns = x._shape
+    if own != heads:  # key and value have different numbers of heads
+        x = x.unsqueeze(-3).expand(*outer, own, heads // own, rows, columns)
+    return x.reshape(*outer, groups, heads // groups, rows, columns)
+
+
+@composite("scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Return `dropout(softmax(scale * query @ key.mT + mask)) @ value`, without ever holding all the scores.
+
+    The shapes are `(..., L, E)`, `(..., S, E)` and `(..., S, V)`, and `scale` defaults to `1 / sqrt(E)`. `attn_mask`
+    broadcasts to `(..., L, S)`, and is either added or True where a key is seen. `is_causal` also hides from query `i`
+    the keys after `i`. A query that sees no key gives zeros. With `enable_gqa`, each head of `key` and `value`
+    (dimension -3) serves a group of the query's heads.
+    """
+    check_tensors(OP, query=query, key=key, value=value)
+    check_floating(OP, query)
+    batch = _batch_of(query, key, value, bool(enable_gqa))
+    if not 0 <= dropout_p <= 1:
+        raise RuntimeError(f"{OP}: dropout_p must be between 0 and 1, got {dropout_p}")
+    dtype, (length, depth), mask, seeds = query.dtype, query._shape[-2:], attn_mask, None
+    if mask is not None:
+        mask = _checked_mask(mask, query, (*batch, length, key._shape[-2]))
+    if dtype.itemsize < 4:
+        query, key, value = query.float(), key.float(), value.float()
+    if mask is not None and mask.dtype is not dtypes.bool_:
+        mask = mask.to(query.dtype)
+    if dropout_p:
+        seeds = randint(-(2**31), 2**31, (*batch, length, 1), dtype=dtypes.int32, device=query.device)
+    settings = Settings(bool(is_causal), max(depth, 1) ** -0.5 if scale is None else float(scale), float(dropout_p))
+
+    operands: list = [query, key, value, mask, seeds]
+    grouped = enable_gqa and not batch[-1] == key._shape[-3] == value._shape[-3]
+    if grouped:
+        operands = [None if x is None else _in_groups(x, batch[-1], key._shape[-3]) for x in operands]
+    operands.append(settings)
+    result = _attend(*operands)[0] if length >= FEWEST_FUSED else _composed(*operands)
+    if grouped:
+        result = result.flatten(-4, -3)
+    return result if result.dtype is dtype else result.to(dtype)
