@@ -1,4 +1,4 @@
-"""The backward pass. It knows nothing of the ops, and never recurses."""
+"""The backward pass. It never recurses, and of the ops it needs only to add, sum and copy."""
 
 import os
 from threading import get_ident
@@ -10,6 +10,7 @@ from cpython.ref cimport PyObject
 from cpython.tuple cimport PyTuple_New
 
 from microtorch.core.attributes import device, layout
+from microtorch.core.seam import OPERATIONS
 from microtorch.core.tensor import describe, type_name
 from microtorch.formulas import arithmetic
 
@@ -126,16 +127,16 @@ cdef bint is_spare(list holder, Py_ssize_t index) except -1:
 
 cdef TensorBase unbroadcast(TensorBase grad, tuple shape, Node source):
     cdef Py_ssize_t i, extra = len(grad._shape) - len(shape)
-    cdef list axes = []
+    cdef tuple axes = ()
     cdef bint fits = extra >= 0
     for i in range(len(grad._shape) if fits else 0):
         if i < extra or shape[i - extra] != grad._shape[i]:
-            axes.append(i)
+            axes += (i,)
             fits &= i < extra or shape[i - extra] == 1
     if not fits:
         raise RuntimeError(f"{source.name()}: gave a gradient that is {describe(grad)} for shape {shape}")
-    grad = grad._sum_over(tuple(axes), extra == 0)
-    return grad if grad._shape == shape else grad.reshape(shape)
+    grad = (<Primitive?>OPERATIONS["Sum"]).call((grad, axes, extra == 0))
+    return grad if same_shape(grad._shape, shape) else grad.reshape(shape)
 
 
 cdef TensorBase conform(value, Edge edge, Node source):
@@ -182,7 +183,7 @@ cdef int accumulate(TensorBase tensor, list grads, int output) except -1:
     elif grad.tracked or grad.layout is not STRIDED:
         tensor.gradient = grad.clone()
     else:
-        tensor.gradient = grad._contiguous_copy()
+        tensor.gradient = OPERATIONS["Clone"](grad, True)
     return 0
 
 

@@ -5,7 +5,8 @@ import sys
 
 cimport cython
 cimport numpy as cnp
-from cpython.tuple cimport PyTuple_New
+from cpython.ref cimport PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New
 
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import describe, type_name
@@ -145,20 +146,21 @@ cdef class Primitive(Operation):
         cdef Py_ssize_t skipped = self.labelled + self.creates, i
         if len(arguments) < max(1, skipped):
             raise TypeError(f"{self.name}: got too few arguments")
+        cdef PyObject* item
         cdef tuple arrays = PyTuple_New(takes_backend + len(arguments) - skipped)
         cdef TensorBase tensor, first = None
         cdef bint tracked = False, dense = True, together = True, records = recording and self.differentiable
         for i in range(skipped, len(arguments)):
-            value = arguments[i]
-            if is_tensor(value):
-                tensor = <TensorBase>value
+            item = PyTuple_GET_ITEM(arguments, i)
+            if is_tensor(<object>item):
+                tensor = <TensorBase>item
                 if first is None:
                     first = tensor
                 together &= tensor._backend is first._backend
                 dense &= tensor.layout is STRIDED
                 tracked |= records and tensor.needs_grad()
-                value = tensor._array
-            put(arrays, takes_backend + i - skipped, value)
+                item = <PyObject*>tensor._array
+            put(arrays, takes_backend + i - skipped, <object>item)
         backend = arguments[skipped - 1] if self.creates else None if first is None else first._backend
         if takes_backend:
             put(arrays, 0, backend)
@@ -177,7 +179,8 @@ cdef class Primitive(Operation):
         cdef tuple written = () if self.writes is None else self.written(arguments)
         cdef dict keywords = None
         for tensor in written:
-            check_memory(self.label(arguments), tensor)
+            if not is_plainly_writable(tensor._array):
+                check_memory(self.label(arguments), tensor)
         if written and self.formula is not None:
             keywords = {"out": (<TensorBase>written[0])._array}
         try:
@@ -222,10 +225,14 @@ cdef class Primitive(Operation):
         return tensor
 
 
+cdef inline bint is_plainly_writable(array) noexcept:
+    return type(array) is cnp.ndarray and cnp.PyArray_ISCARRAY(<cnp.ndarray>array)
+
+
 cpdef int check_memory(str op, TensorBase destination) except -1:
     """Refuse to write to a tensor that is expanded or read-only."""
     array = destination._array if destination.layout is STRIDED else destination._array.values
-    if type(array) is cnp.ndarray and cnp.PyArray_ISCARRAY(array):
+    if is_plainly_writable(array):
         return 0
     if array.size and any([n > 1 and not stride for n, stride in zip(array.shape, array.strides)]):
         raise RuntimeError(f"{op}: several elements of {describe(destination)} share one memory location; clone() it")

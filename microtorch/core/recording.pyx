@@ -1,6 +1,7 @@
 """Recording history: what a primitive's call keeps for its gradient rules, and the nodes that run them."""
 
 cimport cython
+from cpython.ref cimport PyObject
 from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport int64_t
 
@@ -8,6 +9,12 @@ from microtorch.core.tensor import describe
 
 from microtorch.core.tensor cimport Node, TensorBase, clock, is_tensor, put, thread_state
 
+
+cdef extern from "Python.h":
+    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* names)
+
+cdef enum:
+    MOST_WANTS = 32
 
 cdef enum:  # what a parameter of a gradient rule asks for
     GRAD, RESULT, EXTRAS, NEEDS, ARGUMENT, SHAPE
@@ -19,7 +26,8 @@ cdef dict SPECIAL = {"grad": GRAD, "result": RESULT, "extras": EXTRAS, "needs": 
 cdef class Rule:
     cdef object function
     cdef list targets  # positions, or one slice, of the arguments whose gradients it gives
-    cdef list wants  # (kind, position or slice) for each of its parameters
+    cdef tuple places  # for each of its parameters: the position or slice of the argument that it asks about, or None
+    cdef int kinds[MOST_WANTS]  # and what it asks for
     cdef Places gives, keeps, measures  # the same as sets: its targets, and the arguments and shapes that it wants
     cdef bint keeps_result, keeps_extras
 
@@ -39,15 +47,19 @@ cdef class Gradients:
     cdef int add(self, tuple names, function, tuple wants) except -1:
         cdef Rule rule = Rule.__new__(Rule)
         rule.function, rule.targets = function, [self.places[name] for name in names if name != "grad"]
-        rule.wants = [
+        if len(wants) > MOST_WANTS:
+            raise ValueError(f"{self.name}: a gradient rule can have at most {<int>MOST_WANTS} parameters")
+        asked = [
             (SPECIAL[key], None) if key in SPECIAL
             else (ARGUMENT, self.places[key]) if key in self.places
             else (SHAPE, self.places[key.removesuffix("_shape")])
             for key in wants
         ]
+        rule.places = tuple([place for _, place in asked])
         for place in rule.targets:
             rule.gives |= as_set(place)
-        for kind, place in rule.wants:
+        for i, (kind, place) in enumerate(asked):
+            rule.kinds[i] = kind
             rule.keeps |= as_set(place) if kind == ARGUMENT else 0
             rule.measures |= as_set(place) if kind == SHAPE else 0
             rule.keeps_result |= kind == RESULT
@@ -144,7 +156,7 @@ cdef class Recorded(Node):
         for rule in self.gradients.rules:
             if not rule.gives & needed:
                 continue
-            given = rule.function(*self.arguments_for(rule, grads, result, needs))
+            given = self.apply(rule, grads, result, needs)
             if not rule.targets:
                 grads = [given]
             elif len(rule.targets) == 1:
@@ -154,24 +166,30 @@ cdef class Recorded(Node):
                     gradients[place] = gradient
         return gradients
 
-    cdef tuple arguments_for(self, Rule rule, list grads, result, list needs):
-        cdef tuple arguments = PyTuple_New(len(rule.wants))
-        cdef Py_ssize_t i = 0
-        cdef int kind
-        for kind, place in rule.wants:
-            if kind == GRAD:
-                value = grads[0] if self.gradients.outputs == 1 else tuple(grads)
-            elif kind == ARGUMENT:
-                value = self.saved[place]
-            elif kind == SHAPE:
-                value = shape_of(self.saved[place]) if self.kept & as_set(place) else self.saved[place]
-            elif kind == NEEDS:
+    cdef object apply(self, Rule rule, list grads, result, list needs):
+        """Call a rule with what its parameters ask for."""
+        cdef PyObject* arguments[MOST_WANTS]
+        cdef tuple saved = self.saved, extras = self.extras  # held here, in case the rule frees this node
+        cdef list made = None  # holds the arguments that nothing else does
+        cdef Py_ssize_t i, count = len(rule.places)
+        grad = grads[0] if self.gradients.outputs == 1 else tuple(grads)
+        for i in range(count):
+            if rule.kinds[i] == GRAD or rule.kinds[i] == RESULT or rule.kinds[i] == EXTRAS:
+                value = grad if rule.kinds[i] == GRAD else result if rule.kinds[i] == RESULT else extras
+                arguments[i] = <PyObject*>value
+                continue
+            place = rule.places[i]
+            if type(place) is int and not (rule.kinds[i] == SHAPE and self.kept & as_set(place)):
+                value = saved[<Py_ssize_t>place]
+                arguments[i] = <PyObject*>value
+                continue
+            if rule.kinds[i] == NEEDS:
                 value = needs[rule.targets[0]] if type(rule.targets[0]) is slice else [needs[j] for j in rule.targets]
             else:
-                value = result if kind == RESULT else self.extras
-            put(arguments, i, value)
-            i += 1
-        return arguments
+                value = shape_of(saved[place]) if rule.kinds[i] == SHAPE and self.kept & as_set(place) else saved[place]
+            made = [value, made]
+            arguments[i] = <PyObject*>value
+        return PyObject_Vectorcall(rule.function, arguments, count, NULL)
 
     cdef int release(self) except -1:
         if self.holds_tensors:

@@ -72,7 +72,7 @@ cdef class Transform:
         return self
 
     def __exit__(self, *_exception):
-        """Transforms may end in any order, and from any thread. One in the midst leaves a gap, so none changes place."""
+        """Transforms may end in any order, and from any thread. One in the midst leaves a gap, so none moves."""
         cdef ThreadState* state = thread_state()
         cdef list stack = self.stack
         if stack is None:

@@ -47,7 +47,7 @@ class Adam(Optimizer):
     def _batch(self, group: Group) -> Batch:
         beta1, beta2 = group["betas"]
         decay, decoupled = group["weight_decay"], group["decoupled_weight_decay"]
-        return (float(group["lr"]), beta1, beta2, group["eps"], decay, decoupled, group["maximize"]), self._rows(group)
+        return (float(group["lr"]), beta1, beta2, group["eps"], decay, decoupled, group["maximize"]), *self._rows(group)
 
 
 class AdamW(Adam):

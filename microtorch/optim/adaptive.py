@@ -43,7 +43,7 @@ class RMSprop(Optimizer):
 
     def _batch(self, group: Group) -> Batch:
         settings = (group[key] for key in ("alpha", "eps", "weight_decay", "momentum", "centered", "maximize"))
-        return (float(group["lr"]), *settings), self._rows(group)
+        return (float(group["lr"]), *settings), *self._rows(group)
 
 
 class Adagrad(Optimizer):
@@ -80,7 +80,7 @@ class Adagrad(Optimizer):
     def _batch(self, group: Group) -> Batch:
         rows = self._rows(group, group["initial_accumulator_value"])
         settings = (group[key] for key in ("lr_decay", "eps", "weight_decay", "maximize"))
-        return (float(group["lr"]), *settings), rows
+        return (float(group["lr"]), *settings), *rows
 
 
 class Adadelta(Optimizer):
@@ -119,4 +119,4 @@ class Adadelta(Optimizer):
 
     def _batch(self, group: Group) -> Batch:
         settings = (group[key] for key in ("rho", "eps", "weight_decay", "maximize"))
-        return (float(group["lr"]), *settings), self._rows(group)
+        return (float(group["lr"]), *settings), *self._rows(group)

@@ -8,12 +8,12 @@ from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
-from microtorch.core.stepping import rows_of, update_in_place
+from microtorch.core.stepping import drop_gradients, rows_of, update_in_place
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.making.creation import tensor, zeros_like
 
 Group = dict[str, Any]
-Batch = tuple[tuple[Any, ...], list[list[Tensor]]]
+Batch = tuple[tuple[Any, ...], int, list[Tensor]]  # settings, and the width of the rows that follow
 Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 
@@ -86,16 +86,16 @@ class Optimizer:
         """The keys of the state that has each parameter's shape."""
         return ()
 
-    def _rows(self, group: Group, start: float = 0) -> list[list[Tensor]]:
-        """For each parameter with a gradient: the two, its moments, which begin at `start`, and its step count."""
+    def _rows(self, group: Group, start: float = 0) -> tuple[int, list[Tensor]]:
+        """A row for each parameter with a gradient: the two, its moments, which begin at `start`, and its count."""
         keys = (*self._moments(group), "step")
         try:
-            return rows_of(group["params"], self.state, keys)
+            return 2 + len(keys), rows_of(group["params"], self.state, keys)
         except KeyError:
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     self._start_state(parameter, keys, start)
-        return rows_of(group["params"], self.state, keys)
+        return 2 + len(keys), rows_of(group["params"], self.state, keys)
 
     def _start_state(self, parameter: Tensor, keys: tuple[str, ...], start: float) -> None:
         state, fresh = self.state[parameter], {"step": tensor(0, dtype=dtypes.float32, device=parameter.device)}
@@ -112,7 +112,7 @@ class Optimizer:
 
     def _update(self) -> None:
         """Every group is gathered before any changes, so a step that fails leaves all as it was."""
-        batches = [self._batch(group) for group in self.param_groups]
+        batches = list(map(self._batch, self.param_groups))
         update_in_place(self._rule, batches)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -124,8 +124,11 @@ class Optimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop every parameter's gradient, or fill it with zeros."""
         for group in self.param_groups:
+            if set_to_none:
+                drop_gradients(group["params"])
+                continue
             for parameter in group["params"]:
-                parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.detach().zero_()
+                parameter.grad = None if parameter.grad is None else parameter.grad.detach().zero_()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the settings and the state, with parameters as numbers. The state's tensors are not copied."""

@@ -47,14 +47,15 @@ class SGD(Optimizer):
                 if (grad := parameter.grad) is None:
                     continue
                 if not momentum:
-                    rows.append([parameter, grad])
+                    rows += [parameter, grad]
                 elif (velocity := self.state[parameter].get("momentum_buffer")) is not None:
-                    rows.append([parameter, grad, velocity])
+                    rows += [parameter, grad, velocity]
                 else:
                     velocity = fresh[parameter] = zeros_like(parameter)
-                    first_rows.append([parameter, grad, velocity])
+                    first_rows += [parameter, grad, velocity]
             lr, rest = float(group["lr"]), (group["weight_decay"], group["nesterov"], group["maximize"])
-            batches += [((lr, momentum, group["dampening"], *rest), rows), ((lr, momentum, 0, *rest), first_rows)]
+            batches.append(((lr, momentum, group["dampening"], *rest), 3 if momentum else 2, rows))
+            batches.append(((lr, momentum, 0, *rest), 3, first_rows))
         update_in_place("sgd", batches)
         for parameter, velocity in fresh.items():
             self.state[parameter]["momentum_buffer"] = velocity

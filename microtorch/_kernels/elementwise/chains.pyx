@@ -19,7 +19,7 @@ from microtorch._kernels.runtime cimport run_tasks, threads_for
 from microtorch._kernels.elementwise.walks cimport (
     BOOL, BUFFER_BYTES, DENSE, FLAT, FLOAT32, FLOAT64, MOST_OPERANDS, MOST_TOTALS, OTHER, ROWS, Dimension, Need, Tile,
     TileKernels, Walk, add_array, add_number, arrange, cut_into_tiles, deliver, fetch, is_direct, is_float, locate_tile,
-    overlaps_itself, span_of, start_walk, storage_of, tile_kernels_for,
+    overlaps_itself, runs_with, size_of, span_of, start_flat, start_walk, storage_of, tile_kernels_for,
 )
 
 cnp.import_array()
@@ -202,18 +202,27 @@ cdef int first_full(tuple operands, int rank, const Py_ssize_t* shape) noexcept:
     return -1
 
 
+cdef bint is_flat(tuple operands, cnp.ndarray like) noexcept:
+    for operand in operands:
+        if type(operand) is cnp.ndarray and (<cnp.ndarray>operand).ndim and not runs_with(<cnp.ndarray>operand, like):
+            return False
+    return cnp.PyArray_IS_C_CONTIGUOUS(like)
+
+
 cdef cnp.ndarray deciding(tuple operands):
     """The array whose dtype the result has, as `backends.reference` chooses it. None if any operand has no kernel."""
     cdef cnp.ndarray found = None, array
+    cdef int storage
     for operand in operands:
         if type(operand) is not cnp.ndarray:
             if not (PyFloat_Check(operand) or PyLong_Check(operand)):
                 return None
             continue
         array = <cnp.ndarray>operand
-        if storage_of(array) == OTHER:
+        storage = storage_of(array)
+        if storage == OTHER:
             return None
-        if is_float(storage_of(array)) and (found is None or weight_of(array) > weight_of(found)):
+        if is_float(storage) and (found is None or weight_of(array) > weight_of(found)):
             found = array
     return found
 
@@ -228,17 +237,20 @@ cdef inline cnp.ndarray empty(int rank, const Py_ssize_t* shape, cnp.dtype dtype
 
 
 cdef bint clashes(const Walk* walk) noexcept:
-    """Whether writing the result could change elements of an operand that are yet to be read."""
+    """Whether writing the result could change its own elements, or an operand's that are yet to be read."""
     cdef int out = walk.operands - 1, i, d
     cdef bint same
+    if overlaps_itself(walk, out):
+        return True
     low, high = span_of(walk, out)
     for i in range(out):
-        start, stop = span_of(walk, i)
         same = walk.data[i] == walk.data[out] and walk.itemsize[i] == walk.itemsize[out]
         for d in range(walk.rank):
             same &= walk.axes[d].stride[i] == walk.axes[d].stride[out]
-        if start < high and low < stop and not same:
-            return True
+        if not same:
+            start, stop = span_of(walk, i)
+            if start < high and low < stop:
+                return True
     return False
 
 
@@ -298,11 +310,16 @@ cdef class Chain:
         if like is None or not (copies or is_float(storage_of(like))):
             return None
         cdef cnp.dtype dtype = BOOLEAN if self.is_truth else like.descr
-        cdef int rank = broadcast(operands, shape), full = first_full(operands, rank, shape)
-        cdef bint fresh = out is None
+        cdef bint fresh = out is None, flat = is_flat(operands, like if fresh else out)
+        cdef int rank = 0, full = -1
+        if fresh and not flat:
+            rank = broadcast(operands, shape)
+            full = first_full(operands, rank, shape)
         if not fresh:
             if not (cnp.PyArray_ISWRITEABLE(out) and (copies or is_float(storage_of(out)) or storage_of(out) == BOOL)):
                 return None
+        elif flat:
+            out = empty(like.ndim, <Py_ssize_t*>like.shape, dtype)
         elif full < 0 or cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>operands[full]):
             out = empty(rank, shape, dtype)
         else:
@@ -310,10 +327,10 @@ cdef class Chain:
             out = PyArray_NewLikeArray(<cnp.ndarray>operands[full], cnp.NPY_KEEPORDER, dtype, False)
 
         cdef int storage = storage_of(like) if not copies else FLOAT64 if cnp.PyArray_ITEMSIZE(like) == 8 else FLOAT32
-        cdef Job job = self.start(operands, out, storage, out.ndim, <Py_ssize_t*>out.shape)
+        cdef Job job = self.start(operands, out, storage, out.ndim, NULL if flat else <Py_ssize_t*>out.shape)
         cdef Pass* p = <Pass*>job.state
         arrange(&p.walk, self.arity)
-        if not fresh and (overlaps_itself(&p.walk, self.arity) or clashes(&p.walk)):
+        if not fresh and clashes(&p.walk):
             return None
         self.share_out(job, copies)
         return job
@@ -362,7 +379,10 @@ cdef class Chain:
         return job
 
     cdef Job start(self, tuple operands, cnp.ndarray out, int storage, int rank, const Py_ssize_t* shape):
-        """A job that walks the operands and `out`, if there is one, and computes in the type that suits `storage`."""
+        """A job that walks the operands and `out`, if there is one, and computes in the type that suits `storage`.
+
+        A null shape says that the walk is flat.
+        """
         if len(operands) != self.arity:
             raise TypeError(f"expected {self.arity} operands, got {len(operands)}")
         cdef Job job = new_job(run_pass, sizeof(Pass) + (rank + 2) * sizeof(Dimension), (self, operands, out))
@@ -371,7 +391,10 @@ cdef class Chain:
         p.kernels, p.formulas = tile_kernels_for(storage), compiled_for(F64 if storage == FLOAT64 else F32)
         p.calls, p.call_count, p.slot_count = self.calls, self.call_count, self.slot_count
         p.known, p.sums, job.result = self.arity + len(self.constants), False, out
-        start_walk(&p.walk, <Dimension*>(p + 1), rank, shape)
+        if shape == NULL:
+            start_flat(&p.walk, <Dimension*>(p + 1), size_of(out))
+        else:
+            start_walk(&p.walk, <Dimension*>(p + 1), rank, shape)
         for i in range(p.known):
             value = operands[i] if i < self.arity else self.constants[i - self.arity]
             if type(value) is cnp.ndarray and i < self.arity:

@@ -15,7 +15,7 @@ from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
 from microtorch._kernels.elementwise.walks cimport (
     BUFFER_BYTES, DENSE, FLOAT32, FLOAT64, Dimension, Tile, TileKernels, Walk, add_array, arrange, cut_into_tiles,
-    deliver, fetch, is_direct, is_float, locate_tile, overlaps_itself, span_of, start_walk, storage_of,
+    deliver, fetch, is_float, locate_tile, overlaps_itself, runs_with, size_of, span_of, start_flat, start_walk, storage_of,
     tile_kernels_for,
 )
 
@@ -47,6 +47,7 @@ cdef struct Row:
     Settings given, current  # the group's, and those of this step
     char* step  # null for SGD
     int step_storage
+    bint direct  # the kernel takes all the arrays where they lie
     Py_ssize_t first_tile  # counted through all the rows
 
 cdef struct Update:  # followed by the rows, then by their axes
@@ -67,6 +68,11 @@ cdef void update_tile(const Row* row, Py_ssize_t number, char* scratch) noexcept
     cdef Tile tile
     cdef int i
     memset(arrays, 0, sizeof(arrays))
+    if row.direct:
+        for i in range(row.walk.operands):
+            arrays[i] = row.walk.data[i] + number * UNBUFFERED_TILE * row.tiles.itemsize
+        row.kernel(arrays, min(<Py_ssize_t>UNBUFFERED_TILE, row.walk.size - number * UNBUFFERED_TILE), &row.current)
+        return
     locate_tile(&row.walk, number, &tile)
     for i in range(row.walk.operands):
         arrays[i] = fetch(&row.walk, &tile, i, row.tiles, DENSE, scratch + (2 + i) * BUFFER_BYTES, scratch).data
@@ -161,23 +167,30 @@ cdef bint describe(Row* row, Dimension* axes, int rule, tuple arrays, Py_ssize_t
     if cnp.PyArray_ISCOMPLEX(<cnp.ndarray?>arrays[start]):
         arrays, start = as_real(arrays[start:start + width]), 0
     cdef cnp.ndarray parameter = arrays[start]
-    start_walk(&row.walk, axes, parameter.ndim, <Py_ssize_t*>parameter.shape)
+    cdef bint flat = True, fits
     for i in range(width):
-        array = <cnp.ndarray?>arrays[start + i]
-        if not (
-            is_float(storage_of(array)) and cnp.PyArray_SAMESHAPE(array, parameter)
-            and (i == GRADIENT or cnp.PyArray_ISWRITEABLE(array))
-        ):
+        flat = runs_with(<cnp.ndarray?>arrays[start + i], parameter) and flat
+    if flat:
+        start_flat(&row.walk, axes, size_of(parameter))
+    else:
+        start_walk(&row.walk, axes, parameter.ndim, <Py_ssize_t*>parameter.shape)
+    row.tiles, row.direct = tile_kernels_for(storage_of(parameter)), flat
+    for i in range(width):
+        array = <cnp.ndarray>arrays[start + i]
+        fits = flat or cnp.PyArray_SAMESHAPE(array, parameter)
+        if not fits or not (i == GRADIENT or cnp.PyArray_ISWRITEABLE(array)):
             return False
         add_array(&row.walk, array)
-    row.tiles = tile_kernels_for(row.walk.storage[0])
+        if not is_float(row.walk.storage[i]):
+            return False
+        row.direct &= row.walk.storage[i] == row.tiles.storage
     row.kernel = update_kernels[instruction_set()][row.tiles.itemsize == 8][rule]
     arrange(&row.walk, 0)
     return True
 
 
 cdef int read_settings(Settings* s, int rule, tuple given, int width) except -1:
-    """Read the arguments of the reference's method for this rule, and check that rows have the arrays that they need."""
+    """Read the arguments of the reference's method for this rule, and check that its rows are wide enough."""
     cdef bint maximize, decoupled, fits
     s[0] = Settings(lr=0, sign=1, weight_decay=0, shrink=1, beta1=0, beta2=0, eps=0, unbias=1, nesterov=0, centered=0)
     if rule == SGD:
@@ -209,8 +222,7 @@ cdef dict RULES = {"sgd": SGD, "adam": ADAM, "rmsprop": RMSPROP, "adagrad": ADAG
 def update(str name not None, tuple groups not None, *arrays):
     """Prepare a step by the rule of this name. Each group is its settings, its number of rows and their width."""
     cdef Py_ssize_t rows = len(arrays) // 2, dimensions = 0, start = 0, count, size = 0
-    cdef int width, i
-    cdef bint direct
+    cdef int width
     for array in arrays:  # room enough for any way of cutting them into rows
         dimensions += (<cnp.ndarray?>array).ndim + 3
     cdef Job job = new_job(run_update, sizeof(Update) + rows * sizeof(Row) + dimensions * sizeof(Dimension), arrays)
@@ -227,12 +239,9 @@ def update(str name not None, tuple groups not None, *arrays):
             row = &u.rows[u.count]
             if not describe(row, axes, u.rule, arrays, start, width):
                 return None
-            direct = True
-            for i in range(row.walk.operands):
-                direct = direct and is_direct(&row.walk, i, row.tiles, DENSE)
-            cut_into_tiles(&row.walk, UNBUFFERED_TILE if direct else BUFFER_BYTES // row.tiles.itemsize)
+            cut_into_tiles(&row.walk, UNBUFFERED_TILE if row.direct else BUFFER_BYTES // row.tiles.itemsize)
             row.given, row.first_tile = settings, u.tiles
-            u.worker_bytes = u.worker_bytes if direct else (2 + MOST_ARRAYS) * BUFFER_BYTES
+            u.worker_bytes = u.worker_bytes if row.direct else (2 + MOST_ARRAYS) * BUFFER_BYTES
             u.count, u.tiles, size = u.count + 1, u.tiles + row.walk.tiles, size + row.walk.size
             start, axes = start + width, axes + row.walk.rank
     job.threads, job.result = threads_for(size / 2.0), ()

@@ -32,6 +32,7 @@ cdef struct Dimension:
 
 cdef struct Walk:
     int operands, rank, row_axis, column_axis
+    bint flat  # every array is one run of adjacent elements, or a single element
     Py_ssize_t size, tiles
     Py_ssize_t summed_tiles  # that many in a row add to the same totals
     Dimension* axes  # the caller's, with room for two more than the arrays have
@@ -46,6 +47,7 @@ cdef struct Tile:
 cdef int storage_of(cnp.ndarray array) noexcept
 cdef const TileKernels* tile_kernels_for(int storage) noexcept nogil
 cdef void start_walk(Walk* walk, Dimension* axes, int rank, const Py_ssize_t* shape) noexcept
+cdef void start_flat(Walk* walk, Dimension* axes, Py_ssize_t size) noexcept
 cdef int add_array(Walk* walk, cnp.ndarray array) except -1
 cdef void add_number(Walk* walk, char* place, const TileKernels* kernels) noexcept
 cdef void arrange(Walk* walk, int leader) noexcept
@@ -60,6 +62,25 @@ cdef Plane fetch(
 cdef void deliver(
     const Walk* walk, const Tile* tile, int operand, const TileKernels* kernels, char* values, char* spare
 ) noexcept nogil
+
+
+cdef inline bint runs_with(cnp.ndarray array, cnp.ndarray other) noexcept:
+    """Whether an array is C-ordered, with the other's shape."""
+    cdef int d
+    if not cnp.PyArray_IS_C_CONTIGUOUS(array) or array.ndim != other.ndim:
+        return False
+    for d in range(array.ndim):
+        if array.shape[d] != other.shape[d]:
+            return False
+    return True
+
+
+cdef inline Py_ssize_t size_of(cnp.ndarray array) noexcept:
+    cdef Py_ssize_t size = 1
+    cdef int d
+    for d in range(array.ndim):
+        size *= array.shape[d]
+    return size
 
 
 cdef inline bint is_float(int storage) noexcept nogil:

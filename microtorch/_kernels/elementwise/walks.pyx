@@ -40,16 +40,27 @@ cdef const TileKernels* tile_kernels_for(int storage) noexcept nogil:
 
 cdef void start_walk(Walk* walk, Dimension* axes, int rank, const Py_ssize_t* shape) noexcept:
     cdef int d
-    walk.operands, walk.rank, walk.axes, walk.size = 0, rank, axes, 1
+    walk.operands, walk.rank, walk.axes, walk.size, walk.flat = 0, rank, axes, 1, False
     for d in range(rank):
         axes[d].extent, axes[d].summed = shape[d], False
         walk.size *= shape[d]
+
+
+cdef void start_flat(Walk* walk, Dimension* axes, Py_ssize_t size) noexcept:
+    """Start a walk whose arrays are C-ordered with this size, or have no axes. This usual case needs no sorting."""
+    walk.operands, walk.rank, walk.axes, walk.size, walk.flat = 0, 2, axes, size, True
+    axes[0].extent, axes[0].summed, axes[1].extent, axes[1].summed = 1, False, size, False
 
 
 cdef int add_array(Walk* walk, cnp.ndarray array) except -1:
     """Add an operand, which must broadcast to the walk's shape."""
     cdef int i = walk.operands, extra = walk.rank - array.ndim, d
     cdef Py_ssize_t extent
+    walk.data[i], walk.storage[i], walk.itemsize[i] = array.data, storage_of(array), cnp.PyArray_ITEMSIZE(array)
+    walk.operands += 1
+    if walk.flat:
+        walk.axes[0].stride[i], walk.axes[1].stride[i] = 0, walk.itemsize[i] if array.ndim else 0
+        return 0
     if extra < 0:
         raise ValueError(f"cannot broadcast {(<object>array).shape} to {walk.rank} dimensions")
     for d in range(walk.rank):
@@ -57,8 +68,6 @@ cdef int add_array(Walk* walk, cnp.ndarray array) except -1:
         if extent != 1 and extent != walk.axes[d].extent:
             raise ValueError(f"sizes {extent} and {walk.axes[d].extent} do not broadcast at dimension {d}")
         walk.axes[d].stride[i] = array.strides[d - extra] if extent != 1 else 0
-    walk.data[i], walk.storage[i], walk.itemsize[i] = array.data, storage_of(array), cnp.PyArray_ITEMSIZE(array)
-    walk.operands += 1
     return 0
 
 
@@ -87,9 +96,14 @@ cdef void arrange(Walk* walk, int leader) noexcept:
     cdef Dimension* axes = walk.axes
     cdef Dimension held
     cdef int rank = 0, d, place, i
-    cdef bint merges
+    cdef bint merges, in_order
+    if walk.flat:
+        return
     for d in range(walk.rank):
-        if axes[d].extent != 1:
+        in_order = d == 0 or distance(&axes[d - 1], leader) >= distance(&axes[d], leader)
+        if rank == d and axes[d].extent != 1 and in_order:
+            rank += 1  # it is in its place already
+        elif axes[d].extent != 1:
             copy_axis(walk, &held, &axes[d])
             place = rank
             while place and distance(&axes[place - 1], leader) < distance(&held, leader):
@@ -107,7 +121,8 @@ cdef void arrange(Walk* walk, int leader) noexcept:
             axes[d].extent *= axes[place].extent
         else:
             walk.rank += 1
-        copy_axis(walk, &axes[walk.rank - 1], &axes[d])
+        if walk.rank - 1 != d:
+            copy_axis(walk, &axes[walk.rank - 1], &axes[d])
     while walk.rank < 2:
         if walk.rank:
             copy_axis(walk, &axes[1], &axes[0])
@@ -151,6 +166,11 @@ cdef void cut_into_tiles(Walk* walk, Py_ssize_t capacity) noexcept:
     cdef Dimension* axes = walk.axes
     cdef bint sums = False
     cdef int d
+    if walk.flat:
+        axes[0].block, axes[0].blocks, axes[1].block = 1, 1, max(1, min(walk.size, capacity))
+        walk.tiles = axes[1].blocks = ceil_div(walk.size, axes[1].block)
+        walk.row_axis, walk.column_axis, walk.summed_tiles = 0, 1, 1
+        return
     for d in range(walk.rank):
         sums |= axes[d].summed and axes[d].extent > 1
         axes[d].block = 1
@@ -186,8 +206,7 @@ cdef inline bint lies_as_needed(
 cdef bint is_direct(const Walk* walk, int operand, const TileKernels* kernels, Need need) noexcept nogil:
     """Whether an arranged operand can do without a buffer, however it is cut into tiles."""
     cdef const Dimension* columns = &walk.axes[walk.rank - 1]
-    cdef Py_ssize_t rows = quotient(walk.size, max(1, columns.extent))
-    return walk.storage[operand] == kernels.storage and (need == ROWS or rows == 1) and (
+    return walk.storage[operand] == kernels.storage and (need == ROWS or columns.extent == walk.size) and (
         walk.size == 1 or lies_as_needed(0, columns.stride[operand], 1, 1, kernels.itemsize, need)
     )
 
@@ -220,12 +239,13 @@ cdef void locate_tile(const Walk* walk, Py_ssize_t number, Tile* tile) noexcept 
     cdef const Dimension* rows = &walk.axes[walk.row_axis]
     cdef const Dimension* columns = &walk.axes[walk.column_axis]
     cdef const Dimension* axis
-    cdef Py_ssize_t start, rest
+    cdef Py_ssize_t start, rest, step
     cdef int summed, d, i
     tile.rows, tile.columns = rows.block, columns.block
     for i in range(walk.operands):  # any step serves for a single column
-        tile.planes[i] = Plane(walk.data[i], rows.stride[i], columns.stride[i] if columns.extent > 1 else walk.itemsize[i])
-    for summed in range(1, -1, -1):
+        step = columns.stride[i] if columns.extent > 1 else walk.itemsize[i]
+        tile.planes[i] = Plane(walk.data[i], rows.stride[i], step)
+    for summed in range(1 if number else -1, -1, -1):
         for d in range(walk.rank - 1, -1, -1):
             axis = &walk.axes[d]
             if number == 0 or axis.summed != summed or axis.blocks == 1:
@@ -240,7 +260,7 @@ cdef void locate_tile(const Walk* walk, Py_ssize_t number, Tile* tile) noexcept 
                 tile.columns = min(axis.block, axis.extent - start)
 
 
-cdef inline void move(Plane to, Plane source, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t size) noexcept nogil:
+cdef inline void carry(Plane to, Plane source, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t size) noexcept nogil:
     tile_kernels[instruction_set()][size == 8].move(to, source, rows, columns, size)
 
 
@@ -260,14 +280,14 @@ cdef Plane fetch(
         if source.pitch == 0:
             rows, result.pitch = 1, 0
     if storage == kernels.storage:
-        move(Plane(buffer, columns * size, size), source, rows, columns, size)
+        carry(Plane(buffer, columns * size, size), source, rows, columns, size)
     elif lies_as_needed(source.pitch, source.step, rows, columns, size, DENSE):
         kernels.widen(buffer, source.data, rows * columns, storage)
     elif source.step == size and columns >= SMALL_TILE:
         for i in range(rows):
             kernels.widen(buffer + i * columns * kernels.itemsize, source.data + i * source.pitch, columns, storage)
     else:
-        move(Plane(spare, columns * size, size), source, rows, columns, size)
+        carry(Plane(spare, columns * size, size), source, rows, columns, size)
         kernels.widen(buffer, spare, rows * columns, storage)
     return result
 
@@ -284,4 +304,4 @@ cdef void deliver(
             return
         kernels.narrow(spare, values, rows * columns, walk.storage[operand])
         values = spare
-    move(to, Plane(values, columns * size, size), rows, columns, size)
+    carry(to, Plane(values, columns * size, size), rows, columns, size)

@@ -63,7 +63,7 @@ def chain_of(formula: Formula) -> chains.Chain | None:
 
 def _elementwise(formula: Formula) -> Callable[..., Array] | None:
     chain = chain_of(formula)
-    return chain and Accelerated(chain, partial(evaluate, np, formula))
+    return None if chain is None else Accelerated(chain, partial(evaluate, np, formula))
 
 
 def cast(array: Array, dtype: np.dtype) -> Job | None:
@@ -78,7 +78,7 @@ def sum_of(
     formula: Formula, operands: Sequence[Any], axes: Shape, keepdims: bool, divisor: int, dtype: Any = None
 ) -> Job | None:
     chain = chain_of(formula)
-    return chain and chain.sum(tuple(operands), axes, keepdims, divisor, dtype)
+    return None if chain is None else chain.sum(tuple(operands), axes, keepdims, divisor, dtype)
 
 
 def check_probabilities(x: Array) -> tuple[()] | None:

@@ -21,7 +21,7 @@ class Arrays:
 
     def __init__(self, xp: Any, kind: str, index: int | None) -> None:
         self.xp, self.kind, self.index = xp, kind, index
-        self._functions: dict[Formula, Callable[..., Array]] = {}
+        self._by_formula: dict[Formula, Callable[..., Array]] = {}
 
     # The formulas that code on arrays calls by name.
     copy, add, sub, mul, div, add_product = map(_function, ("copy", "add", "sub", "mul", "div", "add_product"))
@@ -29,9 +29,9 @@ class Arrays:
 
     def elementwise(self, formula: Formula) -> Callable[..., Array]:
         """The function `(*operands, out=None)` that computes a formula on arrays and Python numbers."""
-        if formula not in self._functions:
-            self._functions[formula] = self._elementwise(formula)
-        return self._functions[formula]
+        if formula not in self._by_formula:
+            self._by_formula[formula] = self._elementwise(formula)
+        return self._by_formula[formula]
 
     def _elementwise(self, formula: Formula) -> Callable[..., Array]:
         """A device overrides this to put its own kernel in front."""

@@ -248,11 +248,6 @@ def is_contiguous(self: Tensor, memory_format: formats = formats.contiguous_form
 
 
 @method
-def _contiguous_copy(self: Tensor) -> Tensor:
-    return _clone(self, True)
-
-
-@method
 def contiguous(self: Tensor, memory_format: formats = formats.contiguous_format) -> Tensor:
     """Return this tensor if it is contiguous, else a copy that is."""
     return self if self._array.flags.c_contiguous else _clone(self, True)

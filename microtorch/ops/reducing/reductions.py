@@ -75,12 +75,6 @@ def _broadcast_axes(shape: Shape, size: Shape) -> Shape:
 
 
 @method
-def _sum_over(self: Tensor, axes: Shape, keepdim: bool) -> Tensor:
-    """`sum`, for ascending axes known to be right."""
-    return _sum(self, axes, keepdim)
-
-
-@method
 def sum_to_size(self: Tensor, *size: int | Shape) -> Tensor:
     """Sum along the axes over which a tensor of this size would be broadcast."""
     shape = size[0] if len(size) == 1 and type(size[0]) is tuple else integers_of("sum_to_size", size)
