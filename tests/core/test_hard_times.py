@@ -48,11 +48,11 @@ def test_no_compiled_method_or_function_crashes_on_the_wrong_arguments(run_pytho
                         for receiver, extra in itertools.product([0.5, np.zeros(2), None], range(4)):
                             try:
                                 attribute = method if callable(method) else method.__get__
-                                attribute(receiver, *[mt.ones(1)] * extra)
+                                result = attribute(receiver, *[mt.ones(1)] * extra)
                             except TypeError:
                                 count += 1
-                            else:
-                                assert not found.name.endswith("tensor"), (kind, name)
+                            else:  # with no receiver, a property gives itself
+                                assert result is method or not found.name.endswith("tensor"), (kind, name)
                         for extra in range(4):  # an instance that nothing has filled in
                             if (bare := attempt(kind.__new__, kind)) is not None:
                                 attempt(attempt(getattr, bare, name), *[mt.ones(1)] * extra)
@@ -113,6 +113,7 @@ def test_bound_threads_are_all_used(run_python, setting):
 @pytest.mark.parametrize("room, sizes", [(1200, (896, 1000)), (1200, (400, 300, 200, 1000)), (2300, (896, 2060))])
 def test_the_cache_gives_way_before_memory_is_refused(run_python, room, sizes):
     code = f"""
+        x[:1] + 1  # loads the kernels, and starts no thread
         leave_room({room})
         for size in {sizes}:
             mt.empty(size * MIB, dtype=mt.uint8)
@@ -142,6 +143,7 @@ def test_work_goes_on_when_threads_cannot_start(run_python, stack, room):
     code = f"""
         import numpy as np
         x, y = mt.from_numpy(np.ones(1 << 20, "f")), mt.from_numpy(np.ones(1 << 20, "f"))
+        x[:1] + 1  # loads the kernels, and starts no thread
         leave_room({room})
         x += y
         assert x[-1].item() == 2

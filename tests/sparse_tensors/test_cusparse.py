@@ -11,7 +11,7 @@ import scipy.sparse
 import microtorch
 from microtorch.backends.cuda import sparse as route
 from microtorch.core.tensor import wrap
-from sparse.sparse_samples import assert_close, normal, thinned
+from sparse_tensors.samples import assert_close, normal, thinned
 
 
 def spmv(a, x, transa=False):

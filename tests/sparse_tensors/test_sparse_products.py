@@ -15,7 +15,7 @@ from microtorch import sparse, tensor
 from microtorch.autograd import gradcheck, gradgradcheck
 from microtorch.backends import CPU, Backend
 from microtorch.core.tensor import wrap
-from sparse.sparse_samples import (
+from sparse_tensors.samples import (
     COMPRESSED,
     DTYPES,
     LAYOUTS,

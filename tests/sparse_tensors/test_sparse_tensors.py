@@ -13,7 +13,7 @@ from hypothesis import given, settings, strategies as st
 
 import microtorch
 from microtorch import nn, optim, sparse, sparse_bsr_tensor, sparse_coo_tensor, sparse_csr_tensor, tensor
-from sparse.sparse_samples import (
+from sparse_tensors.samples import (
     DTYPES,
     LAYOUTS,
     SPARSE,
