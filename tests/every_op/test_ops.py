@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from table import all_rows
-from table.row import HALVES, x
+from table.row import HALVES, substitute, x
 
 import microtorch
 from microtorch.autograd import gradcheck, gradgradcheck
@@ -31,17 +31,6 @@ OTHER_DTYPE_UNDER_AUTOCAST = {
 
 def rows(condition=lambda row: True):
     return pytest.mark.parametrize("row", [row for row in ROWS if condition(row)], ids=str)
-
-
-def substitute(sample, convert):
-    """The sample's arguments, with `convert(operand)` in place of each operand."""
-
-    def visit(value):
-        if isinstance(value, x | np.ndarray):
-            return convert(value)
-        return type(value)(map(visit, value)) if isinstance(value, list | tuple) else value
-
-    return visit(sample.args), {key: visit(value) for key, value in sample.kwargs.items()}
 
 
 def arguments(sample, dtype, make):

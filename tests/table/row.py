@@ -46,6 +46,17 @@ class call:
         return f"call({self.args}, {self.kwargs})"
 
 
+def substitute(sample, convert):
+    """The sample's arguments, with `convert(operand)` in place of each operand."""
+
+    def visit(value):
+        if isinstance(value, x | np.ndarray):
+            return convert(value)
+        return type(value)(map(visit, value)) if isinstance(value, list | tuple) else value
+
+    return visit(sample.args), {key: visit(value) for key, value in sample.kwargs.items()}
+
+
 @dataclass
 class Row:
     name: str  # where the op is, under microtorch and torch alike: "add", "nn.functional.gelu", "Tensor.expand"
@@ -57,6 +68,8 @@ class Row:
     function: Callable[..., Any] | None = None  # (library, *args), where `name` is not enough to call it
     in_pytorch: bool = True
     variant: str = ""  # tells rows of one op apart
+    large: Sequence[call] = ()  # for benchmarks/every_op.py, where a sample that is merely grown would not be typical
+    family: str = ""  # the module that lists the row
 
     def bind(self, library):
         if self.function is None:

@@ -1,0 +1,248 @@
+"""Every row of the op table beside PyTorch, worst first. Usage: python every_op.py [a pattern of rows' names ...]
+
+Each row is timed forward, and with its backward pass, on a tiny sample and on large ones in four layouts. A large
+sample is the row's own `large`, or else one of its tiny samples, grown. Linux only.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import pickle
+import re
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from harness import OURS
+from memory import megabytes
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from table import all_rows
+from table.row import Row, call, substitute, x
+
+ROWS = all_rows()
+LARGE = 1 << 19  # elements in an operand or a result
+LAYOUTS = ("tiny", "plain", "transposed", "expanded", "short")
+SECONDS_A_TIMING = 0.006
+
+
+class Trial(NamedTuple):
+    row: int
+    layout: str
+    sample: call
+    dtype: str
+    backward: bool
+
+    def __str__(self) -> str:
+        args, kwargs = substitute(self.sample, lambda operand: x(*operand.shape))
+        sample = ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
+        return f"{ROWS[self.row]!s:38} {self.layout:10} {'both' if self.backward else 'forward':7} {sample[:90]}"
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    mebibytes: float
+    magnitude: float  # of the answer, which shows that both libraries did the same work
+
+
+def operands_of(sample: call) -> list[Any]:
+    found: list[Any] = []
+    substitute(sample, found.append)
+    return found
+
+
+def grown(sample: call, factor: int, grows: Callable[[tuple[int, ...], int], bool]) -> call:
+    """The sample, with each axis for which `grows(shape, axis)` holds made longer. Arrays are repeated to fit."""
+
+    def grow(operand: Any) -> Any:
+        times = [factor if n > 1 and grows(operand.shape, axis) else 1 for axis, n in enumerate(operand.shape)]
+        if isinstance(operand, np.ndarray):
+            return np.tile(operand, times)
+        shape = [n * k for n, k in zip(operand.shape, times)]
+        return x(*shape, low=operand.low, high=operand.high, grad=operand.grad)
+
+    args, kwargs = substitute(sample, grow)
+    return call(*args, **kwargs)
+
+
+def result_size(row: Row, sample: call, dtype: str) -> int | None:
+    """None if PyTorch refuses the sample."""
+    try:
+        results = work_of(import_module("torch"), row, sample, "plain", dtype, False)()
+    except Exception:
+        return None
+    return max([part.numel() for part in results], default=1)
+
+
+def enlarged(row: Row, sample: call, dtype: str, grows: Callable[[tuple[int, ...], int], bool]) -> call | None:
+    """The sample grown until it is large, if it stays valid. The factor is odd, as users' sizes may be."""
+    factor, last = 3, 0
+    while (size := result_size(row, larger := grown(sample, factor, grows), dtype)) is not None:
+        size = max([size, *(int(np.prod(operand.shape)) for operand in operands_of(larger))])
+        if size >= LARGE // 2 or size == last:
+            return larger if size > last else None
+        rank = max(1, max(sum(grows(o.shape, axis) for axis in range(len(o.shape))) for o in operands_of(larger)))
+        factor, last = max(factor + 1, int(factor * min(8, (LARGE / size) ** (0.8 / rank)))) | 1, size
+    return None
+
+
+def samples_by_layout(row: Row, dtype: str) -> Iterator[tuple[str, call]]:
+    usable = [sample for sample in row.samples if operands_of(sample) and result_size(row, sample, dtype)]
+    # Users' tensors mostly have two or three axes.
+    usable.sort(key=lambda sample: abs(len(operands_of(sample)[0].shape) - 2.4))
+    yield from [("tiny", sample) for sample in usable[:1]]
+
+    def first(grows: Callable[[call], Callable[[tuple[int, ...], int], bool]]) -> list[call]:
+        found = next(filter(None, (enlarged(row, sample, dtype, grows(sample)) for sample in usable)), None)
+        return [found] if found else []
+
+    def batch_axis(sample: call) -> Callable[[tuple[int, ...], int], bool]:
+        return lambda shape, axis: axis == 0 and shape[:1] == operands_of(sample)[0].shape[:1]
+
+    for sample in row.large or first(lambda _: lambda shape, axis: True):
+        yield from [(layout, sample) for layout in ("plain", "transposed", "expanded")]
+    yield from [("short", sample) for sample in first(batch_axis)]
+
+
+def tensor_in(t: ModuleType, layout: str, array: np.ndarray, dtype: str | None) -> Any:
+    tensor = t.from_numpy(array) if dtype is None else t.from_numpy(array).to(getattr(t, dtype))
+    if layout == "transposed" and array.ndim > 1:  # a matrix by columns, and images with their channels last
+        moved = int(array.ndim > 2)
+        return tensor.movedim(moved, -1).contiguous().movedim(-1, moved)
+    return tensor[:1].expand(array.shape) if layout == "expanded" and array.ndim > 1 and dtype else tensor
+
+
+def work_of(t: ModuleType, row: Row, sample: call, layout: str, dtype: str, backward: bool) -> Callable[[], list[Any]]:
+    rng, variables = np.random.default_rng(0), []
+
+    def make(operand: Any) -> Any:
+        if not isinstance(operand, x):
+            return tensor_in(t, layout, operand.copy(), None)
+        tensor = tensor_in(t, layout, operand.draw(rng, np.dtype("int64" if "int" in dtype else "float32")), dtype)
+        if backward and operand.grad:
+            variables.append(tensor := tensor.detach().requires_grad_())
+        return tensor
+
+    (args, kwargs), function = substitute(sample, make), row.bind(t)
+
+    def forward() -> list[Any]:
+        result = function(*args, **kwargs)
+        parts = result if isinstance(result, tuple | list) else [result]
+        return [part for part in parts if isinstance(part, t.Tensor)]
+
+    if not backward:
+        return forward
+    seeds = [
+        tensor_in(t, layout, np.asarray(rng.random(part.shape, np.float32)), dtype).to(part.dtype)
+        for part in forward()
+        if part.requires_grad
+    ]
+    return lambda: t.autograd.grad([y for y in forward() if y.requires_grad], variables, seeds, materialize_grads=True)
+
+
+def peak_mebibytes(t: ModuleType, work: Callable[[], Any]) -> float:
+    """Ours is read from our allocator, which keeps its pages. PyTorch's gives large blocks back to the system."""
+    if t.__name__ == OURS:
+        usage = import_module("microtorch._kernels.memory").usage
+        before = usage()[0]
+        work()
+        return (usage()[1] - before) / 2**20
+    Path("/proc/self/clear_refs").write_text("5")
+    before = megabytes("VmRSS")
+    work()
+    return megabytes("VmHWM") - before
+
+
+def measure(t: ModuleType, trial: Trial, memory: bool) -> Outcome | str:
+    try:
+        work = work_of(t, ROWS[trial.row], trial.sample, trial.layout, trial.dtype, trial.backward)
+        answer = work()
+        magnitude = sum(float(part.detach().abs().double().nan_to_num(0, 0, 0).sum()) for part in answer[:1]
+                        if part.dtype != t.bool)  # fmt: skip
+    except Exception as error:
+        return repr(error)
+    if memory:
+        return Outcome(0, peak_mebibytes(t, work), magnitude)
+    times, repeats = [], 10 if trial.layout == "tiny" else 1
+    while sum(times) < SECONDS_A_TIMING or (len(times) < 3 and sum(times) < 10 * SECONDS_A_TIMING):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        times.append(time.perf_counter() - start)
+    return Outcome(min(times) / repeats, 0, magnitude)
+
+
+def outcomes(library: str, trials: list[Trial], memory: bool) -> list[Outcome | str]:
+    """Measure in a process of its own."""
+    environment = os.environ | ({"MALLOC_MMAP_THRESHOLD_": "65536"} if memory else {})
+    request = pickle.dumps((library, trials, memory))
+    return pickle.loads(subprocess.check_output([sys.executable, __file__, "--worker"], input=request, env=environment))
+
+
+def report(trials: list[Trial], ours: list[Any], theirs: list[Any], memory: bool, shown: int) -> int:
+    lines, faults = [], 0
+    for trial, mine, peer in zip(trials, ours, theirs):
+        if isinstance(peer, str):
+            continue
+        tolerance = 5e-2 if "float16" in trial.dtype else 1e-2
+        if isinstance(mine, str) or not np.isclose(mine.magnitude, peer.magnitude, tolerance, tolerance):
+            print("DIFFERS", trial, mine if isinstance(mine, str) else f"{mine.magnitude} != {peer.magnitude}")
+            faults += 1
+        elif memory:  # a mebibyte more for each keeps small peaks from counting
+            ratio = (peer.mebibytes + 1) / (mine.mebibytes + 1)
+            lines.append((ratio, f"MiB {peer.mebibytes:6.1f} {mine.mebibytes:6.1f}  {trial}", trial.layout))
+        else:
+            times = f"us {peer.seconds * 1e6:9,.1f} {mine.seconds * 1e6:9,.1f}"
+            lines.append((peer.seconds / mine.seconds, f"{times}  {trial}", trial.layout))
+    target = 0.5 if memory else 1.0
+    for ratio, line, _ in sorted(lines)[:shown]:
+        print(f"{ratio:5.2f}x  {line}")
+    for layout in LAYOUTS:
+        if len(ratios := np.array([ratio for ratio, _, kind in lines if kind == layout])):
+            mean, short, halved = np.exp(np.log(ratios).mean()), (ratios < target).sum(), (ratios < target / 2).sum()
+            print(f"{layout:10} geometric mean {mean:.2f}x; of {len(ratios)}, {short} below {target}x and {halved} "
+                  f"below {target / 2}x")  # fmt: skip
+    return bool(faults or any(ratio < target for ratio, _, _ in lines))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "patterns", nargs="*", default=[""], help="of 'table module/row name', such as ordering/ or pad"
+    )
+    parser.add_argument("--dtype", default="float32", help="rows without it take their own first")
+    parser.add_argument("--layouts", nargs="+", default=LAYOUTS, choices=LAYOUTS)
+    parser.add_argument("--memory", action="store_true", help="compare peaks, of which ours may be twice PyTorch's")
+    parser.add_argument("--show", type=int, default=60, help="so many of the worst")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        library, trials, memory = pickle.load(sys.stdin.buffer)
+        pickle.dump([measure(import_module(library), trial, memory) for trial in trials], sys.stdout.buffer)
+        return 0
+    trials = []
+    for index, row in enumerate(ROWS):
+        if not row.in_pytorch or not any(re.search(pattern, f"{row.family}/{row}") for pattern in args.patterns):
+            continue
+        dtype = args.dtype if args.dtype in row.dtypes else row.dtypes[0]
+        samples = list(samples_by_layout(row, dtype))
+        if all(layout == "tiny" for layout, _ in samples):
+            print("no large sample:", row)
+        passes = (False, True)[: 1 + (row.order > 0 and "float" in dtype)]
+        trials += [
+            Trial(index, *found, dtype, back) for found in samples if found[0] in args.layouts for back in passes
+        ]
+    return report(trials, *[outcomes(name, trials, args.memory) for name in (OURS, "torch")], args.memory, args.show)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    sys.exit(main())
