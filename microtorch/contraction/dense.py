@@ -31,6 +31,16 @@ def _gradient_of_view(grad: Tensor, labels: str, output: str, x_shape: Shape) ->
 relabel: Primitive = Primitive("Relabel", relabelled, view=True, x=_gradient_of_view)
 _embed: Primitive = Primitive("Embed", _embedded, x=lambda grad, labels, output: relabel(grad, labels, output))
 
+# Each takes the backend first.
+filled = Primitive(
+    "Filled", lambda backend, shape, value, dtype: backend.xp.full(shape, value, dtype._numpy), creates=True
+)
+counting = Primitive(
+    "Counting",
+    lambda backend, start, stop, shape: backend.xp.arange(start, stop, dtype="int64").reshape(shape),
+    creates=True,
+)
+
 
 def aligned(x: Tensor, labels: str, output: str) -> Tensor:
     """A view that broadcasts against a tensor labelled `output`, which has all of `labels`."""

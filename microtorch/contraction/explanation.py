@@ -6,7 +6,7 @@ from microtorch.contraction.execution import pair_for, result_dtype, setting_for
 from microtorch.contraction.functions import checked_plan
 from microtorch.contraction.layout import contiguous_strides, lay_out
 from microtorch.contraction.operands import Virtual
-from microtorch.contraction.pair import Term
+from microtorch.contraction.pair import Labelled
 from microtorch.contraction.spec import distinct
 from microtorch.contraction.steps import routed_side
 from microtorch.contraction.virtual import is_packed
@@ -48,7 +48,7 @@ def explain(spec: str, *operands: Any, semiring: str = "sum_product", return_ind
     terms, strides = [], []
     for x, labels in zip(operands, plan.spec.inputs):
         own = contiguous_strides(x.shape) if isinstance(x, Virtual) else x._array.strides
-        terms.append(Term(x, labels if isinstance(x, Virtual) else distinct(labels)))
+        terms.append(Labelled(x, labels if isinstance(x, Virtual) else distinct(labels)))
         strides.append(tuple(sum(s for s, mine in zip(own, labels) if mine == label) for label in distinct(labels)))
 
     stages = []
@@ -65,6 +65,6 @@ def explain(spec: str, *operands: Any, semiring: str = "sum_product", return_ind
             route = layout.route if len(step.sources) == 2 else "reduce" if pair.summed else "view"
         text, cost = f"{','.join(step.inputs)}->{step.output}", 0 if route == "view" else pair.size(left + right)
         stages.append(Stage(step.sources, text, route, layout.sizes, cost, pair.size(step.output)))
-        terms.append(Term(None, step.output))
+        terms.append(Labelled(None, step.output))
         strides.append(layout.strides)
     return Explanation(tuple(stages))

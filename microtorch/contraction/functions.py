@@ -8,8 +8,8 @@ from microtorch.amp import precisions
 from microtorch.backends.common.semirings import SEMIRINGS
 from microtorch.contraction.dense import relabel, sum_labels, sum_products
 from microtorch.contraction.execution import accumulated, check_sign, execute, result_dtype, setting_for
-from microtorch.contraction.operands import Operand, check_operand
-from microtorch.contraction.plan import Plan, plan_for
+from microtorch.contraction.operands import Contractible, check_operand
+from microtorch.contraction.plan import Schedule, plan_for
 from microtorch.contraction.spec import LETTERS, distinct, split_arguments
 from microtorch.core.seam import Operation, composite
 from microtorch.core.tensor import Tensor, describe
@@ -27,11 +27,11 @@ def einsum(*args: Any) -> Tensor:
 
 
 @composite("einsum")
-def _summed_products(spec: str, operands: Sequence[Operand]) -> Tensor:
+def _summed_products(spec: str, operands: Sequence[Contractible]) -> Tensor:
     return _einsum("einsum", spec, operands)
 
 
-def _under_autocast(operation: Operation, spec: str, operands: Sequence[Operand]) -> Tensor:
+def _under_autocast(operation: Operation, spec: str, operands: Sequence[Contractible]) -> Tensor:
     lowers = "cuda" in precisions.state.enabled or _has_matrix_product(spec, operands)
     return operation(spec, precisions.converted(operands, True) if lowers else operands)
 
@@ -39,7 +39,7 @@ def _under_autocast(operation: Operation, spec: str, operands: Sequence[Operand]
 precisions.RULES["einsum"] = _under_autocast
 
 
-def _has_matrix_product(spec: str, operands: Sequence[Operand]) -> bool:
+def _has_matrix_product(spec: str, operands: Sequence[Contractible]) -> bool:
     """Whether two operands share a summed label. On the CPU, autocast lowers no other `einsum`."""
     inputs, output, extents = checked_plan("einsum", spec, operands, "sum_product", False).spec
     summed = [label for label, extent in extents.items() if label not in output and extent != 1]
@@ -48,7 +48,7 @@ def _has_matrix_product(spec: str, operands: Sequence[Operand]) -> bool:
 
 def contract(
     spec: str,
-    *operands: Operand,
+    *operands: Contractible,
     semiring: str = "sum_product",
     accumulate: Tensor | None = None,
     return_indices: bool = False,
@@ -65,7 +65,7 @@ def contract(
     return _contract("contract", spec, operands, semiring, accumulate, return_indices)
 
 
-def checked_plan(op: str, spec: str, operands: Sequence[Operand], semiring: str, indexed: bool) -> Plan:
+def checked_plan(op: str, spec: str, operands: Sequence[Contractible], semiring: str, indexed: bool) -> Schedule:
     if not isinstance(spec, str):
         raise TypeError(f"{op}: spec must be a string, not {type(spec).__name__}")
     if not isinstance(semiring, str) or semiring not in SEMIRINGS:
@@ -78,7 +78,7 @@ def checked_plan(op: str, spec: str, operands: Sequence[Operand], semiring: str,
 
 
 def _contract(
-    op: str, spec: str, operands: Sequence[Operand], semiring: str, accumulate: Tensor | None, indexed: bool
+    op: str, spec: str, operands: Sequence[Contractible], semiring: str, accumulate: Tensor | None, indexed: bool
 ) -> Any:
     plan = checked_plan(op, spec, operands, semiring, indexed)
     everything = operands

@@ -12,8 +12,9 @@ from microtorch import ops
 from microtorch.backends import CPU, Array, Backend
 from microtorch.backends.common.semirings import Factor, Index
 from microtorch.backends.common.sliding import Slide
+from microtorch.contraction.dense import counting, filled
 from microtorch.core import dtypes
-from microtorch.core.tensor import Tensor, describe, is_grad_enabled, wrap
+from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import Number, Shape, broadcasts_to, check_tensors, integers_of
 
 Coordinates = Sequence[Tensor]  # one int64 tensor for each axis, and they broadcast together
@@ -39,30 +40,30 @@ class Virtual:
         raise NotImplementedError
 
     def _factors(self) -> list[Factor] | None:
-        """The operand as a product of indexed arrays, if it is one."""
+        """The operand as a product of indexed tensors, or of arrays if it is `rebuilt` over those. None if it is not."""
         return None
 
-    def _view(self) -> Array:
-        """The operand as a strided array of about the size that it is stored in, if it is one."""
+    def _view(self, backend: Backend) -> Array:
+        """An operand over arrays as one strided array of about the size that it is stored in, if it is one."""
         return None
 
 
-Operand = Tensor | Virtual
+Contractible = Tensor | Virtual
 
 
-def parts_of(x: Operand) -> Iterator[Operand]:
+def parts_of(x: Contractible) -> Iterator[Contractible]:
     """An operand and all that lies behind it."""
     yield x
     for part in x._parts if isinstance(x, Virtual) else ():
         yield from parts_of(part)
 
 
-def tensors_of(*operands: Operand) -> list[Tensor]:
+def tensors_of(*operands: Contractible) -> list[Tensor]:
     return [part for x in operands for part in parts_of(x) if isinstance(part, Tensor)]
 
 
-def rebuilt(x: Any, tensors: Iterator[Tensor]) -> Any:
-    """The same operand over other tensors, which come in the order of `tensors_of`."""
+def rebuilt(x: Any, tensors: Iterator[Any]) -> Any:
+    """The same operand over other tensors or over arrays, which come in the order of `tensors_of`."""
     if isinstance(x, Tensor):
         return next(tensors)
     twin = copy.copy(x)
@@ -70,17 +71,17 @@ def rebuilt(x: Any, tensors: Iterator[Tensor]) -> Any:
     return twin
 
 
-def backend_of(operands: Sequence[Operand]) -> Backend:
+def backend_of(operands: Sequence[Contractible]) -> Backend:
     return next((tensor._backend for tensor in tensors_of(*operands)), CPU)
 
 
 def grid(box: Sequence[slice], backend: Backend) -> list[Tensor]:
     """The coordinates of a box."""
-    axes = [backend.xp.arange(cut.start, cut.stop, dtype="int64") for cut in box]
-    return [wrap(x.reshape([-1 if j == i else 1 for j in range(len(box))]), backend) for i, x in enumerate(axes)]
+    shapes = [tuple(-1 if j == i else 1 for j in range(len(box))) for i in range(len(box))]
+    return [counting(backend, cut.start, cut.stop, shape) for cut, shape in zip(box, shapes)]
 
 
-def read(x: Operand, coordinates: Coordinates) -> Tensor:
+def read(x: Contractible, coordinates: Coordinates) -> Tensor:
     """The values at these coordinates, in a shape that broadcasts to theirs."""
     if isinstance(x, Virtual):
         return x._at(coordinates)
@@ -118,7 +119,7 @@ class Scaled(Virtual):
     blocks that leave a remainder, give `(scales, block_shape)`. Values may be integers or 8-bit floats.
     """
 
-    def __init__(self, values: Operand, *scales: Operand | tuple[Operand, Sequence[int]]) -> None:
+    def __init__(self, values: Contractible, *scales: Contractible | tuple[Contractible, Sequence[int]]) -> None:
         check_operand("Scaled", "values", values)
         self.shape, self._parts = tuple(values.shape), [values]
         self._blocks = [(1,) * len(self.shape)]
@@ -155,7 +156,7 @@ class Scaled(Virtual):
             return None  # packing would leave out the rounding of each value to 16 bits
         axes = _identity(len(self.shape))
         return [
-            Factor(part._array, [Index(steps, 0, n) for steps, n in zip(axes[len(axes) - len(block) :], block)], True)
+            Factor(part, [Index(steps, 0, n) for steps, n in zip(axes[len(axes) - len(block) :], block)], True)
             for part, block in zip(self._parts, self._blocks)
         ]
 
@@ -178,7 +179,7 @@ class Windowed(Virtual):
 
     def __init__(
         self,
-        source: Operand,
+        source: Contractible,
         shape: Sequence[int],
         steps: Sequence[Sequence[int]],
         offsets: int | Sequence[int] = 0,
@@ -206,7 +207,7 @@ class Windowed(Virtual):
     @classmethod
     def sliding(
         cls,
-        source: Operand,
+        source: Contractible,
         size: Sequence[int],
         stride: int | Sequence[int] = 1,
         padding: int | Sequence[int] = 0,
@@ -237,9 +238,9 @@ class Windowed(Virtual):
     def _at(self, coordinates: Coordinates) -> Tensor:
         (source,) = self._parts
         backend = coordinates[0]._backend if coordinates else backend_of([self])
-        inside, indices = wrap(backend.xp.ones((), "bool"), backend), []
+        inside, indices = filled(backend, (), True, dtypes.bool_), []
         for (steps, offset, divisor), extent in zip(self._indices, source.shape):
-            start = wrap(backend.xp.full((), offset, "int64"), backend)
+            start = filled(backend, (), offset, dtypes.int64)
             index = sum((c * step for c, step in zip(coordinates, steps) if step), start) // divisor
             indices.append(index.clamp(0, max(0, extent - 1)))
             if not self._clamps and not ops.equal(index, indices[-1]):
@@ -249,20 +250,20 @@ class Windowed(Virtual):
 
     def _factors(self) -> list[Factor] | None:
         (source,) = self._parts
-        return [Factor(source._array, self._indices, self._clamps)] if isinstance(source, Tensor) else None
+        return None if isinstance(source, Virtual) else [Factor(source, self._indices, self._clamps)]
 
-    def _view(self) -> Array:
+    def _view(self, backend: Backend) -> Array:
         (source,) = self._parts
         if self._slides is None:
             return None
         padded = math.prod(source.shape[: source.ndim - len(self._slides)]) * math.prod(s.reach for s in self._slides)
-        return source._backend.windows(source._array, self._slides) if padded <= 4 * source.numel() else None
+        return backend.windows(source, self._slides) if padded <= 4 * source.size else None
 
 
 class Routed(Virtual):
     """`stack[routes]`: for each row, its own choice among stacked matrices, as in a mixture of experts."""
 
-    def __init__(self, stack: Operand, routes: Tensor) -> None:
+    def __init__(self, stack: Contractible, routes: Tensor) -> None:
         check_operand("Routed", "stack", stack)
         check_tensors("Routed", routes=routes)
         if routes.dtype._category != dtypes.INTEGER or not stack.shape:

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 from microtorch.backends import Backend
 from microtorch.backends.common.semirings import SEMIRINGS
-from microtorch.contraction.dense import sum_products
+from microtorch.contraction.dense import filled, sum_products
 from microtorch.contraction.operands import Virtual, grid, read, tensors_of
 from microtorch.contraction.semirings import log_sums, reduce_terms
 from microtorch.contraction.spec import Extents, distinct, without
 from microtorch.core import dtypes
-from microtorch.core.tensor import Tensor, is_grad_enabled, wrap
+from microtorch.core.tensor import Tensor, is_grad_enabled
 from microtorch.ops.arguments import Shape
 
-Box = dict[str, slice]  # a label that it lacks is taken whole
+Cuts = dict[str, slice]  # a label that it lacks is taken whole
 Result = tuple[Tensor, Any]  # values, and where they were asked for, the winners' positions among the summed labels
 
 
-class Term(NamedTuple):
+class Labelled(NamedTuple):
     value: Any  # a Tensor, with distinct labels, or a Virtual, with any
     labels: str
 
@@ -30,8 +30,8 @@ class Term(NamedTuple):
 class Pair(NamedTuple):
     """Each label is in at least two of `left`, `right` and `output`, and none is empty."""
 
-    left: Term
-    right: Term
+    left: Labelled
+    right: Labelled
     output: str
     extents: Extents
     semiring: str
@@ -39,7 +39,7 @@ class Pair(NamedTuple):
     backend: Backend
 
     @property
-    def terms(self) -> tuple[Term, Term]:
+    def terms(self) -> tuple[Labelled, Labelled]:
         return self.left, self.right
 
     @property
@@ -64,33 +64,33 @@ class Pair(NamedTuple):
     def size(self, labels: Iterable[str]) -> int:
         return math.prod(self.shape(distinct(labels)))
 
-    def reducing(self, term: Term, output: str) -> "Pair":
+    def reducing(self, term: Labelled, output: str) -> "Pair":
         """The sum of one term over the labels that `output` lacks, as its product with the semiring's one."""
         lone = without(term.labels, output)
-        one = wrap(self.backend.xp.full((), SEMIRINGS[self.semiring].one, self.dtype._numpy), self.backend)
-        return self._replace(left=term, right=Term(one.expand(self.shape(lone)), lone), output=output)
+        one = filled(self.backend, (), SEMIRINGS[self.semiring].one, self.dtype)
+        return self._replace(left=term, right=Labelled(one.expand(self.shape(lone)), lone), output=output)
 
-    def cuts(self, box: Box, labels: str) -> tuple[slice, ...]:
+    def cuts(self, box: Cuts, labels: str) -> tuple[slice, ...]:
         return tuple(box.get(label, slice(0, self.extents[label])) for label in labels)
 
-    def coordinates(self, box: Box, labels: str) -> dict[str, Tensor]:
+    def coordinates(self, box: Cuts, labels: str) -> dict[str, Tensor]:
         return dict(zip(labels, grid(self.cuts(box, labels), self.backend)))
 
-    def read(self, term: Term, coordinates: dict[str, Tensor]) -> Tensor:
+    def read(self, term: Labelled, coordinates: dict[str, Tensor]) -> Tensor:
         """A term's values where each label has these coordinates."""
-        start = wrap(self.backend.xp.zeros((), "int64"), self.backend)  # of a broadcast axis
+        start = filled(self.backend, (), 0, dtypes.int64)  # of a broadcast axis
         values = read(term.value, [coordinates.get(label, start) for label in term.labels])
         return values.to(start.device, self.dtype)
 
-    def within(self, box: Box) -> "Pair":
+    def within(self, box: Cuts) -> "Pair":
         """The part of the pair that lies in a box, as tensors."""
 
-        def part(term: Term, labels: str) -> Term:
+        def part(term: Labelled, labels: str) -> Labelled:
             cuts = self.cuts(box, labels)
             if not term.is_virtual:
-                return Term(term.value[cuts], labels)
+                return Labelled(term.value[cuts], labels)
             values = self.read(term, self.coordinates(box, labels))
-            return Term(values.expand([cut.stop - cut.start for cut in cuts]), labels)
+            return Labelled(values.expand([cut.stop - cut.start for cut in cuts]), labels)
 
         left, right = map(part, self.terms, self.inputs)
         return self._replace(left=left, right=right)

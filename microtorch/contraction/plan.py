@@ -5,13 +5,13 @@ from functools import lru_cache
 from importlib import import_module
 from typing import NamedTuple
 
-from microtorch.contraction.spec import Extents, Spec, among, distinct, parse, without
+from microtorch.contraction.spec import Extents, Labelling, among, distinct, parse, without
 from microtorch.ops.arguments import Shape
 
 MOST_PLANS = 1024
 
 
-class Step(NamedTuple):
+class Pairing(NamedTuple):
     """Reduce one value, or contract two. The operands are numbered first, and each step's result takes the next."""
 
     sources: tuple[int, ...]
@@ -19,19 +19,19 @@ class Step(NamedTuple):
     output: str
 
 
-class Plan(NamedTuple):
-    spec: Spec
-    steps: tuple[Step, ...]
+class Schedule(NamedTuple):
+    spec: Labelling
+    steps: tuple[Pairing, ...]
     plain: bool  # no operand has a diagonal or a broadcast axis
     empty: bool  # some label has no elements
 
 
 @lru_cache(maxsize=MOST_PLANS)
-def plan_for(op: str, text: str, *shapes: Shape) -> Plan:
+def plan_for(op: str, text: str, *shapes: Shape) -> Schedule:
     spec = parse(op, text, shapes)
     live = dict(enumerate(map(distinct, spec.inputs)))
     plain = tuple(live.values()) == spec.inputs
-    steps: list[Step] = []
+    steps: list[Pairing] = []
 
     def take(*sources: int) -> int:
         inputs = tuple(live.pop(source) for source in sources)
@@ -39,7 +39,7 @@ def plan_for(op: str, text: str, *shapes: Shape) -> Plan:
         # Labels that both have go first, as the batch axes of a matrix product do.
         output = distinct(among(among(kept, inputs[0]), inputs[-1]) + kept) if live else spec.output
         live[result := len(shapes) + len(steps)] = output
-        steps.append(Step(sources, inputs, output))
+        steps.append(Pairing(sources, inputs, output))
         return result
 
     def lone(source: int) -> str:
@@ -51,7 +51,7 @@ def plan_for(op: str, text: str, *shapes: Shape) -> Plan:
         for other in others:
             result = take(result, other)
         queue.append(result)
-    return Plan(spec, tuple(steps), plain, 0 in spec.extents.values())
+    return Schedule(spec, tuple(steps), plain, 0 in spec.extents.values())
 
 
 def _order(inputs: list[str], output: str, extents: Extents) -> Sequence[Sequence[int]]:

@@ -14,7 +14,7 @@ BROADCAST = "_"  # in place of the label of an axis of size 1, where the label i
 Extents = dict[str, int]
 
 
-class Spec(NamedTuple):
+class Labelling(NamedTuple):
     inputs: tuple[str, ...]
     output: str
     extents: Extents  # in order of first appearance
@@ -55,7 +55,7 @@ def _spelled(op: str, labels: Any) -> str:
     return "".join("..." if label is ... else LETTERS[operator.index(label)] for label in labels)
 
 
-def parse(op: str, text: str, shapes: Sequence[Shape]) -> Spec:
+def parse(op: str, text: str, shapes: Sequence[Shape]) -> Labelling:
     """Check a spec against its operands' shapes."""
     try:
         return _parse(text, shapes)
@@ -63,7 +63,7 @@ def parse(op: str, text: str, shapes: Sequence[Shape]) -> Spec:
         raise RuntimeError(f"{op}: in {text!r}, {error}") from None
 
 
-def _parse(text: str, shapes: Sequence[Shape]) -> Spec:
+def _parse(text: str, shapes: Sequence[Shape]) -> Labelling:
     left, arrow, right = text.partition("->")
     terms = [_term(term, f"operand {i}") for i, term in enumerate(left.split(","))]
     if len(terms) != len(shapes):
@@ -89,7 +89,7 @@ def _parse(text: str, shapes: Sequence[Shape]) -> Spec:
         "".join(label if n == extents[label] else BROADCAST for label, n in zip(labels, shape))
         for labels, shape in zip(inputs, shapes)
     ]
-    return Spec(tuple(marked), output, extents)
+    return Labelling(tuple(marked), output, extents)
 
 
 def _term(text: str, owner: str) -> str:

@@ -4,11 +4,11 @@ from microtorch import ops
 from microtorch.backends.common.semirings import SEMIRINGS
 from microtorch.contraction.dense import aligned, relabel
 from microtorch.contraction.operands import Routed, Scaled, Virtual
-from microtorch.contraction.pair import Pair, Result, Term, contract_tensors
+from microtorch.contraction.pair import Labelled, Pair, Result, contract_tensors
 from microtorch.contraction.spec import among, distinct, without
 from microtorch.contraction.virtual import contract_virtual
 from microtorch.core.grad_mode import no_grad
-from microtorch.core.tensor import Tensor, wrap
+from microtorch.core.tensor import Tensor
 
 ROW = "#"  # the label of the rows that are routed to one matrix
 MOST_GROWTH = 16  # of a routed pair's rows over its operand and result, as when each row takes several routes
@@ -52,26 +52,26 @@ def _by_routes(pair: Pair, side: int, indexed: bool) -> Result:
     stack, routes = own.value._parts
     rows, inner = own.labels[: routes.ndim], own.labels[routes.ndim :]
     rest, kept = without(other.labels, rows), without(pair.output, rows)
-    xp, chosen = pair.backend.xp, routes._array.ravel()
-    order, counts = xp.argsort(chosen, kind="stable"), xp.bincount(chosen, minlength=stack.shape[0]).tolist()
+    chosen = routes.reshape(-1)
+    order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=stack.shape[0]).tolist()
     by_row = aligned(other.value, other.labels, rows + rest).expand(pair.shape(rows + rest))
-    groups = by_row.reshape(-1, *pair.shape(rest)).index_select(0, wrap(order, pair.backend)).split(counts)
+    groups = by_row.reshape(-1, *pair.shape(rest)).index_select(0, order).split(counts)
 
     matrices, parts = stack.unbind() if isinstance(stack, Tensor) else stack._unbind(), []
     for count, group, matrix in zip(counts, groups, matrices):
         if count:
-            terms = [Term(group, ROW + rest)]
-            terms.insert(side, Term(matrix.to(pair.dtype) if isinstance(matrix, Tensor) else matrix, inner))
+            terms = [Labelled(group, ROW + rest)]
+            terms.insert(side, Labelled(matrix.to(pair.dtype) if isinstance(matrix, Tensor) else matrix, inner))
             extents = pair.extents | {ROW: count}
             part = pair._replace(left=terms[0], right=terms[1], output=ROW + kept, extents=extents)
             parts.append(contract_pair(part, indexed))
-    places = wrap(xp.argsort(order), pair.backend)
+    places = order.argsort()
 
     def restored(pieces: list[Tensor]) -> Tensor:
         return ops.cat(pieces).index_select(0, places).reshape(pair.shape(rows + kept))
 
     values = restored([values for values, _ in parts])
     if among(rows, pair.summed):
-        return contract_pair(pair.reducing(Term(values, rows + kept), pair.output))
+        return contract_pair(pair.reducing(Labelled(values, rows + kept), pair.output))
     winners = relabel(restored([winners for _, winners in parts]), rows + kept, pair.output) if indexed else None
     return values if rows + kept == pair.output else relabel(values, rows + kept, pair.output).clone(), winners

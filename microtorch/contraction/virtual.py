@@ -4,47 +4,56 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from microtorch.backends import Array
-from microtorch.backends.common.semirings import BLOCK, SEMIRINGS, Factored, Index, blocks, first_position
-from microtorch.contraction.dense import relabelled
+from microtorch.backends import CPU, Array, Backend
+from microtorch.backends.common.semirings import (
+    BLOCK,
+    MOST_FACTOR_RANK,
+    SEMIRINGS,
+    Factored,
+    Index,
+    blocks,
+    first_position,
+)
+from microtorch.contraction.dense import filled, relabelled
 from microtorch.contraction.layout import View, contiguous_strides, lay_out
 from microtorch.contraction.operands import rebuilt
-from microtorch.contraction.pair import Box, Pair, Result, Term, contract_tensors
+from microtorch.contraction.pair import Cuts, Labelled, Pair, Result, contract_tensors
 from microtorch.contraction.semirings import reciprocal_in_logs
 from microtorch.contraction.spec import among, without
-from microtorch.core.computing import compute
+from microtorch.core import dtypes
 from microtorch.core.engine import run_backward
 from microtorch.core.grad_mode import enable_grad, no_grad
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, is_grad_enabled, wrap
+from microtorch.core.tensor import Tensor, is_grad_enabled
 
 
 def is_packed(pair: Pair) -> bool:
-    """Whether the device resolves the pair's operands while it packs them."""
+    """Whether the pair's operands are resolved while they are packed, which the CPU's driver alone can do."""
     described = [term.value._factors() for term in pair.terms if term.is_virtual]
-    return all(factors is not None and pair.backend.packs_factors(pair.dtype._numpy, factors) for factors in described)
+    return (pair.backend is CPU and pair.dtype in (dtypes.float32, dtypes.float64)) and all(
+        factors is not None and all(f.array.ndim <= MOST_FACTOR_RANK for f in factors) for factors in described
+    )
 
 
 def contract_virtual(pair: Pair, indexed: bool = False) -> Result:
     """Contract a pair without holding a virtual operand whole. Only sums record a gradient."""
     with no_grad():
-        arrays = compute("contract", _packed, pair, indexed) if is_packed(pair) else _by_blocks(pair, indexed)
-    values, winners = (None if array is None else wrap(array, pair.backend) for array in arrays)
-    assert values is not None
+        values, winners = _packed(pair, indexed, *pair.tensors) if is_packed(pair) else _by_blocks(pair, indexed)
     return _recorded(values, pair, *pair.tensors) if pair.is_tracked else values, winners
 
 
-def _packed(pair: Pair, indexed: bool) -> tuple[Array, Array]:
-    backend, dtype = pair.backend, pair.dtype._numpy
+def _contract_packed(backend: Backend, pair: Pair, indexed: bool, *stored: Array) -> tuple[Array, Array]:
+    dtype, supply = pair.dtype._numpy, iter(stored)
+    terms = [Labelled(rebuilt(term.value, supply), term.labels) for term in pair.terms]
     arrays, geometry = [], []
-    for term, labels in zip(pair.terms, pair.inputs):
-        array = term.value._view() if term.is_virtual else term.value._array
+    for term, labels in zip(terms, pair.inputs):
+        array = term.value._view(backend) if term.is_virtual else term.value
         array = None if array is None or array.dtype != dtype else relabelled(backend, array, term.labels, labels)
         arrays.append(array)
         geometry += [pair.shape(labels), contiguous_strides(pair.shape(labels)) if array is None else array.strides]
     layout = lay_out(pair.inputs, pair.output, *geometry, indexed)
 
-    def operand(term: Term, array: Array, view: View) -> Any:
+    def operand(term: Labelled, array: Array, view: View) -> Any:
         if array is not None:
             return view.of(array)
 
@@ -55,17 +64,25 @@ def _packed(pair: Pair, indexed: bool) -> tuple[Array, Array]:
         return Factored(view.shape, [f._replace(indices=[*map(along_axes, f.indices)]) for f in term.value._factors()])
 
     out, winners = layout.allocate(backend, dtype), layout.allocate(backend, "int64") if indexed else None
-    a, b = map(operand, pair.terms, arrays, (layout.left, layout.right))
+    a, b = map(operand, terms, arrays, (layout.left, layout.right))
     backend.contract_factored(pair.semiring, a, b, out, winners)
     return layout.result.of(out), None if winners is None else layout.result.of(winners)
 
 
-def _boxes(pair: Pair, budget: int) -> Iterator[Box]:
+_packed = Primitive("ContractPacked", _contract_packed, name="Contract")
+_merged = Primitive(
+    "MergeTerms",
+    "merge(semiring, total, part, winners, in_part)",
+    writes=lambda _, total, part, winners, in_part: [x for x in (total, winners) if x is not None],
+)
+
+
+def _boxes(pair: Pair, budget: int) -> Iterator[Cuts]:
     """Cover the pair with boxes that hold at most `budget` elements of each virtual operand. Sums run in order."""
     kept = [among(term.labels, pair.output) for term in pair.terms if term.is_virtual]
     depth = max(math.isqrt(budget), budget // max(map(pair.size, kept)))
 
-    def refine(box: Box, remaining: list[str]) -> Iterator[Box]:
+    def refine(box: Cuts, remaining: list[str]) -> Iterator[Cuts]:
         if not remaining:
             yield box
             return
@@ -78,15 +95,15 @@ def _boxes(pair: Pair, budget: int) -> Iterator[Box]:
         yield from refine(dict(zip(pair.summed, cuts)), kept)
 
 
-def _by_blocks(pair: Pair, indexed: bool) -> tuple[Array, Array]:
-    xp, shape = pair.backend.xp, pair.shape(pair.output)
-    out = xp.full(shape, SEMIRINGS[pair.semiring].zero, pair.dtype._numpy)
-    winners = xp.zeros(shape, "int64") if indexed else None
+def _by_blocks(pair: Pair, indexed: bool) -> Result:
+    shape = pair.shape(pair.output)
+    out = filled(pair.backend, shape, SEMIRINGS[pair.semiring].zero, pair.dtype)
+    winners = filled(pair.backend, shape, 0, dtypes.int64) if indexed else None
     for box in _boxes(pair, BLOCK):
         place, (part, found) = (*pair.cuts(box, pair.output), ...), contract_tensors(pair.within(box), indexed)
         start = first_position(pair.cuts(box, pair.summed), pair.shape(pair.summed))
-        winning = () if winners is None else (winners[place], found._array + start)
-        compute("contract", pair.backend.merge, pair.semiring, out[place], part._array, *winning)
+        winning = (None, None) if winners is None else (winners[place], found + start)
+        _merged(pair.semiring, out[place], part, *winning)
     return out, winners
 
 
@@ -99,7 +116,7 @@ def _gradients(grad: Tensor, pair: Pair, tensors: tuple[Tensor, ...], needs: lis
     if pair.semiring == "sum_product" and not pair.dtype.is_complex:  # a stored operand's is another such pair
         for position, own, other in ((0, *pair.terms), (-1, *pair.terms[::-1])):
             if needs[position] and not own.is_virtual:
-                backward = pair._replace(left=Term(grad, pair.output), right=other, output=own.labels)
+                backward = pair._replace(left=Labelled(grad, pair.output), right=other, output=own.labels)
                 grads[position] = contract_virtual(backward)[0]
     wanted = [i for i, needed in enumerate(needs) if needed and grads[i] is None]
     if wanted:
@@ -118,7 +135,7 @@ def _gradients_by_blocks(grad: Tensor, pair: Pair, wanted: list[int]) -> list[Te
             x.view_as(x) if recording else x.detach().requires_grad_(i in wanted) for i, x in enumerate(pair.tensors)
         ]
     supply = iter(tensors)
-    left, right = (Term(rebuilt(term.value, supply), term.labels) for term in pair.terms)
+    left, right = (Labelled(rebuilt(term.value, supply), term.labels) for term in pair.terms)
     pair, inputs = pair._replace(left=left, right=right), [tensors[i] for i in wanted]
 
     totals: list[Tensor | None] = [None] * len(wanted)

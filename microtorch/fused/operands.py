@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.common.fused import FORMATS, Format, Grouped, Operand
+from microtorch.backends.common.fused import FORMATS, Coded, Format, Grouped
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, Size, device, layout
-from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, describe, type_name, wrap
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.arguments import check_tensors
 
 TypeLike = dtypes.dtype | str
@@ -77,8 +76,11 @@ def as_constant(op: str, argument: str, number: Any, dtype: type) -> np.ndarray:
     return np.array(number, dtype)
 
 
+_constant = Primitive("Constant", "from_host(array)", creates=True)
+
+
 def beside(like: Tensor, constant: np.ndarray) -> Tensor:
-    return wrap(like._backend.from_host(constant), like._backend)
+    return _constant(like._backend, constant)
 
 
 def spread(values: Tensor, sizes: tuple[int, int], shape: Sequence[int]) -> Tensor:
@@ -180,7 +182,7 @@ class QuantizedTensor:
     def _parts(self) -> list[Tensor]:
         return [part for part in (self.data, self.scale, stored(self.zero_point)) if part is not None]
 
-    def _operand(self) -> Operand:
+    def _operand(self) -> Coded:
         """The arrays, as a backend takes them. A vector becomes one row."""
         codes, shape, zero = self.data._array, tuple(self.shape), self.zero_point
         if self._format.bits == 8:
@@ -189,7 +191,7 @@ class QuantizedTensor:
             zero = zero._array if isinstance(zero, Tensor) else self.data._backend.decode(zero._operand(), np.int32)
         if len(shape) < 2:
             codes, shape = codes[None], (1, *shape)
-        return Operand(
+        return Coded(
             codes,
             self._format,
             shape,
@@ -250,7 +252,7 @@ class QuantizedTensor:
         return f"QuantizedTensor(shape={tuple(self.shape)}, dtype={self.dtype!r}, group_size={self.group_size})"
 
 
-def _dequantized(backend: Backend, codes: Array, x: Operand, dtype: dtypes.dtype) -> Array:
+def _dequantized(backend: Backend, codes: Array, x: Coded, dtype: dtypes.dtype) -> Array:
     values = backend.dequantize(x, dtype._numpy)
     return values.copy() if values is x.codes else values
 
@@ -291,12 +293,15 @@ def codes_of(backend: Backend, x: Array, form: Format) -> Array:
     return backend.pack_pairs(codes) if form.bits == 4 else codes
 
 
+_encoded = Primitive("Encode", codes_of, name="pack")
+
+
 def pack(values: Tensor, dtype: TypeLike) -> QuantizedTensor:
     """Round numbers, unscaled, to the nearest of a type of 8 or 4 bits, and store their codes."""
     form = format_of("pack", "dtype", dtype)
     check_tensors("pack", values=values)
     if form.bits > 8 or not values.ndim or values.dtype.is_complex:
         raise ValueError(f"pack: expected a real tensor and a type of 8 or 4 bits, got {describe(values)}, {form.name}")
-    backend, wide = values._backend, dtypes.float64 if values.dtype.itemsize == 8 else dtypes.float32
-    codes = wrap(compute("pack", codes_of, backend, values.detach().to_dense().to(wide)._array, form), backend)
+    wide = dtypes.float64 if values.dtype.itemsize == 8 else dtypes.float32
+    codes = _encoded(values.detach().to_dense().to(wide), form)
     return QuantizedTensor(codes, dtype=form.name, shape=values.shape)

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from microtorch.backends.common.fused import FORMATS, Format, Operand, plain
+from microtorch.backends import CPU
+from microtorch.backends.common.fused import FORMATS, Coded, Format, plain
 from microtorch.core import dtypes
 from microtorch.core.caching import WeightCache
 from microtorch.core.grad_mode import no_grad
-from microtorch.core.tensor import Tensor, is_grad_enabled, wrap
+from microtorch.core.tensor import Tensor, is_grad_enabled
 from microtorch.formulas.post_ops import POST_OPS
 from microtorch.fused import checks, operands
 from microtorch.fused.operands import GroupSize, QuantizedTensor, Spec, TypeLike, format_of
 from microtorch.fused.post_ops import Binary, Eltwise, Named, PostOp, PRelu, Sum
-from microtorch.fused.product import Recipe, product, recorded_product, round_rows
-from microtorch.ops.making.sampling import source_of
+from microtorch.fused.product import Recipe, draw_seed, product, recorded_product, round_rows
 
-Factor = Tensor | QuantizedTensor
+Multiplicand = Tensor | QuantizedTensor
 ADD: Named = ("add", 0, 0)
 SRC, WEIGHTS, FIRST_STEP = range(3)  # places in a plan's list of arguments
 
@@ -52,14 +52,14 @@ class Plan:
 
     def __init__(
         self,
-        src: Factor | Spec,
-        weights: Factor | Spec,
+        src: Multiplicand | Spec,
+        weights: Multiplicand | Spec,
         bias: Tensor | Spec | None = None,
         *,
         post_ops: Iterable[PostOp] = (),
         dtype: TypeLike | None = None,
         dst_scale: Tensor | Spec | float | None = None,
-        dst_zero_point: Factor | Spec | int | None = None,
+        dst_zero_point: Multiplicand | Spec | int | None = None,
         dst_group_size: GroupSize = None,
         dropout: float | None = None,
         rounding: str = "nearest",
@@ -113,7 +113,7 @@ class Plan:
         self._weights = WeightCache()
         shape = self._check(self._values)
         self._checked: tuple[Any, tuple[int, ...]] = (None if self._open else [], shape)  # the last call's, that is
-        self._held = [value for value in self._values if isinstance(value, Factor)]
+        self._held = [value for value in self._values if isinstance(value, Multiplicand)]
         self._shortcut: Shortcut | None = None
         self._is_one_product = not (
             self._dropout or self._stochastic or self._src_sums or self._sums or self._format.bits == 4
@@ -191,7 +191,7 @@ class Plan:
             self._checked = likeness, shape
         return values, shape
 
-    def _kept(self, weights: Factor) -> Operand | None:
+    def _kept(self, weights: Multiplicand) -> Coded | None:
         """The description of constant weights, which holds on to their packed forms until they change."""
         return self._weights.get(None, _parts_of(weights), lambda: _for_keeping(weights))
 
@@ -202,7 +202,7 @@ class Plan:
         value = value.dequantize() if isinstance(value, QuantizedTensor) else value
         return value if sizes == (1, 1) else operands.spread(value, sizes, shape)
 
-    def __call__(self, *given: Factor, out: Tensor | None = None, seed: int | None = None) -> Any:
+    def __call__(self, *given: Multiplicand, out: Tensor | None = None, seed: int | None = None) -> Any:
         """Run the product on the arguments that were left open. `out` and `seed` are as for `matmul`."""
         held = [(id(x._array), x.requires_grad) for value in self._held for x in _parts_of(value)]
         state, shortcut = (list(map(operands.likeness, given)), held, is_grad_enabled()), self._shortcut
@@ -230,7 +230,7 @@ class Plan:
         if out is not None or self._sums:
             self._read_out(out, shape, rest, operands.stored(src), recording)
         if seed is None:
-            seed = int(source_of(None).integers(2**63)) if self._dropout or self._stochastic else 0
+            seed = draw_seed(CPU) if self._dropout or self._stochastic else 0
         elif not 0 <= (seed := operator.index(seed)) < 2**64:
             raise ValueError(f"{self._op}: seed must be from 0 to 2**64 - 1, got {seed}")
         round_src = self._round_src
@@ -274,7 +274,7 @@ class Plan:
         if recording or (is_grad_enabled() and out.requires_grad):
             raise RuntimeError(f"{self._op}: out= does not support automatic differentiation; use Binary('add', ...)")
         for place, form in self._sums.items():
-            rest[place - FIRST_STEP] = out if form is None else wrap(out._array.view(form.storage), out._backend)
+            rest[place - FIRST_STEP] = out if form is None else out.view(dtypes.named(form.name))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy packs for itself: what is packed suits one instruction set only."""
@@ -284,7 +284,7 @@ class Plan:
         vars(self).update(state, _weights=WeightCache())
 
 
-def _for_keeping(weights: Factor) -> Operand:
+def _for_keeping(weights: Multiplicand) -> Coded:
     operand = plain(weights._array) if isinstance(weights, Tensor) else weights._operand()
     operand.kept = {}
     return operand
@@ -294,7 +294,7 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, Spec) and value.dtype not in ("int4", "uint4"))
 
 
-def _parts_of(value: Factor) -> list[Tensor]:
+def _parts_of(value: Multiplicand) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else value._parts()
 
 
@@ -304,17 +304,17 @@ def _needs_grad(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _values_of(factor: Factor) -> Tensor:
+def _values_of(factor: Multiplicand) -> Tensor:
     """A factor's values, in float64 if it is and otherwise in float32."""
     dtype = dtypes.float64 if operands.stored(factor).dtype is dtypes.float64 else dtypes.float32
     return factor.to(dtype) if isinstance(factor, Tensor) else factor.dequantize(dtype)
 
 
-def _learnable(factor: Factor) -> Factor:
+def _learnable(factor: Multiplicand) -> Multiplicand:
     return _values_of(factor) if isinstance(factor, QuantizedTensor) and _needs_grad(factor) else factor
 
 
-def _sum_over_k(src: Factor) -> Tensor:
+def _sum_over_k(src: Multiplicand) -> Tensor:
     """Integers without a scale are summed exactly, as int64."""
     if "int" not in str(src.dtype) or getattr(src, "scale", None) is not None:
         return _values_of(src).sum(-1, True)
@@ -333,8 +333,8 @@ def _open_plan(post_ops: tuple[PostOp, ...], *kinds: tuple[Any, Any]) -> Plan:
 
 
 def matmul(
-    src: Factor,
-    weights: Factor,
+    src: Multiplicand,
+    weights: Multiplicand,
     bias: Tensor | None = None,
     *,
     post_ops: Iterable[PostOp] = (),

@@ -11,7 +11,10 @@ Named = tuple[str, float, float]  # a post-op's name, alpha and beta
 
 # Each elementwise function's defaults for alpha and beta, as far as it takes them.
 ELTWISE: dict[str, tuple[float, ...]] = {
-    **{name: tuple((formula.body.__kwdefaults__ or {}).values()) for name, formula in ACTIVATIONS.items()},
+    **{
+        name: tuple((getattr(formula.body, "__kwdefaults__", None) or {}).values())
+        for name, formula in ACTIVATIONS.items()
+    },
     **dict.fromkeys(("tanh", "logistic", "gelu_erf", "abs", "exp", "log", "sqrt"), ()),
     **{"square": (), "round": (), "relu": (0,), "swish": (1,), "soft_relu": (1,)},
     **{"hardsigmoid": (1 / 6, 0.5), "hardswish": (1 / 6, 0.5), "linear": (1, 0), "pow": (1, 1)},

@@ -7,7 +7,7 @@ import numpy as np
 
 from microtorch.backends import Array, Backend
 from microtorch.backends.common.arrays import Shape
-from microtorch.backends.common.fused import FORMATS, Finish, Format, Operand, Step, plain
+from microtorch.backends.common.fused import FORMATS, Coded, Finish, Format, PostStep, plain
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
@@ -15,19 +15,20 @@ from microtorch.formulas import arithmetic
 from microtorch.fused.operands import dequantize
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.elementwise.primitives import primitive_of
+from microtorch.ops.making.sampling import source_of
 from microtorch.ops.products import _matmul
 
-ADD: Step = (arithmetic.add, 0, 0)
+ADD: PostStep = (arithmetic.add, 0, 0)
 
 
 class Recipe(NamedTuple):
     """All of a product but its tensors. `src` and `weights` describe those that are more than plain arrays."""
 
-    src: Operand | None
-    weights: Operand | None
+    src: Coded | None
+    weights: Coded | None
     shape: Shape
     format: Format
-    steps: Sequence[Step] = ()
+    steps: Sequence[PostStep] = ()
     seed: int = 0
     stochastic: bool = False
     round_src: bool = False
@@ -63,6 +64,16 @@ product = Primitive(
     "FusedMatMul", _multiply, src=_gradient_of_src, weights=_gradient_of_weights, operands=lambda grad: [grad]
 )
 
+# The seed of a product's dropout and stochastic rounding, as a Python integer.
+draw_seed = Primitive(
+    "DrawSeed",
+    lambda backend: int(source_of(None).integers(2**63)),
+    creates=True,
+    draws=True,
+    inspects=True,
+    opaque=True,
+)
+
 
 def _rounded_rows(backend: Backend, src: Array, group: int) -> Array:
     return backend.dequantize(backend.round_rows(plain(src), group), np.float32)
@@ -72,7 +83,7 @@ def _rounded_rows(backend: Backend, src: Array, group: int) -> Array:
 round_rows = Primitive("RoundRows", _rounded_rows, src=lambda grad: grad)
 
 
-def _recorded_step(step: Step, x: Tensor, operand: Tensor | None) -> Tensor:
+def _recorded_step(step: PostStep, x: Tensor, operand: Tensor | None) -> Tensor:
     formula, alpha, beta = step
     given = (x, alpha, beta) if operand is None else (x, operand.to(x.dtype), alpha, beta)
     result = primitive_of(formula)(*given[: len(formula.parameters)])

@@ -7,7 +7,7 @@ from typing import Any
 from microtorch.core import dtypes
 from microtorch.core.caching import WeightCache
 from microtorch.core.seam import composite
-from microtorch.core.tensor import Tensor, describe, type_name, wrap
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.fused import Plan, QuantizedTensor, Spec
 from microtorch.fused.operands import TypeLike, stored
 from microtorch.nn.modules.linear import Linear
@@ -47,7 +47,7 @@ class QuantizedLinear(Module):
         self.weight_dtype, self.group_size, self.quantize_inputs = form.name, group, quantize_inputs
         self._names = f"weight_{form.name}", f"scale_{group}", f"zero_point_{group}"
         # 8-bit floats are held as bytes, or casting the module would change them.
-        codes = weight.data if form.is_integer else wrap(weight.data._array.view("uint8"), weight.data._backend)
+        codes = weight.data if form.is_integer else weight.data.view(dtypes.uint8)
         for name, tensor in zip(self._names, (codes, weight.scale, stored(zero))):
             self.register_buffer(name, tensor)
         self.register_parameter("bias", bias if bias is None or isinstance(bias, Parameter) else Parameter(bias))

@@ -7,9 +7,8 @@ import numpy as np
 from microtorch.backends import Array, Backend
 from microtorch.backends.common.fused import FORMATS, Format
 from microtorch.core.attributes import layout
-from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, describe, type_name, wrap
+from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.fused.operands import QuantizedTensor, TypeLike, codes_of, name_of
 
 FLOAT32 = FORMATS["float32"]
@@ -46,12 +45,20 @@ def _round_rows(backend: Backend, rows: Array, form: Format, group: int) -> tupl
     return codes_of(backend, x, form), scale[..., 0], zero[..., 0].astype(np.uint8)
 
 
-def _round(backend: Backend, weight: Array, form: Format, group: int) -> list[Array]:
+def _round(backend: Backend, weight: Array, form: Format, group: int) -> tuple[Array, ...]:
     *batch, columns = weight.shape
     rows = weight.reshape(int(np.prod(batch)), columns)
     step = max(1, BLOCK // max(1, columns))
     blocks = [_round_rows(backend, rows[i : i + step], form, group) for i in range(0, max(1, len(rows)), step)]
-    return [backend.xp.concatenate(parts).reshape(*batch, parts[0].shape[1]) for parts in zip(*blocks)]
+    return tuple(backend.xp.concatenate(parts).reshape(*batch, parts[0].shape[1]) for parts in zip(*blocks))
+
+
+def _is_in_range(backend: Backend, x: Array) -> bool:
+    return not x.size or all(abs(float(extreme)) <= FLOAT32.highest for extreme in (x.min(), x.max()))
+
+
+_rounded = Primitive("Quantize", _round, labelled=True)
+_fits = Primitive("FitsFloat32", _is_in_range, labelled=True, inspects=True, opaque=True)
 
 
 def quantize_as(op: str, weight: Tensor, dtype: TypeLike, group_size: int | None) -> QuantizedTensor:
@@ -60,16 +67,12 @@ def quantize_as(op: str, weight: Tensor, dtype: TypeLike, group_size: int | None
         raise TypeError(f"{op}: expected a Tensor, not {type_name(weight)}")
     if not weight.dtype.is_floating_point or not weight.ndim or weight.layout is not layout.strided:
         raise ValueError(f"{op}: expected a dense floating-point tensor with one axis or more, got {describe(weight)}")
-    group, backend = group_length(op, group_size, weight.shape[-1]), weight._backend
-    if not compute(op, _is_in_range, weight._array):
+    group = group_length(op, group_size, weight.shape[-1])
+    if not _fits(op, weight):
         raise ValueError(f"{op}: {describe(weight)} holds NaN, an infinity, or a number too large for float32")
-    data, scale, zero = (wrap(part, backend) for part in compute(op, _round, backend, weight._array, form, group))
+    data, scale, zero = _rounded(op, weight, form, group)
     zero_point = zero if form.lowest == 0 else None
     return QuantizedTensor(data, scale, zero_point, dtype=form.name, shape=weight.shape, group_size=group)
-
-
-def _is_in_range(x: Array) -> bool:
-    return not x.size or all(abs(float(extreme)) <= FLOAT32.highest for extreme in (x.min(), x.max()))
 
 
 def quantize(weight: Tensor, dtype: TypeLike, group_size: int | None = None) -> QuantizedTensor:

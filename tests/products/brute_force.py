@@ -8,7 +8,7 @@ import pytest
 from scipy.special import logsumexp
 
 import microtorch
-from microtorch.backends import CPU, Backend
+from microtorch.backends import CPU
 from microtorch.backends.reference.products import semirings
 from microtorch.contraction import virtual
 
@@ -79,8 +79,10 @@ def computing(block=semirings.BLOCK, by_reference=False):
     with pytest.MonkeyPatch.context() as patch:
         for module in (semirings, virtual):
             patch.setattr(module, "BLOCK", block)
-        for name in ("contract", "_reduce_terms", "packs_factors") if by_reference else ():
-            patch.setattr(type(CPU), name, getattr(Backend, name))
+        for name in ("contract", "_reduce_terms", "contract_factored") if by_reference else ():
+            patch.setattr(CPU, name, getattr(CPU, name).reference)
+        if by_reference and block < 100:  # as on a GPU, where no operand is resolved while it is packed
+            patch.setattr(virtual, "is_packed", lambda pair: False)
         yield
 
 

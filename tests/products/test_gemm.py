@@ -9,8 +9,7 @@ from hypothesis import given, settings, strategies as st
 
 import microtorch
 from microtorch._kernels import memory, runtime
-from microtorch._kernels.products import dense as products
-from microtorch.backends import Backend
+from microtorch.backends import CPU, Backend
 
 REFERENCE = Backend(np, "cpu", None)
 FLOATS = ["float32", "float64", "float16", "bfloat16"]
@@ -85,7 +84,7 @@ def test_the_epilogue_scales_and_adds(instruction_set, m, n, k, dtype, flags, la
     trans_a, trans_b, by_row, by_column = flags
     a, b = operand(rng, (k, m) if trans_a else (m, k), dtype), operand(rng, (n, k) if trans_b else (k, n), dtype)
     c = operand(rng, (m if by_row else 1, n if by_column else 1), dtype, layout)
-    result = products.matmul(a, b, trans_a, trans_b, None, c, -0.5, 3.0)
+    result = CPU.matmul(a, b, trans_a, trans_b, None, c, -0.5, 3.0)
     a, b = wide(a.T if trans_a else a), wide(b.T if trans_b else b)
     assert_product(result, -0.5 * a @ b + 3 * wide(c), np.abs(a) @ np.abs(b) + 3 * np.abs(wide(c)), dtype)
 
@@ -106,7 +105,7 @@ def test_contract_takes_any_grouping_of_axes(instruction_set, axes, dtype, layou
     with np.errstate(over="ignore"):
         terms = np.asarray(wide(a) * wide(b))
     expected, magnitude = terms.sum(summed, terms.dtype, keepdims=True), np.abs(terms).sum(summed, keepdims=True)
-    for backend in (microtorch.backends.CPU, REFERENCE):
+    for backend in (CPU, REFERENCE):
         assert_product(backend.contract(a, b, np.empty(shapes[2], dtype, order)), expected, magnitude, dtype)
 
 
@@ -135,7 +134,7 @@ def test_products_of_many_blocks(instruction_set, shape, form):
     results = []
     for threads in (1, 2, 3, 8):
         microtorch.set_num_threads(threads)
-        results.append(products.matmul(a, b))
+        results.append(CPU.matmul(a, b))
     assert_product(results[0], wide(a) @ wide(b), np.abs(a) @ np.abs(b), "float32")
     assert len({result.tobytes() for result in results}) == 1
 
@@ -146,7 +145,7 @@ def test_every_half_value_widens_and_rounds_as_numpy_does(instruction_set, dtype
     for factor in np.array([1, 1.5, 0.3, 1.001, 100], dtype):
         with np.errstate(all="ignore"):
             expected = (every.astype(np.float32) * np.float32(factor)).astype(dtype).astype(np.float32)
-        np.testing.assert_array_equal(products.matmul(every, np.full((1, 1), factor)).astype(np.float32), expected)
+        np.testing.assert_array_equal(CPU.matmul(every, np.full((1, 1), factor)).astype(np.float32), expected)
 
 
 def test_a_broadcast_gradient_needs_no_batch_sized_temporary():
@@ -168,7 +167,7 @@ def test_offsets_past_two_to_the_31():
 
 def test_a_sum_of_more_than_two_to_the_31_terms():
     ones = microtorch.ones(2**16, dtype=microtorch.float64).expand(2**15 + 1, 2**16).numpy()
-    assert products.contract(ones, ones, np.empty((1, 1))).item() == 2**31 + 2**16
+    assert CPU.contract(ones, ones, np.empty((1, 1))).item() == 2**31 + 2**16
 
 
 def test_python_threads_do_not_disturb_each_other():
@@ -277,7 +276,7 @@ def test_nothing_is_read_past_an_operand(instruction_set, run_python):
     code = """
         import ctypes, itertools, mmap
         import numpy as np
-        from microtorch._kernels.products import dense as products
+        from microtorch.backends import CPU
 
         SIZE = 1 << 20
         protect, pages = ctypes.CDLL(None).mprotect, [mmap.mmap(-1, 2 * SIZE) for _ in range(2)]
@@ -297,6 +296,6 @@ def test_nothing_is_read_past_an_operand(instruction_set, run_python):
         sizes = itertools.product((1, 3), (1, 9, 50), (1, 19, 600), (1, 3, 17, 70), (0, 1), (0, 1), (0, 1))
         for batch, m, k, n, gap, a_turned, b_turned in sizes:
             a, b = at_the_end(pages[0], batch, m, k, gap, a_turned), at_the_end(pages[1], batch, k, n, gap, b_turned)
-            assert (products.matmul(a, b) == a @ b).all(), (a.strides, b.strides)
+            assert (CPU.matmul(a, b) == a @ b).all(), (a.strides, b.strides)
     """
     run_python(code, env={**os.environ, "MICROTORCH_ISA": instruction_set})

@@ -1,23 +1,24 @@
-/* The stages of a fused product's epilogue that are no formulas: rounding to a format, encoding, and drawing noise. */
+/* The steps of a fused product's epilogue that are not formulas: rounding to a format, encoding, and drawing noise. */
 #ifndef T
 #include <stddef.h>
 #include <stdint.h>
 
 #include "elementwise/plane.h"
 
-/* A type of result. Integers are the format whose only binade starts at 1 and has no mantissa. */
+/* A type of result, as `Format` in backends/common/fused.py describes it. A binade is the span from one power of two to
+ * the next. Integers count as a format whose only binade starts at 1 and has no mantissa. */
 typedef struct {
     int bits, mantissa, is_integer, has_infinity, has_nan;
     double least_binade, last_binade, lowest, highest;
 } Format;
 
-/* As a formula's kernel, for one operand; or for two, where the second is noise, uniform in [0, 1). */
-typedef void (*Stage)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes, const Format *format);
+/* Takes planes as a formula's kernel does: the values, then for stochastic rounding noise in [0, 1), then the result. */
+typedef void (*FormatKernel)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes, const Format *format);
 
 typedef struct {
-    Stage round_nearest, round_stochastic; /* to the values of `format` */
-    Stage from_int32, from_float32;
-    Stage encode; /* stores rounded values in the bits of `format` */
+    FormatKernel round_nearest, round_stochastic; /* to the values of `format` */
+    FormatKernel from_int32, from_float32;
+    FormatKernel encode; /* stores rounded values in the bits of `format` */
     void (*uniform)(char *to, uint64_t key, ptrdiff_t column, ptrdiff_t count);
 } EpilogueKernels;
 
@@ -28,6 +29,7 @@ static const EpilogueKernels *const epilogue_kernels[][2] = VARIANTS(&kernels);
 #else
 #include "simd/elementary.h"
 
+/* Within a binade a format's values are evenly spaced, so x is scaled until they are the whole numbers, and rounded. */
 INLINE V NAME(round_to)(const Format *f, V x, int stochastic, V noise) {
     V binade = vmin(splat(f->last_binade), vmax(splat(f->least_binade), (V)((VI)x & (VI)splat(INFINITY))));
     const T steps = 1 << f->mantissa;
@@ -99,6 +101,7 @@ KERNEL void NAME(encode)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes,
         }
 }
 
+/* The finaliser of MurmurHash3, after which each bit depends on every bit of x. */
 INLINE NAME(Words) NAME(scramble)(NAME(Words) x) {
     x = (x ^ x >> 16) * 0x85ebca6b;
     x = (x ^ x >> 13) * 0xc2b2ae35;

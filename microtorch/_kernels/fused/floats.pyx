@@ -5,12 +5,13 @@ import numpy as np
 cimport numpy as cnp
 
 from microtorch._kernels.arrays cimport (
-    F32, OPERANDS, Axes, Axis, add_axis, ceil_div, extent_from_end, locate, real_type, round_up, stride_from_end,
+    F32, F64, OPERANDS, Axes, Axis, add_axis, ceil_div, extent_from_end, locate, real_type, round_up, stride_from_end,
 )
-from microtorch._kernels.products.driver cimport A, B, Panels, Product, Source, clear_product
-from microtorch._kernels.fused.epilogue cimport MOST_RANK, multiply_and_finish
-from microtorch._kernels.products.micro cimport BFLOAT16, FLOAT16, NATIVE, GemmKernels
-from microtorch._kernels.products.dense cimport kernels_for
+from microtorch._kernels.fused.epilogue cimport MOST_RANK, epilogue_bytes, plan_with_epilogue
+from microtorch._kernels.jobs cimport Job
+from microtorch._kernels.products.dense cimport kernels_for, new_product_like
+from microtorch._kernels.products.driver cimport A, B, Panels, PanelSource, Product, context_of, product_of
+from microtorch._kernels.products.micro cimport GemmKernels
 
 cnp.import_array()
 
@@ -30,18 +31,12 @@ cdef Panels read_packed(
     return Panels(panel + step * packed.step_bytes, packed.panel_bytes)
 
 
-cdef int start_real(Product* p, cnp.ndarray a) except -1:
-    """Clear the product, for a source of floats. Return the type of its sums."""
-    cdef int sums = real_type(a), storage = NATIVE
-    if sums < 0:
-        sums, storage = F32, {"float16": FLOAT16, "bfloat16": BFLOAT16}[a.dtype.type.__name__]
-    clear_product(p, kernels_for(sums))
-    p.storage = storage
-    if sums == F32:
-        p.one.f32 = 1
-    else:
-        p.one.f64 = 1
-    return sums
+cdef Job start_real(cnp.ndarray a, size_t context_bytes):
+    """Start a product of floats like `a`. Its context has room for an epilogue after these bytes."""
+    cdef Job job = new_product_like(a, context_bytes + epilogue_bytes())
+    if job is None or product_of(job).accumulator not in (F32, F64):
+        raise ValueError(f"expected floats of 16 bits or more, not {a.dtype}")
+    return job
 
 
 cdef void add(Axes* axes, Py_ssize_t extent, Py_ssize_t in_a, Py_ssize_t in_b) noexcept:
@@ -54,7 +49,8 @@ cdef int describe(
 ) except -1:
     """Fill in operands and axes, for a result of this shape. The axes of `b` before its last `b_axes` are batch axes.
 
-    Batch axes that follow all of the weights' own become rows, so that a row's number is its number in the result.
+    Batch axes that come after the last one along which the weights vary are folded into the rows. The others are not,
+    even if they could be, because the epilogue finds a row's place in the result from its item and its number.
     """
     cdef int rank = len(shape), more = b_axes - 2, back
     if not 2 <= a.ndim <= rank <= MOST_RANK or not 2 <= b.ndim - more <= rank:
@@ -79,15 +75,15 @@ cdef int describe(
 
 
 def multiply(cnp.ndarray a not None, cnp.ndarray b not None, finish):
-    """Return the finished product of two arrays of one float type, and its dropout mask."""
-    cdef Product p
-    cdef int sums = start_real(&p, a)
+    """Prepare the finished product of two arrays of one float type, and its dropout mask."""
+    cdef Job job = start_real(a, 0)
     cdef tuple shape = finish[0]
     cdef Py_ssize_t k = extent_from_end(a, 1)
     if a.dtype != b.dtype or (<object>b).shape[b.ndim - 2:] != (k, shape[len(shape) - 1]):
         raise ValueError("the weights do not suit the source or the result")
-    describe(&p, shape, a, b, 2, k, stride_from_end(a, 1))
-    return multiply_and_finish(&p, sums, finish)
+    describe(product_of(job), shape, a, b, 2, k, stride_from_end(a, 1))
+    job.held = a, b
+    return plan_with_epilogue(job, context_of(job), finish)
 
 
 cdef class FloatPanels:
@@ -110,15 +106,15 @@ cdef class FloatPanels:
             self.panels[..., panel, :, :min(width, self.n - panel * width)] = columns
 
     def multiply(self, cnp.ndarray a not None, finish):
-        """Return the finished product of `a` and these weights, and its dropout mask."""
-        cdef Product p
-        cdef int sums = start_real(&p, a)
+        """Prepare the finished product of `a` and these weights, and its dropout mask."""
+        cdef Job job = start_real(a, sizeof(Packed))
+        cdef Product* p = product_of(job)
         cdef tuple shape = finish[0]
         cdef Py_ssize_t k = extent_from_end(self.panels, 2), row = extent_from_end(self.panels, 1) * p.kernels.itemsize
         if p.kernels != self.kernels or extent_from_end(a, 1) != k or shape[len(shape) - 1] != self.n:
             raise ValueError("the packed weights do not suit the source or the result")
-        describe(&p, shape, a, self.panels, 3, k, stride_from_end(a, 1))
-        cdef Packed packed = Packed(&p, k * row, row)
-        cdef Source source = Source(read_packed, &packed)
-        p.sources[<int>B] = &source
-        return multiply_and_finish(&p, sums, finish)
+        describe(p, shape, a, self.panels, 3, k, stride_from_end(a, 1))
+        cdef Packed* packed = <Packed*>context_of(job)
+        packed[0] = Packed(p, k * row, row)
+        p.sources[<int>B], job.held = PanelSource(read_packed, packed), (a, self)
+        return plan_with_epilogue(job, packed + 1, finish)

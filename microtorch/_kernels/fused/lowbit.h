@@ -9,7 +9,7 @@
 
 #include "products/contract.h"
 
-enum { INTEGERS, MINIFLOATS, TABLE }; /* how codes become floats. Any 4 bits with one zero point are a TABLE */
+enum { INTEGERS, MINIFLOATS, TABLE }; /* how codes become floats. AVX-512 looks 4-bit ones up in a TABLE */
 
 typedef struct {
     ptrdiff_t group, words, rows; /* steps of K in a record, its rows of codes, and all its rows */
@@ -19,25 +19,26 @@ typedef struct {
     int32_t mantissa, finite;     /* minifloats: how many magnitudes are finite, and what the next one means */
     float least_binade, overflow;
     float table[16];
-} Layout;
+} RecordLayout;
 
-/* What comes before the codes in a record of the source. They are signed, and `field_bits` wide. */
+/* What comes before the codes in a record of the source, which are signed and `field_bits` wide. The sum of the codes and
+ * their zero point are stored negated, so that the tiles can correct for zero points by adding alone. */
 typedef struct {
     int32_t minus_sum, minus_zero;
     float scale;
     int32_t start; /* minus_sum times the weights' one zero point */
-} Header;
+} SourceHeader;
 
 typedef struct {
     GemmKernels integer[2];  /* by 4 or 8 bits */
     GemmKernels real[2][3];  /* and by kind: a few rows of floats, with codes decoded in registers */
     int field_bits[2];       /* of the factors that one instruction multiplies: 8 or 16 */
     void (*interleave)(uint32_t *words, const uint8_t *rows, ptrdiff_t pitch, uint32_t flip);
-    void (*arrange)(char *record, const Layout *, int field_bits);
+    void (*arrange)(char *record, const RecordLayout *, int field_bits);
     /* Both write a group's codes, zeros up to `padded` and no more than a vector beyond, and return the codes' sum. */
     int32_t (*copy_codes)(char *to, const char *from, ptrdiff_t count, ptrdiff_t padded, int field_bits, int flip);
     int32_t (*round_codes)(char *to, const float *from, ptrdiff_t count, ptrdiff_t padded, int field_bits, float *scale);
-    void (*dequantise)(float *to, ptrdiff_t width, const char *panel, const Layout *, ptrdiff_t step, ptrdiff_t depth);
+    void (*dequantise)(float *to, ptrdiff_t width, const char *panel, const RecordLayout *, ptrdiff_t step, ptrdiff_t depth);
     void (*find_range)(float ends[2], const float *from, ptrdiff_t count); /* takes in 0, and passes over NaN */
     void (*round_bytes)(uint8_t *to, const float *from, ptrdiff_t count, float scale, float zero);
 } LowBitKernels;
@@ -74,8 +75,11 @@ typedef uint16_t NAME(Halves) __attribute__((vector_size(VECTOR_BYTES)));
 #define EACH_VECTOR UNROLL for (int j = 0; j < VECTORS; j++)
 #define EACH_ROW UNROLL for (int i = 0; i < rows; i++)
 #define READ_WORDS(row) ((WORDS)vload((row) + j * VECTOR_BYTES))
-/* A product with few rows waits on memory. */
-#define FETCH_AHEAD(row) UNROLL for (int line = 0; line < ROW_BYTES; line += 64) __builtin_prefetch((row) + 2048 + line)
+/* A product with few rows waits on memory, and the processor's own prefetching stops at the end of each 4 KiB page. So
+ * the weights are requested half a page ahead. */
+#define FETCH_DISTANCE 2048
+#define FETCH_AHEAD(row) \
+    UNROLL for (int line = 0; line < ROW_BYTES; line += 64) __builtin_prefetch((row) + FETCH_DISTANCE + line)
 
 /* Adds to each lane the products of its fields: unsigned ones in `codes`, signed ones in `source`. Bytes without
  * VNNI give a sum in each half of the lane. */
@@ -97,7 +101,7 @@ INLINE WORDS NAME(dot)(WORDS sum, WORDS codes, WORDS source, const int field_bit
 }
 
 /* Sums the products of a record's rows of codes from `first` up to `stop`, of which there is at least one. */
-INLINE void NAME(sum_products)(WORDS sum[][VECTORS], const Header *const *a, const char *record, ptrdiff_t first,
+INLINE void NAME(sum_products)(WORDS sum[][VECTORS], const SourceHeader *const *a, const char *record, ptrdiff_t first,
                                ptrdiff_t stop, const int rows, const int bits, const int vnni) {
     const int field_bits = FIELD_BITS(bits, vnni), parts = field_bits / bits;
     const uint16_t mask = ((1u << bits) - 1) * (field_bits == 8 ? 0x0101 : 1);
@@ -123,7 +127,7 @@ INLINE void NAME(sum_products)(WORDS sum[][VECTORS], const Header *const *a, con
 }
 
 /* Sums all the products of a record, for which sums of 16 bits are widened after each short run. */
-INLINE void NAME(sum_record)(WORDS sum[][VECTORS], const Header *const *a, const char *record, ptrdiff_t words,
+INLINE void NAME(sum_record)(WORDS sum[][VECTORS], const SourceHeader *const *a, const char *record, ptrdiff_t words,
                              const int rows, const int bits, const int vnni) {
 #if VECTOR_BYTES > 16
     volatile WORDS earlier[TILE_ROWS][VECTORS]; /* in memory, to leave the registers to the run */
@@ -144,13 +148,13 @@ INLINE void NAME(start_sums)(const Tile *t, const int rows) {
 
 /* sum((a - za) * (b - zb)) = sum(a * b) - zb * sum(a) - za * sum(b - zb). Terms may wrap: the total is known to fit. */
 INLINE void NAME(integer_tile)(const Tile *t, const int rows, const int bits, const int vnni) {
-    const Layout *layout = t->context;
+    const RecordLayout *layout = t->context;
     const char *record = t->b;
     NAME(start_sums)(t, rows);
     for (ptrdiff_t g = 0; g < t->depth; g++, record += layout->rows * ROW_BYTES) {
-        const Header *a[TILE_ROWS];
+        const SourceHeader *a[TILE_ROWS];
         WORDS sum[TILE_ROWS][VECTORS];
-        EACH_ROW a[i] = (const Header *)(t->a + t->a_rows[i] + t->a_steps[g]);
+        EACH_ROW a[i] = (const SourceHeader *)(t->a + t->a_rows[i] + t->a_steps[g]);
         NAME(sum_record)(sum, a, record, layout->words, rows, bits, vnni);
 
         const char *zeros = record + layout->zero_row * ROW_BYTES, *sums = record + layout->sum_row * ROW_BYTES;
@@ -177,14 +181,15 @@ INLINE void NAME(integer_tile)(const Tile *t, const int rows, const int bits, co
     }
 }
 
-/* A code placed in the low bits of 2**23 is that much more as a float, so this is what to subtract from it. */
-INLINE V NAME(raised_zero)(const Layout *layout, const char *record, int j) {
+/* A code written into the low bits of the float 2**23 gives the float 2**23 + code. Subtracting this value, which is
+ * 2**23 + zero point, then converts the code and centres it in one instruction. */
+INLINE V NAME(raised_zero)(const RecordLayout *layout, const char *record, int j) {
     WORDS zero = layout->zero_row ? READ_WORDS(record + layout->zero_row * ROW_BYTES) : (WORDS){0} + (uint32_t)layout->zero;
     return __builtin_convertvector((VI)zero, V) + 0x1p23f;
 }
 
 /* The value of each lane's lowest code, less its zero point. */
-INLINE V NAME(decode)(const Layout *layout, WORDS codes, V raised_zero, const int bits, const int kind) {
+INLINE V NAME(decode)(const RecordLayout *layout, WORDS codes, V raised_zero, const int bits, const int kind) {
 #if VECTOR_BYTES == 64
     if (kind == TABLE) return _mm512_permutexvar_ps((__m512i)codes, vload(layout->table));
 #endif
@@ -201,7 +206,7 @@ INLINE V NAME(decode)(const Layout *layout, WORDS codes, V raised_zero, const in
 }
 
 INLINE void NAME(real_tile)(const Tile *t, const int rows, const int bits, const int kind) {
-    const Layout layout = *(const Layout *)t->context;
+    const RecordLayout layout = *(const RecordLayout *)t->context;
     const char *record = t->b;
     NAME(start_sums)(t, rows);
     for (ptrdiff_t g = 0; g < t->depth; g++, record += layout.rows * ROW_BYTES) {
@@ -237,7 +242,8 @@ DEFINE_INTEGER_TILES(integer4, 4, 0) DEFINE_INTEGER_TILES(integer8, 8, 0)
 DEFINE_INTEGER_TILES(vnni4, 4, 1) DEFINE_INTEGER_TILES(vnni8, 8, 1)
 #endif
 
-/* Three or four rows are two and the rest. More are worth dequantising a panel for. */
+/* A tile of three or four rows is one of two rows and one of the rest. With more rows it is cheaper to dequantise a panel
+ * once than to decode it for each pair. */
 #define DEFINE_TALL_TILE(name, rows, rest) \
     KERNEL void NAME(name##_##rows)(const Tile *t) { \
         Tile below = *t; \
@@ -254,9 +260,9 @@ DEFINE_REAL_TILES(whole8, 8, INTEGERS) DEFINE_REAL_TILES(mini8, 8, MINIFLOATS)
 DEFINE_REAL_TILES(table4, 4, TABLE)
 #endif
 
-INLINE void NAME(dequantise_as)(float *to, ptrdiff_t width, const char *panel, const Layout *given, ptrdiff_t step,
+INLINE void NAME(dequantise_as)(float *to, ptrdiff_t width, const char *panel, const RecordLayout *given, ptrdiff_t step,
                                 ptrdiff_t depth, const int bits, const int kind) {
-    const Layout layout = *given;
+    const RecordLayout layout = *given;
     const int per_word = 32 / bits;
     for (ptrdiff_t g = step / layout.group; g * layout.group < step + depth; g++) {
         const char *record = panel + g * layout.rows * ROW_BYTES;
@@ -277,7 +283,7 @@ INLINE void NAME(dequantise_as)(float *to, ptrdiff_t width, const char *panel, c
 }
 
 /* Writes `depth` steps from `step` of a panel's first `width` columns, as the float kernels read them. */
-KERNEL void NAME(dequantise)(float *to, ptrdiff_t width, const char *panel, const Layout *layout, ptrdiff_t step,
+KERNEL void NAME(dequantise)(float *to, ptrdiff_t width, const char *panel, const RecordLayout *layout, ptrdiff_t step,
                              ptrdiff_t depth) {
 #define DEQUANTISE(as_bits, as_kind) \
     if (layout->bits == as_bits && layout->kind == as_kind) \
@@ -309,7 +315,7 @@ INLINE WORDS NAME(swap_bits)(WORDS word, uint32_t mask, int distance) {
 
 /* Readies a record for the integer tiles. Adds its codes to its sums, and orders those in each word so that a shift
  * and a mask bring out consecutive steps. */
-KERNEL void NAME(arrange)(char *record, const Layout *layout, int field_bits) {
+KERNEL void NAME(arrange)(char *record, const RecordLayout *layout, int field_bits) {
     const int bits = layout->bits;
     char *sums = record + layout->sum_row * ROW_BYTES;
     for (char *row = record; row < record + layout->words * ROW_BYTES; row += ROW_BYTES)

@@ -11,9 +11,10 @@ from microtorch._kernels.arrays cimport (
     F32, F64, I32, OPERANDS, Axes, Axis, add_axis, ceil_div, clear_axes, extent_from_end, locate, real_type,
     round_up, stride_from_end,
 )
-from microtorch._kernels.products.driver cimport B, Panels, Product, Source, clear_product
-from microtorch._kernels.fused.epilogue cimport multiply_and_finish
+from microtorch._kernels.fused.epilogue cimport copy_of, epilogue_bytes, plan_with_epilogue
 from microtorch._kernels.fused.floats cimport Packed, describe, read_packed, start_real, weights_of
+from microtorch._kernels.jobs cimport Job, new_job
+from microtorch._kernels.products.driver cimport B, Panels, PanelSource, Product, context_of, new_product, product_of
 from microtorch._kernels.products.micro cimport NATIVE, GemmKernels
 from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
 
@@ -26,14 +27,14 @@ cdef extern from "fused/lowbit.h" nogil:
         MINIFLOATS
         TABLE
 
-    ctypedef struct Layout:
+    ctypedef struct RecordLayout:
         Py_ssize_t group, words, rows, zero_row, sum_row
         int bits, kind, exact
         int32_t zero, mantissa, finite
         float least_binade, overflow
         float table[16]
 
-    ctypedef struct Header:
+    ctypedef struct SourceHeader:
         int32_t minus_sum, minus_zero, start
         float scale
 
@@ -42,72 +43,82 @@ cdef extern from "fused/lowbit.h" nogil:
         GemmKernels real[2][3]
         int field_bits[2]
         void (*interleave)(uint32_t*, const uint8_t*, Py_ssize_t, uint32_t) noexcept nogil
-        void (*arrange)(char*, const Layout*, int) noexcept nogil
+        void (*arrange)(char*, const RecordLayout*, int) noexcept nogil
         int32_t (*copy_codes)(char*, const char*, Py_ssize_t, Py_ssize_t, int, int) noexcept nogil
         int32_t (*round_codes)(char*, const float*, Py_ssize_t, Py_ssize_t, int, float*) noexcept nogil
-        void (*dequantise)(float*, Py_ssize_t, const char*, const Layout*, Py_ssize_t, Py_ssize_t) noexcept nogil
+        void (*dequantise)(float*, Py_ssize_t, const char*, const RecordLayout*, Py_ssize_t, Py_ssize_t) noexcept nogil
         void (*find_range)(float*, const float*, Py_ssize_t) noexcept nogil
         void (*round_bytes)(uint8_t*, const float*, Py_ssize_t, float, float) noexcept nogil
 
     const LowBitKernels* choose_lowbit_kernels(int instruction_set)
 
 cdef enum:
-    MOST_WIDTH = 64
+    MOST_WIDTH = 64  # columns in a panel: four vectors of 16 lanes
     FEW_ROWS = 4  # the most that the tiles which decode in registers take
-    SHARES = 16  # of an array that is rounded to bytes
+    SHARES = 16  # tasks for an array that is rounded to bytes: enough to keep a few threads evenly loaded
+    # The time that a task takes is estimated from these, to choose between one thread and all of them.
+    LAID_A_NANOSECOND = 8  # elements of the source, which are handled a vector at a time
+    HEADER_NANOSECONDS = 10  # for each group of the source, whose sum and scale need reductions across lanes
+    SPREAD_A_NANOSECOND = 4  # elements, which are read twice and divided
 
-cdef struct Weights:
+cdef struct PackedWeights:
     const LowBitKernels* kernels
-    Layout layout
+    RecordLayout layout
     Py_ssize_t k, n, groups, width, panel_bytes
     int field_bits  # of the source's codes, or 0 where the source is float
     double values[256]  # of each stored code
 
-cdef struct Packing:
-    const Weights* weights
+cdef struct Packing:  # the state of the job that turns stored codes into records
+    const PackedWeights* weights
     const uint8_t* codes
     Axes batch
     Py_ssize_t k_stride, n_stride
     bint k_pairs, n_pairs  # along which axis two codes share a byte
-    uint32_t flip
+    uint32_t flip  # the sign bit of each code in a word, if they are signed. Flipping it makes them unsigned
     char* panels
 
-cdef struct Table:  # a value for each row and group of the source, or none
+cdef struct GroupValues:  # a value for each row and group of the source, or none
     const char* data
     Py_ssize_t row_stride, group_stride
 
-cdef struct Laying:
-    const Weights* weights
+cdef struct Laying:  # the state of the job that turns the source into records
+    const PackedWeights* weights
     const char* source
     char* records
     Py_ssize_t rows, share, source_pitch, pitch, record_bytes
     bint rounds, is_unsigned
-    Table scale, zero
+    GroupValues scale, zero
 
-cdef struct Spreading:
+cdef struct Spreading:  # the state of `spread_over_bytes`
     const LowBitKernels* kernels
     const float* values
     uint8_t* codes
     Py_ssize_t count, share
+    float* scale_result
+    uint8_t* zero_result
     float scale, zero
-    float ends[SHARES][2]
+    float ends[SHARES][2]  # the least and the greatest value in each share
+
+cdef struct RecordProduct:  # the context of a product whose tiles read the records
+    Packed packed
+    RecordLayout layout
 
 cdef struct Reading:  # the context of the sources that dequantise
     const Product* product
-    const Weights* weights
+    const PackedWeights* weights
     bint turned
 
 
 cdef void read_words(
-    const Packing* job, uint32_t* words, const uint8_t* codes, Py_ssize_t first, Py_ssize_t k, int count
+    const Packing* packing, uint32_t* words, const uint8_t* codes, Py_ssize_t first, Py_ssize_t k, int count
 ) noexcept nogil:
     """For a panel's columns from `first`, read `count` codes from step `k` into a word, the first lowest."""
-    cdef const Weights* w = job.weights
+    cdef const PackedWeights* w = packing.weights
     cdef int bits = w.layout.bits, i
-    cdef Py_ssize_t columns = min(w.width, w.n - first), k_stride = job.k_stride, n_stride = job.n_stride, j
-    cdef const uint8_t* row = codes + (k >> job.k_pairs) * k_stride + (first >> job.n_pairs) * n_stride
-    cdef uint32_t code, flip = job.flip
-    cdef bint four_bytes = count * bits == 32 and not job.n_pairs and not (job.k_pairs and k & 1)
+    cdef Py_ssize_t columns = min(w.width, w.n - first), k_stride = packing.k_stride, n_stride = packing.n_stride, j
+    cdef const uint8_t* row = codes + (k >> packing.k_pairs) * k_stride + (first >> packing.n_pairs) * n_stride
+    cdef uint32_t code, flip = packing.flip
+    cdef bint four_bytes = count * bits == 32 and not packing.n_pairs and not (packing.k_pairs and k & 1)
     if four_bytes and n_stride == 1 and columns == w.width:
         w.kernels.interleave(words, row, k_stride, flip)
     elif four_bytes and k_stride == 1:
@@ -116,74 +127,91 @@ cdef void read_words(
             row += n_stride
     else:
         for i in range(count):
-            row = codes + ((k + i) >> job.k_pairs) * k_stride
+            row = codes + ((k + i) >> packing.k_pairs) * k_stride
             for j in range(first, first + columns):
-                code = row[(j >> job.n_pairs) * n_stride] >> 4 * ((k + i) & job.k_pairs | j & job.n_pairs)
+                code = row[(j >> packing.n_pairs) * n_stride] >> 4 * ((k + i) & packing.k_pairs | j & packing.n_pairs)
                 words[j - first] |= ((code ^ flip) & ((1 << bits) - 1)) << i * bits
 
 
-cdef void pack_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
-    cdef const Packing* job = <Packing*>argument
-    cdef const Weights* w = job.weights
-    cdef Layout layout = w.layout
+cdef void pack_task(void* state, Py_ssize_t task, int _worker) noexcept nogil:
+    cdef const Packing* packing = <Packing*>state
+    cdef const PackedWeights* w = packing.weights
+    cdef RecordLayout layout = w.layout
     cdef Py_ssize_t offsets[OPERANDS]
     cdef Py_ssize_t panels = ceil_div(w.n, w.width), per_word = 32 // layout.bits, g, row, k, count
-    cdef uint32_t* record = <uint32_t*>(job.panels + task * w.panel_bytes)
-    locate(&job.batch, task // panels, offsets)
+    cdef Py_ssize_t first = task % panels * w.width
+    cdef uint32_t* record = <uint32_t*>(packing.panels + task * w.panel_bytes)
+    locate(&packing.batch, task // panels, offsets)
     for g in range(w.groups):
         for row in range(layout.words):
             k = g * layout.group + row * per_word
             count = min(per_word, min((g + 1) * layout.group, w.k) - k)
             if count > 0:
-                read_words(job, record + row * w.width, job.codes + offsets[0], task % panels * w.width, k, count)
+                read_words(packing, record + row * w.width, packing.codes + offsets[0], first, k, count)
         if w.field_bits:
             w.kernels.arrange(<char*>record, &layout, w.field_bits)
         record += layout.rows * w.width
 
 
-cdef inline const char* entry(Table table, Py_ssize_t row, Py_ssize_t group) noexcept nogil:
+cdef bint run_packing(void* state, char* _scratch, int threads) noexcept nogil:
+    cdef const Packing* packing = <Packing*>state
+    run_tasks(pack_task, state, packing.batch.size * ceil_div(packing.weights.n, packing.weights.width), threads)
+    return True
+
+
+cdef inline const char* entry(GroupValues table, Py_ssize_t row, Py_ssize_t group) noexcept nogil:
     return table.data + row * table.row_stride + group * table.group_stride
 
 
-cdef void lay_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
+cdef inline Py_ssize_t source_record_bytes(const PackedWeights* w) noexcept nogil:
+    cdef Py_ssize_t padded = w.layout.words * 32 // w.layout.bits
+    return sizeof(SourceHeader) + padded * w.field_bits // 8 if w.field_bits else 4 * padded
+
+
+cdef void lay_task(void* state, Py_ssize_t task, int _worker) noexcept nogil:
     """Lay rows of the source out in records: floats as they are, or a header and signed codes."""
-    cdef const Laying* job = <Laying*>argument
-    cdef const Weights* w = job.weights
+    cdef const Laying* laying = <Laying*>state
+    cdef const PackedWeights* w = laying.weights
     cdef Py_ssize_t group = w.layout.group, padded = w.layout.words * 32 // w.layout.bits, i, g, count
     cdef const char* row
     cdef char* record
-    cdef Header* header
-    for i in range(task * job.share, min((task + 1) * job.share, job.rows)):
-        row, record = job.source + i * job.source_pitch, job.records + i * job.pitch
+    cdef SourceHeader* header
+    for i in range(task * laying.share, min((task + 1) * laying.share, laying.rows)):
+        row, record = laying.source + i * laying.source_pitch, laying.records + i * laying.pitch
         for g in range(w.groups):
-            count, header = min(group, w.k - g * group), <Header*>record
+            count, header = min(group, w.k - g * group), <SourceHeader*>record
             if not w.field_bits:
                 memcpy(record, row + 4 * g * group, 4 * count)
                 memset(record + 4 * count, 0, 4 * (padded - count))
-            elif job.rounds:
+            elif laying.rounds:
                 header.minus_zero, header.minus_sum = 0, -w.kernels.round_codes(
                     <char*>(header + 1), <const float*>row + g * group, count, padded, w.field_bits, &header.scale
                 )
             else:
                 header.minus_sum = -w.kernels.copy_codes(
-                    <char*>(header + 1), row + g * group, count, padded, w.field_bits, 128 * job.is_unsigned
+                    <char*>(header + 1), row + g * group, count, padded, w.field_bits, 128 * laying.is_unsigned
                 )
-                header.minus_zero = 128 * job.is_unsigned
-                if job.zero.data:
-                    header.minus_zero -= (<int32_t*>entry(job.zero, i, g))[0]
-                header.scale = (<float*>entry(job.scale, i, g))[0] if job.scale.data else 1
+                header.minus_zero = 128 * laying.is_unsigned
+                if laying.zero.data:
+                    header.minus_zero -= (<int32_t*>entry(laying.zero, i, g))[0]
+                header.scale = (<float*>entry(laying.scale, i, g))[0] if laying.scale.data else 1
             if w.field_bits:
                 header.start = <uint32_t>header.minus_sum * <uint32_t>w.layout.zero
-            record += job.record_bytes
+            record += laying.record_bytes
+
+
+cdef bint run_laying(void* state, char* _scratch, int threads) noexcept nogil:
+    run_tasks(lay_task, state, ceil_div((<Laying*>state).rows, (<Laying*>state).share), threads)
+    return True
 
 
 cdef Panels read_floats(
     void* context, char* scratch, Py_ssize_t item, Py_ssize_t first, Py_ssize_t count, Py_ssize_t step,
     Py_ssize_t depth, Py_ssize_t width,
 ) noexcept nogil:
-    """Dequantise a block to float32. For the weights' transpose, that goes a square at a time through a turn."""
+    """Dequantise a block to float32. For the weights' transpose, each square is dequantised and then transposed."""
     cdef const Reading* reading = <Reading*>context
-    cdef const Weights* w = reading.weights
+    cdef const PackedWeights* w = reading.weights
     cdef const char* panels = weights_of(reading.product, item)
     cdef float square[MOST_WIDTH * MOST_WIDTH]
     cdef Py_ssize_t lanes[MOST_WIDTH]
@@ -208,8 +236,8 @@ cdef Panels read_floats(
     return Panels(scratch, 4 * width * depth)
 
 
-cdef inline double weight_at(const Weights* w, const char* panels, Py_ssize_t k, Py_ssize_t n) noexcept nogil:
-    cdef const Layout* layout = &w.layout
+cdef inline double weight_at(const PackedWeights* w, const char* panels, Py_ssize_t k, Py_ssize_t n) noexcept nogil:
+    cdef const RecordLayout* layout = &w.layout
     cdef const uint32_t* record = <const uint32_t*>(panels + n // w.width * w.panel_bytes) + n % w.width
     record += k // layout.group * layout.rows * w.width
     cdef Py_ssize_t bit = k % layout.group * layout.bits
@@ -238,15 +266,15 @@ cdef Panels read_doubles(
     return Panels(scratch, 8 * width * depth)
 
 
-cdef Table table_of(cnp.ndarray values, int type_number, Py_ssize_t rows, Py_ssize_t groups) except *:
+cdef GroupValues group_values(cnp.ndarray values, int type_number, Py_ssize_t rows, Py_ssize_t groups) except *:
     if values is None:
-        return Table(NULL, 0, 0)
+        return GroupValues(NULL, 0, 0)
     if (
         cnp.PyArray_TYPE(values) != type_number or values.ndim > 2
         or extent_from_end(values, 2) not in (1, rows) or extent_from_end(values, 1) not in (1, groups)
     ):
         raise ValueError("expected float32 scales and int32 zero points, by row and group")
-    return Table(values.data, stride_from_end(values, 2), stride_from_end(values, 1))
+    return GroupValues(values.data, stride_from_end(values, 2), stride_from_end(values, 1))
 
 
 cdef class Records:
@@ -257,7 +285,7 @@ cdef class Records:
     the records need to be `with_sums`.
     """
 
-    cdef Weights weights
+    cdef PackedWeights weights
     cdef cnp.ndarray panels  # (*batch, panel, group, row, column)
     cdef bint scaled
 
@@ -265,22 +293,25 @@ cdef class Records:
         self, cnp.ndarray codes not None, form, tuple shape not None, int packed_axis, Py_ssize_t group, scale, zero,
         bint integers, bint with_sums,
     ):
-        cdef Weights* w = &self.weights
-        cdef Layout* layout = &w.layout
-        cdef Packing job
+        cdef PackedWeights* w = &self.weights
+        cdef RecordLayout* layout = &w.layout
+        # This job adds to the sums in the records, so it is run once, here, and never handed out.
+        cdef Job job = new_job(run_packing, sizeof(Packing), codes)
+        cdef Packing* packing = <Packing*>job.state
         *batch, w.k, w.n = shape
         layout.bits, layout.group = form.bits, group
-        job.k_pairs, job.n_pairs = layout.bits == 4 and packed_axis == -2, layout.bits == 4 and packed_axis != -2
+        packing.k_pairs = layout.bits == 4 and packed_axis == -2
+        packing.n_pairs = layout.bits == 4 and packed_axis != -2
         if (
             layout.bits not in (4, 8) or not 1 <= group <= max(1, w.k) or cnp.PyArray_ITEMSIZE(codes) != 1
-            or (<object>codes).shape != (*batch, ceil_div(w.k, 1 + job.k_pairs), ceil_div(w.n, 1 + job.n_pairs))
+            or (<object>codes).shape != (*batch, ceil_div(w.k, 1 + packing.k_pairs), ceil_div(w.n, 1 + packing.n_pairs))
         ):
             raise ValueError(f"{(<object>codes).shape} bytes do not hold {form.name} weights of shape {shape}")
         w.kernels = choose_lowbit_kernels(instruction_set())
         w.width, w.groups = w.kernels.integer[0].lanes, ceil_div(w.k, group)
         w.field_bits = w.kernels.field_bits[layout.bits == 8] if integers else 0
         offset = -int(form.lowest) if form.is_integer else 0
-        job.flip = offset * (0x01010101 if layout.bits == 8 else 0x11111111)
+        packing.flip = offset * (0x01010101 if layout.bits == 8 else 0x11111111)
         zero = np.minimum(np.asarray(0 if zero is None else zero, np.int64) + offset, 2**31 - 1).astype(np.int32)
         self.choose_layout(form, zero, with_sums)
         w.panel_bytes = w.groups * layout.rows * w.width * 4
@@ -294,16 +325,17 @@ cdef class Records:
 
         cdef int d
         cdef Axis axis
-        clear_axes(&job.batch)
+        clear_axes(&packing.batch)
         for d in range(codes.ndim - 2):
             axis = Axis(codes.shape[d], [codes.strides[d], 0, 0, 0])
-            add_axis(&job.batch, &axis)
-        job.weights, job.codes, job.panels = w, <uint8_t*>codes.data, self.panels.data
-        job.k_stride, job.n_stride = stride_from_end(codes, 2), stride_from_end(codes, 1)
-        run_tasks(pack_task, &job, job.batch.size * ceil_div(w.n, w.width), threads_for(cnp.PyArray_SIZE(self.panels)))
+            add_axis(&packing.batch, &axis)
+        packing.weights, packing.codes, packing.panels = w, <uint8_t*>codes.data, self.panels.data
+        packing.k_stride, packing.n_stride = stride_from_end(codes, 2), stride_from_end(codes, 1)
+        job.threads = threads_for(cnp.PyArray_SIZE(self.panels))  # a word takes about a nanosecond
+        job.run()
 
     cdef int choose_layout(self, form, zero, bint with_sums) except -1:
-        cdef Layout* layout = &self.weights.layout
+        cdef RecordLayout* layout = &self.weights.layout
         cdef bint one_zero = zero.size and (zero == zero.flat[0]).all()
         cdef int code
         layout.zero = zero.flat[0] if one_zero else 0
@@ -333,58 +365,71 @@ cdef class Records:
         self.panels[..., row, :] = padded.reshape(*batch, groups, panels, width).swapaxes(-2, -3)
         return 0
 
-    cdef tuple multiply_records(self, cnp.ndarray a, cnp.ndarray scale, cnp.ndarray zero, finish):
-        """Multiply in tiles that read the records as they lie."""
-        cdef const Weights* w = &self.weights
-        cdef Layout layout = w.layout
+    cdef Job lay_out(self, cnp.ndarray a, cnp.ndarray scale, cnp.ndarray zero):
+        """Prepare to turn a contiguous source into records, which are the job's result."""
+        cdef const PackedWeights* w = &self.weights
+        cdef Job job = new_job(run_laying, sizeof(Laying), None)
+        cdef Laying* laying = <Laying*>job.state
+        cdef int d
+        laying.rows = 1
+        for d in range(a.ndim - 1):
+            laying.rows *= a.shape[d]
+        laying.weights, laying.source, laying.source_pitch = w, a.data, w.k * cnp.PyArray_ITEMSIZE(a)
+        laying.rounds, laying.is_unsigned = real_type(a) == F32, cnp.PyArray_ISUNSIGNED(a)
+        laying.scale = group_values(scale, cnp.NPY_FLOAT32, laying.rows, w.groups)
+        laying.zero = group_values(zero, cnp.NPY_INT32, laying.rows, w.groups)
+        laying.record_bytes = source_record_bytes(w)
+        laying.pitch = round_up(w.groups * laying.record_bytes, 64) + 64  # codes are written a whole vector at a time
+        cdef cnp.ndarray records = np.empty((*(<object>a).shape[:a.ndim - 1], laying.pitch), np.uint8)
+        if laying.rows > 1:
+            job.threads = threads_for(laying.rows * (w.k / <double>LAID_A_NANOSECOND + HEADER_NANOSECONDS * w.groups))
+        laying.records, laying.share = records.data, max(1, ceil_div(laying.rows, job.threads))
+        job.held, job.result = (self, a, scale, zero, records), records
+        return job
+
+    cdef Job multiply_records(self, cnp.ndarray a, bint widens, cnp.ndarray scale, cnp.ndarray zero, finish):
+        """Prepare a product in tiles that read the records as they lie. With `widens`, `a` is made float32 first."""
+        cdef const PackedWeights* w = &self.weights
         cdef tuple shape = finish[0]
         if a.ndim < 2 or extent_from_end(a, 1) != w.k or shape[len(shape) - 1] != w.n:
             raise ValueError("the packed weights do not suit the source or the result")
-        cdef Laying job
-        cdef Py_ssize_t padded = layout.words * 32 // layout.bits
-        cdef int d
-        a, job.rows = cnp.PyArray_GETCONTIGUOUS(a), 1
-        for d in range(a.ndim - 1):
-            job.rows *= a.shape[d]
-        job.weights, job.source, job.source_pitch = w, a.data, w.k * cnp.PyArray_ITEMSIZE(a)
-        job.rounds, job.is_unsigned = real_type(a) == F32, cnp.PyArray_ISUNSIGNED(a)
-        job.scale = table_of(scale, cnp.NPY_FLOAT32, job.rows, w.groups)
-        job.zero = table_of(zero, cnp.NPY_INT32, job.rows, w.groups)
-        job.record_bytes = sizeof(Header) + padded * w.field_bits // 8 if w.field_bits else 4 * padded
-        job.pitch = round_up(w.groups * job.record_bytes, 64) + 64
-        cdef cnp.ndarray records = np.empty((*(<object>a).shape[:a.ndim - 1], job.pitch), np.uint8)
-        cdef int threads = threads_for(job.rows * (w.k / 8.0 + 10 * w.groups)) if job.rows > 1 else 1
-        job.records, job.share = records.data, max(1, ceil_div(job.rows, threads))
-        run_tasks(lay_task, &job, ceil_div(job.rows, job.share), threads)
+        cdef Job copying = None
+        if widens or not cnp.PyArray_IS_C_CONTIGUOUS(a):
+            copying = copy_of(a, np.float32 if widens else a.dtype)
+            if copying is None:
+                return None
+            a = copying.result
+        cdef Job laying = self.lay_out(a, scale, zero)
 
-        cdef Product p
-        cdef bint bytewide = layout.bits == 8
+        cdef bint bytewide = w.layout.bits == 8, exact = not (real_type(a) == F32 or self.scaled or scale is not None)
+        cdef const GemmKernels* kernels = &w.kernels.real[bytewide][w.layout.kind]
         if w.field_bits:
-            clear_product(&p, &w.kernels.integer[bytewide])
-        else:
-            clear_product(&p, &w.kernels.real[bytewide][layout.kind])
-        layout.exact = not (job.rounds or self.scaled or scale is not None)
-        p.context, p.step_size = &layout, layout.rows
-        describe(&p, shape, records, self.panels, 4, w.groups, job.record_bytes)
-        cdef Packed packed = Packed(&p, w.panel_bytes, layout.rows * w.width * 4)
-        cdef Source source = Source(read_packed, &packed)
-        p.sources[<int>B] = &source
-        return multiply_and_finish(&p, I32 if layout.exact else F32, finish)
+            kernels = &w.kernels.integer[bytewide]
+        cdef Job job = new_product(kernels, I32 if exact else F32, sizeof(RecordProduct) + epilogue_bytes())
+        cdef Product* p = product_of(job)
+        cdef RecordProduct* context = <RecordProduct*>context_of(job)
+        context.packed, context.layout = Packed(p, w.panel_bytes, w.layout.rows * w.width * 4), w.layout
+        context.layout.exact = exact
+        p.context, p.step_size, job.held = &context.layout, w.layout.rows, laying.held
+        p.sources[<int>B] = PanelSource(read_packed, &context.packed)
+        describe(p, shape, laying.result, self.panels, 4, w.groups, source_record_bytes(w))
+        job = laying.then(plan_with_epilogue(job, context + 1, finish))
+        return job if copying is None else copying.then(job)
 
     def multiply_integers(self, cnp.ndarray a not None, cnp.ndarray scale, cnp.ndarray zero, finish):
-        """Return the finished product and its dropout mask, for 8-bit integers or for float32 to be rounded to them.
+        """Prepare the finished product and its dropout mask, for 8-bit integers or for float32 to be rounded to them.
 
         `scale` and `zero` have a value for each of the source's rows, counted through its batch, and each group.
         """
         if not self.weights.field_bits or not (real_type(a) == F32 or cnp.PyArray_ITEMSIZE(a) == 1):
             raise ValueError("expected bytes or float32, and weights packed for them")
-        return self.multiply_records(a, scale, zero, finish)
+        return self.multiply_records(a, False, scale, zero, finish)
 
     def multiply(self, cnp.ndarray a not None, bint turned, finish):
-        """Return the finished product of floats and these weights or their transpose, and its dropout mask."""
-        cdef const Weights* w = &self.weights
-        cdef Product p
-        cdef int sums = start_real(&p, a)
+        """Prepare the finished product of floats and these weights or their transpose, and its dropout mask."""
+        cdef const PackedWeights* w = &self.weights
+        cdef Job job = start_real(a, sizeof(Reading))
+        cdef Product* p = product_of(job)
         cdef tuple shape = finish[0]
         cdef Py_ssize_t k = w.n if turned else w.k, n = w.k if turned else w.n
         if (
@@ -392,45 +437,61 @@ cdef class Records:
             or extent_from_end(a, 1) != k or shape[len(shape) - 1] != n
         ):
             raise ValueError("the packed weights do not suit the source or the result")
-        describe(&p, shape, a, self.panels, 4, k, stride_from_end(a, 1))
-        if p.m.size <= FEW_ROWS and sums == F32 and not turned:
-            return self.multiply_records(a if p.storage == NATIVE else a.astype(np.float32), None, None, finish)
-        cdef Reading reading = Reading(&p, w, turned)
-        cdef Source source = Source(read_floats, &reading)
-        if sums == F64:
-            source.read = read_doubles
-        p.sources[<int>B] = &source
-        return multiply_and_finish(&p, sums, finish)
+        describe(p, shape, a, self.panels, 4, k, stride_from_end(a, 1))
+        if p.m.size <= FEW_ROWS and p.accumulator == F32 and not turned:
+            return self.multiply_records(a, p.storage != NATIVE, None, None, finish)
+        cdef Reading* reading = <Reading*>context_of(job)
+        reading[0] = Reading(p, w, turned)
+        p.sources[<int>B], job.held = PanelSource(read_floats, reading), (a, self)
+        if p.accumulator == F64:
+            p.sources[<int>B].read = read_doubles
+        return plan_with_epilogue(job, reading + 1, finish)
 
 
-cdef void range_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
-    cdef Spreading* job = <Spreading*>argument
-    cdef Py_ssize_t first = task * job.share
-    job.kernels.find_range(job.ends[task], job.values + first, min(job.share, job.count - first))
+cdef void range_task(void* state, Py_ssize_t task, int _worker) noexcept nogil:
+    cdef Spreading* spreading = <Spreading*>state
+    cdef Py_ssize_t first = task * spreading.share
+    cdef Py_ssize_t count = min(spreading.share, spreading.count - first)
+    spreading.kernels.find_range(spreading.ends[task], spreading.values + first, count)
 
 
-cdef void round_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
-    cdef const Spreading* job = <Spreading*>argument
-    cdef Py_ssize_t first = task * job.share, count = min(job.share, job.count - first)
-    job.kernels.round_bytes(job.codes + first, job.values + first, count, job.scale, job.zero)
+cdef void round_task(void* state, Py_ssize_t task, int _worker) noexcept nogil:
+    cdef const Spreading* spreading = <Spreading*>state
+    cdef Py_ssize_t first = task * spreading.share, count = min(spreading.share, spreading.count - first)
+    spreading.kernels.round_bytes(
+        spreading.codes + first, spreading.values + first, count, spreading.scale, spreading.zero
+    )
+
+
+cdef bint run_spreading(void* state, char* _scratch, int threads) noexcept nogil:
+    cdef Spreading spreading = (<Spreading*>state)[0]
+    cdef Py_ssize_t tasks = ceil_div(spreading.count, spreading.share), task
+    cdef float low = 0, high = 0
+    run_tasks(range_task, &spreading, tasks, threads)
+    for task in range(tasks):
+        low, high = min(low, spreading.ends[task][0]), max(high, spreading.ends[task][1])
+    spreading.scale = (high - low) / <float>255 if high > low else 1
+    spreading.zero = fminf(fmaxf(rintf(-low / spreading.scale), 0), 255)
+    run_tasks(round_task, &spreading, tasks, threads)
+    spreading.scale_result[0], spreading.zero_result[0] = spreading.scale, <uint8_t>spreading.zero
+    return True
 
 
 def spread_over_bytes(cnp.ndarray x not None):
-    """Return uint8 codes for float32 values, and the scale and zero point that spread them and 0 over all 256."""
+    """Prepare uint8 codes for float32 values, and the scale and zero point that spread them and 0 over all 256."""
     if real_type(x) != F32:
-        raise ValueError("expected float32")
+        return None
+    cdef Job copying
+    if not cnp.PyArray_IS_C_CONTIGUOUS(x):
+        copying = copy_of(x, np.float32)
+        return copying and copying.then(spread_over_bytes(copying.result))
     cdef cnp.ndarray codes = np.empty((<object>x).shape, np.uint8)
-    cdef Spreading job
-    x = cnp.PyArray_GETCONTIGUOUS(x)
-    job.kernels, job.count = choose_lowbit_kernels(instruction_set()), cnp.PyArray_SIZE(x)
-    job.values, job.codes, job.share = <float*>x.data, <uint8_t*>codes.data, round_up(job.count // SHARES + 1, 64)
-    cdef Py_ssize_t tasks = ceil_div(job.count, job.share), task
-    cdef int threads = threads_for(job.count / 4.0)
-    cdef float low = 0, high = 0
-    run_tasks(range_task, &job, tasks, threads)
-    for task in range(tasks):
-        low, high = min(low, job.ends[task][0]), max(high, job.ends[task][1])
-    job.scale = (high - low) / <float>255 if high > low else 1
-    job.zero = fminf(fmaxf(rintf(-low / job.scale), 0), 255)
-    run_tasks(round_task, &job, tasks, threads)
-    return codes, np.array(job.scale, np.float32), np.array(<int>job.zero, np.uint8)
+    cdef cnp.ndarray scale = np.empty((), np.float32), zero = np.empty((), np.uint8)
+    cdef Job job = new_job(run_spreading, sizeof(Spreading), (x, codes, scale, zero))
+    cdef Spreading* spreading = <Spreading*>job.state
+    spreading.kernels, spreading.count = choose_lowbit_kernels(instruction_set()), cnp.PyArray_SIZE(x)
+    spreading.values, spreading.codes = <float*>x.data, <uint8_t*>codes.data
+    spreading.scale_result, spreading.zero_result = <float*>scale.data, <uint8_t*>zero.data
+    spreading.share = round_up(spreading.count // SHARES + 1, 64)  # so that no two tasks write to one cache line
+    job.threads, job.result = threads_for(spreading.count / <double>SPREAD_A_NANOSECOND), (codes, scale, zero)
+    return job

@@ -8,8 +8,8 @@ cdef extern from * nogil:
     void __builtin_prefetch(const void* address, int to_write, int locality)
 
 cdef enum:
-    BLOCK_DEPTH = 256  # the most steps of K in one call
-    SWEPT_ROWS = 72  # a multiple of every tile's height
+    BLOCK_DEPTH = 256  # the most steps of K in one call, which bounds the offset tables on the stack
+    SWEPT_ROWS = 72  # the most rows in one call: a multiple of both heights of tile, 6 and 8
     PANEL_COLUMNS = 64  # of the widest tile
 
 cdef struct Matrix:  # element (i, j) is at data + i * down + j * across
@@ -26,7 +26,7 @@ cdef inline Matrix turned(Matrix matrix) noexcept nogil:
 
 
 cdef inline void prefetch(Matrix matrix, Py_ssize_t rows, Py_ssize_t columns) noexcept nogil:
-    """Ask for short rows that lie far apart, which the processor would not foresee."""
+    """Fetch short rows that lie far apart into the cache, because the processor would not foresee them."""
     cdef Py_ssize_t i, line
     for i in range(rows if 0 < matrix.across <= 8 else 0):
         for line in range(0, columns * matrix.across, 64):
@@ -84,7 +84,7 @@ cdef inline void multiply_panel(
         tile.depth, tile.b = min(depth - step, <Py_ssize_t>BLOCK_DEPTH), panel.data + step * panel.down
         row = 0
         while row < rows:
-            # The last rows make two middling shares: a tile of a row or two would wait on its own sums.
+            # A tile of a row or two has too few sums to hide their latency, so a short remainder is split evenly.
             tall = rows - row if rows - row <= tallest else (rows - row) // 2 if rows - row <= tallest + 4 else tallest
             tile.a, tile.c = from_element(a, row, step).data, c.data + row * c.down
             tile.addend = tile.c if adds or step else NULL

@@ -1,6 +1,6 @@
-from collections.abc import Callable
-
 import numpy as np
+
+from microtorch._kernels.jobs import Job
 
 def matmul(
     a: np.ndarray,
@@ -11,7 +11,7 @@ def matmul(
     addend: np.ndarray | None = None,
     alpha: complex = 1,
     beta: complex = 1,
-) -> np.ndarray | None: ...
+) -> Job | None: ...
 def contract(
     a: np.ndarray,
     b: np.ndarray,
@@ -19,5 +19,15 @@ def contract(
     addend: np.ndarray | None = None,
     alpha: complex = 1,
     beta: complex = 1,
-) -> np.ndarray | None: ...
-def in_front_of(fallback: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]: ...
+) -> Job | None: ...
+def gemm(
+    a: np.ndarray,
+    b: np.ndarray,
+    c: np.ndarray | None,
+    alpha: complex,
+    beta: complex,
+    trans_a: bool,
+    trans_b: bool,
+    batch: tuple[int, ...] | None,
+    /,
+) -> Job | None: ...

@@ -7,7 +7,10 @@ from microtorch._kernels.arrays cimport (
     F32, F64, I32, I64, MOST_AXES, Axes, Axis, add_axis, extent_from_end, new_array, real_type,
     stride_from_end,
 )
-from microtorch._kernels.products.driver cimport ADDEND, A, B, C, Product, Scalar, clear_product, multiply
+from microtorch._kernels.jobs cimport Job
+from microtorch._kernels.products.driver cimport (
+    ADDEND, A, B, C, Product, Scalar, new_product, plan_product, product_of,
+)
 from microtorch._kernels.products.micro cimport BFLOAT16, FLOAT16, NATIVE, GemmKernels
 from microtorch._kernels.runtime cimport instruction_set
 
@@ -28,9 +31,9 @@ cdef const GemmKernels* kernels_for(int accumulator) noexcept nogil:
 
 cdef int set_scalar(Scalar* scalar, int accumulator, value) except -1:
     if accumulator == F32:
-        scalar.f32 = 1 if value is ONE else <float><double>value
+        scalar.f32 = <float><double>value
     elif accumulator == F64:
-        scalar.f64 = 1 if value is ONE else <double>value
+        scalar.f64 = value
     elif accumulator == I32:
         scalar.i32 = <unsigned int><long long>value
     else:
@@ -42,27 +45,37 @@ cdef inline bint same_dtype(cnp.ndarray a, cnp.ndarray b) noexcept:
     return a.descr is b.descr or cnp.PyArray_EquivArrTypes(a, b)
 
 
-cdef bint start_product(Product* p, cnp.ndarray a, cnp.ndarray b, cnp.ndarray addend, alpha, beta) except -1:
-    """Fill in all but the axes and the result. Return False for a dtype that has no kernels."""
-    if not same_dtype(a, b) or not (addend is None or same_dtype(a, addend)):
-        raise ValueError("operands must have the same dtype")
-    cdef int accumulator = real_type(a), storage = NATIVE
-    if cnp.PyArray_ITEMSIZE(a) == 2:
-        storage = {"float16": FLOAT16, "bfloat16": BFLOAT16}.get(a.dtype.type.__name__, NATIVE)
+cdef Job new_product_like(cnp.ndarray like, size_t context_bytes):
+    """`new_product`, for sums of products of operands with this array's dtype. Return None if it has no kernels."""
+    cdef int accumulator = real_type(like), storage = NATIVE
+    if cnp.PyArray_ITEMSIZE(like) == 2:
+        storage = {"float16": FLOAT16, "bfloat16": BFLOAT16}.get(like.dtype.type.__name__, NATIVE)
     if storage != NATIVE:
         accumulator = F32
-    elif cnp.PyArray_ISSIGNED(a) and cnp.PyArray_ITEMSIZE(a) >= 4:
-        accumulator = I32 if cnp.PyArray_ITEMSIZE(a) == 4 else I64
+    elif cnp.PyArray_ISSIGNED(like) and cnp.PyArray_ITEMSIZE(like) >= 4:
+        accumulator = I32 if cnp.PyArray_ITEMSIZE(like) == 4 else I64
     elif accumulator < 0:
-        return False
-    clear_product(p, kernels_for(accumulator))
-    p.storage = storage
-    set_scalar(&p.alpha, accumulator, alpha)
-    set_scalar(&p.beta, accumulator, beta)
-    set_scalar(&p.one, accumulator, 1)
+        return None
+    cdef Job job = new_product(kernels_for(accumulator), accumulator, context_bytes)
+    product_of(job).storage = storage
+    return job
+
+
+cdef Job start_product(cnp.ndarray a, cnp.ndarray b, cnp.ndarray addend, alpha, beta):
+    """Fill in all but the axes and the result. Return None for a dtype that has no kernels."""
+    if not same_dtype(a, b) or not (addend is None or same_dtype(a, addend)):
+        raise ValueError("operands must have the same dtype")
+    cdef Job job = new_product_like(a, 0)
+    if job is None:
+        return None
+    cdef Product* p = product_of(job)
+    if alpha is not ONE:
+        set_scalar(&p.alpha, p.accumulator, alpha)
+    if beta is not ONE:
+        set_scalar(&p.beta, p.accumulator, beta)
     p.data[<int>A], p.data[<int>B] = a.data, b.data
-    p.data[<int>ADDEND] = addend.data if addend is not None and beta != 0 else NULL
-    return True
+    p.data[<int>ADDEND] = addend.data if addend is not None and (beta is ONE or beta != 0) else NULL
+    return job
 
 
 cdef inline void add(
@@ -79,7 +92,7 @@ cdef inline void add(
 cdef int add_broadcast_axis(
     Product* p, cnp.ndarray a, cnp.ndarray b, cnp.ndarray c, cnp.ndarray addend, int back
 ) except -1:
-    """Sort axis `-back` by who has it. One that the result lacks is summed: it joins K."""
+    """Add axis `-back` to K if the result lacks it, to M or N if just one factor has it, and else to the batch."""
     cdef Py_ssize_t in_a = extent_from_end(a, back), in_b = extent_from_end(b, back), in_c = extent_from_end(c, back)
     cdef Py_ssize_t extent = in_a if in_a != 1 else in_b if in_b != 1 else in_c
     if (in_b != 1 and in_b != extent) or (in_c != 1 and in_c != extent):
@@ -107,19 +120,20 @@ cdef void add_matrices(
     add(&p.k, a.shape[1], a.strides[1], b.strides[0], c, addend, 0)
 
 
-cpdef cnp.ndarray matmul(
+cpdef Job matmul(
     cnp.ndarray a, cnp.ndarray b, bint trans_a=False, bint trans_b=False, tuple batch=None,
     cnp.ndarray addend=None, alpha=1, beta=1,
 ):
-    """Return `alpha * a' @ b' + beta * addend` for operands of rank 2 or more; None if the dtype has no kernels.
+    """Prepare `alpha * a' @ b' + beta * addend` for operands of rank 2 or more. Decline a dtype that has no kernels.
 
     `batch` is the shape of the result's batch axes. The products are summed over those that it lacks.
     """
     if a is None or b is None or a.ndim < 2 or b.ndim < 2:
         raise ValueError("expected matrices")
-    cdef Product p
-    if not start_product(&p, a, b, addend, alpha, beta):
+    cdef Job job = start_product(a, b, addend, alpha, beta)
+    if job is None:
         return None
+    cdef Product* p = product_of(job)
     cdef int a_rows = 1 if trans_a else 2, b_columns = 2 if trans_b else 1, back
     cdef Py_ssize_t m = extent_from_end(a, a_rows), k = extent_from_end(a, 3 - a_rows)
     cdef Py_ssize_t n = extent_from_end(b, b_columns)
@@ -138,51 +152,45 @@ cpdef cnp.ndarray matmul(
     shape[rank - 2], shape[rank - 1] = m, n
     cdef cnp.ndarray c = new_array(rank, shape, a)
     check_addend(addend, c)
-    p.data[<int>C] = c.data
+    p.data[<int>C], job.held, job.result = c.data, (a, b, c, addend), c
 
     for back in range(max(rank, a.ndim, b.ndim), 2, -1):
-        add_broadcast_axis(&p, a, b, c, addend, back)
+        add_broadcast_axis(p, a, b, c, addend, back)
     if a.ndim == 2 and b.ndim == 2 and real_type(a) >= 0 and <double>m * n * k >= SMALL:
         if real_type(a) == F32:
-            add_matrices[float](&p, a.T if trans_a else a, b.T if trans_b else b, c, addend)
+            add_matrices[float](p, a.T if trans_a else a, b.T if trans_b else b, c, addend)
         else:
-            add_matrices[double](&p, a.T if trans_a else a, b.T if trans_b else b, c, addend)
+            add_matrices[double](p, a.T if trans_a else a, b.T if trans_b else b, c, addend)
     else:  # a memoryview's type fixes its rank, and has no name for 16-bit floats
         add(&p.m, m, stride_from_end(a, a_rows), 0, c, addend, 2)
         add(&p.n, n, 0, stride_from_end(b, b_columns), c, addend, 1)
         add(&p.k, k, stride_from_end(a, 3 - a_rows), stride_from_end(b, 3 - b_columns), c, addend, 0)
-    multiply(&p)
-    return c
+    return plan_product(job)
 
 
-def in_front_of(fallback):
-    """A backend's `gemm`, which takes matrices straight to the driver and leaves the rest to `fallback`."""
-
-    def gemm(cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray c, alpha, beta, trans_a, trans_b, batch, /):
-        result = matmul(a, b, trans_a, trans_b, batch, c, alpha, beta) if a.ndim > 1 and b.ndim > 1 else None
-        return fallback(a, b, c, alpha, beta, trans_a, trans_b, batch) if result is None else result
-
-    return gemm
+def gemm(cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray c, alpha, beta, trans_a, trans_b, batch, /):
+    """`matmul`, with the arguments in the order of ONNX's Gemm. It declines vectors, which the reference promotes."""
+    return matmul(a, b, trans_a, trans_b, batch, c, alpha, beta) if a.ndim > 1 and b.ndim > 1 else None
 
 
 def contract(
     cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray out not None, cnp.ndarray addend=None, alpha=1, beta=1
 ):
-    """Set `out` to `alpha * (a * b) + beta * addend`, summing the product over the axes where `out` has size 1.
+    """Prepare to set `out` to `alpha * (a * b) + beta * addend`, summed over the axes where `out` has size 1.
 
     This is the driver's whole generality: any strided views will do, overlapping windows included, and the
     broadcast product is never formed. `out` must not overlap `a` or `b`, but may be `addend` itself.
-    Return `out`, or None if the dtype has no kernels.
+    A dtype that has no kernels is declined.
     """
-    cdef Product p
-    if not start_product(&p, a, b, addend, alpha, beta):
+    cdef Job job = start_product(a, b, addend, alpha, beta)
+    if job is None:
         return None
+    cdef Product* p = product_of(job)
     if not same_dtype(a, out) or not cnp.PyArray_ISWRITEABLE(out):
         raise ValueError("the result must be writable, and have the operands' dtype")
     check_addend(addend, out)
-    p.data[<int>C] = out.data
+    p.data[<int>C], job.held, job.result = out.data, (a, b, out, addend), out
     cdef int back
     for back in range(max(a.ndim, b.ndim, out.ndim), 0, -1):
-        add_broadcast_axis(&p, a, b, out, addend, back)
-    multiply(&p)
-    return out
+        add_broadcast_axis(p, a, b, out, addend, back)
+    return plan_product(job)

@@ -3,19 +3,28 @@
 A task owns a block of C. For each block of K it packs its columns of B into panels that stay in the level 2
 cache, then sweeps rows of A across them, a register tile at a time. A is read where it lies unless its layout
 would thrash the cache. Tasks share nothing and never wait for each other. plans.pxd makes those choices.
+
+It may choose to compute the transposed product, so the code says "left" and "right" for the factors in the order in
+which they are multiplied, and "rows" and "columns" for their axes. A "band" is the rows that are addressed at once.
 """
 
 from microtorch._kernels.arrays cimport (
-    OPERANDS, Axes, clear_axes, inner_extent, inner_stride, list_offsets, locate, quotient, round_up,
+    F32, F64, I32, OPERANDS, Axes, clear_axes, inner_extent, inner_stride, list_offsets, locate, quotient, round_up,
 )
-from microtorch._kernels.memory cimport allocate, release
+from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.products.micro cimport NATIVE, TILE_ROWS, GemmKernels, Staged, Tile
-from microtorch._kernels.products.plans cimport BAND_ROWS, MOST_COLUMNS, MOST_DEPTH, STAGED_ROWS, Plan, make_plan, sink_stores
+from microtorch._kernels.products.plans cimport (
+    BAND_ROWS, MOST_COLUMNS, MOST_DEPTH, MOST_LANES, STAGED_ROWS, Blocking, make_plan, sink_stores,
+)
 from microtorch._kernels.runtime cimport run_tasks
 
 cdef enum:
-    SHALLOW = 128  # a depth at which a whole panel of B stays in the level 1 cache
-    WORTH_A_SINK = 2048  # elements
+    SHALLOW = 128  # the depth at which the widest panel, of 256 bytes a step, just fits a level 1 cache of 32 KiB
+    WORTH_A_SINK = 2048  # elements: enough to repay a call of the sink, and few enough to be in the level 1 cache still
+
+cdef struct Multiplication:  # a job's state, which the caller's context follows
+    Product product
+    Blocking plan
 
 cdef struct Listed:  # the indices whose offsets a table holds
     Py_ssize_t first, count
@@ -39,21 +48,13 @@ cdef struct Block:  # a task's share of C, and the offset tables that address it
     Py_ssize_t right_columns[MOST_COLUMNS]
 
 
-cdef void clear_product(Product* p, const GemmKernels* kernels) noexcept nogil:
-    """No axes, no operands, and nothing custom. The caller sets the three scalars."""
-    clear_axes(&p.batch)
-    clear_axes(&p.m)
-    clear_axes(&p.n)
-    clear_axes(&p.k)
-    p.data[<int>A] = p.data[<int>B] = p.data[<int>C] = p.data[<int>ADDEND] = NULL
-    p.kernels, p.storage, p.sources[0], p.sources[1], p.sink = kernels, NATIVE, NULL, NULL, NULL
-    p.context, p.step_size, p.sum_size = NULL, 1, 1
-
-
 cdef inline Py_ssize_t address(
     Listed* listed, Py_ssize_t* table, const Axes* axes, int operand, Py_ssize_t first, Py_ssize_t count
 ) noexcept nogil:
-    """Have the table hold these indices' offsets, less the one returned. Along a single axis it is filled only once."""
+    """Make `table` hold the offsets of `count` indices from `first`, relative to the offset that is returned.
+
+    Along a single axis the relative offsets are the same wherever they start, so the table is filled only once.
+    """
     cdef Py_ssize_t start = first if axes.rank > 1 else 0
     if listed.count < count or listed.first != start:
         listed.first, listed.count = start, count
@@ -62,14 +63,16 @@ cdef inline Py_ssize_t address(
 
 
 cdef const char* pack_band(
-    const Plan* plan, Block* block, const char* left, Py_ssize_t row, Py_ssize_t rows, Py_ssize_t step, Py_ssize_t depth
+    const Blocking* plan, Block* block, const char* left, Py_ssize_t row, Py_ssize_t rows, Py_ssize_t step,
+    Py_ssize_t depth,
 ) noexcept nogil:
+    """Pack a band of the left factor, point the block's band tables at its elements, and return where it is."""
     cdef const GemmKernels* kernels = plan.product.kernels
-    cdef const Source* source = plan.product.sources[plan.left]
+    cdef const PanelSource* source = &plan.product.sources[plan.left]
     cdef Py_ssize_t i, lanes = kernels.lanes
     cdef char* scratch = block.scratch + plan.band_at
     cdef Panels band = Panels(scratch, lanes * depth * kernels.itemsize)
-    if source != NULL:
+    if source.read != NULL:
         band = source.read(source.context, scratch, block.item, row, rows, step, depth, lanes)
     else:
         kernels.pack[plan.product.storage](scratch, left, block.left_rows, rows, block.left_steps, depth, lanes)
@@ -81,16 +84,16 @@ cdef const char* pack_band(
 
 
 cdef Panels pack_panels(
-    const Plan* plan, Block* block, Py_ssize_t first, Py_ssize_t step, Py_ssize_t depth
+    const Blocking* plan, Block* block, Py_ssize_t first, Py_ssize_t step, Py_ssize_t depth
 ) noexcept nogil:
     """Pack the block's columns of B, from its column `first` on. For dots, each column is a row of its panel."""
     cdef const Product* p = plan.product
-    cdef const Source* source = p.sources[plan.right]
-    if source != NULL:
+    cdef const PanelSource* source = &p.sources[plan.right]
+    if source.read != NULL:
         return source.read(
             source.context, block.scratch, block.item, block.column, block.columns, step, depth, plan.width
         )
-    cdef Py_ssize_t count = block.columns - first, length = round_up(depth, 16) if plan.dots else depth
+    cdef Py_ssize_t count = block.columns - first, length = round_up(depth, MOST_LANES) if plan.dots else depth
     cdef const char* right = block.data[plan.right] + address(
         &block.listed[<int>RIGHT_COLUMNS], block.right_columns, plan.columns, plan.right, block.column + first, count
     )
@@ -105,9 +108,12 @@ cdef Panels pack_panels(
 
 
 cdef inline bint reads_too_far(
-    const Plan* plan, const Block* block, const char* right, Py_ssize_t depth
+    const Blocking* plan, const Block* block, const char* right, Py_ssize_t depth
 ) noexcept nogil:
-    """Tiles read whole vectors. Past a ragged end that does no harm, so long as it stays within B's own memory."""
+    """Whether the last panel must be packed, because reading it in place would run past the right factor's memory.
+
+    Tiles read whole vectors, even where the columns end in part of one. The surplus lanes are never stored.
+    """
     cdef Py_ssize_t spare = -block.columns & (plan.product.kernels.lanes - 1)
     right += max(0, (depth - 1) * inner_stride(&plan.product.k, plan.right))
     return spare and not (
@@ -115,7 +121,7 @@ cdef inline bint reads_too_far(
     )
 
 
-cdef void hand_over(const Plan* plan, const Block* block, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+cdef void hand_over(const Blocking* plan, const Block* block, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
     """Give the sink these finished rows of the block, where they lie in C."""
     cdef const Product* p = plan.product
     cdef Py_ssize_t row = block.row + start, rows = stop - start, column = block.column, columns = block.columns
@@ -127,7 +133,7 @@ cdef void hand_over(const Plan* plan, const Block* block, Py_ssize_t start, Py_s
 
 
 cdef void open_band(
-    const Plan* plan, Block* block, Tile* tile, Py_ssize_t band, Py_ssize_t rows, bint first
+    const Blocking* plan, Block* block, Tile* tile, Py_ssize_t band, Py_ssize_t rows, bint first
 ) noexcept nogil:
     """Point the tile at these rows of the sums, and of what is added to them."""
     cdef Py_ssize_t i, row = block.row + band
@@ -145,7 +151,7 @@ cdef void open_band(
 
 
 cdef void multiply_block(
-    const Plan* plan, Block* block, Py_ssize_t step, Py_ssize_t depth, bint first, bint last
+    const Blocking* plan, Block* block, Py_ssize_t step, Py_ssize_t depth, bint first, bint last
 ) noexcept nogil:
     """Add one block of K to the block's sums."""
     cdef const Product* p = plan.product
@@ -163,7 +169,7 @@ cdef void multiply_block(
     cdef const char* left = block.data[plan.left]
     if plan.dots:
         left += step * kernels.itemsize
-    elif p.sources[plan.left] == NULL:
+    elif p.sources[plan.left].read == NULL:
         left += address(&block.listed[<int>LEFT_STEPS], block.left_steps, &p.k, plan.left, step, depth)
     cdef const char* right = NULL
     cdef Py_ssize_t packed_from = 0, whole = quotient(block.columns - 1, width) * width
@@ -174,16 +180,17 @@ cdef void multiply_block(
     if packed_from < block.columns:
         panels = pack_panels(plan, block, packed_from, step, depth)
     cdef const char* panel
-    cdef Py_ssize_t panel_step = (round_up(depth, 16) if plan.dots else width) * kernels.itemsize
+    cdef Py_ssize_t panel_step = (round_up(depth, MOST_LANES) if plan.dots else width) * kernels.itemsize
     cdef Py_ssize_t last_vectors = quotient(block.columns - 1 - whole, kernels.lanes)
-    # Down a whole band at a time, unless a tile's rows of A are worth keeping in cache while the panels pass.
+    # One call takes a panel down the whole band if that panel stays in the level 1 cache, or is the only one. Otherwise
+    # it is better to keep one tile's rows in that cache while all the panels pass.
     cdef bint by_bands = (plan.sweeps or plan.dots) and (not whole or depth <= SHALLOW)
 
     while band < block.rows:
         rows = min(<Py_ssize_t>BAND_ROWS, block.rows - band)
         open_band(plan, block, &corner, band, rows, first)
         tile.a, corner.a_rows = left, block.left_rows
-        if p.sources[plan.left] == NULL:
+        if p.sources[plan.left].read == NULL:
             tile.a += address(
                 &block.listed[<int>LEFT_ROWS], block.left_rows, plan.rows, plan.left, block.row + band, rows
             )
@@ -191,7 +198,7 @@ cdef void multiply_block(
             tile.a, corner.a_rows = pack_band(plan, block, tile.a, block.row + band, rows, step, depth), block.band_rows
         i = 0
         while i < rows:
-            # Seven or eight rows make two middling tiles: one of a row or two would wait on its own sums.
+            # A tile of one or two rows has too few sums to hide their latency, so 7 or 8 rows are split after 4.
             tall = rows - i if by_bands or rows - i <= TILE_ROWS else 4 if rows - i <= 8 or plan.dots else TILE_ROWS
             tile.a_rows, tile.c_rows, tile.addend_rows = corner.a_rows + i, corner.c_rows + i, corner.addend_rows + i
             j, panel = 0, panels.data
@@ -212,14 +219,14 @@ cdef void multiply_block(
                     kernels.tile[tall - 1][vectors](&tile)
                 j += width
             i += tall
-            if last and p.sink != NULL and not plan.staged:
+            if last and p.sink.write != NULL and not plan.staged:
                 if (band + i - handed) * block.columns >= WORTH_A_SINK or band + i == block.rows:
                     hand_over(plan, block, handed, band + i)
                     handed = band + i
         band += rows
 
 
-cdef void finish_block(const Plan* plan, const Block* block) noexcept nogil:
+cdef void finish_block(const Blocking* plan, const Block* block) noexcept nogil:
     """Move staged sums to C."""
     cdef Py_ssize_t rows[2][STAGED_ROWS]
     cdef Py_ssize_t columns[2][MOST_COLUMNS]
@@ -240,12 +247,12 @@ cdef void finish_block(const Plan* plan, const Block* block) noexcept nogil:
         list_offsets(plan.rows, C + i, block.row, block.rows, rows[i])
         list_offsets(plan.columns, C + i, block.column, block.columns, columns[i])
     p.kernels.finish(&staged)
-    if p.sink != NULL:
+    if p.sink.write != NULL:
         hand_over(plan, block, 0, block.rows)
 
 
-cdef Py_ssize_t open_block(const Plan* plan, Block* block, Py_ssize_t task) noexcept nogil:
-    """Give the block its rows and columns. Return the rest of the task's number: slice and run of batch items."""
+cdef Py_ssize_t open_block(const Blocking* plan, Block* block, Py_ssize_t task) noexcept nogil:
+    """Give the block its rows and columns. Return what is left of the task's number, which picks a slice and items."""
     cdef int table
     block.row = block.column = 0
     if plan.row_blocks * plan.column_blocks > 1:
@@ -260,7 +267,7 @@ cdef Py_ssize_t open_block(const Plan* plan, Block* block, Py_ssize_t task) noex
     return task
 
 
-cdef void open_item(const Plan* plan, Block* block, Py_ssize_t item, Py_ssize_t part) noexcept nogil:
+cdef void open_item(const Blocking* plan, Block* block, Py_ssize_t item, Py_ssize_t part) noexcept nogil:
     """Point the block at one batch item, and at the sums of one slice of K."""
     cdef const Product* p = plan.product
     cdef Py_ssize_t offsets[OPERANDS]
@@ -277,16 +284,16 @@ cdef void open_item(const Plan* plan, Block* block, Py_ssize_t item, Py_ssize_t 
         block.sums += block.column * p.kernels.itemsize
 
 
-cdef inline bint is_one_sweep(const Plan* plan, const Block* block) noexcept nogil:
+cdef inline bint is_one_sweep(const Blocking* plan, const Block* block) noexcept nogil:
     """Whether an item is so small and so plain that one call of a kernel does all of it."""
     return (
-        plan.sweeps and not (plan.packs_left or plan.packs_right or plan.staged) and plan.product.sink == NULL
+        plan.sweeps and not (plan.packs_left or plan.packs_right or plan.staged) and plan.product.sink.write == NULL
         and plan.product.k.size == plan.depth and block.rows <= BAND_ROWS and block.columns <= plan.width
     )
 
 
-cdef Py_ssize_t sweep_items(const Plan* plan, Block* block, Py_ssize_t item, Py_ssize_t stop) noexcept nogil:
-    """Multiply a run of such items, between which only four pointers change. Return the first that is left to do."""
+cdef Py_ssize_t sweep_items(const Blocking* plan, Block* block, Py_ssize_t item, Py_ssize_t stop) noexcept nogil:
+    """Multiply a run of one-sweep items, changing only four pointers between them. Return the first not done."""
     cdef const Product* p = plan.product
     cdef Py_ssize_t vectors = quotient(block.columns - 1, p.kernels.lanes), extent = inner_extent(&p.batch), end
     cdef Py_ssize_t left_step = inner_stride(&p.batch, plan.left), right_step = inner_stride(&p.batch, plan.right)
@@ -312,8 +319,8 @@ cdef Py_ssize_t sweep_items(const Plan* plan, Block* block, Py_ssize_t item, Py_
     return stop
 
 
-cdef void multiply_task(void* job, Py_ssize_t task, int worker) noexcept nogil:
-    cdef const Plan* plan = <Plan*>job
+cdef void multiply_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
+    cdef const Blocking* plan = <Blocking*>state
     cdef Block block
     task = open_block(plan, &block, task)
     block.scratch = plan.scratch + worker * plan.scratch_bytes
@@ -334,9 +341,9 @@ cdef void multiply_task(void* job, Py_ssize_t task, int worker) noexcept nogil:
             finish_block(plan, &block)
 
 
-cdef void merge_task(void* job, Py_ssize_t task, int _worker) noexcept nogil:
+cdef void merge_task(void* state, Py_ssize_t task, int _worker) noexcept nogil:
     """Add up the slices of K, in order, and finish them."""
-    cdef const Plan* plan = <Plan*>job
+    cdef const Blocking* plan = <Blocking*>state
     cdef const Product* p = plan.product
     cdef Block block
     cdef Py_ssize_t item = open_block(plan, &block, task), part, i
@@ -350,20 +357,65 @@ cdef void merge_task(void* job, Py_ssize_t task, int _worker) noexcept nogil:
     finish_block(plan, &block)
 
 
-cdef int multiply(Product* p) except -1:
-    """Compute the product. C must not overlap the other operands. The axes may be regrouped."""
-    if p.batch.size == 0 or p.m.size == 0 or p.n.size == 0:
-        return 0
-    if p.k.size == 0:
-        p.k.rank = 0
-    cdef Plan plan
-    cdef int threads = make_plan(&plan, p)
+cdef bint run_product(void* state, char* scratch, int threads) noexcept nogil:
+    cdef const Product* p = &(<Multiplication*>state).product
+    if is_empty(p):
+        return True
+    cdef Blocking plan = (<Multiplication*>state).plan
     cdef Py_ssize_t blocks = plan.row_blocks * plan.column_blocks
-    cdef Py_ssize_t partial_bytes = plan.slices * p.batch.size * plan.rows.size * plan.pitch if plan.slices > 1 else 0
-    plan.scratch = allocate(threads * plan.scratch_bytes + partial_bytes)
-    plan.partial_sums = plan.scratch + threads * plan.scratch_bytes
+    plan.scratch, plan.partial_sums = scratch, scratch + threads * plan.scratch_bytes
     run_tasks(multiply_task, &plan, blocks * plan.batch_blocks * plan.slices, threads)
     if plan.slices > 1:
         run_tasks(merge_task, &plan, blocks * p.batch.size, threads)
-    release(plan.scratch)
-    return 0
+    return True
+
+
+cdef inline bint is_empty(const Product* p) noexcept nogil:
+    return p.batch.size == 0 or p.m.size == 0 or p.n.size == 0
+
+
+cdef Job new_product(const GemmKernels* kernels, int accumulator, size_t context_bytes):
+    """Start a job for a product that has no axes or operands yet, and whose alpha and beta are 1.
+
+    Its state has `context_bytes` to spare at `context_of(job)`, for what sources, a sink or the tiles need to know.
+    The caller sets the job's `held` and `result`.
+    """
+    cdef Job job = new_job(run_product, sizeof(Multiplication) + context_bytes, None)
+    cdef Product* p = <Product*>job.state
+    clear_axes(&p.batch)
+    clear_axes(&p.m)
+    clear_axes(&p.n)
+    clear_axes(&p.k)
+    p.data[<int>A] = p.data[<int>B] = p.data[<int>C] = p.data[<int>ADDEND] = NULL
+    p.sources[0].read = p.sources[1].read = NULL
+    p.kernels, p.accumulator, p.storage, p.sink.write = kernels, accumulator, NATIVE, NULL
+    p.context, p.step_size, p.sum_size = NULL, 1, 1
+    if accumulator == F32:
+        p.one.f32 = 1
+    elif accumulator == F64:
+        p.one.f64 = 1
+    elif accumulator == I32:
+        p.one.i32 = 1
+    else:
+        p.one.i64 = 1
+    p.alpha = p.beta = p.one
+    return job
+
+
+cdef void* context_of(Job job) noexcept:
+    return <Multiplication*>job.state + 1
+
+
+cdef Job plan_product(Job job):
+    """Make the job ready to run, and return it. C must not overlap A or B. The product's axes may be regrouped."""
+    cdef Product* p = &(<Multiplication*>job.state).product
+    cdef Blocking* plan = &(<Multiplication*>job.state).plan
+    if is_empty(p):
+        return job
+    if p.k.size == 0:
+        p.k.rank = 0
+    job.threads = make_plan(plan, p)
+    job.scratch_bytes = job.threads * plan.scratch_bytes
+    if plan.slices > 1:
+        job.scratch_bytes += plan.slices * p.batch.size * plan.rows.size * plan.pitch
+    return job

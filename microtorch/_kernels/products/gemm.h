@@ -1,4 +1,7 @@
-/* The sum-of-products kernels, written once to contract.h. */
+/* The sum-of-products kernels, which meet the contract in contract.h.
+ *
+ * simd/variants.h includes the second half of this file once for each instruction set and element type. There, T is the
+ * element type, V a vector of W of them, and NAME() gives a function a name of its own for that variant. */
 #ifndef T
 #include "contract.h"
 
@@ -15,9 +18,11 @@ static inline ptrdiff_t run_length(const ptrdiff_t *offsets, ptrdiff_t count, pt
     return n;
 }
 
-enum { TALLEST = 8, WORTH_PREFETCHING = 48 };
+enum { TALLEST = 8 };            /* rows: two multiply-add units with a latency of four cycles need eight sums */
+enum { WORTH_PREFETCHING = 48 }; /* steps of K: a shallower tile is over before a line could arrive from memory */
 enum { SHORTEST_RUN = 3 }; /* fewer elements than this move faster one by one */
 
+/* Whether the runs of adjacent offsets are, on average, long enough to move as vectors. */
 static inline int in_runs(const ptrdiff_t *offsets, ptrdiff_t count, ptrdiff_t itemsize) {
     ptrdiff_t runs = 1;
     for (ptrdiff_t i = 1; i < count; i++) runs += offsets[i] - offsets[i - 1] != itemsize;
@@ -32,7 +37,8 @@ static const GemmKernels *const gemm_kernels[][4] = VARIANTS(&kernels);
 #else
 #include "simd/convert.h"
 
-/* 24 accumulators where there are 32 registers, 12 where there are 16. Integer tiles are not tuned. */
+/* The width of a tile. Six rows give 24 sums where there are 32 registers, and 12 where there are 16, which leaves
+ * enough for one step of B and an element of A. Integer tiles are not tuned. */
 #undef VECTORS
 #if !REAL
 #define VECTORS 1
@@ -42,7 +48,8 @@ static const GemmKernels *const gemm_kernels[][4] = VARIANTS(&kernels);
 #define VECTORS 2
 #endif
 
-#undef SWEEPS /* nor are SSE2's, which few processors are left to run */
+/* Unrolled sweeps are slow to compile, so integers go without, and so does SSE2, which few processors still need. */
+#undef SWEEPS
 #if VECTOR_BYTES == 16 && defined(__x86_64__)
 #define SWEEPS 0
 #else
@@ -85,7 +92,7 @@ INLINE void NAME(tile)(const Tile *t, const int rows, const int vectors, const i
         a[i] = t->a + t->a_rows[i];
         UNROLL for (int j = 0; j < vectors; j++) sum[i][j] = (V){0};
     }
-    if (t->addend == t->c && t->depth >= WORTH_PREFETCHING) { /* a store that misses holds nothing up */
+    if (t->addend == t->c && t->depth >= WORTH_PREFETCHING) { /* C will be read, and that must not wait */
         UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < vectors; j++)
             __builtin_prefetch(t->c + t->c_rows[i] + j * VECTOR_BYTES, 1);
     }
@@ -107,7 +114,7 @@ INLINE void NAME(tile)(const Tile *t, const int rows, const int vectors, const i
         for (; step != whole; step += 4) {
             UNROLL for (int k = 0; k < 4; k++, b += b_step) NAME(step)(sum, a, step[k], b, rows, vectors);
         }
-        UNROLL for (int i = 0; i < rows; i++) a[i] = t->a + t->a_rows[i]; /* so that they need no registers above */
+        UNROLL for (int i = 0; i < rows; i++) a[i] = t->a + t->a_rows[i]; /* reloaded, to free registers above */
     }
     for (; step != end; step++, b += b_step) NAME(step)(sum, a, *step, b, rows, vectors);
 
@@ -145,6 +152,7 @@ INLINE void NAME(add_lanes)(V *v, const int count, T *sums) {
     UNROLL for (int i = 0; i < count; i++) sums[i] = v[i % left][count < W ? i * W / count : i / left];
 }
 
+/* Dot products of rows of A with a few columns of B. Several rows go at once, to have enough sums in flight. */
 INLINE void NAME(dots_of)(const Tile t, ptrdiff_t rows, const int columns, ptrdiff_t c_step, ptrdiff_t addend_step) {
     const int tall = columns == 1 ? 8 : 4, count = columns > 2 ? 16 : 8;
     const T alpha = *(const T *)t.alpha, beta = *(const T *)t.beta;
@@ -198,7 +206,7 @@ INLINE void NAME(sweep)(const Tile *first, ptrdiff_t rows, int adjacent, const i
             NAME(tile)(&t, TALL(vectors), vectors, 1, adjacent);
             continue;
         }
-        tall = rows <= TILE_ROWS ? rows : rows / 2; /* two middling tiles: one of a row or two waits on its own sums */
+        tall = rows <= TILE_ROWS ? rows : rows / 2; /* a row or two alone could not hide the latency */
         const Tile rest = t;
         NAME(kernels).tile[tall - 1][vectors - 1](&rest);
     }
@@ -238,6 +246,7 @@ INLINE void NAME(pack_runs)(int storage, T *to, const char *from, const ptrdiff_
         }
 }
 
+/* Chooses how to pack by what is adjacent in memory: all the lanes, runs of lanes, the steps, or nothing. */
 INLINE void NAME(pack)(int storage, char *panels, const char *from, const ptrdiff_t *lanes, ptrdiff_t count,
                        const ptrdiff_t *steps, ptrdiff_t depth, ptrdiff_t width) {
     const ptrdiff_t size = storage == NATIVE ? sizeof(T) : 2;

@@ -1,7 +1,9 @@
-/* Tiles for the tropical and log semirings, to contract.h. They pack as the sum of products does.
+/* Tiles for the tropical semirings (min-plus, max-plus and max-product) and the log semiring. They meet the contract
+ * in contract.h, and their operands are packed by the kernels of gemm.h.
  *
- * Sums are always staged, and each vector of extrema is followed by a second: for the tropical semirings the winning
- * step, counted back from the last one done; for the log semiring the sum of exp(term - extremum). */
+ * Sums are always staged, because each vector of extrema is followed by a second vector. For the tropical semirings
+ * that holds the winning step, counted back from the last one done, so that a later block of K need not know where it
+ * starts. For the log semiring it holds the sum of exp(term - extremum). */
 #ifndef T
 #include "contract.h"
 
@@ -13,9 +15,12 @@ typedef struct { /* the product's context */
     ptrdiff_t steps;
 } Algebra;
 
+typedef int (*Tameness)(const char *x, ptrdiff_t count, ptrdiff_t stride, int semiring);
+
 #define TEMPLATE "products/semirings.h"
 #include "simd/variants.h"
 static const GemmKernels *const semiring_kernels[][2] = VARIANTS(&kernels);
+static const Tameness tameness_kernels[][2] = VARIANTS(is_tame);
 
 #else
 #include "simd/convert.h"
@@ -25,7 +30,20 @@ static const GemmKernels *const semiring_kernels[][2] = VARIANTS(&kernels);
 #define PLUS(x, y) ((x) + (y))
 #define TIMES(x, y) ((x) * (y))
 
-/* What a log-sum-exp subtracts from its terms. */
+/* Whether `count` elements, `stride` bytes apart, hold no NaN and no infinity but the semiring's zero. If both operands
+ * are so, no term can be NaN. */
+KERNEL int NAME(is_tame)(const char *x, ptrdiff_t count, ptrdiff_t stride, int semiring) {
+    const T sign = semiring == MIN_PLUS ? -1 : 1;
+    V wild = splat(0);
+    ptrdiff_t i = 0;
+    for (; stride == sizeof(T) && i + W <= count; i += W)
+        wild = vselect(vload(x + i * sizeof(T)) * sign < (T)INFINITY, wild, splat(1));
+    int tame = vsum(wild) == 0;
+    for (; i < count; i++) tame &= *(const T *)(x + i * stride) * sign < (T)INFINITY;
+    return tame;
+}
+
+/* What a log-sum-exp subtracts from its terms so that none overflows: the largest, unless that is infinite. */
 INLINE V NAME(shift)(V largest) { return vselect(vabs(largest) < (T)INFINITY, largest, splat(0)); }
 
 /* The part of a tile that starts at `row` and `vector`. */
@@ -67,7 +85,8 @@ INLINE void NAME(part)(const Tile *t, const int semiring, const int care, int ro
     }
 }
 
-/* Only the quick tile is built whole. The rest are bound by arithmetic, so three rows of one vector serve them. */
+/* Only the NO_NAN tile is compiled at full size. The others do so much arithmetic for each load that parts of three
+ * rows by one vector are as quick, and they compile much sooner. */
 INLINE void NAME(in_parts)(const Tile *t, const int semiring, const int care, int rows) {
     for (int vector = 0; vector * W < t->columns; vector++) {
         int row = 0;
@@ -93,7 +112,7 @@ KERNEL __attribute__((noinline)) void NAME(tile)(const Tile *t, int rows) {
 #define DEFINE_TILE(rows) KERNEL void NAME(tile##rows)(const Tile *t) { NAME(tile)(t, rows); }
 DEFINE_TILE(1) DEFINE_TILE(2) DEFINE_TILE(3) DEFINE_TILE(4) DEFINE_TILE(5) DEFINE_TILE(6)
 
-/* The winners, as int64, go where the addend would be read. */
+/* Stores the results. These products have no addend, so its address and offsets serve for the int64 winners. */
 KERNEL void NAME(finish)(const Staged *s) {
     const Algebra *algebra = s->context;
     ptrdiff_t gaps = 0;

@@ -2,8 +2,8 @@ from typing import Any
 
 import numpy as np
 
-MOST_RANK: int
+from microtorch._kernels.jobs import Job
 
 def contract(
-    semiring: str, a: Any, b: Any, out: np.ndarray, winners: np.ndarray | None = None, no_nan: bool = False
-) -> None: ...
+    semiring: str, a: Any, b: Any, out: np.ndarray, winners: np.ndarray | None = None, checks: bool = False
+) -> Job: ...

@@ -1,22 +1,25 @@
 """Contractions on the blocked driver in any semiring, of arrays or of operands that are resolved while packing."""
 
-cimport cython
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cython cimport floating
 from libc.stdint cimport uint8_t, uint16_t
 from libc.string cimport memset
 
-from microtorch._kernels.arrays cimport F32, Axes, Axis, add_axis, clear_axes, list_offsets, real_type
-from microtorch._kernels.products.driver cimport ADDEND, A, B, C, Panels, Product, Source, clear_product, multiply
+from microtorch._kernels.arrays cimport (
+    F32, OPERANDS, Axes, Axis, add_axis, clear_axes, inner_extent, inner_stride, list_offsets, locate, real_type,
+)
+from microtorch._kernels.jobs cimport Job
+from microtorch._kernels.products.dense cimport new_product_like
+from microtorch._kernels.products.driver cimport (
+    ADDEND, A, B, C, Panels, PanelSource, Product, context_of, plan_product, product_of, run_product,
+)
 from microtorch._kernels.products.micro cimport NATIVE, GemmKernels
-from microtorch._kernels.products.dense cimport kernels_for
 from microtorch._kernels.runtime cimport instruction_set
 
 cnp.import_array()
 
 
-cdef extern from "products/semirings.h":
+cdef extern from "products/semirings.h" nogil:
     enum:
         MIN_PLUS, MAX_PLUS, MAX_PRODUCT, LOG
     enum:
@@ -26,37 +29,49 @@ cdef extern from "products/semirings.h":
         int semiring, care
         Py_ssize_t steps
 
+    ctypedef bint (*Tameness)(const char*, Py_ssize_t, Py_ssize_t, int) noexcept nogil
+
     const GemmKernels* semiring_kernels[3][2]
+    const Tameness tameness_kernels[3][2]
 
 cdef enum:
     BATCH, ROWS, COLUMNS, STEPS  # the groups of axes
 
 cdef enum:
-    MOST_DIMENSIONS = 16  # of a factor
+    MOST_DIMENSIONS = 16  # of a factor, whose tables are on the stack: MOST_FACTOR_RANK in backends/common/semirings.py
     PATCH = 64  # lanes and steps resolved at once: no panel is wider
+    FILLS_A_VECTOR = 8  # rows or columns: with fewer, most of a vector's lanes would be idle
 
 cdef Py_ssize_t OUTSIDE = -(<Py_ssize_t>1 << 58)  # an offset that stays negative whatever others are added to it
 cdef dict CODES = {"min_plus": MIN_PLUS, "max_plus": MAX_PLUS, "max_product": MAX_PRODUCT, "log": LOG}
 
-MOST_RANK = MOST_DIMENSIONS
-
-cdef struct Dimension:  # its index is floor((item's part + lane's part + step's part + offset) / divisor)
-    Axes items, lanes, steps  # the first stride of each axis is a step of this sum
-    bint with_lanes, with_steps, clamps
+# One dimension of a factor's array. The index along it is floor((position + offset) / divisor), where the position is a
+# sum of three parts: from the batch item, from the lane (a row of A or a column of B) and from the step of K.
+cdef struct FactorAxis:
+    Axes items, lanes, steps  # the first stride of each axis is what it adds to the position
+    bint with_lanes, with_steps  # whether the position depends on them at all
+    bint clamps  # an index outside the array reads its edge, and not zero
     Py_ssize_t offset, divisor, extent, stride
 
-cdef struct Factor:
+cdef struct StoredFactor:
     const char* data
     const char* table  # the value of each bit pattern of a narrow element, or null
     int itemsize, rank
-    Dimension* dimensions
+    FactorAxis* dimensions
 
-cdef struct Factors:
+cdef struct StoredFactors:
     int count, accumulator
-    Factor* each
+    StoredFactor* each
+
+cdef struct Contraction:  # a job's context, which the factors and their axes follow
+    GemmKernels kernels
+    Algebra algebra
+    StoredFactors factors[2]
+    Tameness is_tame
+    Axes elements[2]  # of each operand, in order of memory, for `is_tame`
 
 
-cdef inline Py_ssize_t offset_along(const Dimension* d, Py_ssize_t index) noexcept nogil:
+cdef inline Py_ssize_t offset_along(const FactorAxis* d, Py_ssize_t index) noexcept nogil:
     if d.divisor > 1 and index > 0:  # any negative index is outside, however it is rounded
         index //= d.divisor
     if 0 <= index < d.extent:
@@ -64,7 +79,7 @@ cdef inline Py_ssize_t offset_along(const Dimension* d, Py_ssize_t index) noexce
     return OUTSIDE if not d.clamps else 0 if index < 0 else (d.extent - 1) * d.stride
 
 
-cdef inline void load(floating* row, const Factor* f, const Py_ssize_t* offsets, Py_ssize_t count) noexcept nogil:
+cdef inline void load(floating* row, const StoredFactor* f, const Py_ssize_t* offsets, Py_ssize_t count) noexcept nogil:
     cdef const floating* table = <const floating*>f.table
     cdef Py_ssize_t j, lowest = OUTSIDE // 2
     if table == NULL:
@@ -79,7 +94,7 @@ cdef inline void load(floating* row, const Factor* f, const Py_ssize_t* offsets,
 
 
 cdef void apply_factor(
-    floating* panel, Py_ssize_t width, const Factor* factor, bint is_first, Py_ssize_t item, Py_ssize_t first,
+    floating* panel, Py_ssize_t width, const StoredFactor* factor, bint is_first, Py_ssize_t item, Py_ssize_t first,
     Py_ssize_t count, Py_ssize_t step, Py_ssize_t depth,
 ) noexcept nogil:
     """Store a patch of a factor in a panel, or multiply the panel by it."""
@@ -88,9 +103,9 @@ cdef void apply_factor(
     cdef Py_ssize_t lane_offsets[PATCH]
     cdef Py_ssize_t step_offsets[PATCH]
     cdef Py_ssize_t offsets[PATCH]
-    cdef const Dimension* mixed[MOST_DIMENSIONS]  # those that must be resolved for every element
+    cdef const FactorAxis* mixed[MOST_DIMENSIONS]  # those that must be resolved for every element
     cdef floating row[PATCH]
-    cdef const Dimension* d
+    cdef const FactorAxis* d
     cdef Py_ssize_t j, k, start
     cdef int i, n = 0
     memset(lane_offsets, 0, sizeof(lane_offsets))
@@ -113,7 +128,7 @@ cdef void apply_factor(
             mixed[n] = d
             n += 1
     for k in range(depth):
-        if n or k == 0 or step_offsets[k] != step_offsets[k - 1]:  # a block's scales are read once
+        if n or k == 0 or step_offsets[k] != step_offsets[k - 1]:  # a scale that serves many steps is loaded once
             for j in range(count):
                 offsets[j] = lane_offsets[j] + step_offsets[k]
             for i in range(n):
@@ -128,7 +143,8 @@ cdef Panels read_factors(
     void* context, char* scratch, Py_ssize_t item, Py_ssize_t first, Py_ssize_t count, Py_ssize_t step,
     Py_ssize_t depth, Py_ssize_t width,
 ) noexcept nogil:
-    cdef const Factors* factors = <Factors*>context
+    """The source of an operand that is a product of factors."""
+    cdef const StoredFactors* factors = <StoredFactors*>context
     cdef Py_ssize_t itemsize = 4 if factors.accumulator == F32 else 8, j = 0, k, lanes, steps
     cdef char* to
     cdef int i
@@ -148,49 +164,72 @@ cdef Panels read_factors(
     return Panels(scratch, width * depth * itemsize)
 
 
-@cython.final
-cdef class Resolver:
-    """Owns the description that `read_factors` works from."""
-
-    cdef Source source
-    cdef Factors factors
-    cdef list arrays
-
-    def __dealloc__(self):
-        PyMem_Free(self.factors.each)
-
-    cdef int describe(self, list factors, cnp.ndarray out, list extents, list groups) except -1:
-        cdef cnp.ndarray array, table
-        cdef Py_ssize_t count = len(factors), dimensions = sum([(<cnp.ndarray?>each[0]).ndim for each in factors])
-        self.factors.each = <Factor*>PyMem_Malloc(count * sizeof(Factor) + dimensions * sizeof(Dimension))
-        if self.factors.each == NULL:
-            raise MemoryError()
-        self.factors.count, self.factors.accumulator, self.arrays = count, real_type(out), []
-        self.source = Source(read_factors, &self.factors)
-        cdef Dimension* unused = <Dimension*>(self.factors.each + count)
-        cdef int i, d
-        for i in range(count):
-            array, table, indices, clamps = factors[i]
-            self.arrays += [array, table]
-            if not array.size or array.ndim > MOST_DIMENSIONS or len(indices) != array.ndim:
-                raise ValueError(f"a factor needs elements, and an index for each of at most {MOST_RANK} dimensions")
-            if (array if table is None else table).dtype != out.dtype or not (
-                table is None or (array.itemsize <= 2 and table.size == 256**array.itemsize and table.flags.contiguous)
-            ):
-                raise ValueError("a factor needs the result's dtype, or a table of its values in that dtype")
-            self.factors.each[i] = Factor(array.data, NULL, array.itemsize, array.ndim, unused)
-            if table is not None:
-                self.factors.each[i].table = table.data
-            for d in range(array.ndim):
-                steps, unused.offset, unused.divisor = indices[d]
-                unused.extent, unused.stride, unused.clamps = array.shape[d], array.strides[d], clamps
-                group_steps(unused, steps, extents, groups)
-                unused += 1
-        return 0
+cdef bint run_after_checking(void* state, char* scratch, int threads) noexcept nogil:
+    """Use the quicker tiles, which do not pass NaN on, if a look at the operands shows that no term can be NaN."""
+    cdef const Product* p = <Product*>state
+    cdef Contraction* contraction = <Contraction*>p.kernels  # they are its first field
+    cdef const Axes* axes
+    cdef Py_ssize_t offsets[OPERANDS]
+    cdef Py_ssize_t start
+    cdef bint tame = True
+    cdef int side
+    for side in range(2):
+        axes, start = &contraction.elements[side], 0
+        while tame and start < axes.size:
+            locate(axes, start, offsets)
+            tame = contraction.is_tame(
+                p.data[side] + offsets[0], inner_extent(axes), inner_stride(axes, 0), contraction.algebra.semiring
+            )
+            start += inner_extent(axes)
+    contraction.algebra.care = NO_NAN if tame else ANY_VALUES
+    return run_product(state, scratch, threads)
 
 
-cdef int group_steps(Dimension* d, steps, list extents, list groups) except -1:
-    """`groups` has None for the other operand's own axes."""
+cdef int list_elements(Axes* axes, cnp.ndarray array) except -1:
+    cdef Axis axis
+    clear_axes(axes)
+    for _, d in sorted([(-abs(array.strides[d]), d) for d in range(array.ndim) if array.strides[d]]):
+        axis = Axis(array.shape[d], [array.strides[d], 0, 0, 0])
+        add_axis(axes, &axis)
+    return 0
+
+
+cdef size_t bytes_for(tuple factors) except? 0:
+    cdef size_t dimensions = sum([(<cnp.ndarray?>each[0]).ndim for each in factors])
+    return len(factors) * sizeof(StoredFactor) + dimensions * sizeof(FactorAxis)
+
+
+cdef int describe_factors(
+    StoredFactors* described, char* space, tuple factors, cnp.ndarray out, list extents, list groups
+) except -1:
+    """Write what `read_factors` works from, in `bytes_for(factors)` of space."""
+    cdef cnp.ndarray array, table
+    described[0] = StoredFactors(len(factors), real_type(out), <StoredFactor*>space)
+    cdef FactorAxis* unused = <FactorAxis*>(described.each + described.count)
+    cdef int i, d
+    for i in range(described.count):
+        array, table, indices, clamps = factors[i]
+        if not array.size or array.ndim > MOST_DIMENSIONS or len(indices) != array.ndim:
+            raise ValueError(
+                f"a factor needs elements, and an index for each of at most {<int>MOST_DIMENSIONS} dimensions"
+            )
+        if (array if table is None else table).dtype != out.dtype or not (
+            table is None or (array.itemsize <= 2 and table.size == 256**array.itemsize and table.flags.contiguous)
+        ):
+            raise ValueError("a factor needs the result's dtype, or a table of its values in that dtype")
+        described.each[i] = StoredFactor(array.data, NULL, array.itemsize, array.ndim, unused)
+        if table is not None:
+            described.each[i].table = table.data
+        for d in range(array.ndim):
+            steps, unused.offset, unused.divisor = indices[d]
+            unused.extent, unused.stride, unused.clamps = array.shape[d], array.strides[d], clamps
+            group_steps(unused, steps, extents, groups)
+            unused += 1
+    return 0
+
+
+cdef int group_steps(FactorAxis* d, steps, list extents, list groups) except -1:
+    """Sort an index's steps into those of items, lanes and K. `groups` has None for the other operand's own axes."""
     cdef Axis axis
     memset(&axis, 0, sizeof(axis))
     clear_axes(&d.items)
@@ -205,12 +244,12 @@ cdef int group_steps(Dimension* d, steps, list extents, list groups) except -1:
     return 0
 
 
-def contract(str semiring not None, a, b, cnp.ndarray out not None, cnp.ndarray winners=None, bint no_nan=False):
-    """Set `out` to the semiring's sum of products of `a` and `b`, over the axes where `out` has size 1.
+def contract(str semiring not None, a, b, cnp.ndarray out not None, cnp.ndarray winners=None, bint checks=False):
+    """Prepare to set `out` to the semiring's sum of products of `a` and `b`, over the axes where `out` has size 1.
 
     All have one rank and no empty axis. An operand is an array, or has a `shape` and `factors`, each of which is
     `(array, table, indices, clamps)`. `winners` gets each extremum's position among its terms, which must be below
-    2**31. `no_nan` promises that no term is NaN.
+    2**31. With `checks`, each run first reads arrays through, to learn whether it may use the tiles that ignore NaN.
     """
     cdef int accumulator = real_type(out), side, d
     if accumulator < 0 or not cnp.PyArray_ISCARRAY(out):
@@ -230,42 +269,42 @@ def contract(str semiring not None, a, b, cnp.ndarray out not None, cnp.ndarray 
         extents.append(extent)
         groups.append(group)
         sizes[group] *= extent
-    # The driver takes resolved operands as they come, so the one that suits the vectors goes second.
+    # The driver never transposes a product that has a source, so choose here. Vectors run along B's columns, so B
+    # should be the operand that gives the result its last axis, unless it has too few columns to fill them.
     rows_last = next(reversed([group for group in groups if group != STEPS]), None) == ROWS
-    if (rows_last and sizes[ROWS] >= 8) or sizes[COLUMNS] < min(8, sizes[ROWS]):
+    if (rows_last and sizes[ROWS] >= FILLS_A_VECTOR) or sizes[COLUMNS] < min(<int>FILLS_A_VECTOR, sizes[ROWS]):
         a, b, groups = b, a, [COLUMNS if group == ROWS else ROWS if group == COLUMNS else group for group in groups]
 
-    cdef Product p
-    cdef GemmKernels kernels
-    cdef Algebra algebra
-    clear_product(&p, kernels_for(accumulator))
-    p.beta.i64 = 0
-    if accumulator == F32:
-        p.one.f32 = p.alpha.f32 = 1
-    else:
-        p.one.f64 = p.alpha.f64 = 1
+    cdef list arrays = [a, b, out, winners]
+    cdef list factors = [None if isinstance(x, cnp.ndarray) else tuple([tuple(f) for f in x.factors]) for x in (a, b)]
+    cdef Job job = new_product_like(out, sizeof(Contraction) + bytes_for((factors[0] or ()) + (factors[1] or ())))
+    cdef Product* p = product_of(job)
+    cdef Contraction* contraction = <Contraction*>context_of(job)
+    p.data[<int>C], job.held, job.result = out.data, (a, b, out, winners, factors), out
     if semiring != "sum_product":
-        algebra = Algebra(CODES[semiring], NO_NAN if no_nan else ANY_VALUES, sizes[STEPS])
+        contraction.algebra = Algebra(CODES[semiring], ANY_VALUES, sizes[STEPS])
         if winners is not None:
-            algebra.care, p.data[<int>ADDEND] = WINNERS, winners.data
-        kernels = semiring_kernels[instruction_set()][accumulator][0]
-        kernels.pack[<int>NATIVE] = p.kernels.pack[<int>NATIVE]
-        p.kernels, p.context, p.sum_size = &kernels, &algebra, 2
-    p.data[<int>C] = out.data
+            contraction.algebra.care, p.data[<int>ADDEND] = WINNERS, winners.data
+        contraction.kernels = semiring_kernels[instruction_set()][accumulator][0]
+        contraction.kernels.pack[<int>NATIVE] = p.kernels.pack[<int>NATIVE]
+        p.kernels, p.context, p.sum_size = &contraction.kernels, &contraction.algebra, 2
+        if checks and winners is None and semiring != "log" and factors == [None, None]:
+            job.runner, contraction.is_tame = run_after_checking, tameness_kernels[instruction_set()][accumulator]
+            list_elements(&contraction.elements[0], a)
+            list_elements(&contraction.elements[1], b)
 
-    cdef list arrays = [a, b, out, winners], resolvers = []
-    cdef Resolver resolver
+    cdef char* space = <char*>(contraction + 1)
     cdef cnp.ndarray array
     for side, foreign in ((A, COLUMNS), (B, ROWS)):
-        if isinstance(arrays[side], cnp.ndarray):
+        if factors[side] is None:
             if arrays[side].dtype != out.dtype:
                 raise ValueError("operands must have the result's dtype")
             p.data[side] = (<cnp.ndarray>arrays[side]).data
             continue
-        resolver = Resolver()
-        resolver.describe(arrays[side].factors, out, extents, [None if g == foreign else g for g in groups])
-        resolvers.append(resolver)
-        p.sources[side], arrays[side] = &resolver.source, None
+        own = [None if group == foreign else group for group in groups]
+        describe_factors(&contraction.factors[side], space, factors[side], out, extents, own)
+        p.sources[side], arrays[side] = PanelSource(read_factors, &contraction.factors[side]), None
+        space += bytes_for(factors[side])
 
     cdef Axis axis
     cdef Axes* axes[4]
@@ -276,4 +315,4 @@ def contract(str semiring not None, a, b, cnp.ndarray out not None, cnp.ndarray 
             array = arrays[side]
             axis.stride[side] = array.strides[d] if array is not None and array.shape[d] != 1 else 0
         add_axis(axes[<int>groups[d]], &axis)
-    multiply(&p)
+    return plan_product(job)

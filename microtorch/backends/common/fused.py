@@ -98,7 +98,7 @@ class Grouped(NamedTuple):
         return Grouped(self.values.swapaxes(-1, -2), self.sizes[::-1])
 
 
-class Operand:
+class Coded:
     """Matrices of `(codes - zero) * scale`. Codes of 4 bits lie in pairs along `packed_axis`."""
 
     def __init__(
@@ -116,10 +116,10 @@ class Operand:
         self.scale, self.zero, self.kept, self.flipped = scale, zero, kept, flipped
 
     @property
-    def mT(self) -> "Operand":
+    def mT(self) -> "Coded":
         codes, shape = self.codes.swapaxes(-1, -2), (*self.shape[:-2], self.shape[-1], self.shape[-2])
         scale, zero = self.scale and self.scale.mT, self.zero and self.zero.mT
-        return Operand(codes, self.format, shape, -3 - self.packed_axis, scale, zero, self.kept, not self.flipped)
+        return Coded(codes, self.format, shape, -3 - self.packed_axis, scale, zero, self.kept, not self.flipped)
 
     def group(self, axis: int) -> int:
         """The length of the runs along axis -1 or -2 that share a scale and a zero point, or 0 for the whole axis."""
@@ -138,11 +138,11 @@ class Operand:
         return int(max(self.format.highest - low, high - self.format.lowest))
 
 
-def plain(array: Array) -> Operand:
-    return Operand(array, FORMATS[array.dtype.type.__name__], array.shape)
+def plain(array: Array) -> Coded:
+    return Coded(array, FORMATS[array.dtype.type.__name__], array.shape)
 
 
-Step = tuple[Formula, float, float]  # a post-op's formula, alpha and beta
+PostStep = tuple[Formula, float, float]  # a post-op's formula, alpha and beta
 SHORTEST_GROUP = 8  # scaling shorter runs of an integer sum one by one would cost more than the sum
 
 
@@ -151,13 +151,13 @@ class Finish(NamedTuple):
 
     shape: Shape
     format: Format
-    steps: Sequence[Step]
+    steps: Sequence[PostStep]
     operands: Sequence[Array]
     seed: int = 0
     stochastic: bool = False
 
 
-def integer_group(src: Operand, weights: Operand, round_src: bool) -> int:
+def integer_group(src: Coded, weights: Coded, round_src: bool) -> int:
     """How many steps of K an integer product sums in int32 at a time, or 0 if it has to be summed in float64."""
     k = max(1, weights.shape[-2])
     group = math.gcd(0 if round_src else src.group(-1), weights.group(-2)) or k
@@ -166,7 +166,7 @@ def integer_group(src: Operand, weights: Operand, round_src: bool) -> int:
     return group if fits and group >= min(k, SHORTEST_GROUP) else 0
 
 
-def float_type(src: Operand, weights: Operand) -> Any:
+def float_type(src: Coded, weights: Coded) -> Any:
     """What a product is summed in, unless that is int32. Float64 holds any sum of integers that can occur."""
     wide = (src.format.is_integer and weights.format.is_integer) or 64 in (src.format.bits, weights.format.bits)
     return np.float64 if wide else np.float32

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from microtorch.backends.common.arrays import Array, Shape
 
 BLOCK = 1 << 18  # elements that are worked on at once, where the whole would be too many to hold
+MOST_FACTOR_RANK = 16  # the CPU's kernel has tables on the stack for this many dimensions of a factor
 REUSED = 16  # terms for each element of an operand, from which a pass over the operand costs little
 
 

@@ -17,7 +17,7 @@ METHODS = {  # by module
     "fused": "fused_matmul spread_over_bytes",
     "moving": "add_elements add_slices concatenate contiguous_copy gather take",
     "products.dense": "contract gemm matmul",
-    "products.semirings": "_reduce_terms contract_factored packs_factors",
+    "products.semirings": "_reduce_terms contract_factored",
     "reducing": "cross_entropy deviations normalize normalize_backward softmax softmax_backward top",
     "sequences": "attend attend_backward run_steps run_steps_backward",
     "sliding.planes": "max_pool padded unpool",

@@ -7,21 +7,31 @@ from typing import Any
 import numpy as np
 
 from microtorch._kernels.fused import floats, lowbit
+from microtorch._kernels.jobs import Job
 from microtorch._kernels.runtime import get_instruction_set
 from microtorch.backends.common.arrays import Array
-from microtorch.backends.common.fused import SHORTEST_GROUP, Finish, Grouped, Operand, float_type, integer_group
+from microtorch.backends.common.fused import SHORTEST_GROUP, Coded, Finish, Grouped, float_type, integer_group
 from microtorch.backends.cpu import CPU
 
 
-def fused_matmul(src: Operand, weights: Operand, finish: Finish, round_src: bool) -> tuple[Array, Array]:
+def fused_matmul(src: Coded, weights: Coded, finish: Finish, round_src: bool) -> Job | tuple[Array, Array] | None:
+    """Where an operand has to be converted or packed for this call alone, the job cannot be rerun, so it runs now."""
+    job, as_given = _prepare(src, weights, finish, round_src)
+    return job if as_given or job is None else job.run()
+
+
+def _prepare(src: Coded, weights: Coded, finish: Finish, round_src: bool) -> tuple[Job | None, bool]:
+    """The job, and whether it reads only the operands' own arrays and weights that are kept."""
+    kept, unscaled = weights.kept is not None, not (src.scale or src.zero)
     if weights.format.is_integer and (round_src or src.format.is_integer):
         if group := integer_group(src, weights, round_src):
-            return _multiply_integers(src, weights, finish, round_src, group)
+            job = _multiply_integers(src, weights, finish, round_src, group)
+            return job, kept and unscaled and (src.codes.dtype == np.float32 if round_src else src.format.bits == 8)
         if round_src:
-            src = CPU.round_rows(src, weights.group(-2))
+            src, unscaled = CPU.round_rows(src, weights.group(-2)), False
     dtype = float_type(src, weights)
     # The driver widens 16-bit floats itself, as it packs them.
-    a = src.codes if src.format.bits == 16 and dtype is np.float32 and not src.scale else CPU.dequantize(src, dtype)
+    a = src.codes if src.format.bits == 16 and dtype is np.float32 and unscaled else CPU.dequantize(src, dtype)
     if weights.format.bits <= 8:
         # Records run along K. Where scales change at every few steps of it, those of the transpose are smaller.
         turned = 0 < weights.group(-2) < min(SHORTEST_GROUP, weights.group(-1) or weights.shape[-1]) or (
@@ -29,17 +39,15 @@ def fused_matmul(src: Operand, weights: Operand, finish: Finish, round_src: bool
         )
         weights = weights.mT if turned else weights
         group = weights.group(-2) or max(1, weights.shape[-2])
-        return _once(_records, weights, group, False, False).multiply(a, turned, finish)
-    if weights.kept is not None:
-        return _once(_panels, weights, dtype).multiply(a, finish)
+        return _once(_records, weights, group, False, False).multiply(a, turned, finish), kept and a is src.codes
+    if kept:
+        return _once(_panels, weights, dtype).multiply(a, finish), a is src.codes
     if a.dtype == weights.codes.dtype and not weights.scale:
-        return floats.multiply(a, weights.codes, finish)
-    return floats.multiply(a.astype(dtype, copy=False), CPU.dequantize(weights, dtype), finish)
+        return floats.multiply(a, weights.codes, finish), a is src.codes
+    return floats.multiply(a.astype(dtype, copy=False), CPU.dequantize(weights, dtype), finish), False
 
 
-def _multiply_integers(
-    src: Operand, weights: Operand, finish: Finish, round_src: bool, group: int
-) -> tuple[Array, Array]:
+def _multiply_integers(src: Coded, weights: Coded, finish: Finish, round_src: bool, group: int) -> Job | None:
     if round_src:
         records = _once(_records, weights, group, True, False)
         return records.multiply_integers(CPU.dequantize(src, np.float32), None, None, finish)
@@ -49,11 +57,10 @@ def _multiply_integers(
     return records.multiply_integers(codes, scale, zero, finish)
 
 
-def spread_over_bytes(x: Array) -> tuple[Array, Array, Array]:
-    return lowbit.spread_over_bytes(x)
+spread_over_bytes = lowbit.spread_over_bytes
 
 
-def _by_row(src: Operand, grouped: Grouped | None, group: int, dtype: Any) -> Array:
+def _by_row(src: Coded, grouped: Grouped | None, group: int, dtype: Any) -> Array:
     """The source's scales or zero points as one matrix, with a column for each group."""
     if grouped is None:
         return None
@@ -64,17 +71,17 @@ def _by_row(src: Operand, grouped: Grouped | None, group: int, dtype: Any) -> Ar
     return np.broadcast_to(values, (*rows, groups)).reshape(math.prod(rows), groups)
 
 
-def _records(x: Operand, group: int, integers: bool, with_sums: bool) -> "lowbit.Records":
+def _records(x: Coded, group: int, integers: bool, with_sums: bool) -> "lowbit.Records":
     scale, zero = (part and CPU.spread(part, x.shape, (group, 1)) for part in (x.scale, x.zero))
     layout = x.format, x.shape, x.packed_axis, group
     return lowbit.Records(x.codes, *layout, scale, zero, integers, with_sums)
 
 
-def _panels(x: Operand, dtype: Any) -> "floats.FloatPanels":
+def _panels(x: Coded, dtype: Any) -> "floats.FloatPanels":
     return floats.FloatPanels(CPU.dequantize(x, dtype))
 
 
-def _once(pack: Callable[..., Any], weights: Operand, *settings: Any) -> Any:
+def _once(pack: Callable[..., Any], weights: Coded, *settings: Any) -> Any:
     """Pack weights, unless they are kept and have been packed this way before."""
     if weights.kept is None:
         return pack(weights, *settings)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from microtorch.backends.common.arrays import Array, along
-from microtorch.backends.common.fused import Finish, Operand
+from microtorch.backends.common.fused import Coded, Finish
 from microtorch.backends.common.sparse import Rows
 from microtorch.backends.cuda.making import Sampling
 from microtorch.backends.cuda.products import Products
@@ -31,7 +31,7 @@ class Cuda(Products, Reductions, Sampling, Updates, Sparse):
     def row_numbers(self, rows: Rows) -> Array:
         return self.xp.searchsorted(rows.pointers, self.xp.arange(len(rows.indices)), "right") - 1
 
-    def fused_matmul(self, src: Operand, weights: Operand, finish: Finish, round_src: bool) -> tuple[Array, Array]:
+    def fused_matmul(self, src: Coded, weights: Coded, finish: Finish, round_src: bool) -> tuple[Array, Array]:
         if self.capture is not None and finish.seed:
             raise RuntimeError("a fused product's dropout or stochastic rounding would repeat at each replay")
         return super().fused_matmul(src, weights, finish, round_src)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from microtorch.backends.common.arrays import Array, Shape
-from microtorch.backends.common.fused import Format, Grouped, Operand
+from microtorch.backends.common.fused import Coded, Format, Grouped
 from microtorch.backends.reference.base import Arrays
 
 
@@ -18,7 +18,7 @@ class Formats(Arrays):
         packed[..., : codes.shape[-1] // 2] |= codes[..., 1::2] << 4
         return packed
 
-    def decode(self, x: Operand, dtype: Any) -> Array:
+    def decode(self, x: Coded, dtype: Any) -> Array:
         """The numbers that an operand's codes stand for, before zero points and scales."""
         if x.format.bits > 8 or (x.format.bits == 8 and x.format.is_integer):
             return x.codes.astype(dtype, copy=False)
@@ -37,7 +37,7 @@ class Formats(Arrays):
                 values = values.take(self.xp.arange(0, shape[axis], unit[axis]) // grouped.sizes[axis], axis)
         return values
 
-    def dequantize(self, x: Operand, dtype: Any) -> Array:
+    def dequantize(self, x: Coded, dtype: Any) -> Array:
         """An operand's values as float32 or float64. They may be its codes themselves."""
         values = self.decode(x, dtype)
         if x.zero:

@@ -8,9 +8,9 @@ import numpy as np
 from microtorch.backends.common.arrays import Array
 from microtorch.backends.common.fused import (
     FORMATS,
+    Coded,
     Finish,
     Grouped,
-    Operand,
     float_type,
     integer_group,
 )
@@ -35,7 +35,7 @@ def _scramble(x: Array) -> Array:
 
 
 class FusedProducts(Formats, Products):
-    def fused_matmul(self, src: Operand, weights: Operand, finish: Finish, round_src: bool) -> tuple[Array, Array]:
+    def fused_matmul(self, src: Coded, weights: Coded, finish: Finish, round_src: bool) -> tuple[Array, Array]:
         """The finished product, and its dropout mask or None. With `round_src`, the source is first made int8."""
         integers = weights.format.is_integer and (round_src or src.format.is_integer)
         group = integer_group(src, weights, round_src) if integers else 0
@@ -46,7 +46,7 @@ class FusedProducts(Formats, Products):
         dtype = float_type(src, weights)
         return self._finish(self.matmul(self.dequantize(src, dtype), self.dequantize(weights, dtype)), finish)
 
-    def round_rows(self, x: Operand, group: int) -> Operand:
+    def round_rows(self, x: Coded, group: int) -> Coded:
         """Round to [-127, 127], with a scale for each group of a row. It is NaN for a group that is not finite."""
         xp, values, k = self.xp, self.dequantize(x, np.float32), x.shape[-1]
         length = group or max(1, k)
@@ -55,7 +55,7 @@ class FusedProducts(Formats, Products):
         size = sizes.reshape(*x.shape[:-1], sizes.shape[-1] // length, length).max(-1) / 127
         scale = Grouped(xp.where(size >= 2.0**-126, size, 1) + size * 0, (1, group))
         codes = self.round_to(values * (1 / self.spread(scale, x.shape)), FORMATS["int8"])
-        return Operand(codes.astype(np.int8), FORMATS["int8"], x.shape, scale=scale)
+        return Coded(codes.astype(np.int8), FORMATS["int8"], x.shape, scale=scale)
 
     def spread_over_bytes(self, x: Array) -> tuple[Array, Array, Array]:
         """Codes of uint8 for float32 values, and the scale and zero point that spread them and 0 over all 256."""
@@ -66,11 +66,11 @@ class FusedProducts(Formats, Products):
         zero = self.round_to(-low / scale, form)
         return self.round_to(xp.rint(x / scale) + zero, form).astype(np.uint8), scale, zero.astype(np.uint8)
 
-    def _sum_integers(self, src: Operand, weights: Operand, group: int) -> Array:
-        def centred(x: Operand) -> Array:
+    def _sum_integers(self, src: Coded, weights: Coded, group: int) -> Array:
+        def centred(x: Coded) -> Array:
             return self.decode(x, np.float64) - (self.spread(x.zero, x.shape) if x.zero else 0)
 
-        def scales(x: Operand, unit: tuple[int, int]) -> Array:
+        def scales(x: Coded, unit: tuple[int, int]) -> Array:
             values = self.spread(x.scale, x.shape, unit) if x.scale else self.xp.ones((1, 1))
             blocks = [-(-extent // size) for extent, size in zip(x.shape[-2:], unit)]
             return self.xp.broadcast_to(values.astype(np.float32), (*x.shape[:-2], *blocks))

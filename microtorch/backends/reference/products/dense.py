@@ -1,7 +1,28 @@
 """Dense products in reference form."""
 
+from collections.abc import Callable
+
+import numpy as np
+
 from microtorch.backends.common.arrays import Array, Shape, narrow, widen
 from microtorch.backends.reference.base import Arrays
+
+
+def _is_composed(dtype: np.dtype) -> bool:
+    """Whether a product in this dtype is made from others, which a device may have kernels for."""
+    if dtype.kind == "b" or (dtype.itemsize == 1 and dtype.kind not in "iu"):
+        raise NotImplementedError(f"not implemented for {dtype}")
+    return dtype.kind == "c" or (dtype.kind in "iu" and dtype.itemsize < 4)
+
+
+def _by_parts(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """Four real products for complex numbers, or one in int32 for narrow integers."""
+    if a.dtype.kind != "c":
+        return product(a.astype(np.int32), b.astype(np.int32))
+    result = product(a.real, b.real).astype(a.dtype)
+    result.real -= product(a.imag, b.imag)
+    result.imag = product(a.real, b.imag) + product(a.imag, b.real)
+    return result
 
 
 class Products(Arrays):
@@ -17,6 +38,9 @@ class Products(Arrays):
         beta: complex = 1,
     ) -> Array:
         """`alpha * a' @ b' + beta * addend` for ranks of 2 or more, summed over the batch axes that `batch` lacks."""
+        if _is_composed(a.dtype):
+            product = _by_parts(lambda x, y: self.matmul(x, y, trans_a, trans_b, batch), a, b)
+            return self._scale_and_add(product, addend, alpha, beta).astype(a.dtype, copy=False)
         left, right = widen(a), widen(b)
         product = (left.swapaxes(-1, -2) if trans_a else left) @ (right.swapaxes(-1, -2) if trans_b else right)
         if batch is not None:
@@ -53,6 +77,10 @@ class Products(Arrays):
         self, a: Array, b: Array, out: Array, addend: Array = None, alpha: complex = 1, beta: complex = 1
     ) -> Array:
         """Set `out` to `alpha * (a * b) + beta * addend`, summing the product over axes where `out` has size 1."""
+        if _is_composed(a.dtype):
+            product = _by_parts(lambda x, y: self.contract(x, y, self.xp.empty(out.shape, x.dtype)), a, b)
+            out[...] = self._scale_and_add(product, addend, alpha, beta)
+            return out
         rank = max(a.ndim, b.ndim, out.ndim)
         shape = (1,) * (rank - out.ndim) + out.shape
         kept = [axis for axis in range(rank) if shape[axis] != 1]

@@ -1,12 +1,13 @@
 """Contractions in other algebras than the sum of products, in reference form."""
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable
 
 import numpy as np
 
 from microtorch.backends.common.arrays import FLOAT32, Array
-from microtorch.backends.common.semirings import BLOCK, REUSED, SEMIRINGS, Factor, blocks, count_terms, first_position
+from microtorch.backends.common.semirings import BLOCK, REUSED, SEMIRINGS, Factored, blocks, count_terms, first_position
 from microtorch.backends.reference.products.dense import Products
 
 
@@ -24,13 +25,24 @@ class Semirings(Products):
         elif semiring != "log" or not self._log_by_products(a, b, out):
             self._reduce_terms(semiring, a, b, out, winners)
 
-    def packs_factors(self, dtype: np.dtype, factors: Sequence[Factor]) -> bool:
-        """Whether `contract_factored` can resolve these factors while it packs. Otherwise they are read by blocks."""
-        return False
-
     def contract_factored(self, semiring: str, a: Array, b: Array, out: Array, winners: Array = None) -> None:
-        """`contract_in`, where an operand may be `Factored`."""
-        raise NotImplementedError("this device does not resolve operands while packing")
+        """`contract_in`, where an operand may be `Factored`. This form holds such an operand whole."""
+        a, b = (self._resolved(x, out.dtype) if isinstance(x, Factored) else x for x in (a, b))
+        if semiring == "sum_product":
+            self.contract(a, b, out)
+        else:
+            self.contract_in(semiring, a, b, out, winners)
+
+    def _resolved(self, x: Factored, dtype: np.dtype) -> Array:
+        grid, values = self.grid(x.shape), self.xp.ones(x.shape, dtype)
+        for array, indices, clamps in x.factors:
+            wanted = [(sum(map(operator.mul, grid, steps)) + offset) // divisor for steps, offset, divisor in indices]
+            nearest = [self.xp.clip(index, 0, extent - 1) for index, extent in zip(wanted, array.shape)]
+            part = array[tuple(nearest)].astype(dtype)
+            for index, edge in () if clamps else zip(wanted, nearest):
+                part = self.xp.where(index == edge, part, 0)
+            values *= part
+        return values
 
     def merge(self, semiring: str, total: Array, part: Array, winners: Array = None, in_part: Array = None) -> None:
         """Add later terms to a total in place, and put their winners among the total's where they beat it."""
