@@ -5,13 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from microtorch.backends import Array, Backend
 from microtorch.core.engine import after_backward
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
-from microtorch.distributed.collectives import reduce_array, summed_as
+from microtorch.distributed.collectives import receive, reduce_array, summed_as
 from microtorch.distributed.world import Work, get_world_size
-from microtorch.ops.objects.exchange import from_numpy
 
 FIRST_BUCKET = 1 << 20  # bytes: a small one gets the network going early
+
+
+def _share(backend: Backend, grad: Array, slot: np.ndarray, ranks: int) -> None:
+    np.multiply(backend.to_host(grad), 1 / ranks, out=slot, dtype=slot.dtype)
+
+
+_send_share = Primitive("SendShare", _share, name="DistributedDataParallel", inspects=True, opaque=True)
 
 
 class Bucket:
@@ -30,14 +38,15 @@ class Bucket:
             if parameter.grad is None:
                 slot.fill(0)
             else:
-                np.multiply(parameter.grad.to_dense().numpy(force=True), 1 / size, out=slot, dtype=slot.dtype)
+                _send_share(parameter.grad.to_dense(), slot, size)
         what = f"DistributedDataParallel (averaging bucket {number}, of {self.array.size} numbers)"
         return reduce_array(what, self.array)
 
     def finish(self) -> None:
         for parameter, slot, exists in zip(self.parameters, self.slots, self.flags.tolist()):
             if exists:
-                parameter.grad = from_numpy(slot).to(parameter.device, parameter.dtype, copy=True)
+                parameter.grad = parameter.new_empty(parameter._shape)
+                receive("DistributedDataParallel", parameter.grad, slot)
 
 
 class Averager:

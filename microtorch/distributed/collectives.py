@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.distributed.world import Work, current
 from microtorch.ops.arguments import check_tensors
-from microtorch.ops.objects.exchange import from_numpy
 
 
 class ReduceOp(Enum):
@@ -25,6 +26,18 @@ class ReduceOp(Enum):
     PRODUCT = "PROD"
     MIN = "MIN"
     MAX = "MAX"
+
+
+def _copy_to_host(backend: Backend, x: Array, dtype: np.dtype) -> np.ndarray:
+    return np.array(backend.to_host(x), dtype, order="C")
+
+
+def _copy_from_host(backend: Backend, destination: Array, values: np.ndarray) -> None:
+    backend.assign(destination, backend.from_host(values))
+
+
+sent = Primitive("Send", _copy_to_host, labelled=True, inspects=True, opaque=True)
+receive = Primitive("Receive", _copy_from_host, labelled=True, writes="destination")
 
 
 def summed_as(dtype: dtypes.dtype) -> np.dtype:
@@ -85,31 +98,32 @@ def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: None = None, 
     is_ordered, averages = op in (ReduceOp.MIN, ReduceOp.MAX), op is ReduceOp.AVG
     if (is_ordered and tensor.dtype.is_complex) or (averages and tensor.dtype._category < dtypes.FLOATING):
         raise ValueError(f"all_reduce: cannot take the {op.name} of {describe(tensor)}")
-    array = np.array(tensor.numpy(force=True), summed_as(tensor.dtype), order="C")
+    array = sent("all_reduce", tensor, summed_as(tensor.dtype))
     name = "SUM" if averages else op.value
     if tensor.dtype is dtypes.bool_:
         name = "LOR" if op in (ReduceOp.SUM, ReduceOp.MAX) else "LAND"
     recoded = is_ordered and tensor.dtype.is_floating_point
-    sent = _as_ordered_integers(array, op) if recoded else array
+    message = _as_ordered_integers(array, op) if recoded else array
 
     def finish() -> None:
         if recoded:
-            _flip_negatives(sent)
-        tensor.detach().copy_(from_numpy(array) / world.size if averages else from_numpy(array))
+            _flip_negatives(message)
+        receive("all_reduce", tensor, np.divide(array, world.size, out=array) if averages else array)
 
-    return _run(reduce_array(f"all_reduce ({op.name} of {signature})", sent, name, finish), async_op)
+    return _run(reduce_array(f"all_reduce ({op.name} of {signature})", message, name, finish), async_op)
 
 
 def broadcast_all(what: str, tensors: Sequence[Tensor], source: int) -> Work:
     """Start to give every rank the source's values of these tensors, in one message."""
-    arrays = sorted(((x.numpy(force=True), x) for x in tensors), key=lambda pair: -pair[0].itemsize)  # so, aligned
-    packed = np.concatenate([_raw(np.ascontiguousarray(array)) for array, _ in arrays])
+    ordered = sorted(tensors, key=lambda x: -x.dtype.itemsize)  # so that each is aligned
+    arrays = [(sent("broadcast", x, x.dtype._numpy), x) for x in ordered]
+    packed = np.concatenate([_raw(array) for array, _ in arrays])
 
     def finish() -> None:
         start = 0
         for array, tensor in arrays if current(what).rank != source else ():
             values = packed[start : (start := start + array.nbytes)].view(array.dtype).reshape(array.shape)
-            tensor.detach().copy_(from_numpy(values))
+            receive("broadcast", tensor, values)
 
     return Work(what, lambda comm: comm.Ibcast(packed, source), finish)
 
@@ -126,12 +140,12 @@ def all_gather(tensor_list: list[Tensor], tensor: Tensor, group: None = None, as
     size, signature = current("all_gather", group).size, _signature("all_gather", tensor)
     if (given := [_signature("all_gather", x) for x in tensor_list]) != [signature] * size:
         raise ValueError(f"all_gather: expected a list of {size} tensors that are {signature}, got {given}")
-    own = np.array(tensor.numpy(force=True), order="C")
+    own = sent("all_gather", tensor, tensor.dtype._numpy)
     gathered = np.empty((size, *own.shape), own.dtype)
 
     def finish() -> None:
-        for destination, values in zip(tensor_list, from_numpy(gathered)):
-            destination.detach().copy_(values)
+        for rank, destination in enumerate(tensor_list):
+            receive("all_gather", destination, gathered[rank, ...])
 
     work = Work(f"all_gather ({signature})", lambda comm: comm.Iallgather(_raw(own), _raw(gathered)), finish)
     return _run(work, async_op)

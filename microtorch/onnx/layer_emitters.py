@@ -83,19 +83,27 @@ def _attention(
 ) -> str:
     if seeds is not None:
         raise NotImplementedError("onnx.export: attention with dropout is not supported")
-    hidden = g.operand(-math.inf, y.dtype)
-    scaled = g.add("Mul", query, g.operand(settings.scale, y.dtype))
-    scores = g.add("MatMul", scaled, swapped(g, key, len(key.shape)))
-    if mask is not None:
-        scores = g.add("Where", mask, scores, hidden) if mask.dtype is dtypes.bool_ else g.add("Add", scores, mask)
+    wide = dtypes.promote_types(y.dtype, dtypes.float32)
+
+    def widened(x: Value) -> Any:
+        return x if x.dtype is wide else g.cast(x, wide)
+
+    hidden = g.operand(-math.inf, wide)
+    scaled = g.add("Mul", widened(query), g.operand(settings.scale, wide))
+    scores = g.add("MatMul", scaled, swapped(g, widened(key), len(key.shape)))
+    if mask is not None and mask.dtype is dtypes.bool_:
+        scores = g.add("Where", mask, scores, hidden)
+    elif mask is not None:
+        scores = g.add("Add", scores, widened(mask))
     if settings.causal:
         rows = g.reshape(g.count_to(query.shape[-2]), (-1, 1))
         scores = g.add("Where", g.add("Less", rows, g.count_to(key.shape[-2])), hidden, scores)
     weights = g.add("Softmax", scores, axis=-1)
     if mask is not None:  # a query that sees no key gives zeros
         blind = g.add("Equal", g.reduce("ReduceMax", scores, [-1], True), hidden)
-        weights = g.add("Where", blind, g.operand(0, y.dtype), weights)
-    return g.add("MatMul", weights, value)
+        weights = g.add("Where", blind, g.operand(0, wide), weights)
+    result = g.add("MatMul", weights, widened(value))
+    return result if y.dtype is wide else g.cast(result, y.dtype)
 
 
 @emitter("QuantizedLinear")

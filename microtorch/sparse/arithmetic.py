@@ -4,7 +4,6 @@ from contextlib import suppress
 from typing import Any
 
 from microtorch.core import dtypes
-from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import SPARSE, Operation
 from microtorch.core.tensor import Tensor, describe
@@ -17,12 +16,13 @@ from microtorch.sparse.entries import (
     assemble_flat,
     check_sparse,
     collect,
+    coordinates_of,
     flat_values,
     pattern_of,
     place,
     placed_on,
     rule_for,
-    unite,
+    united,
     values_of,
     values_on,
 )
@@ -50,10 +50,10 @@ def _added(a: Any, b: Any) -> Tensor:
         return a.clone()
     check_fits("add", b, a._shape)
     if b.layout is STRIDED:
-        return place(flat_values(a), compute("add", pattern.coordinates), a._shape, b)
+        return place(flat_values(a), coordinates_of("add", pattern), a._shape, b)
     if pattern.matches(pattern_of(b)):
         return assemble(values_of(a) + values_of(b), pattern)
-    union, a_places, b_places = compute("add", unite, pattern, pattern_of(b))
+    union, a_places, b_places = united("add", a._backend, pattern, pattern_of(b))
     return assemble_flat(placed_on(flat_values(b), b_places, union, placed_on(flat_values(a), a_places, union)), union)
 
 
@@ -87,7 +87,7 @@ def _summed(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
     kept = [axis for axis in range(x.ndim) if keepdim or axis not in axes]
     if not kept:
         return reductions._sum(values, (0,), False)
-    at = compute("sum", pattern.coordinates)
+    at = coordinates_of("sum", pattern)
     return collect(
         "sum",
         values.clone(),

@@ -10,12 +10,12 @@ from microtorch.backends import Array, Backend
 from microtorch.backends.common.sparse import Rows
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, layout
-from microtorch.core.computing import compute
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, integers_of
 from microtorch.ops.making.creation import as_tensor, empty
-from microtorch.sparse.entries import STRIDED, assemble, assemble_flat, collect, placed_on
-from microtorch.sparse.storage import BSC, BSR, COO, CSC, CSR, INDEX_NAMES, INT64, Pattern, arrange, spread
+from microtorch.sparse.entries import STRIDED, arranged, assemble, assemble_flat, collect, placed_on
+from microtorch.sparse.storage import BSC, BSR, COO, CSC, CSR, INDEX_NAMES, INT64, Pattern, spread
 
 __all__ = [
     "sparse_bsc_tensor", "sparse_bsr_tensor", "sparse_compressed_tensor", "sparse_coo_tensor", "sparse_csc_tensor",
@@ -24,8 +24,10 @@ __all__ = [
 
 Size = Sequence[int] | None
 
+_copied_indices = Primitive("ReadIndices", "cast(indices, dtype)", labelled=True, inspects=True, opaque=True)
 
-class Options(TypedDict, total=False):
+
+class SparseOptions(TypedDict, total=False):
     """What every constructor takes by keyword. Structure is always checked, whatever `check_invariants` says."""
 
     dtype: dtypes.dtype | None
@@ -35,8 +37,8 @@ class Options(TypedDict, total=False):
     check_invariants: bool | None
 
 
-def _read_values(op: str, values: Any, rank: int, options: Options) -> Tensor:
-    if unknown := options.keys() - Options.__optional_keys__:
+def _read_values(op: str, values: Any, rank: int, options: SparseOptions) -> Tensor:
+    if unknown := options.keys() - SparseOptions.__optional_keys__:
         raise TypeError(f"{op}: unexpected keyword argument {min(unknown)!r}")
     values = as_tensor(values, options.get("dtype"), options.get("device"))
     if values.layout is not STRIDED or values.ndim < rank:
@@ -54,7 +56,7 @@ def _read_indices(op: str, name: str, given: Any, rank: int, values: Tensor) -> 
     if indices.layout is not STRIDED or indices.ndim != rank or (indices.numel() and not is_integer):
         raise RuntimeError(f"{op}: {name} must be a strided {rank}-D tensor of integers, got {describe(indices)}")
     shown = np.dtype(np.int32) if indices.dtype is dtypes.int32 else INT64
-    return compute(op, values._backend.cast, indices._array, INT64), shown
+    return _copied_indices(op, indices, INT64), shown
 
 
 def _read_size(op: str, size: Sequence[int], rank: int) -> Shape:
@@ -129,7 +131,7 @@ def _compressed(op: str, layout: layout, pointers: Any, indices: Any, values: An
     if _is_canonical(backend, rows):
         result = assemble(values, Pattern(backend, layout, shape, rows, shown, block))
     else:
-        cells, places = compute(op, arrange, backend, (backend.row_numbers(rows), indices), grid, CSR, shown, ())
+        cells, places = arranged(op, backend, (backend.row_numbers(rows), indices), grid, CSR, shown, ())
         pattern = Pattern(backend, layout, shape, cells.structure, shown, block)
         values = placed_on(values.reshape(-1), spread(backend, places, math.prod(block)), pattern)
         result = assemble_flat(values, pattern)
@@ -137,7 +139,7 @@ def _compressed(op: str, layout: layout, pointers: Any, indices: Any, values: An
 
 
 def sparse_csr_tensor(
-    crow_indices: Any, col_indices: Any, values: Any, size: Size = None, **options: Unpack[Options]
+    crow_indices: Any, col_indices: Any, values: Any, size: Size = None, **options: Unpack[SparseOptions]
 ) -> Tensor:
     """Return a matrix whose row `i` has the columns and values from `crow_indices[i]` up to `crow_indices[i + 1]`.
 
@@ -148,21 +150,21 @@ def sparse_csr_tensor(
 
 
 def sparse_csc_tensor(
-    ccol_indices: Any, row_indices: Any, values: Any, size: Size = None, **options: Unpack[Options]
+    ccol_indices: Any, row_indices: Any, values: Any, size: Size = None, **options: Unpack[SparseOptions]
 ) -> Tensor:
     """Return a matrix that is stored column by column. See `sparse_csr_tensor`."""
     return _compressed("sparse_csc_tensor", CSC, ccol_indices, row_indices, values, size, options)
 
 
 def sparse_bsr_tensor(
-    crow_indices: Any, col_indices: Any, values: Any, size: Size = None, **options: Unpack[Options]
+    crow_indices: Any, col_indices: Any, values: Any, size: Size = None, **options: Unpack[SparseOptions]
 ) -> Tensor:
     """Return a CSR matrix of dense blocks. `values` is `(blocks, height, width)`, and the indices count blocks."""
     return _compressed("sparse_bsr_tensor", BSR, crow_indices, col_indices, values, size, options)
 
 
 def sparse_bsc_tensor(
-    ccol_indices: Any, row_indices: Any, values: Any, size: Size = None, **options: Unpack[Options]
+    ccol_indices: Any, row_indices: Any, values: Any, size: Size = None, **options: Unpack[SparseOptions]
 ) -> Tensor:
     """Return a CSC matrix of dense blocks. `values` is `(blocks, height, width)`, and the indices count blocks."""
     return _compressed("sparse_bsc_tensor", BSC, ccol_indices, row_indices, values, size, options)
@@ -175,7 +177,7 @@ def sparse_compressed_tensor(
     size: Size = None,
     *,
     layout: layout | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[SparseOptions],
 ) -> Tensor:
     """Return a matrix in whichever of the four compressed layouts is named."""
     if layout is None or layout not in (CSR, CSC, BSR, BSC):
@@ -189,7 +191,7 @@ def sparse_coo_tensor(
     size: Size = None,
     *,
     is_coalesced: bool | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[SparseOptions],
 ) -> Tensor:
     """Return a tensor with `values[k]` at the coordinates `indices[:, k]`, or with only `size`, an empty one.
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from microtorch.backends import CPU, Array, Backend
+from microtorch.backends import CPU, Array
 from microtorch.backends.common.arrays import widen
 from microtorch.core.attributes import layout as Layout
-from microtorch.core.computing import compute
-from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.core.primitive import Primitive
+from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, check_tensors, integers_of
 from microtorch.ops.binding import attribute, bind, method
 from microtorch.ops.moving import conversion
@@ -18,6 +18,7 @@ from microtorch.sparse.entries import (
     assemble,
     check_sparse,
     collect,
+    coordinates_of,
     flat_values,
     for_sparse,
     oriented,
@@ -84,12 +85,15 @@ def shown_indices(pattern: Pattern) -> list[Array]:
     return [array.view() for array in derived[key]]
 
 
+_shown = Primitive("Indices", lambda backend, x, which: shown_indices(x.pattern)[which], sparse=True)
+
+
 def _bind_indices(name: str, meaning: str) -> None:
     def read(self: Tensor) -> Tensor:
         names = INDEX_NAMES.get(self.layout, ())
         if name not in names:
             raise RuntimeError(f"{name}: a {self.layout.name} tensor has {' and '.join(names) or 'no indices'}")
-        return wrap(shown_indices(pattern_of(self))[names.index(name)], self._backend)
+        return _shown(self, names.index(name))
 
     read.__name__, read.__doc__ = name, f"Return {meaning}, read-only."
     bind(name, read)
@@ -129,23 +133,24 @@ def coalesce(self: Tensor) -> Tensor:
 
 @for_sparse("to_dense")
 def _(self: Tensor) -> Tensor:
-    return place(flat_values(self), compute("to_dense", pattern_of(self).coordinates), self._shape, None)
+    return place(flat_values(self), coordinates_of("to_dense", pattern_of(self)), self._shape, None)
 
 
-def _nonzero(backend: Backend, array: Array) -> tuple[Array, ...]:
-    return backend.xp.nonzero(widen(array) != 0)
+_entries = Primitive(
+    "FindEntries", lambda backend, x: backend.xp.nonzero(widen(x) != 0), labelled=True, inspects=True, opaque=True
+)
 
 
 def _rearranged(op: str, input: Tensor, layout: Layout, block: Shape) -> Tensor:
     if input.layout is STRIDED:
-        at = compute(op, _nonzero, input._backend, input._array)
+        at = _entries(op, input)
         return collect(op, take(input, at), at, input._shape, layout, INT64, block)
     old = pattern_of(input)
     if layout in (CSR, CSC) and old.layout is not COO:
         rows, values, by_columns = as_rows(input)
         rows, values = oriented(rows, values, by_columns != (layout is CSC))
         return assemble(values, Pattern(old.backend, layout, old.shape, rows, old.index_dtype))
-    at = compute(op, old.coordinates)
+    at = coordinates_of(op, old)
     return collect(op, flat_values(input).clone(), at, old.shape, layout, old.index_dtype, block)
 
 
@@ -236,7 +241,7 @@ def _permuted(x: Tensor, order: Sequence[int]) -> Tensor:
         return assemble(values, pattern)
     if x.ndim == 2:
         return assemble(values.mT if pattern.block else values, pattern.transposed())
-    at, shape = (tuple(each[axis] for axis in order) for each in (pattern.coordinates(), x._shape))
+    at, shape = (tuple(each[axis] for axis in order) for each in (coordinates_of("permute", pattern), x._shape))
     return collect("permute", values.clone(), at, shape, COO, INT64)
 
 

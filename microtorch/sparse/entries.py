@@ -9,7 +9,6 @@ import numpy as np
 from microtorch.backends import Array, Backend
 from microtorch.backends.common.sparse import Rows
 from microtorch.core.attributes import layout
-from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import SPARSE, composite
 from microtorch.core.tensor import Tensor, describe
@@ -52,6 +51,23 @@ reorder = Primitive(
 )
 
 
+def on_patterns(key: str, forward: Callable[..., Any] | str) -> Primitive:
+    """A primitive whose operands and results are patterns or index arrays, which are constants and not tensors.
+
+    Its first two arguments are the name of the op that it serves and the backend.
+    """
+    return Primitive(key, forward, creates=True, labelled=True, opaque=True)
+
+
+_coordinates = on_patterns("Coordinates", lambda backend, pattern: pattern.coordinates())
+_transposed_rows = on_patterns("TransposeRows", "transposed(rows)")
+arranged = on_patterns("Arrange", arrange)
+
+
+def coordinates_of(op: str, pattern: Pattern) -> Index:
+    return _coordinates(op, pattern.backend, pattern)
+
+
 def check_sparse(op: str, input: Tensor) -> Pattern:
     check_tensors(op, input=input)
     if input.layout is STRIDED:
@@ -85,13 +101,13 @@ def collect(
     op: str, values: Tensor, at: Index, shape: Shape, layout: layout, index_dtype: np.dtype, block: Shape = ()
 ) -> Tensor:
     """The sparse tensor with these values at these coordinates, which may repeat and come in any order."""
-    pattern, places = compute(op, arrange, values._backend, at, shape, layout, index_dtype, block)
+    pattern, places = arranged(op, values._backend, at, shape, layout, index_dtype, block)
     return assemble_flat(placed_on(values, places, pattern), pattern)
 
 
-def unite(a: Pattern, b: Pattern) -> tuple[Pattern, Array, Array]:
+def _unite(backend: Backend, a: Pattern, b: Pattern) -> tuple[Pattern, Array, Array]:
     """A pattern like `a` that covers both, and the places in it of the flattened values of each."""
-    backend, index_dtype = a.backend, np.promote_types(a.index_dtype, b.index_dtype)
+    index_dtype = np.promote_types(a.index_dtype, b.index_dtype)
     if a.layout is not COO and (a.layout, a.block) == (b.layout, b.block):
         rows, *places = backend.sparse_union(a.structure, b.structure)
         a_places, b_places = (spread(backend, part, math.prod(a.block)) for part in places)
@@ -108,17 +124,20 @@ def unite(a: Pattern, b: Pattern) -> tuple[Pattern, Array, Array]:
     return union, found[:count], found[count:]
 
 
+united = on_patterns("Unite", _unite)
+
+
 def values_on(x: Tensor, pattern: Pattern) -> Tensor:
     """The elements of any tensor at a pattern's entries. A strided one may broadcast to the pattern's shape."""
     if x.layout is STRIDED:
         if not x.ndim:
             return x.expand(pattern.value_shape)
-        at = compute("Take", pattern.coordinates)[-x.ndim :]
+        at = coordinates_of("Take", pattern)[-x.ndim :]
         values = take(x, tuple(along * 0 if n == 1 else along for along, n in zip(at, x._shape)))
     elif pattern.matches(pattern_of(x)):
         return values_of(x)
     else:
-        union, wanted, given = compute("Take", unite, pattern, pattern_of(x))
+        union, wanted, given = united("Take", pattern.backend, pattern, pattern_of(x))
         values = take(placed_on(flat_values(x), given, union), (wanted,))
     return values.reshape(pattern.value_shape) if pattern.block else values
 
@@ -136,7 +155,7 @@ def oriented(rows: Rows, values: Tensor, transposed: bool) -> tuple[Rows, Tensor
     """The rows and values of a matrix, or of its transpose."""
     if not transposed:
         return rows, values
-    rows, order = compute("Transpose", values._backend.transposed, rows)
+    rows, order = _transposed_rows("Transpose", values._backend, rows)
     return rows, reorder(values, order)
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from microtorch.backends import Array, Backend
 from microtorch.backends.common.sparse import Rows
 from microtorch.core import dtypes
-from microtorch.core.computing import compute
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
@@ -24,6 +23,7 @@ from microtorch.sparse.entries import (
     as_rows,
     assemble,
     check_sparse,
+    on_patterns,
     oriented,
     pattern_of,
     place,
@@ -127,14 +127,17 @@ def _with_dense(a: Tensor, trans_a: bool, b: Tensor, c: Tensor | None, alpha: Nu
     return _product(rows, values, by_columns != trans_a, b, c, alpha if values._shape[0] else 1, beta)
 
 
-def _narrowed(backend: Backend, *matrices: Rows) -> tuple[list[Rows], Array]:
+def _narrow(backend: Backend, *matrices: Rows) -> tuple[list[Rows], Array]:
     """The matrices without the columns that none of them uses, and the columns that are left."""
     used = backend.xp.unique(backend.xp.concatenate([rows.indices for rows in matrices]))
     return [Rows(rows.pointers, backend.xp.searchsorted(used, rows.indices), len(used)) for rows in matrices], used
 
 
+_narrowed = on_patterns("DropEmptyColumns", _narrow)
+
+
 def _is_hollow(*matrices: Rows) -> bool:
-    """Whether a workspace with an element for each column would outweigh the matrices."""
+    """Whether a workspace with an element for each column would outweigh the matrices, and not fit in the cache."""
     return matrices[0].width > 8 * sum(len(rows.indices) + rows.count for rows in matrices) + 65536
 
 
@@ -144,10 +147,10 @@ def _both_sparse(a: Tensor, b: Tensor, alpha: Number) -> Tensor:
     check_size("matmul", shape)
     (left, a_values, a_turned), (right, b_values, b_turned) = as_rows(a), as_rows(b)
     if b_turned and not a_turned and _is_hollow(left, right):
-        (left, right), _ = compute("matmul", _narrowed, backend, left, right)
+        (left, right), _ = _narrowed("matmul", backend, left, right)
     (left, a_values), (right, b_values) = oriented(left, a_values, a_turned), oriented(right, b_values, b_turned)
     if _is_hollow(right):
-        (right,), used = compute("matmul", _narrowed, backend, right)
+        (right,), used = _narrowed("matmul", backend, right)
     values = _sparse_product(left, a_values, right, b_values, found)
     rows = found[0] if used is None else Rows(found[0].pointers, used[found[0].indices], shape[1])
     index_dtype = np.promote_types(pattern_of(a).index_dtype, pattern_of(b).index_dtype)

@@ -3,7 +3,9 @@
 from itertools import islice
 from typing import Any
 
+from microtorch.backends import Backend
 from microtorch.core.attributes import layout
+from microtorch.core.primitive import Primitive
 from microtorch.core.seam import SPARSE, Operation
 from microtorch.core.stepping import UPDATES
 from microtorch.core.tensor import Tensor, describe
@@ -15,7 +17,7 @@ from microtorch.ops.objects.protocols import _rebuild
 from microtorch.sparse.construction import from_parts
 from microtorch.sparse.conversion import convert
 from microtorch.sparse.entries import STRIDED, assemble, for_sparse, pattern_of, rule_for, values_on
-from microtorch.sparse.storage import INDEX_NAMES
+from microtorch.sparse.storage import INDEX_NAMES, SparseArray
 
 
 @for_sparse("__repr__")
@@ -68,6 +70,13 @@ def _with_values(self: Tensor, values: Tensor) -> Tensor:
     return assemble(values, pattern if values._backend is self._backend else pattern.moved(values._backend))
 
 
+def _take_entries(backend: Backend, destination: SparseArray, source: SparseArray) -> None:
+    destination.pattern, destination.values = source.pattern, backend.cast(source.values, destination.dtype)
+
+
+_replace_entries = Primitive("ReplaceEntries", _take_entries, writes="destination", sparse=True, labelled=True)
+
+
 @rule_for("Write")
 def _write(op: str, self: Tensor, source: Tensor) -> None:
     """Take another sparse tensor's values, and its pattern too if that differs."""
@@ -78,8 +87,7 @@ def _write(op: str, self: Tensor, source: Tensor) -> None:
     if storage.pattern.matches(pattern_of(source)):
         self._values().copy_(source._values())
     else:
-        storage.pattern, storage.values = pattern_of(source), source._values().to(self.dtype, copy=True)._array
-        self._count_change()
+        _replace_entries(op, self, source)
 
 
 def _stepped_with(x: Tensor, parameter: Tensor, op: str, is_gradient: bool) -> Tensor:

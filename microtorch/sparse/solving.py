@@ -6,7 +6,7 @@ from typing import NamedTuple
 from microtorch.backends.common.sparse import Rows
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import composite
-from microtorch.core.tensor import Tensor, describe, wrap
+from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import check_tensors
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.comparison import where
@@ -21,6 +21,11 @@ class TriangularSolution(NamedTuple):
 
 
 _solve = Primitive("TriangularSolve", "sparse_solve(rows, values, b, upper, unit)")
+_in_triangle = Primitive(
+    "InTriangle",
+    lambda backend, rows, upper, unit: (rows.indices - backend.row_numbers(rows)) * (1 if upper else -1) >= int(unit),
+    creates=True,
+)
 
 
 @_solve.gradient("values", "b")
@@ -30,8 +35,7 @@ def _(
     of_b = _solve(*oriented(rows, conjugate(values), True), grad, not upper, unit)
     if not needs[0]:
         return None, of_b
-    beyond_diagonal = (rows.indices - grad._backend.row_numbers(rows)) * (1 if upper else -1)
-    used = wrap(beyond_diagonal >= int(unit), grad._backend)
+    used = _in_triangle(grad._backend, rows, upper, unit)
     return where(used, -sample(rows, of_b, conjugate(result)), 0), of_b
 
 

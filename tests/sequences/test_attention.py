@@ -14,7 +14,7 @@ from microtorch import nn
 from microtorch._kernels import memory
 from microtorch.autograd import gradcheck, gradgradcheck
 from microtorch.backends import CPU, Backend
-from microtorch.backends.common.sequences import Operands, Settings
+from microtorch.backends.common.sequences import AttentionOptions
 from microtorch.nn.functional import scaled_dot_product_attention as attention
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_gpt.py"
@@ -35,10 +35,11 @@ def passes(backend, shape, mask, causal, dropout, dtype):
     shapes = [(rows, 2, depth), (keys, 1, depth), (keys, 2, value_depth), (rows, 2, value_depth)]
     *parts, grad = (normal(*size, seed=i).astype(dtype).swapaxes(0, 1) for i, size in enumerate(shapes))
     seeds = np.random.default_rng(0).integers(-(2**31), 2**31, (2, rows, 1), np.int32) if dropout else None
-    operands, settings = Operands(*parts, MASKS[mask](rows, keys, dtype), seeds), Settings(causal, depth**-0.5, dropout)
+    arguments = *parts, MASKS[mask](rows, keys, dtype), seeds, AttentionOptions(causal, depth**-0.5, dropout, True)
     with np.errstate(divide="ignore"):
-        result, statistics = backend.attend(operands, settings)
-        return result, *backend.attend_backward(operands, settings, result, statistics, grad, False)[:3]
+        result, statistics = backend.attend(*arguments)
+        grads = backend.attend_backward(*arguments, result, statistics, grad, mask == "bias")
+        return [x for x in (result, *grads) if x is not None]
 
 
 @pytest.mark.parametrize("mask", MASKS)
@@ -51,12 +52,53 @@ def test_kernels_match_the_reference(instruction_set, mask, dtype, tolerance):
                 np.testing.assert_allclose(got, wanted, 0, tolerance * np.abs(wanted).max(initial=1), strict=True)
 
 
-def test_bits_do_not_depend_on_the_thread_count():
+def formula(query, key, value, mask, causal):
+    """Attention and the gradients of its sum against the query's first column, in float64."""
+    query, key, value = leaves = [x.detach().double().requires_grad_() for x in (query, key, value)]
+    scores = query @ key.mT / query.shape[-1] ** 0.5
+    scores = scores + mask.double() if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
+    later = microtorch.ones(scores.shape[-2:]).triu(1).bool() & causal
+    result = scores.masked_fill(later, -math.inf).softmax(-1) @ value
+    return result, *microtorch.autograd.grad(result, leaves, query.detach()[..., :1].expand(result.shape))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float16", 2e-3), ("bfloat16", 2e-2), ("float32", 1e-5), ("float64", 1e-13)]
+)
+@pytest.mark.parametrize("rows", [1, 2, 3, 70])
+def test_grouped_heads_and_few_queries_in_every_dtype(instruction_set, rows, dtype, tolerance):
+    for case, (groups, keys, depth, value_depth) in enumerate([(1, 230, 72, 147), (5, 101, 19, 16), (2, 3, 1, 1)]):
+        shapes = [(groups, 4, rows, depth), (groups, 1, keys, depth), (groups, 1, keys, value_depth), (4, rows, keys)]
+        *parts, bias = (
+            microtorch.tensor(normal(*shape, seed=i), dtype=getattr(microtorch, dtype))
+            for i, shape in enumerate(shapes)
+        )
+        parts[1] = parts[1].mT.contiguous().mT if rows == 2 else parts[1]
+        mask, causal = [bias, (bias > 0) | (microtorch.arange(keys) == 0), bias.float()][case], rows == 3
+        wanted, inferred = formula(*parts, mask, causal), attention(*parts, mask, is_causal=causal)
+        result = attention(*[x.requires_grad_() for x in parts], mask, is_causal=causal)
+        grads = microtorch.autograd.grad(result, parts, parts[0].detach()[..., :1].expand(result.shape))
+        for got, exact in zip((inferred, result, *grads), (wanted[0], *wanted), strict=True):
+            assert got.dtype is parts[0].dtype and got.shape == exact.shape
+            assert (got.double() - exact).abs().max() <= tolerance * exact.abs().max().clamp(min=1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_bits_do_not_depend_on_the_thread_count(dtype):
     found = []
     for threads in (1, 2, 3):
         microtorch.set_num_threads(threads)
-        found.append([x.tobytes() for x in passes(CPU, (300, 300, 8, 8), "boolean", True, 0.1, "float32")])
+        found.append([x.tobytes() for x in passes(CPU, (300, 300, 8, 8), "boolean", True, 0.1, dtype)])
     assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize("dtype", [microtorch.float32, microtorch.bfloat16])
+def test_grouped_heads_share_one_gradient_of_their_keys(dtype):
+    query = microtorch.ones(1, 32, 8, 16, dtype=dtype, requires_grad=True)
+    key = microtorch.ones(1, 2, 4096, 16, dtype=dtype, requires_grad=True)
+    before = memory.usage()[0]
+    microtorch.autograd.grad(attention(query, key, key, enable_gqa=True).sum(), [query, key])
+    assert memory.usage()[1] - before < 8 * key.numel() * 4
 
 
 @pytest.mark.parametrize("options", ["causal", "bias", "key bias"])

@@ -8,8 +8,9 @@ import microtorch
 from microtorch import nn
 from microtorch.autograd import gradcheck, gradgradcheck
 from microtorch.backends import CPU, Backend
+from microtorch.backends.common.sequences import GATE_COUNTS, Unrolling
 from microtorch.nn.utils import rnn
-from microtorch.ops.sequences.recurrent import GATE_COUNTS, Run, _backward, _forward
+from microtorch.ops.sequences.recurrent import _backward, _forward
 
 KINDS = ["RNN", "GRU", "LSTM"]
 LENGTHS = [2, 5, 1, 4]
@@ -60,9 +61,9 @@ def passes(backend, mode, sizes, size, dtype, reverse):
     rows, gates, batch = sum(sizes), GATE_COUNTS[mode] * size, sizes[0]
     shapes = [(rows, 3), (batch, size), (batch, size), (gates, 3), (gates, size), (gates,), (gates,), (rows, size)]
     x, h, c, w_ih, w_hh, b_ih, b_hh, grad = (normal(*shape, seed=i).astype(dtype) for i, shape in enumerate(shapes))
-    run, w_hh = Run(mode, sizes, reverse), w_hh / (2 * size**0.5)
+    run, w_hh = Unrolling(mode, sizes, reverse), w_hh / (2 * size**0.5)
     results = _forward(backend, x, h, c if mode == "LSTM" else None, w_ih, w_hh, b_ih, b_hh, run)
-    return flatten([results, _backward(backend, x, w_ih, w_hh, run, [True] * 7, grad, c, h, *results[3:])])
+    return flatten([results, _backward(backend, x, w_ih, w_hh, run, [True] * 7, *results[3:], grad, c, h)])
 
 
 # Tails of vectors and tiles, several bands of sequences, and several blocks of units and of depth.

@@ -1,16 +1,26 @@
+from typing import Any
+
 import numpy as np
 
-Arrays = tuple[np.ndarray | None, ...]
+from microtorch._kernels.jobs import Job
 
-def supports(*arrays: np.ndarray) -> bool: ...
-def attend(arrays: Arrays, causal: bool, scale: float, dropout: float) -> None: ...
-def differentiate(
-    arrays: Arrays,
-    causal: bool,
-    scale: float,
-    dropout: float,
+def attend(
+    query: np.ndarray,
+    key: np.ndarray,
+    value: np.ndarray,
+    mask: np.ndarray | None,
+    seeds: np.ndarray | None,
+    options: Any,
+) -> Job | None: ...
+def attend_backward(
+    query: np.ndarray,
+    key: np.ndarray,
+    value: np.ndarray,
+    mask: np.ndarray | None,
+    seeds: np.ndarray | None,
+    options: Any,
+    result: np.ndarray,
+    statistics: np.ndarray,
     grad: np.ndarray,
-    query_grad: np.ndarray,
-    key_grads: np.ndarray,
-    value_grads: np.ndarray,
-) -> None: ...
+    for_mask: bool,
+) -> Job | None: ...

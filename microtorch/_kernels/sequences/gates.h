@@ -1,5 +1,5 @@
 /* The gates of recurrent layers and their gradients, for a run of hidden units of one sequence at one step.
- * backends/reference/recurrent.py has the same formulas on arrays. */
+ * backends/reference/sequences/recurrent.py has the same formulas on arrays. */
 #ifndef T
 #include <stddef.h>
 
@@ -14,9 +14,9 @@ typedef struct {
     const char *sums;     /* the hidden state's share of each gate */
     char *slopes, *hidden_slopes; /* backward: the gradients of the two shares, which differ only in a GRU */
     const char *bias;
-} Step;
+} GateUnits;
 
-typedef void (*GateKernel)(const Step *);
+typedef void (*GateKernel)(const GateUnits *);
 typedef struct {
     GateKernel forward[4], backward[4]; /* for an RNN with tanh, one with ReLU, a GRU and an LSTM */
 } GateKernels;
@@ -26,10 +26,11 @@ typedef struct {
 static const GateKernels *const gate_kernels[][2] = VARIANTS(&kernels);
 
 #else
-#define EACH_UNIT const Step s = *step; for (ptrdiff_t i = 0; i < s.units; i += W)
+#define EACH_UNIT const GateUnits s = *step; for (ptrdiff_t i = 0; i < s.units; i += W)
 #define GET(field, gate) vload_n((const T *)s.field + (gate) * s.size + i, s.units - i)
 #define PUT(field, gate, value) vstore_n((T *)s.field + (gate) * s.size + i, value, s.units - i)
-/* Asks for the same units two sequences on, in an array of `count` gates: the runs are too short to be foreseen. */
+/* Prefetches the same units of the sequence after next, in an array that has `count` gates. A run of units is too
+ * short for the processor to notice and prefetch by itself. */
 #define AHEAD(field, count) \
     for (int g = 0; g < count; g++) __builtin_prefetch((const T *)s.field + (2 * count + g) * s.size + i)
 #define HIDDEN_SHARE(gate) (vload((const T *)s.sums + (gate) * s.stride + i) + GET(bias, gate))
@@ -37,21 +38,21 @@ static const GateKernels *const gate_kernels[][2] = VARIANTS(&kernels);
 #define EMIT(h) PUT(hidden, 0, h), PUT(output, 0, h)
 #define INCOMING (GET(hidden, 0) + GET(output, 0))
 
-KERNEL void NAME(rnn_tanh)(const Step *step) {
+KERNEL void NAME(rnn_tanh)(const GateUnits *step) {
     EACH_UNIT {
         const V h = vtanh(BOTH_SHARES(0));
         PUT(gates, 0, h), EMIT(h);
     }
 }
 
-KERNEL void NAME(rnn_relu)(const Step *step) {
+KERNEL void NAME(rnn_relu)(const GateUnits *step) {
     EACH_UNIT {
         const V h = vmax(splat(0), BOTH_SHARES(0));
         PUT(gates, 0, h), EMIT(h);
     }
 }
 
-KERNEL void NAME(gru)(const Step *step) {
+KERNEL void NAME(gru)(const GateUnits *step) {
     EACH_UNIT {
         AHEAD(gates, 3); AHEAD(extra, 1); AHEAD(output, 1);
         const V reset = vsigmoid(BOTH_SHARES(0)), update = vsigmoid(BOTH_SHARES(1)), share = HIDDEN_SHARE(2);
@@ -61,7 +62,7 @@ KERNEL void NAME(gru)(const Step *step) {
 }
 
 /* Two loops, because one long chain of dependent steps would leave the processor idle. */
-KERNEL void NAME(lstm)(const Step *step) {
+KERNEL void NAME(lstm)(const GateUnits *step) {
     EACH_UNIT {
         const V in = vsigmoid(BOTH_SHARES(0)), forget = vsigmoid(BOTH_SHARES(1)), fresh = vtanh(BOTH_SHARES(2));
         const V cell = GET(cell, 0);
@@ -76,18 +77,18 @@ KERNEL void NAME(lstm)(const Step *step) {
 }
 
 /* The backward kernels leave in `hidden` the part of its gradient that does not pass through the weights. */
-KERNEL void NAME(rnn_tanh_backward)(const Step *step) {
+KERNEL void NAME(rnn_tanh_backward)(const GateUnits *step) {
     EACH_UNIT {
         const V h = GET(gates, 0);
         PUT(slopes, 0, INCOMING * (1 - h * h)), PUT(hidden, 0, splat(0));
     }
 }
 
-KERNEL void NAME(rnn_relu_backward)(const Step *step) {
+KERNEL void NAME(rnn_relu_backward)(const GateUnits *step) {
     EACH_UNIT PUT(slopes, 0, vselect(GET(gates, 0) <= 0, splat(0), INCOMING)), PUT(hidden, 0, splat(0));
 }
 
-KERNEL void NAME(gru_backward)(const Step *step) {
+KERNEL void NAME(gru_backward)(const GateUnits *step) {
     EACH_UNIT {
         AHEAD(gates, 3); AHEAD(slopes, 3); AHEAD(hidden_slopes, 3); AHEAD(extra, 1); AHEAD(previous, 1); AHEAD(output, 1);
         const V grad = INCOMING, reset = GET(gates, 0), update = GET(gates, 1), fresh = GET(gates, 2);
@@ -100,7 +101,7 @@ KERNEL void NAME(gru_backward)(const Step *step) {
     }
 }
 
-KERNEL void NAME(lstm_backward)(const Step *step) {
+KERNEL void NAME(lstm_backward)(const GateUnits *step) {
     EACH_UNIT {
         const V in = GET(gates, 0), forget = GET(gates, 1), fresh = GET(gates, 2), out = GET(gates, 3);
         AHEAD(gates, 4); AHEAD(slopes, 4); AHEAD(extra, 1); AHEAD(output, 1);

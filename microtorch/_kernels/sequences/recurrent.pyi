@@ -1,18 +1,21 @@
+from typing import Any
+
 import numpy as np
 
-Arrays = tuple[np.ndarray | None, ...]
+from microtorch._kernels.jobs import Job
 
-def supports(weight: np.ndarray) -> bool: ...
-def forward(
-    mode: str, steps: np.ndarray, weight: np.ndarray, bias: np.ndarray, trace: Arrays, state: Arrays, output: np.ndarray
-) -> None: ...
-def backward(
-    mode: str,
-    steps: np.ndarray,
+Optional = np.ndarray | None
+
+def run_steps(
+    run: Any, weight: np.ndarray, bias: Optional, gates: np.ndarray, hidden: Optional, cell: Optional
+) -> Job | None: ...
+def run_steps_backward(
+    run: Any,
     weight: np.ndarray,
-    trace: Arrays,
-    state: Arrays,
-    grad: np.ndarray,
-    slopes: np.ndarray,
-    hidden_slopes: np.ndarray,
-) -> None: ...
+    gates: np.ndarray,
+    previous: np.ndarray,
+    extra: Optional,
+    grad: Optional,
+    hidden: Optional,
+    cell: Optional,
+) -> Job | None: ...

@@ -1,7 +1,8 @@
-/* A row of a product of sparse matrices that is crowded enough to be found by scanning a dense one.
+/* A row of a product of sparse matrices, where so many columns have an entry that it pays to add the terms into a
+ * dense row, and then to scan all of that for the columns that were touched.
  *
- * An untouched sum is minus zero, which no sum is once a term has been added, because plus zero is added with
- * each. Only AVX-512 can close the gaps in a vector quickly enough for this to pay. */
+ * An untouched sum is minus zero. A touched one never is, because plus zero is added along with each term.
+ * Only AVX-512 has a kernel, since it alone can scatter a vector and close the gaps in one. */
 #ifndef T
 #include "sparse_operands.h"
 
@@ -20,6 +21,7 @@ KERNEL ptrdiff_t NAME(row)(const Csr *left, ptrdiff_t i, const Csr *right, char 
     const Csr a = *left, b = *right;
     T *sums = (T *)dense;
     for (ptrdiff_t p = a.pointers[i], last = a.pointers[i + 1]; p < last; p++) {
+        /* Ask now for the row of B that will be needed four entries on. */
         const ptrdiff_t ahead = b.pointers[a.indices[MIN(p + 4, a.entries - 1)]];
         __builtin_prefetch(b.indices + ahead), __builtin_prefetch((const T *)b.values + ahead);
         const T factor = ((const T *)a.values)[p];

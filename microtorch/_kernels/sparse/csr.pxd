@@ -11,7 +11,7 @@ cdef extern from "sparse/sparse_operands.h" nogil:
         const int32_t* indices
         const char* values
 
-    ctypedef struct SparseJob:
+    ctypedef struct SparseOperands:
         Csr a
         const char* b
         const char* addend
@@ -48,9 +48,13 @@ cdef inline int read_structure(Csr* matrix, rows) except -1:
     return 0
 
 
+cdef inline bint is_number(cnp.ndarray array) noexcept:
+    """Whether the elements have one of the types of `number`."""
+    cdef int found = cnp.PyArray_TYPE(array)
+    return found in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64, cnp.NPY_COMPLEX64, cnp.NPY_COMPLEX128)
+
+
 cdef inline int read_matrix(Csr* matrix, rows, cnp.ndarray values, int type_number) except -1:
-    if type_number not in (cnp.NPY_FLOAT32, cnp.NPY_FLOAT64, cnp.NPY_COMPLEX64, cnp.NPY_COMPLEX128):
-        raise NotImplementedError(f"not implemented for {cnp.PyArray_DescrFromType(type_number)}")
     read_structure(matrix, rows)
     matrix.values = vector_data(values, type_number, matrix.entries)
     return 0

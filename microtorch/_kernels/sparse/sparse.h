@@ -2,16 +2,22 @@
 #ifndef T
 #include "sparse_operands.h"
 
-typedef void (*SparseKernel)(const SparseJob *, ptrdiff_t first, ptrdiff_t last);
+typedef void (*SparseKernel)(const SparseOperands *, ptrdiff_t first, ptrdiff_t last);
 
+/* Each kernel does the rows, entries or columns from `first` up to `last`. */
 typedef struct {
     SparseKernel product; /* rows:    out = alpha * A @ b + beta * addend */
-    SparseKernel vector;  /* rows:    out = A @ b, for one adjacent column */
+    SparseKernel vector;  /* rows:    the same, where b is one column without gaps */
     SparseKernel sample;  /* entries: out[p] = addend[row of p] . b[column of p] */
     SparseKernel solve;   /* columns: A's triangle @ out = b */
 } SparseKernels;
 
-enum { WIDEST = 8, GATHERED = 256, LINE = 64 };
+enum {
+    WIDEST = 8,     /* vectors of sums in a strip of columns: half of AVX2's registers, so that none spills */
+    GATHERED = 256, /* elements of b that `vector` fetches at once, into a buffer that stays in the level 1 cache */
+    AHEAD = 8,      /* entries between asking for a row of b and using it, to hide the wait for memory */
+    LINE = 64       /* bytes in a cache line */
+};
 
 #define TEMPLATE "sparse/sparse.h"
 #include "simd/variants.h"
@@ -36,7 +42,7 @@ static const SparseKernels *const sparse_kernels[][2] = VARIANTS(&kernels);
 
 INLINE T NAME(total)(V v) {
 #if VECTOR_BYTES == 64
-    return X86(reduce_add)(v); /* it narrows as it goes, which matters when every row ends in one */
+    return X86(reduce_add)(v); /* which halves the vector at each step, and so is quicker for short rows */
 #else
     return vsum(v);
 #endif
@@ -47,39 +53,40 @@ INLINE void NAME(prefetch)(const T *row, const int vectors, ptrdiff_t tail) {
     __builtin_prefetch(row + (vectors - 1) * W + tail - 1);
 }
 
-INLINE void NAME(product_strip)(const SparseJob *given, ptrdiff_t first, ptrdiff_t last, ptrdiff_t column,
+INLINE void NAME(product_strip)(const SparseOperands *given, ptrdiff_t first, ptrdiff_t last, ptrdiff_t column,
                                 const int vectors, ptrdiff_t tail) {
-    const SparseJob job = *given;
-    const T *values = (const T *)job.a.values, *b = (const T *)job.b + column;
-    const ptrdiff_t ahead = 8 + 32 / vectors, fetched = job.b_is_far ? job.a.pointers[last] - ahead : 0;
-    for (ptrdiff_t i = first, p = job.a.pointers[first]; i < last; i++) {
+    const SparseOperands on = *given;
+    const T *values = (const T *)on.a.values, *b = (const T *)on.b + column;
+    /* An entry of a narrow strip takes less time, so its rows are asked for earlier. */
+    const ptrdiff_t ahead = AHEAD + 32 / vectors, fetched = on.b_is_far ? on.a.pointers[last] - ahead : 0;
+    for (ptrdiff_t i = first, p = on.a.pointers[first]; i < last; i++) {
         V sums[WIDEST];
         EACH_VECTOR sums[j] = (V){0};
-        for (const ptrdiff_t end = job.a.pointers[i + 1]; p < end; p++) {
-            if (p < fetched) NAME(prefetch)(b + job.a.indices[p + ahead] * job.b_pitch, vectors, tail);
-            const T *row = b + job.a.indices[p] * job.b_pitch;
+        for (const ptrdiff_t end = on.a.pointers[i + 1]; p < end; p++) {
+            if (p < fetched) NAME(prefetch)(b + on.a.indices[p + ahead] * on.b_pitch, vectors, tail);
+            const T *row = b + on.a.indices[p] * on.b_pitch;
             const V value = splat(values[p]);
             EACH_VECTOR sums[j] = vfma(value, LOAD(row, j), sums[j]);
         }
-        if (job.alpha != 1) EACH_VECTOR sums[j] *= (T)job.alpha;
-        if (job.addend) {
-            const T *addend = (const T *)job.addend + i * job.addend_pitch;
-            EACH_VECTOR sums[j] += (T)job.beta * (job.addend_repeats ? splat(*addend) : LOAD(addend + column, j));
+        if (on.alpha != 1) EACH_VECTOR sums[j] *= (T)on.alpha;
+        if (on.addend) {
+            const T *addend = (const T *)on.addend + i * on.addend_pitch;
+            EACH_VECTOR sums[j] += (T)on.beta * (on.addend_repeats ? splat(*addend) : LOAD(addend + column, j));
         }
-        EACH_VECTOR STORE((T *)job.out + i * job.columns + column, j, sums[j]);
+        EACH_VECTOR STORE((T *)on.out + i * on.columns + column, j, sums[j]);
     }
 }
 
-KERNEL void NAME(product)(const SparseJob *job, ptrdiff_t first, ptrdiff_t last) {
-    EACH_STRIP(0, job->columns, NAME(product_strip), job, first, last)
+KERNEL void NAME(product)(const SparseOperands *on, ptrdiff_t first, ptrdiff_t last) {
+    EACH_STRIP(0, on->columns, NAME(product_strip), on, first, last)
 }
 
 /* Gathering a run of rows in one flat loop, and then summing each by vectors, leaves few branches to mispredict. */
-KERNEL void NAME(vector)(const SparseJob *job, ptrdiff_t first, ptrdiff_t last) {
-    const int64_t *pointers = job->a.pointers;
-    const int32_t *indices = job->a.indices;
-    const T *values = (const T *)job->a.values, *b = (const T *)job->b;
-    T *out = (T *)job->out, gathered[GATHERED];
+KERNEL void NAME(vector)(const SparseOperands *on, ptrdiff_t first, ptrdiff_t last) {
+    const int64_t *pointers = on->a.pointers;
+    const int32_t *indices = on->a.indices;
+    const T *values = (const T *)on->a.values, *b = (const T *)on->b;
+    T *out = (T *)on->out, gathered[GATHERED];
     ptrdiff_t from = 0, to = 0; /* the entries that `gathered` holds */
     for (ptrdiff_t i = first, p = pointers[first]; i < last; i++) {
         const ptrdiff_t end = pointers[i + 1];
@@ -102,17 +109,21 @@ KERNEL void NAME(vector)(const SparseJob *job, ptrdiff_t first, ptrdiff_t last) 
         }
         out[i] = NAME(total)(sum);
     }
+    if (on->alpha != 1)
+        for (ptrdiff_t i = first; i < last; i++) out[i] *= (T)on->alpha;
+    if (on->addend)
+        for (ptrdiff_t i = first; i < last; i++) out[i] += (T)on->beta * ((const T *)on->addend)[i * on->addend_pitch];
 }
 
-KERNEL void NAME(sample)(const SparseJob *given, ptrdiff_t first, ptrdiff_t last) {
-    const SparseJob job = *given;
-    const T *b = (const T *)job.b;
-    const ptrdiff_t depth = job.columns, ahead = 8, fetched = job.b_is_far ? last - ahead : 0;
-    for (ptrdiff_t p = first, i = row_holding(&job.a, first); p < last; i++) {
-        const T *left = (const T *)job.addend + i * job.addend_pitch;
-        for (const ptrdiff_t end = MIN(last, job.a.pointers[i + 1]); p < end; p++) {
-            const T *right = b + job.a.indices[p] * job.b_pitch;
-            const T *next = p < fetched ? b + job.a.indices[p + ahead] * job.b_pitch : right;
+KERNEL void NAME(sample)(const SparseOperands *given, ptrdiff_t first, ptrdiff_t last) {
+    const SparseOperands on = *given;
+    const T *b = (const T *)on.b;
+    const ptrdiff_t depth = on.columns, fetched = on.b_is_far ? last - AHEAD : 0;
+    for (ptrdiff_t p = first, i = row_holding(&on.a, first); p < last; i++) {
+        const T *left = (const T *)on.addend + i * on.addend_pitch;
+        for (const ptrdiff_t end = MIN(last, on.a.pointers[i + 1]); p < end; p++) {
+            const T *right = b + on.a.indices[p] * on.b_pitch;
+            const T *next = p < fetched ? b + on.a.indices[p + AHEAD] * on.b_pitch : right;
             V even = {0}, odd = {0};
             ptrdiff_t k = 0;
             for (; k + 2 * W <= depth; k += 2 * W) {
@@ -122,32 +133,32 @@ KERNEL void NAME(sample)(const SparseJob *given, ptrdiff_t first, ptrdiff_t last
             }
             for (; k < depth; k += W) even = vfma(vload_n(left + k, depth - k), vload_n(right + k, depth - k), even);
             __builtin_prefetch(next + depth - 1);
-            ((T *)job.out)[p] = NAME(total)(even + odd);
+            ((T *)on.out)[p] = NAME(total)(even + odd);
         }
     }
 }
 
-INLINE void NAME(solve_strip)(const SparseJob *given, ptrdiff_t column, const int vectors, ptrdiff_t tail) {
-    const SparseJob job = *given;
-    const T *values = (const T *)job.a.values, *b = (const T *)job.b + column;
-    T *x = (T *)job.out + column;
-    const ptrdiff_t step = job.upper ? -1 : 1; /* through the rows, and through each towards its diagonal */
-    for (ptrdiff_t done = 0, i = job.upper ? job.a.count - 1 : 0; done < job.a.count; done++, i += step) {
-        ptrdiff_t p = job.a.pointers[i + job.upper] - job.upper;
-        const ptrdiff_t end = job.a.pointers[i + !job.upper] - job.upper;
+INLINE void NAME(solve_strip)(const SparseOperands *given, ptrdiff_t column, const int vectors, ptrdiff_t tail) {
+    const SparseOperands on = *given;
+    const T *values = (const T *)on.a.values, *b = (const T *)on.b + column;
+    T *x = (T *)on.out + column;
+    const ptrdiff_t step = on.upper ? -1 : 1; /* through the rows, and through each towards its diagonal */
+    for (ptrdiff_t done = 0, i = on.upper ? on.a.count - 1 : 0; done < on.a.count; done++, i += step) {
+        ptrdiff_t p = on.a.pointers[i + on.upper] - on.upper;
+        const ptrdiff_t end = on.a.pointers[i + !on.upper] - on.upper;
         V sums[WIDEST];
-        EACH_VECTOR sums[j] = LOAD(b + i * job.b_pitch, j);
-        for (; p != end && (job.a.indices[p] - i) * step < 0; p += step) {
+        EACH_VECTOR sums[j] = LOAD(b + i * on.b_pitch, j);
+        for (; p != end && (on.a.indices[p] - i) * step < 0; p += step) {
             const V value = splat(-values[p]);
-            EACH_VECTOR sums[j] = vfma(value, LOAD(x + job.a.indices[p] * job.columns, j), sums[j]);
+            EACH_VECTOR sums[j] = vfma(value, LOAD(x + on.a.indices[p] * on.columns, j), sums[j]);
         }
-        if (!job.unit) EACH_VECTOR sums[j] /= splat(p != end && job.a.indices[p] == i ? values[p] : 0);
-        EACH_VECTOR STORE(x + i * job.columns, j, sums[j]);
+        if (!on.unit) EACH_VECTOR sums[j] /= splat(p != end && on.a.indices[p] == i ? values[p] : 0);
+        EACH_VECTOR STORE(x + i * on.columns, j, sums[j]);
     }
 }
 
-KERNEL void NAME(solve)(const SparseJob *job, ptrdiff_t first, ptrdiff_t last) {
-    EACH_STRIP(first, last, NAME(solve_strip), job)
+KERNEL void NAME(solve)(const SparseOperands *on, ptrdiff_t first, ptrdiff_t last) {
+    EACH_STRIP(first, last, NAME(solve_strip), on)
 }
 
 static const SparseKernels NAME(kernels) = {NAME(product), NAME(vector), NAME(sample), NAME(solve)};

@@ -10,16 +10,17 @@ typedef struct { /* row i has the entries from pointers[i] to pointers[i + 1], b
     const char *values;
 } Csr;
 
-typedef struct { /* pitches count elements; `out` has no gaps */
+/* A pitch is the number of elements from one row to the next. The rows of `out` have no gaps between them. */
+typedef struct {
     Csr a;
     const char *b, *addend;
     char *out;
     ptrdiff_t columns, b_pitch, addend_pitch;
-    int addend_repeats; /* one value a row, not one a column */
-    int b_is_far;       /* it outgrows the cache, so prefetching pays */
-    int upper, unit;
+    int addend_repeats; /* whether the addend is one column, which serves for all */
+    int b_is_far;       /* whether b outgrows the cache, so that prefetching pays */
+    int upper, unit;    /* for a solve: which triangle is read, and whether its diagonal is taken as ones */
     double alpha, beta;
-} SparseJob;
+} SparseOperands;
 
 /* The first i, up to count, at which totals[i] + i * each reaches the target. */
 static inline ptrdiff_t first_reaching(const int64_t *totals, ptrdiff_t count, ptrdiff_t each, int64_t target) {
@@ -36,9 +37,9 @@ static inline ptrdiff_t row_holding(const Csr *a, ptrdiff_t entry) {
     return first_reaching(a->pointers, a->count, 0, entry + 1) - 1;
 }
 
-/* The row that starts one of `parts` equal shares of work, given its running totals. A row itself costs a little. */
+/* The row that starts one of `parts` equal shares of work, given the work's running totals over the rows. */
 static inline ptrdiff_t share_start(const int64_t *totals, ptrdiff_t count, ptrdiff_t part, ptrdiff_t parts) {
-    enum { ROW_COST = 4 };
+    enum { ROW_COST = 4 }; /* in entries: a row has to be started and stored even if it is empty */
     const int64_t share = (totals[count] + count * ROW_COST) / parts;
     return part == parts ? count : first_reaching(totals, count, ROW_COST, share * part);
 }

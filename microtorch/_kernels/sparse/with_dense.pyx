@@ -1,73 +1,88 @@
-"""A CSR matrix with dense ones: products, sampled products and triangular solves."""
+"""A CSR matrix with dense ones: products, sampled products and triangular solves.
+
+A pattern never changes, so a job may be planned from it. Only the values and the dense operands are read afresh.
+"""
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from microtorch._kernels.arrays cimport ceil_div, new_array, real_type, round_up
+from microtorch._kernels.jobs cimport Job, new_job
+from microtorch._kernels.runtime cimport Task, cache_bytes, instruction_set, run_tasks, threads_for
 from microtorch._kernels.sparse.csr cimport (
-    Csr,
-    SparseJob,
-    new_vector,
-    number,
-    read_matrix,
-    read_structure,
-    share_start,
-    vector_data,
+    Csr, SparseOperands, is_number, new_vector, number, read_matrix, read_structure, share_start, vector_data,
 )
-from microtorch._kernels.runtime cimport cache_bytes, instruction_set, run_tasks, threads_for
 
 cnp.import_array()
 
-ctypedef void (*Kernel)(const SparseJob*, Py_ssize_t, Py_ssize_t) noexcept nogil
+ctypedef void (*SparseKernel)(const SparseOperands*, Py_ssize_t, Py_ssize_t) noexcept nogil
 
 
 cdef extern from "sparse/sparse.h" nogil:
     ctypedef struct SparseKernels:
-        Kernel product, vector, sample, solve
+        SparseKernel product, vector, sample, solve
 
     const SparseKernels* sparse_kernels[3][2]
 
 cdef enum:
+    LINE = 64  # bytes in a cache line. Tasks write whole lines, so that two cores do not compete for one
+    # A transposed product is cut into slices that each have their own sums. The cut must not depend on the threads.
     MOST_SLICES = 16
-    LINE = 64  # bytes
+    LEAST_SLICE = 8192  # entries, which take about as long as starting a team of threads is worth
+    ENTRIES_A_SUM = 3  # at least, in a slice, so that clearing and adding up its sums is the lesser part of the work
 
-cdef struct Job:
-    SparseJob on
-    Kernel kernel
-    Py_ssize_t parts, total, share
+cdef struct SparseCall:
+    SparseOperands on  # first, so that a kernel that is given it can find the rest
+    SparseKernel kernel
+    Task task
+    Py_ssize_t parts  # how many tasks there are
+    Py_ssize_t total, share  # for `range_task`: the length of the whole range, and of each task's part
     int type_number
 
 
-cdef inline Py_ssize_t first_row(const Job* job, Py_ssize_t part) noexcept nogil:
-    return share_start(job.on.a.pointers, job.on.a.count, part, job.parts)
+cdef bint run_call(void* state, char* _scratch, int threads) noexcept nogil:
+    cdef const SparseCall* call = <SparseCall*>state
+    run_tasks(call.task, state, call.parts, threads)
+    return True
 
 
-cdef void rows_task(void* argument, Py_ssize_t part, int _worker) noexcept nogil:
-    cdef const Job* job = <Job*>argument
-    job.kernel(&job.on, first_row(job, part), first_row(job, part + 1))
+cdef inline Py_ssize_t first_row(const SparseCall* call, Py_ssize_t part) noexcept nogil:
+    return share_start(call.on.a.pointers, call.on.a.count, part, call.parts)
 
 
-cdef void range_task(void* argument, Py_ssize_t part, int _worker) noexcept nogil:
-    cdef const Job* job = <Job*>argument
-    job.kernel(&job.on, part * job.share, min(job.total, (part + 1) * job.share))
+cdef void rows_task(void* state, Py_ssize_t part, int _worker) noexcept nogil:
+    cdef const SparseCall* call = <SparseCall*>state
+    call.kernel(&call.on, first_row(call, part), first_row(call, part + 1))
 
 
-cdef void run_ranges(Job* job, Py_ssize_t total, Py_ssize_t multiple, double nanoseconds) noexcept:
-    cdef int threads = threads_for(nanoseconds) if total > multiple else 1
-    if total:
-        job.total, job.share = total, round_up(ceil_div(total, threads), multiple)
-        run_tasks(range_task, job, ceil_div(total, job.share), threads)
+cdef void range_task(void* state, Py_ssize_t part, int _worker) noexcept nogil:
+    cdef const SparseCall* call = <SparseCall*>state
+    call.kernel(&call.on, part * call.share, min(call.total, (part + 1) * call.share))
 
 
-cdef const SparseKernels* kernels_for(cnp.ndarray array) except NULL:
-    if real_type(array) < 0:
-        raise NotImplementedError(f"not implemented for {array.dtype}")
-    return sparse_kernels[instruction_set()][real_type(array)]
+cdef Job job_for(SparseCall* call, Task task, int threads, tuple operands, cnp.ndarray out):
+    call.task, call.on.out = task, out.data
+    cdef Job job = new_job(run_call, sizeof(SparseCall), (operands, out))
+    (<SparseCall*>job.state)[0] = call[0]
+    job.threads, job.result = threads, out
+    return job
+
+
+cdef Job job_over_range(SparseCall* call, Py_ssize_t total, Py_ssize_t multiple, double cost, tuple operands, out):
+    """A job in which each thread takes an equal part of the range up to `total`, rounded up to a multiple."""
+    cdef int threads = threads_for(cost) if total > multiple else 1
+    call.total, call.share = total, round_up(max(1, ceil_div(total, threads)), multiple)
+    call.parts = ceil_div(total, call.share)
+    return job_for(call, range_task, threads, operands, out)
+
+
+cdef inline const SparseKernels* kernels_for(cnp.ndarray real) noexcept:
+    return sparse_kernels[instruction_set()][real_type(real)]
 
 
 cdef Py_ssize_t pitch_of(cnp.ndarray x, cnp.ndarray like, Py_ssize_t rows, Py_ssize_t columns) except? -1:
-    """The step between the rows of a matrix whose columns are adjacent."""
+    """The step, in elements, between the rows of a matrix whose columns are adjacent."""
     cdef Py_ssize_t itemsize = cnp.PyArray_ITEMSIZE(x)
     if x.ndim != 2 or x.shape[0] != rows or x.shape[1] != columns or cnp.PyArray_TYPE(x) != cnp.PyArray_TYPE(like):
         raise ValueError(f"expected a ({rows}, {columns}) matrix of {like.dtype}")
@@ -76,111 +91,112 @@ cdef Py_ssize_t pitch_of(cnp.ndarray x, cnp.ndarray like, Py_ssize_t rows, Py_ss
     return x.strides[0] // itemsize
 
 
-cdef int read_dense(Job* job, cnp.ndarray b, Py_ssize_t rows) except -1:
-    job.type_number, job.on.b, job.on.columns = cnp.PyArray_TYPE(b), b.data, b.shape[1] if b.ndim == 2 else 0
-    job.on.b_pitch = pitch_of(b, b, rows, job.on.columns)
-    job.on.b_is_far = cnp.PyArray_NBYTES(b) > cache_bytes()
+cdef int read_dense(SparseCall* call, cnp.ndarray b, Py_ssize_t rows) except -1:
+    call.type_number, call.on.b, call.on.columns = cnp.PyArray_TYPE(b), b.data, b.shape[1] if b.ndim == 2 else 0
+    call.on.b_pitch = pitch_of(b, b, rows, call.on.columns)
+    call.on.b_is_far = cnp.PyArray_NBYTES(b) > cache_bytes()
     return 0
 
 
-cdef cnp.ndarray new_result(Job* job, Py_ssize_t rows, Py_ssize_t columns, cnp.ndarray like):
+cdef cnp.ndarray new_matrix(Py_ssize_t rows, Py_ssize_t columns, cnp.ndarray like):
     cdef Py_ssize_t[2] shape = [rows, columns]
-    cdef cnp.ndarray out = new_array(2, shape, like)
-    job.on.out = out.data
-    return out
+    return new_array(2, shape, like)
 
 
-cdef double cost(const Job* job) noexcept:
-    return (job.on.a.entries + job.on.a.count) * (0.7 + job.on.columns / 32.0)
+cdef double nanoseconds(const SparseCall* call) noexcept:
+    """An estimate, in which each entry and each row costs a few cycles of its own, and a share for each column."""
+    cdef double each = 0.7, columns_a_nanosecond = 32
+    return (call.on.a.entries + call.on.a.count) * (each + call.on.columns / columns_a_nanosecond)
 
 
-def product(rows, cnp.ndarray values, cnp.ndarray b not None, cnp.ndarray addend, double alpha, double beta):
-    """`alpha * A @ b + beta * addend`, in real numbers. The addend is None, a column or a full matrix."""
-    cdef const SparseKernels* kernels = kernels_for(b)
-    cdef Job job
-    read_matrix(&job.on.a, rows, values, cnp.PyArray_TYPE(b))
-    read_dense(&job, b, job.on.a.width)
-    job.on.alpha, job.on.beta, job.on.addend = alpha, beta, NULL
+def product(rows, cnp.ndarray values not None, cnp.ndarray b not None, cnp.ndarray addend, alpha, beta):
+    """Prepare `alpha * A @ b + beta * addend`, for contiguous real arrays. The addend is None, a column or a matrix."""
+    if real_type(b) < 0 or not (cnp.PyArray_IS_C_CONTIGUOUS(b) and cnp.PyArray_IS_C_CONTIGUOUS(values)):
+        return None
+    cdef SparseCall call
+    read_matrix(&call.on.a, rows, values, cnp.PyArray_TYPE(b))
+    read_dense(&call, b, call.on.a.width)
+    call.on.alpha, call.on.beta, call.on.addend = alpha, beta, NULL
     if addend is not None:
-        job.on.addend, job.on.addend_repeats = addend.data, addend.ndim == 2 and addend.shape[1] == 1
-        job.on.addend_pitch = pitch_of(addend, b, job.on.a.count, 1 if job.on.addend_repeats else job.on.columns)
-    out = new_result(&job, job.on.a.count, job.on.columns, b)
-    cdef bint is_vector = job.on.columns == job.on.b_pitch == 1 and addend is None and alpha == 1
-    job.kernel = kernels.vector if is_vector else kernels.product
-    job.parts = threads_for(cost(&job))
-    run_tasks(rows_task, &job, job.parts, job.parts)
-    return out
+        call.on.addend, call.on.addend_repeats = addend.data, addend.ndim == 2 and addend.shape[1] == 1
+        call.on.addend_pitch = pitch_of(addend, b, call.on.a.count, 1 if call.on.addend_repeats else call.on.columns)
+    call.kernel = kernels_for(b).vector if call.on.columns == 1 else kernels_for(b).product
+    call.parts = threads_for(nanoseconds(&call))
+    out = new_matrix(call.on.a.count, call.on.columns, b)
+    return job_for(&call, rows_task, call.parts, (rows, values, b, addend), out)
 
 
-cdef void scatter(const Job* job, Py_ssize_t part, number* sums) noexcept nogil:
-    cdef Csr a = job.on.a
+cdef void scatter(const SparseCall* call, Py_ssize_t part, number* sums) noexcept nogil:
+    cdef Csr a = call.on.a
     cdef Py_ssize_t i, p
     cdef number factor
     sums += part * a.width
     memset(sums, 0, a.width * sizeof(number))
-    for i in range(first_row(job, part), first_row(job, part + 1)):
-        factor = (<number*>job.on.b)[i * job.on.b_pitch]
+    for i in range(first_row(call, part), first_row(call, part + 1)):
+        factor = (<number*>call.on.b)[i * call.on.b_pitch]
         for p in range(a.pointers[i], a.pointers[i + 1]):
             sums[a.indices[p]] += (<number*>a.values)[p] * factor
 
 
-cdef void scatter_task(void* argument, Py_ssize_t part, int _worker) noexcept nogil:
-    cdef const Job* job = <Job*>argument
-    if job.type_number == cnp.NPY_FLOAT32:
-        scatter(job, part, <float*>job.on.out)
+cdef void scatter_task(void* state, Py_ssize_t part, int _worker) noexcept nogil:
+    cdef const SparseCall* call = <SparseCall*>state
+    if call.type_number == cnp.NPY_FLOAT32:
+        scatter(call, part, <float*>call.on.out)
     else:
-        scatter(job, part, <double*>job.on.out)
+        scatter(call, part, <double*>call.on.out)
 
 
 def transposed_vector_product(rows, cnp.ndarray values, cnp.ndarray b not None):
-    """Rows that add up to `A.T @ b`, for one real column. Their number follows from A alone."""
-    cdef Job job
-    kernels_for(b)
-    read_matrix(&job.on.a, rows, values, cnp.PyArray_TYPE(b))
-    read_dense(&job, b, job.on.a.count)
-    pitch_of(b, b, job.on.a.count, 1)
-    job.parts = 1
-    while job.parts < MOST_SLICES and job.parts * max(6 * job.on.a.width, 16384) <= job.on.a.entries:
-        job.parts *= 2
-    out = new_result(&job, job.parts, job.on.a.width, b)
-    run_tasks(scatter_task, &job, job.parts, threads_for(cost(&job) if job.parts > 1 else 0))
-    return out
+    """Prepare rows that add up to `A.T @ b`, for one real column: one row for each slice of A."""
+    if real_type(b) < 0:
+        raise ValueError("expected real numbers")
+    cdef SparseCall call
+    read_matrix(&call.on.a, rows, values, cnp.PyArray_TYPE(b))
+    read_dense(&call, b, call.on.a.count)
+    pitch_of(b, b, call.on.a.count, 1)
+    cdef Py_ssize_t least = max(ENTRIES_A_SUM * call.on.a.width, <Py_ssize_t>LEAST_SLICE)
+    call.parts = 1
+    while call.parts < MOST_SLICES and 2 * call.parts * least <= call.on.a.entries:
+        call.parts *= 2
+    cdef int threads = threads_for(nanoseconds(&call)) if call.parts > 1 else 1
+    return job_for(&call, scatter_task, threads, (rows, values, b), new_matrix(call.parts, call.on.a.width, b))
 
 
 def sample(rows, cnp.ndarray left not None, cnp.ndarray right not None):
-    """The elements of `left @ right.T` at A's entries, in real numbers."""
-    cdef Job job
-    job.kernel = kernels_for(right).sample
-    read_structure(&job.on.a, rows)
-    read_dense(&job, right, job.on.a.width)
-    job.on.addend, job.on.addend_pitch = left.data, pitch_of(left, right, job.on.a.count, job.on.columns)
-    cdef cnp.ndarray out = new_vector(job.on.a.entries, job.type_number)
-    job.on.out = out.data
-    run_ranges(&job, job.on.a.entries, LINE, cost(&job))
-    return out
+    """Prepare the elements of `left @ right.T` at A's entries, in real numbers."""
+    if real_type(right) < 0:
+        return None
+    cdef SparseCall call
+    call.kernel = kernels_for(right).sample
+    read_structure(&call.on.a, rows)
+    read_dense(&call, right, call.on.a.width)
+    call.on.addend, call.on.addend_pitch = left.data, pitch_of(left, right, call.on.a.count, call.on.columns)
+    out = new_vector(call.on.a.entries, call.type_number)
+    return job_over_range(&call, call.on.a.entries, LINE, nanoseconds(&call), (rows, left, right), out)
 
 
-cdef void substitute(const SparseJob* job, Py_ssize_t first, Py_ssize_t last, number* x) noexcept nogil:
+cdef void substitute(const SparseOperands* on, Py_ssize_t first, Py_ssize_t last, number* x) noexcept nogil:
     """The solve without vectors, for one column or for complex numbers."""
-    cdef Csr a = job.a
+    cdef Csr a = on.a
     cdef const number* values = <number*>a.values
-    cdef Py_ssize_t step = -1 if job.upper else 1, done, i, j, p, end
+    cdef Py_ssize_t step = -1 if on.upper else 1, done, i, j, p, end
     cdef number total, zero = 0
     for done in range(a.count):
-        i = a.count - 1 - done if job.upper else done
+        i = a.count - 1 - done if on.upper else done
         for j in range(first, last):
-            p, end = a.pointers[i + job.upper] - job.upper, a.pointers[i + 1 - job.upper] - job.upper
-            total = (<number*>job.b)[i * job.b_pitch + j]
+            # A row is read towards its diagonal: from its last entry in an upper triangle, and otherwise its first.
+            p, end = a.pointers[i + on.upper] - on.upper, a.pointers[i + 1 - on.upper] - on.upper
+            total = (<number*>on.b)[i * on.b_pitch + j]
             while p != end and (a.indices[p] - i) * step < 0:
-                total = total - values[p] * x[a.indices[p] * job.columns + j]
+                total = total - values[p] * x[a.indices[p] * on.columns + j]
                 p += step
-            if not job.unit:
+            if not on.unit:
                 total = total / (values[p] if p != end and a.indices[p] == i else zero)
-            x[i * job.columns + j] = total
+            x[i * on.columns + j] = total
 
 
-cdef void scalar_solve(const SparseJob* on, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
-    cdef int type_number = (<Job*>on).type_number
+cdef void scalar_solve(const SparseOperands* on, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+    cdef int type_number = (<SparseCall*>on).type_number
     if type_number == cnp.NPY_FLOAT32:
         substitute(on, first, last, <float*>on.out)
     elif type_number == cnp.NPY_FLOAT64:
@@ -192,26 +208,31 @@ cdef void scalar_solve(const SparseJob* on, Py_ssize_t first, Py_ssize_t last) n
 
 
 def solve(rows, cnp.ndarray values, cnp.ndarray b not None, bint upper, bint unit):
-    """Solve `A @ x = b` with one triangle of A. Threads take columns, since each row waits for those before it."""
-    cdef Job job
-    read_matrix(&job.on.a, rows, values, cnp.PyArray_TYPE(b))
-    if job.on.a.count != job.on.a.width:
+    """Prepare the solution of `A @ x = b`, with one triangle of A.
+
+    Threads take columns, two cache lines of them at the least, since each row has to wait for those before it.
+    """
+    if not is_number(b):
+        return None
+    cdef SparseCall call
+    read_matrix(&call.on.a, rows, values, cnp.PyArray_TYPE(b))
+    if call.on.a.count != call.on.a.width:
         raise ValueError("expected a square matrix")
-    read_dense(&job, b, job.on.a.count)
-    job.on.upper, job.on.unit = upper, unit
-    job.kernel = scalar_solve
-    if real_type(b) >= 0 and job.on.columns > 1:
-        job.kernel = kernels_for(b).solve
-    out = new_result(&job, job.on.a.count, job.on.columns, b)
-    run_ranges(&job, job.on.columns, 2 * LINE // cnp.PyArray_ITEMSIZE(b), cost(&job))
-    return out
+    read_dense(&call, b, call.on.a.count)
+    call.on.upper, call.on.unit, call.kernel = upper, unit, scalar_solve
+    if real_type(b) >= 0 and call.on.columns > 1:
+        call.kernel = kernels_for(b).solve
+    cdef Py_ssize_t fewest = 2 * LINE // cnp.PyArray_ITEMSIZE(b)
+    out = new_matrix(call.on.a.count, call.on.columns, b)
+    return job_over_range(&call, call.on.columns, fewest, nanoseconds(&call), (rows, values, b), out)
 
 
-cdef void gather(const SparseJob* job, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
-    cdef const int64_t* order = job.a.pointers
-    cdef const char* source = job.b
-    cdef char* out = job.out
-    cdef Py_ssize_t size = job.columns, p
+cdef void gather(const SparseOperands* on, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+    """The kernel of `reorder`, which keeps the order in `a.pointers`, and the size of an element in `columns`."""
+    cdef const int64_t* order = on.a.pointers
+    cdef const char* source = on.b
+    cdef char* out = on.out
+    cdef Py_ssize_t size = on.columns, p
     if size == 4:
         for p in range(first, last):
             (<uint32_t*>out)[p] = (<uint32_t*>source)[order[p]]
@@ -224,12 +245,10 @@ cdef void gather(const SparseJob* job, Py_ssize_t first, Py_ssize_t last) noexce
 
 
 def reorder(cnp.ndarray values not None, cnp.ndarray order not None):
-    """`values[order]`, for a permutation."""
+    """Prepare `values[order]`, for a permutation that was derived from a pattern, and so is trusted as that is."""
     cdef Py_ssize_t count = cnp.PyArray_SIZE(order)
-    cdef Job job
-    job.on.a.pointers = <int64_t*>vector_data(order, cnp.NPY_INT64, count)
-    job.on.b, job.on.columns = vector_data(values, cnp.PyArray_TYPE(values), count), cnp.PyArray_ITEMSIZE(values)
-    cdef cnp.ndarray out = new_array(1, &count, values)
-    job.on.out, job.kernel = out.data, gather
-    run_ranges(&job, count, LINE, 0.5 * count)
-    return out
+    cdef double nanoseconds_each = 0.5
+    cdef SparseCall call
+    call.on.a.pointers, call.kernel = <int64_t*>vector_data(order, cnp.NPY_INT64, count), gather
+    call.on.b, call.on.columns = vector_data(values, cnp.PyArray_TYPE(values), count), cnp.PyArray_ITEMSIZE(values)
+    return job_over_range(&call, count, LINE, nanoseconds_each * count, (values, order), new_array(1, &count, values))

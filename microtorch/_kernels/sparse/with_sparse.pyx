@@ -1,15 +1,17 @@
 """CSR matrices with one another: transposition, the union of two patterns, and products.
 
-Where a result's size is unknown, one pass counts or bounds each row's entries and a second fills them in.
+Where a result's size is unknown, one job counts or bounds each row's entries and a second fills them in. The first
+reads only patterns, which never change, so it runs while the second is being prepared.
 """
 
 cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint64_t
-from libc.string cimport memcpy, memmove
+from libc.string cimport memcpy, memmove, memset
 
 from microtorch._kernels.arrays cimport round_up
-from microtorch._kernels.sparse.csr cimport Csr, new_vector, number, read_matrix, read_structure, share_start
+from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
+from microtorch._kernels.sparse.csr cimport Csr, is_number, new_vector, number, read_matrix, read_structure, share_start
 
 cnp.import_array()
 
@@ -29,145 +31,176 @@ cdef extern from "sparse/crowded.h" nogil:
     const CrowdedKernel* crowded_kernels[3][2]
 
 cdef enum:
-    CROWDED = 64  # a row with a term for every so many columns, or more
-    MOST_GUESSED = 1 << 24  # entries of a product for which we make room without counting them first
-    SPILL = 8  # sorting may write this far past the last item
+    CROWDED = 64  # columns for each term of a row, at most, for scanning every column to beat sorting the terms
+    MOST_GUESSED = 1 << 24  # entries that a product may be given room for without counting: 128 MiB in float32
+    SPILL = 8  # `list_bits` may write up to this many items past the last
+    TERM_NANOSECONDS = 2  # an estimate for one entry or multiplication, each of which is a load and store at random
 
-cdef struct Workspace:  # one thread's, with an element for each column; all zeros at first
+cdef struct Workspace:  # belongs to one thread, and has an element for each column
     char* sums
-    int32_t* seen  # one more than the last row that met this column
-    int32_t* items
-    uint64_t* bits
+    int32_t* seen  # one more than the last row that met this column, or zero
+    int32_t* items  # the columns of the current row, followed by room for sorting them
+    uint64_t* bits  # a bit for each column, followed by room for sorting; all clear between rows
 
-cdef struct Job
-ctypedef void (*Pass)(const Job*, Py_ssize_t, Py_ssize_t, Workspace*) noexcept nogil
+cdef struct SparsePair
+ctypedef void (*RowLoop)(const SparsePair*, Py_ssize_t, Py_ssize_t, Workspace*) noexcept nogil
 
-cdef struct Job:
+cdef struct SparsePair:
     Csr a, b, mask
-    Pass run
+    RowLoop loop
     int type_number, parts
-    Py_ssize_t count, width, workspace_bytes
-    const int64_t* work  # running totals over the rows
+    Py_ssize_t count, width, itemsize  # the rows; and the columns of a workspace, and the size of each of its sums
+    const int64_t* work  # running totals over the rows, by which threads share them out
     const int64_t* room  # running totals of the most entries that a row of a product can have
     char* workspaces
-    int64_t* pointers
+    int64_t* pointers  # this and the rest are the results
     int32_t* indices
     char* values
     int64_t* a_places
     int64_t* b_places
 
 
-cdef cnp.ndarray zeros(Py_ssize_t length, int type_number):
-    return cnp.PyArray_ZEROS(1, <cnp.npy_intp*>&length, type_number, 0)
-
-
 cdef void accumulate(int64_t* counts, Py_ssize_t length) noexcept nogil:
+    """Turn the counts that follow the first element into running totals from zero."""
     cdef Py_ssize_t i
+    counts[0] = 0
     for i in range(length):
         counts[i + 1] += counts[i]
 
 
+cdef bint run_transpose(void* state, char* _scratch, int _threads) noexcept nogil:
+    """A counting sort of the entries by column."""
+    cdef SparsePair pair = (<SparsePair*>state)[0]
+    cdef Csr a = pair.a
+    cdef int64_t* cursors = pair.pointers + 1  # each moves from its row's start to its end, which is the next's start
+    cdef Py_ssize_t i, p, place
+    memset(pair.pointers, 0, (a.width + 2) * sizeof(int64_t))
+    for p in range(a.entries):
+        cursors[a.indices[p] + 1] += 1
+    accumulate(cursors, a.width)
+    for i in range(a.count):
+        for p in range(a.pointers[i], a.pointers[i + 1]):
+            place = cursors[a.indices[p]]
+            cursors[a.indices[p]] = place + 1
+            pair.indices[place], pair.a_places[place] = i, p
+    return True
+
+
 def transpose(rows):
-    """The pointers and indices of the transpose, and for each of its entries the one that it was."""
+    """Prepare the pointers and indices of the transpose, and for each of its entries the one that it was."""
     cdef Csr a
     read_structure(&a, rows)
-    cdef cnp.ndarray pointers = zeros(a.width + 2, cnp.NPY_INT64)
+    cdef cnp.ndarray pointers = new_vector(a.width + 2, cnp.NPY_INT64)
     cdef cnp.ndarray indices = new_vector(a.entries, cnp.NPY_INT32), order = new_vector(a.entries, cnp.NPY_INT64)
-    cdef int64_t* cursors = <int64_t*>pointers.data + 1  # each runs from its row's start to its end
-    cdef Py_ssize_t i, p, place
-    with nogil:
-        for p in range(a.entries):
-            cursors[a.indices[p] + 1] += 1
-        accumulate(cursors, a.width)
-        for i in range(a.count):
-            for p in range(a.pointers[i], a.pointers[i + 1]):
-                place = cursors[a.indices[p]]
-                cursors[a.indices[p]] = place + 1
-                (<int32_t*>indices.data)[place], (<int64_t*>order.data)[place] = i, p
-    return pointers[:a.width + 1], indices, order
+    cdef Job job = new_job(run_transpose, sizeof(SparsePair), (rows, pointers, indices, order))
+    cdef SparsePair* pair = <SparsePair*>job.state
+    pair.a, pair.pointers = a, <int64_t*>pointers.data
+    pair.indices, pair.a_places = <int32_t*>indices.data, <int64_t*>order.data
+    job.threads = threads_for(TERM_NANOSECONDS * <double>a.entries)  # only one is used, but a long job frees the GIL
+    job.result = pointers[:a.width + 1], indices, order
+    return job
 
 
-cdef void pass_task(void* argument, Py_ssize_t part, int _worker) noexcept nogil:
-    cdef const Job* job = <Job*>argument
+cdef inline Py_ssize_t first_row(const SparsePair* pair, Py_ssize_t part) noexcept nogil:
+    return share_start(pair.work, pair.count, part, pair.parts)
+
+
+cdef inline Py_ssize_t workspace_bytes(const SparsePair* pair) noexcept nogil:
+    """For each column: four bits, one `seen`, two `items` and a sum."""
+    return pair.width // 2 + pair.width * (3 * sizeof(int32_t) + pair.itemsize)
+
+
+cdef void rows_task(void* state, Py_ssize_t part, int _worker) noexcept nogil:
+    cdef const SparsePair* pair = <SparsePair*>state
     cdef Workspace space
-    space.bits = <uint64_t*>(job.workspaces + part * job.workspace_bytes)
-    space.seen = <int32_t*>space.bits + job.width // 8
-    space.items = space.seen + job.width
-    space.sums = <char*>(space.items + 2 * job.width)
-    job.run(
-        job,
-        share_start(job.work, job.count, part, job.parts),
-        share_start(job.work, job.count, part + 1, job.parts),
-        &space,
-    )
+    space.bits = <uint64_t*>(pair.workspaces + part * workspace_bytes(pair))
+    space.seen = <int32_t*>space.bits + pair.width // 8
+    space.items = space.seen + pair.width
+    space.sums = <char*>(space.items + 2 * pair.width)
+    memset(space.bits, 0, <char*>space.items - <char*>space.bits)
+    pair.loop(pair, first_row(pair, part), first_row(pair, part + 1), &space)
 
 
-cdef int run_pass(Job* job, Pass run, Py_ssize_t width, Py_ssize_t itemsize) except -1:
-    """Share the rows by their work, giving each thread a workspace for `width` columns."""
-    job.run, job.width = run, round_up(width + 8 * SPILL, 128)
-    job.workspace_bytes = job.width // 2 + job.width * (3 * sizeof(int32_t) + itemsize)
-    job.parts = threads_for(2.0 * (job.work[job.count] + job.count) - width)
-    cdef cnp.ndarray workspaces = zeros(job.parts * job.workspace_bytes, cnp.NPY_UINT8)
-    job.workspaces = workspaces.data
-    run_tasks(pass_task, job, job.parts, job.parts)
-    return 0
+cdef bint run_rows(void* state, char* scratch, int threads) noexcept nogil:
+    cdef SparsePair pair = (<SparsePair*>state)[0]
+    pair.workspaces = scratch
+    run_tasks(rows_task, &pair, pair.parts, threads)
+    return True
 
 
-cdef cnp.ndarray count_entries(Job* job, Pass count, Py_ssize_t width):
-    cdef cnp.ndarray pointers = zeros(job.count + 1, cnp.NPY_INT64)
-    job.pointers = <int64_t*>pointers.data
-    run_pass(job, count, width, 0)
-    accumulate(job.pointers, job.count)
+cdef Job job_over_rows(SparsePair* pair, RowLoop loop, Py_ssize_t width, Py_ssize_t itemsize, tuple held):
+    """A job that shares out the rows by their work, and gives each thread a workspace for `width` columns."""
+    # With a multiple of 128 columns, each of a workspace's arrays starts on a cache line.
+    pair.loop, pair.width, pair.itemsize = loop, round_up(width + 8 * SPILL, 128), itemsize
+    # Each further thread has a workspace to clear, which counts against having it.
+    pair.parts = threads_for(TERM_NANOSECONDS * <double>(pair.work[pair.count] + pair.count) - width)
+    cdef Job job = new_job(run_rows, sizeof(SparsePair), held)
+    (<SparsePair*>job.state)[0] = pair[0]
+    job.threads, job.scratch_bytes = pair.parts, pair.parts * workspace_bytes(pair)
+    return job
+
+
+cdef cnp.ndarray count_entries(SparsePair* pair, RowLoop count, Py_ssize_t width):
+    """Run a loop that counts each row's entries, and return the pointers that follow from the counts."""
+    cdef cnp.ndarray pointers = new_vector(pair.count + 1, cnp.NPY_INT64)
+    pair.pointers = <int64_t*>pointers.data
+    job_over_rows(pair, count, width, 0, ()).run()
+    accumulate(pair.pointers, pair.count)
     return pointers
 
 
-cdef inline void merge(const Job* job, Py_ssize_t first, Py_ssize_t last, bint fills) noexcept nogil:
-    cdef Csr a = job.a, b = job.b
+cdef inline void merge(const SparsePair* pair, Py_ssize_t first, Py_ssize_t last, bint fills) noexcept nogil:
+    """Merge each row of A with that of B, to count its entries or, once they are counted, to fill them in."""
+    cdef Csr a = pair.a, b = pair.b
     cdef Py_ssize_t i, p, q, place
     cdef int32_t left, right
     for i in range(first, last):
-        p, q, place = a.pointers[i], b.pointers[i], job.pointers[i] if fills else 0
+        p, q, place = a.pointers[i], b.pointers[i], pair.pointers[i] if fills else 0
         while p < a.pointers[i + 1] and q < b.pointers[i + 1]:
             left, right = a.indices[p], b.indices[q]
-            if fills:  # the place of the larger is written again later
-                job.indices[place], job.a_places[p], job.b_places[q] = min(left, right), place, place
+            if fills:  # to spare a branch, the larger gets this place too; its own turn will put that right
+                pair.indices[place], pair.a_places[p], pair.b_places[q] = min(left, right), place, place
             p, q, place = p + (left <= right), q + (right <= left), place + 1
         if not fills:
-            job.pointers[i + 1] = place + a.pointers[i + 1] - p + b.pointers[i + 1] - q
+            pair.pointers[i + 1] = place + a.pointers[i + 1] - p + b.pointers[i + 1] - q
             continue
         for p in range(p, a.pointers[i + 1]):
-            job.indices[place], job.a_places[p], place = a.indices[p], place, place + 1
+            pair.indices[place], pair.a_places[p], place = a.indices[p], place, place + 1
         for q in range(q, b.pointers[i + 1]):
-            job.indices[place], job.b_places[q], place = b.indices[q], place, place + 1
+            pair.indices[place], pair.b_places[q], place = b.indices[q], place, place + 1
 
 
-cdef void count_union(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* _space) noexcept nogil:
-    merge(job, first, last, False)
+cdef void count_union(const SparsePair* pair, Py_ssize_t first, Py_ssize_t last, Workspace* _space) noexcept nogil:
+    merge(pair, first, last, False)
 
 
-cdef void fill_union(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* _space) noexcept nogil:
-    merge(job, first, last, True)
+cdef void fill_union(const SparsePair* pair, Py_ssize_t first, Py_ssize_t last, Workspace* _space) noexcept nogil:
+    merge(pair, first, last, True)
 
 
 def union(a, b):
-    """The pointers and indices of the entries that are in either matrix, and where each one's entries are in them."""
-    cdef Job job
-    read_structure(&job.a, a)
-    read_structure(&job.b, b)
-    if job.a.count != job.b.count:
+    """Prepare the pointers and indices of the entries that are in either matrix, and the places of each one's."""
+    cdef SparsePair pair
+    read_structure(&pair.a, a)
+    read_structure(&pair.b, b)
+    if pair.a.count != pair.b.count:
         raise ValueError("the matrices differ in shape")
     cdef cnp.ndarray work = a.pointers + b.pointers
-    job.count, job.work = job.a.count, <int64_t*>work.data
-    pointers = count_entries(&job, count_union, 0)
-    cdef cnp.ndarray indices = new_vector(job.pointers[job.count], cnp.NPY_INT32)
-    cdef cnp.ndarray a_places = new_vector(job.a.entries, cnp.NPY_INT64)
-    cdef cnp.ndarray b_places = new_vector(job.b.entries, cnp.NPY_INT64)
-    job.indices, job.a_places, job.b_places = <int32_t*>indices.data, <int64_t*>a_places.data, <int64_t*>b_places.data
-    run_pass(&job, fill_union, 0, 0)
-    return pointers, indices, a_places, b_places
+    pair.count, pair.work = pair.a.count, <int64_t*>work.data
+    pointers = count_entries(&pair, count_union, 0)
+    cdef cnp.ndarray indices = new_vector(pair.pointers[pair.count], cnp.NPY_INT32)
+    cdef cnp.ndarray a_places = new_vector(pair.a.entries, cnp.NPY_INT64)
+    cdef cnp.ndarray b_places = new_vector(pair.b.entries, cnp.NPY_INT64)
+    pair.indices = <int32_t*>indices.data
+    pair.a_places, pair.b_places = <int64_t*>a_places.data, <int64_t*>b_places.data
+    result = pointers, indices, a_places, b_places
+    cdef Job job = job_over_rows(&pair, fill_union, 0, 0, (a, b, work, result))
+    job.result = result
+    return job
 
 
 cdef inline bint pop_bit(uint64_t* word, int32_t base, int32_t* out) noexcept nogil:
+    """Clear the lowest set bit and write its position. If there is none, write anything, and return false."""
     cdef uint64_t before = word[0]
     out[0], word[0] = base + lowest_bit(before | (<uint64_t>1 << 63)), before & (before - 1)
     return before != 0
@@ -178,7 +211,7 @@ cdef inline void set_bit(uint64_t* bits, Py_ssize_t position) noexcept nogil:
 
 
 cdef int32_t* list_bits(uint64_t* bits, Py_ssize_t words, int32_t* out) noexcept nogil:
-    """List the positions of the set bits, and clear them. Six at a time, to branch less."""
+    """List the positions of the set bits, and clear them. Taking six at a time leaves few branches to mispredict."""
     cdef uint64_t word
     cdef Py_ssize_t i, found
     for i in range(words):
@@ -236,7 +269,7 @@ cdef inline Four four_from(const int32_t* indices, Py_ssize_t q, Py_ssize_t end)
 
 
 cdef inline void fetch_ahead(const Csr* a, Py_ssize_t p, const Csr* b, Py_ssize_t itemsize) noexcept nogil:
-    """Start loading the row of B that A will name a few entries from now."""
+    """Start loading the row of B that A will name four entries on, and the pointer to the one twelve entries on."""
     cdef Py_ssize_t q = b.pointers[a.indices[min(p + 4, a.entries - 1)]]
     prefetch(b.pointers + a.indices[min(p + 12, a.entries - 1)])
     prefetch(b.indices + q)
@@ -247,7 +280,7 @@ cdef inline void fetch_ahead(const Csr* a, Py_ssize_t p, const Csr* b, Py_ssize_
 
 
 cdef inline Py_ssize_t list_new(const Four* f, int32_t* seen, Py_ssize_t row, int32_t* out) noexcept nogil:
-    """List and count the columns that this row meets for the first time."""
+    """List and count the columns that this row meets for the first time. A repeat of the last column adds none."""
     cdef Py_ssize_t one = seen[f.column[0]] <= row
     cdef Py_ssize_t two = one + ((seen[f.column[1]] <= row) & (f.at[1] - f.at[0]))
     cdef Py_ssize_t three = two + ((seen[f.column[2]] <= row) & (f.at[2] - f.at[1]))
@@ -258,8 +291,8 @@ cdef inline Py_ssize_t list_new(const Four* f, int32_t* seen, Py_ssize_t row, in
     return four
 
 
-cdef void count_product(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space) noexcept nogil:
-    cdef Csr a = job.a, b = job.b
+cdef void count_product(const SparsePair* pair, Py_ssize_t first, Py_ssize_t last, Workspace* space) noexcept nogil:
+    cdef Csr a = pair.a, b = pair.b
     cdef int32_t* seen = space.seen
     cdef Py_ssize_t i, p, q, end, count
     cdef Four f
@@ -271,7 +304,7 @@ cdef void count_product(const Job* job, Py_ssize_t first, Py_ssize_t last, Works
             for q in range(b.pointers[a.indices[p]], end, 4):
                 f = four_from(b.indices, q, end)
                 count += list_new(&f, seen, i, NULL)
-        job.pointers[i + 1] = count
+        pair.pointers[i + 1] = count
 
 
 cdef inline void add_four(const Four* f, number factor, const number* values, number* sums) noexcept nogil:
@@ -284,6 +317,7 @@ cdef inline void add_four(const Four* f, number factor, const number* values, nu
 
 
 cdef inline void move_out(number* sums, const int32_t* columns, Py_ssize_t count, number* out) noexcept nogil:
+    """Copy the sums of these columns, and reset them to minus zero, which crowded.h takes for untouched."""
     cdef Py_ssize_t p
     cdef Four f
     for p in range(count):
@@ -293,32 +327,34 @@ cdef inline void move_out(number* sums, const int32_t* columns, Py_ssize_t count
         sums[f.column[0]] = sums[f.column[1]] = sums[f.column[2]] = sums[f.column[3]] = -0.0
 
 
-cdef void sum_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
+cdef void sum_rows(
+    const SparsePair* pair, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out
+) noexcept nogil:
     """Gustavson's algorithm: each row is a sum of rows of B, collected in a dense one.
 
     The rows follow one another from where the first has room, and their lengths are left in `pointers`.
     """
-    cdef Csr a = job.a, b = job.b
+    cdef Csr a = pair.a, b = pair.b
     cdef number* sums = <number*>space.sums
     cdef int32_t* seen = space.seen
     cdef int32_t* items = space.items
     cdef uint64_t* bits = space.bits
-    cdef Py_ssize_t words = b.width // 64 + 1, i, p, q, end, count, start = job.room[first]
+    cdef Py_ssize_t words = b.width // 64 + 1, i, p, q, end, count, start = pair.room[first]
     cdef bint is_full
     cdef number factor
     cdef Four f
     cdef CrowdedKernel crowded = NULL
     if number is float or number is double:
         crowded = crowded_kernels[instruction_set()][sizeof(number) // 8][0]
-    for i in range(job.width):
+    for i in range(pair.width):
         sums[i] = -0.0
     for i in range(first, last):
-        if crowded != NULL and b.width <= CROWDED * (job.room[i + 1] - job.room[i]):
-            job.pointers[i + 1] = crowded(&a, i, &b, space.sums, job.indices + start, <char*>(out + start))
-            start += job.pointers[i + 1]
+        if crowded != NULL and b.width <= CROWDED * (pair.room[i + 1] - pair.room[i]):
+            pair.pointers[i + 1] = crowded(&a, i, &b, space.sums, pair.indices + start, <char*>(out + start))
+            start += pair.pointers[i + 1]
             continue
         count = 0
-        is_full = words <= 2 * (job.room[i + 1] - job.room[i])  # enough for its columns to go straight into bits
+        is_full = words <= 2 * (pair.room[i + 1] - pair.room[i])  # so scanning all the bits beats keeping a list
         for p in range(a.pointers[i], a.pointers[i + 1]):
             fetch_ahead(&a, p, &b, sizeof(number))
             factor, end = (<number*>a.values)[p], b.pointers[a.indices[p] + 1]
@@ -336,14 +372,16 @@ cdef void sum_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace*
             count = list_bits(bits, words, items) - items
         else:
             sort_distinct(items, count, b.width, bits)
-        memcpy(job.indices + start, items, count * sizeof(int32_t))
+        memcpy(pair.indices + start, items, count * sizeof(int32_t))
         move_out(sums, items, count, out + start)
-        job.pointers[i + 1], start = count, start + count
+        pair.pointers[i + 1], start = count, start + count
 
 
-cdef void mask_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
+cdef void mask_rows(
+    const SparsePair* pair, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out
+) noexcept nogil:
     """Spread a row of A into a dense one, and take its dot product with each row of B that the mask names."""
-    cdef Csr a = job.a, b = job.b, mask = job.mask
+    cdef Csr a = pair.a, b = pair.b, mask = pair.mask
     cdef number* row = <number*>space.sums
     cdef Py_ssize_t i, p, q
     cdef number total
@@ -359,90 +397,107 @@ cdef void mask_rows(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace
             out[p] = total
 
 
-cdef void fill_values(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out) noexcept nogil:
-    if job.mask.pointers == NULL:
-        sum_rows(job, first, last, space, out)
+cdef void fill_values(
+    const SparsePair* pair, Py_ssize_t first, Py_ssize_t last, Workspace* space, number* out
+) noexcept nogil:
+    if pair.mask.pointers == NULL:
+        sum_rows(pair, first, last, space, out)
     else:
-        mask_rows(job, first, last, space, out)
+        mask_rows(pair, first, last, space, out)
 
 
-cdef void fill_product(const Job* job, Py_ssize_t first, Py_ssize_t last, Workspace* space) noexcept nogil:
-    if job.type_number == cnp.NPY_FLOAT32:
-        fill_values(job, first, last, space, <float*>job.values)
-    elif job.type_number == cnp.NPY_FLOAT64:
-        fill_values(job, first, last, space, <double*>job.values)
-    elif job.type_number == cnp.NPY_COMPLEX64:
-        fill_values(job, first, last, space, <float complex*>job.values)
+cdef void fill_product(const SparsePair* pair, Py_ssize_t first, Py_ssize_t last, Workspace* space) noexcept nogil:
+    if pair.type_number == cnp.NPY_FLOAT32:
+        fill_values(pair, first, last, space, <float*>pair.values)
+    elif pair.type_number == cnp.NPY_FLOAT64:
+        fill_values(pair, first, last, space, <double*>pair.values)
+    elif pair.type_number == cnp.NPY_COMPLEX64:
+        fill_values(pair, first, last, space, <float complex*>pair.values)
     else:
-        fill_values(job, first, last, space, <double complex*>job.values)
+        fill_values(pair, first, last, space, <double complex*>pair.values)
 
 
-cdef cnp.ndarray count_work(Job* job, const Csr* choices):
-    """Count the multiplications for each row of `choices`, whose indices name rows of B."""
+cdef cnp.ndarray count_work(SparsePair* pair, const Csr* choices):
+    """Running totals of the entries and multiplications in each row of `choices`, whose indices name rows of B."""
     cdef cnp.ndarray work = new_vector(choices.count + 1, cnp.NPY_INT64)
     cdef int64_t* totals = <int64_t*>work.data
     cdef Py_ssize_t i, p, total = 0
     totals[0] = 0
     for i in range(choices.count):
         for p in range(choices.pointers[i], choices.pointers[i + 1]):
-            total += 1 + job.b.pointers[choices.indices[p] + 1] - job.b.pointers[choices.indices[p]]
+            total += 1 + pair.b.pointers[choices.indices[p] + 1] - pair.b.pointers[choices.indices[p]]
         totals[i + 1] = total
-    job.count, job.work = choices.count, totals
+    pair.count, pair.work = choices.count, totals
     return work
 
 
-cdef int read_factors(Job* job, a, cnp.ndarray a_values, b, cnp.ndarray b_values) except -1:
-    job.type_number, job.mask.pointers = cnp.PyArray_TYPE(a_values), NULL
-    read_matrix(&job.a, a, a_values, job.type_number)
-    return read_matrix(&job.b, b, b_values, job.type_number)
+cdef int read_factors(SparsePair* pair, a, cnp.ndarray a_values, b, cnp.ndarray b_values) except -1:
+    pair.type_number, pair.mask.pointers = cnp.PyArray_TYPE(a_values), NULL
+    read_matrix(&pair.a, a, a_values, pair.type_number)
+    return read_matrix(&pair.b, b, b_values, pair.type_number)
 
 
-cdef cnp.ndarray find_room(Job* job):
+cdef cnp.ndarray find_room(SparsePair* pair):
     """Running totals that bound a product's rows: by their multiplications, or exactly if that would take too much."""
-    cdef cnp.ndarray room = zeros(job.count + 1, cnp.NPY_INT64)
+    cdef cnp.ndarray room = new_vector(pair.count + 1, cnp.NPY_INT64)
     cdef int64_t* totals = <int64_t*>room.data
     cdef Py_ssize_t i, products
-    for i in range(job.count):
-        products = job.work[i + 1] - job.work[i] - (job.a.pointers[i + 1] - job.a.pointers[i])
-        totals[i + 1] = totals[i] + min(products, job.b.width)
-    return room if totals[job.count] <= MOST_GUESSED else count_entries(job, count_product, job.b.width)
+    totals[0] = 0
+    for i in range(pair.count):
+        products = pair.work[i + 1] - pair.work[i] - (pair.a.pointers[i + 1] - pair.a.pointers[i])
+        totals[i + 1] = totals[i] + min(products, pair.b.width)
+    return room if totals[pair.count] <= MOST_GUESSED else count_entries(pair, count_product, pair.b.width)
+
+
+cdef bint run_product(void* state, char* scratch, int threads) noexcept nogil:
+    """Compute the rows, and then close the gaps that unused room has left between the threads' shares."""
+    cdef const SparsePair* pair = <SparsePair*>state
+    cdef Py_ssize_t size = pair.itemsize, part, first, start, count
+    run_rows(state, scratch, threads)
+    accumulate(pair.pointers, pair.count)
+    for part in range(1, pair.parts):
+        first = first_row(pair, part)
+        start = pair.pointers[first]
+        count = pair.pointers[first_row(pair, part + 1)] - start
+        memmove(pair.indices + start, pair.indices + pair.room[first], count * sizeof(int32_t))
+        memmove(pair.values + start * size, pair.values + pair.room[first] * size, count * size)
+    return True
 
 
 def multiply(a, cnp.ndarray a_values not None, b, cnp.ndarray b_values):
-    """The pointers, indices and values of `A @ B`."""
-    cdef Job job
-    read_factors(&job, a, a_values, b, b_values)
-    if job.a.width != job.b.count:
+    """Prepare the pointers, indices and values of `A @ B`. The last two have unused room past the last pointer."""
+    if not is_number(a_values):
+        return None
+    cdef SparsePair pair
+    read_factors(&pair, a, a_values, b, b_values)
+    if pair.a.width != pair.b.count:
         raise ValueError("the inner dimensions differ")
-    _work = count_work(&job, &job.a)
-    cdef cnp.ndarray room = find_room(&job), pointers = zeros(job.count + 1, cnp.NPY_INT64)
-    job.room, job.pointers = <int64_t*>room.data, <int64_t*>pointers.data
-    cdef Py_ssize_t capacity = job.room[job.count], size = cnp.PyArray_ITEMSIZE(a_values), part, first, start, count
-    cdef cnp.ndarray indices = new_vector(capacity, cnp.NPY_INT32), values = new_vector(capacity, job.type_number)
-    job.indices, job.values = <int32_t*>indices.data, values.data
-    run_pass(&job, fill_product, job.b.width, size)
-    accumulate(job.pointers, job.count)
-    for part in range(1, job.parts):  # close the gaps between the threads' shares
-        first = share_start(job.work, job.count, part, job.parts)
-        start = job.pointers[first]
-        count = job.pointers[share_start(job.work, job.count, part + 1, job.parts)] - start
-        memmove(job.indices + start, job.indices + job.room[first], count * sizeof(int32_t))
-        memmove(job.values + start * size, job.values + job.room[first] * size, count * size)
-    count = job.pointers[job.count]
-    if count < 0.75 * capacity:
-        return pointers, indices[:count].copy(), values[:count].copy()
-    return pointers, indices[:count], values[:count]
+    work = count_work(&pair, &pair.a)
+    cdef cnp.ndarray room = find_room(&pair), pointers = new_vector(pair.count + 1, cnp.NPY_INT64)
+    pair.room, pair.pointers = <int64_t*>room.data, <int64_t*>pointers.data
+    cdef cnp.ndarray indices = new_vector(pair.room[pair.count], cnp.NPY_INT32)
+    cdef cnp.ndarray values = new_vector(pair.room[pair.count], pair.type_number)
+    pair.indices, pair.values = <int32_t*>indices.data, values.data
+    result = pointers, indices, values
+    held = a, a_values, b, b_values, work, room, result
+    cdef Job job = job_over_rows(&pair, fill_product, pair.b.width, cnp.PyArray_ITEMSIZE(values), held)
+    job.runner, job.result = run_product, result
+    return job
 
 
 def masked_product(a, cnp.ndarray a_values not None, b, cnp.ndarray b_values, mask):
-    """The elements of `A @ B.T` at the mask's entries."""
-    cdef Job job
-    read_factors(&job, a, a_values, b, b_values)
-    read_structure(&job.mask, mask)
-    if job.a.width != job.b.width or job.mask.count != job.a.count or job.mask.width != job.b.count:
+    """Prepare the elements of `A @ B.T` at the mask's entries."""
+    if not is_number(a_values):
+        return None
+    cdef SparsePair pair
+    read_factors(&pair, a, a_values, b, b_values)
+    read_structure(&pair.mask, mask)
+    if pair.a.width != pair.b.width or pair.mask.count != pair.a.count or pair.mask.width != pair.b.count:
         raise ValueError("the shapes do not match")
-    _work = count_work(&job, &job.mask)
-    cdef cnp.ndarray values = new_vector(job.mask.entries, job.type_number)
-    job.values = values.data
-    run_pass(&job, fill_product, job.a.width, cnp.PyArray_ITEMSIZE(values))
-    return values
+    work = count_work(&pair, &pair.mask)
+    cdef cnp.ndarray values = new_vector(pair.mask.entries, pair.type_number)
+    pair.values = values.data
+    held = a, a_values, b, b_values, mask, work, values
+    cdef Job job = job_over_rows(&pair, fill_product, pair.a.width, cnp.PyArray_ITEMSIZE(values), held)
+    job.result = values
+    return job

@@ -1,39 +1,24 @@
 """What attention and recurrent layers hand to a backend."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from microtorch.backends.common.arrays import Array, Shape
+GATE_COUNTS = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
 
 
-class Operands(NamedTuple):
-    """Batches of matrices, which broadcast. `seeds` has the whole batch's shape, and an int32 for each query."""
-
-    query: Array
-    key: Array
-    value: Array
-    mask: Array
-    seeds: Array
-
-    @property
-    def batch(self) -> Shape:
-        shapes = {array.shape[:-2] for array in self[:3]}
-        return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-
-
-class Settings(NamedTuple):
+class AttentionOptions(NamedTuple):
     causal: bool
     scale: float
     dropout: float
+    differentiable: bool  # whether to keep the statistics that the gradient needs
 
 
-State = tuple[Array, Array]  # the hidden state, and the cell or None: a row for each sequence
+class Unrolling(NamedTuple):
+    """How a recurrent layer goes through packed sequences.
 
+    A step is a run of rows, with one for each sequence that is long enough, longest first.
+    """
 
-class Trace(NamedTuple):
-    """What the gradient needs of each row."""
-
-    gates: Array
-    previous: Array  # the hidden state before the step
-    extra: Array  # an LSTM's cell before the step, the hidden share of a GRU's new gate, or None
+    mode: str
+    sizes: Sequence[int]  # the rows of each step, never increasing
+    reverse: bool = False

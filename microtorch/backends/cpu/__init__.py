@@ -24,8 +24,8 @@ METHODS = {  # by module
     "sliding.stencils": "sum_windows weigh_windows",
     "sliding.transposed": "convolve_transposed",
     "sliding.winograd": "convolve_weight slide_kernel",
-    "sparse": """_transpose masked_product reorder sampled_product sparse_multiply sparse_product sparse_solve
-        sparse_union""",
+    "sparse": """_times_dense _transpose masked_product reorder sampled_product sparse_multiply sparse_product
+        sparse_solve sparse_union""",
 }
 
 

@@ -2,111 +2,169 @@
 
 import numpy as np
 
+from microtorch._kernels.jobs import Job
 from microtorch._kernels.sparse import with_dense, with_sparse
 from microtorch.backends.common.arrays import Array
 from microtorch.backends.common.sparse import Rows
 from microtorch.backends.cpu import CPU
-from microtorch.backends.reference import Backend
+from microtorch.backends.cpu.elementwise import COPY, chain_of
+from microtorch.backends.cpu.staging import Staging
+from microtorch.formulas import Formula, arithmetic
 
-LONG_ROW = 16384  # entries
+LONG_ROW = 16384  # entries: a row of fewer is over too soon to leave the other threads waiting
+LEAST_USED = 0.75  # of the room that a product was given. With less, it is copied so that the rest can be freed
 
 
-def reorder(values: Array, order: Array) -> Array:
-    return with_dense.reorder(np.ascontiguousarray(values), order)
+def reorder(values: Array, order: Array) -> Job | None:
+    staging = Staging()
+    return staging.then(with_dense.reorder(staging.contiguous(values), order))
 
 
-def _transpose(rows: Rows) -> tuple[Rows, Array]:
+def _transpose(rows: Rows) -> Job | None:
     if not rows.fits_int32:
-        return Backend._transpose(CPU, rows)
-    pointers, indices, order = with_sparse.transpose(rows)
-    return Rows(pointers, indices, rows.count), order
+        return None
+    job = with_sparse.transpose(rows)
+    pointers, indices, order = job.result
+    job.result = Rows(pointers, indices, rows.count), order
+    return job
 
 
-def sparse_union(a: Rows, b: Rows) -> tuple[Rows, Array, Array]:
+def sparse_union(a: Rows, b: Rows) -> Job | None:
     if not a.fits_int32:
-        return Backend.sparse_union(CPU, a, b)
-    pointers, indices, a_places, b_places = with_sparse.union(a, b)
-    return Rows(pointers, indices, a.width), a_places, b_places
+        return None
+    job = with_sparse.union(a, b)
+    pointers, indices, *places = job.result
+    job.result = Rows(pointers, indices, a.width), *places
+    return job
 
 
 def sparse_product(
     rows: Rows, values: Array, transposed: bool, dense: Array, addend: Array, alpha: complex, beta: complex
-) -> Array:
+) -> Job | None:
+    """Where the kernel cannot scale and add as it goes, the reference does so after `_times_dense`."""
     if not rows.fits_int32:
-        return Backend.sparse_product(CPU, rows, values, transposed, dense, addend, alpha, beta)
-    is_vector, is_complex = dense.shape[1] == 1, dense.dtype.kind == "c"
-    if not dense.flags.c_contiguous:
-        dense = CPU.contiguous_copy(dense)
-    if transposed and (is_complex or not is_vector):
-        rows, order = CPU.transposed(rows)
-        values, transposed = CPU.reorder(values, order), False
-    values = np.ascontiguousarray(values)
-    if transposed:
-        parts = with_dense.transposed_vector_product(rows, values, dense)
-        product = CPU.sum(parts, (0,), False)[:, None]
-    elif is_complex:  # a real matrix multiplies both parts of the other at once
-        pairs = dense.view(values.real.dtype)
+        return None
+    if not transposed and addend is None and len(values) <= LONG_ROW:  # the usual small case, with the least delay
+        job = with_dense.product(rows, values, dense, None, alpha, beta)
+        if job is not None:
+            return job
+    if dense.dtype.kind == "c" or (transposed and dense.shape[1] == 1):
+        return None
+    staging = Staging()
+    if addend is not None:
+        addend = np.broadcast_to(addend, (rows.width if transposed else rows.count, dense.shape[1]))
+        addend = _adjacent(staging, addend if addend.strides[1] else addend[:, :1]) if beta != 0 else None
+    rows, values = _oriented(staging, rows, values, transposed)
+    return staging.then(_real_product(staging, rows, values, staging.contiguous(dense), addend, alpha, beta))
+
+
+def _times_dense(rows: Rows, values: Array, transposed: bool, dense: Array) -> Job | None:
+    if not rows.fits_int32:
+        return None
+    staging = Staging()
+    dense = staging.contiguous(dense)
+    if dense.dtype.kind == "c":  # a real matrix multiplies both parts of the other at once
+        (rows, values), pairs = _oriented(staging, rows, values, transposed), dense.view(dense.real.dtype)
         product, turned = (
-            CPU.sparse_product(rows, part, False, pairs, None, 1, 1).view(dense.dtype)
+            staging.add(_real_product(staging, rows, staging.contiguous(part), pairs)).view(dense.dtype)
             for part in (values.real, values.imag)
         )
-        product.real -= turned.imag
-        product.imag += turned.real
-    elif len(values) > LONG_ROW and (split := _split_long_rows(rows)):
-        pieces, joins = split
-        partial = with_dense.product(pieces, values, dense, None, 1, 1)
-        product = with_dense.product(joins, np.ones(joins.width, dense.dtype), partial, None, 1, 1)
-    elif is_vector:
-        product = with_dense.product(rows, values, dense, None, 1, 1)
+        staging.add(_mapped(arithmetic.sub, product.real, product.real, turned.imag))
+        job = _mapped(arithmetic.add, product.imag, product.imag, turned.real)
+    elif transposed and dense.shape[1] == 1:
+        job = with_dense.transposed_vector_product(rows, staging.contiguous(values), dense)
+        if len(job.result) > 1:
+            job = COPY.sum_of_one(staging.add(job), (0,), True)
+        product = job.result.reshape(-1, 1)
     else:
-        if addend is not None:
-            addend = np.broadcast_to(addend, (rows.count, dense.shape[1]))
-            addend = _adjacent(addend if addend.strides[1] else addend[:, :1]) if beta != 0 else None
-        return with_dense.product(rows, values, dense, addend, alpha, beta)
-    return CPU._scale_and_add(product, addend, alpha, beta)
+        return sparse_product(rows, values, transposed, dense, None, 1, 1)
+    job.result = product
+    return staging.then(job)
 
 
-def sampled_product(rows: Rows, left: Array, right: Array) -> Array:
+def sampled_product(rows: Rows, left: Array, right: Array) -> Job | None:
     if not rows.fits_int32:
-        return Backend.sampled_product(CPU, rows, left, right)
+        return None
+    staging = Staging()
     if left.dtype.kind != "c":
-        return with_dense.sample(rows, _adjacent(left), _adjacent(right))
+        return staging.then(with_dense.sample(rows, _adjacent(staging, left), _adjacent(staging, right)))
+    # Each part of the result is a real product of the pairs of `right`: with the conjugate, or with the parts swapped.
     result, real = np.empty(len(rows.indices), left.dtype), left.real.dtype
-    turned = np.empty(left.shape, left.dtype)
-    turned.real, turned.imag = left.imag, left.real
-    pairs = np.ascontiguousarray(right).view(real)
-    result.real, result.imag = (
-        with_dense.sample(rows, np.ascontiguousarray(part).view(real), pairs) for part in (left.conj(), turned)
-    )
-    return result
+    conjugate, swapped = np.empty((2, *left.shape), left.dtype)
+    pairs = staging.contiguous(right).view(real)
+    staging.add(_mapped(arithmetic.neg, conjugate.imag, left.imag))
+    for out, part in ((conjugate.real, left.real), (swapped.real, left.imag), (swapped.imag, left.real)):
+        staging.add(COPY(part, out=out))
+    staging.add(COPY(staging.add(with_dense.sample(rows, conjugate.view(real), pairs)), out=result.real))
+    job = _mapped(arithmetic.copy, result.imag, staging.add(with_dense.sample(rows, swapped.view(real), pairs)))
+    job.result = result
+    return staging.then(job)
 
 
-def sparse_multiply(a: Rows, a_values: Array, b: Rows, b_values: Array) -> tuple[Rows, Array]:
+def sparse_multiply(a: Rows, a_values: Array, b: Rows, b_values: Array) -> tuple[Rows, Array] | None:
+    """The number of entries is known only once they are computed, so this runs its job."""
     if not (a.fits_int32 and b.fits_int32):
-        return Backend.sparse_multiply(CPU, a, a_values, b, b_values)
-    a_values, b_values = np.ascontiguousarray(a_values), np.ascontiguousarray(b_values)
-    pointers, indices, values = with_sparse.multiply(a, a_values, b, b_values)
+        return None
+    staging = Staging()
+    job = staging.then(with_sparse.multiply(a, staging.contiguous(a_values), b, staging.contiguous(b_values)))
+    if job is None:
+        return None
+    pointers, *parts = job.run()
+    count = pointers[-1]
+    indices, values = (part[:count].copy() if count < LEAST_USED * len(part) else part[:count] for part in parts)
     return Rows(pointers, indices, b.width), values
 
 
-def masked_product(a: Rows, a_values: Array, b: Rows, b_values: Array, mask: Rows) -> Array:
+def masked_product(a: Rows, a_values: Array, b: Rows, b_values: Array, mask: Rows) -> Job | None:
     if not (a.fits_int32 and b.fits_int32):
-        return Backend.masked_product(CPU, a, a_values, b, b_values, mask)
-    a_values, b_values = np.ascontiguousarray(a_values), np.ascontiguousarray(b_values)
-    return with_sparse.masked_product(a, a_values, b, b_values, mask)
+        return None
+    staging = Staging()
+    a_values, b_values = staging.contiguous(a_values), staging.contiguous(b_values)
+    return staging.then(with_sparse.masked_product(a, a_values, b, b_values, mask))
 
 
-def sparse_solve(rows: Rows, values: Array, dense: Array, upper: bool, unit: bool) -> Array:
+def sparse_solve(rows: Rows, values: Array, dense: Array, upper: bool, unit: bool) -> Job | None:
     if not rows.fits_int32:
-        return Backend.sparse_solve(CPU, rows, values, dense, upper, unit)
-    return with_dense.solve(rows, np.ascontiguousarray(values), _adjacent(dense), upper, unit)
+        return None
+    staging = Staging()
+    return staging.then(with_dense.solve(rows, staging.contiguous(values), _adjacent(staging, dense), upper, unit))
 
 
-def _adjacent(matrix: Array) -> Array:
+def _mapped(formula: Formula, out: Array, *operands: Array) -> Job:
+    job = (chain := chain_of(formula)) and chain(*operands, out=out)
+    assert job is not None
+    return job
+
+
+def _adjacent(staging: Staging, matrix: Array) -> Array:
     """The matrix with each row's elements next to one another."""
     size = matrix.itemsize
     usable = matrix.strides[0] % size == 0 and (matrix.shape[1] == 1 or matrix.strides[1] == size)
-    return matrix if usable else CPU.contiguous_copy(matrix)
+    return matrix if usable else staging.contiguous(matrix)
+
+
+def _oriented(staging: Staging, rows: Rows, values: Array, transposed: bool) -> tuple[Rows, Array]:
+    """The rows and contiguous values of a matrix, or of its transpose."""
+    values = staging.contiguous(values)
+    if not transposed:
+        return rows, values
+    rows, order = CPU.transposed(rows)
+    return rows, staging.add(with_dense.reorder(values, order))
+
+
+def _real_product(
+    staging: Staging,
+    rows: Rows,
+    values: Array,
+    dense: Array,
+    addend: Array = None,
+    alpha: complex = 1,
+    beta: complex = 1,
+) -> Job | None:
+    if len(values) > LONG_ROW and (split := _split_long_rows(rows)):
+        dense = staging.add(with_dense.product(split[0], values, dense, None, 1, 1))
+        rows, values = split[1], np.ones(len(dense), dense.dtype)
+    return with_dense.product(rows, values, dense, addend, alpha, beta)
 
 
 def _split_long_rows(rows: Rows) -> tuple[Rows, Rows] | None:

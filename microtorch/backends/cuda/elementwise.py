@@ -11,6 +11,7 @@ from microtorch.backends.common.arrays import FLOAT32, Array, Shape, deciding
 from microtorch.backends.cuda import launching
 from microtorch.backends.cuda.compiling import Kernel, kernel
 from microtorch.backends.cuda.launching import Launching, float_type, reach
+from microtorch.backends.cuda.planning import broadcast_strides, contiguous_strides
 from microtorch.formulas import Formula, arithmetic, sources
 
 NUMBERS = (float, int, bool)
@@ -67,9 +68,9 @@ def plan(formula: Formula, out: Any, *operands: Any) -> MapLaunch | None:
         return None
     dtype = np.dtype(bool) if formula.is_truth else main
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
-    result = _Form(*out or (dtype, shape, launching.contiguous_strides(shape, dtype.itemsize)))
+    result = _Form(*out or (dtype, shape, contiguous_strides(shape, dtype.itemsize)))
     layouts = [x[1:] if x else ((), ()) for x in (*forms, result)]
-    steps = launching.walk(shape, *(launching.broadcast_strides(*x, len(shape)) for x in layouts))
+    steps = launching.walk(shape, *(broadcast_strides(*x, len(shape)) for x in layouts))
     if result[:2] != (dtype, shape) or steps is None or (found := map_kernel(formula, name)) is None:
         return None
     count, stored = math.prod(shape), tuple(storages[x.dtype] if x else SAME for x in forms)

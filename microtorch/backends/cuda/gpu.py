@@ -15,7 +15,7 @@ from microtorch.backends.common.arrays import Array
 from microtorch.backends.cuda.backend import Cuda
 from microtorch.backends.cuda.capturing import Capture
 from microtorch.backends.cuda.compiling import THREADS, Kernel, compile_for
-from microtorch.backends.cuda.planning import Gemm
+from microtorch.backends.cuda.planning import BlasCall
 from microtorch.backends.cuda.precision import matmul
 
 runtime, COMPUTE = cupy.cuda.runtime, cublas.ComputeType
@@ -92,7 +92,7 @@ class Gpu(Cuda):
             self._handles[key] = handle, workspace
         return self._handles[key][0]
 
-    def call_blas(self, call: Gemm, dtype: np.dtype, a: int, b: int, c: int, alpha: complex, beta: complex) -> None:
+    def call_blas(self, call: BlasCall, dtype: np.dtype, a: int, b: int, c: int, alpha: complex, beta: complex) -> None:
         data, compute, scale, keep = blas_settings(dtype, alpha, beta, matmul.allow_tf32)
         _, trans_a, trans_b, m, n, k, lda, ldb, ldc, stride_a, stride_b, stride_c, batch = call
         head = self._handle(), int(trans_a), int(trans_b), m, n, k, ctypes.addressof(scale), a, data, lda

@@ -3,7 +3,6 @@
 All but `gpu.py` is written against `Launching`, so it can be tested on host memory, with no GPU.
 """
 
-import math
 import struct
 from collections.abc import Sequence
 from functools import cache
@@ -13,11 +12,11 @@ import numpy as np
 
 from microtorch.backends.common.arrays import Array, Shape
 from microtorch.backends.cuda.compiling import FLOAT_TYPES, RANK, THREADS, Kernel
+from microtorch.backends.cuda.planning import BlasCall
 from microtorch.backends.reference import Backend
 
 if TYPE_CHECKING:
     from microtorch.backends.cuda.capturing import Capture
-    from microtorch.backends.cuda.planning import Gemm
 
 MOST_BLOCKS = 1 << 16  # enough to fill any GPU; beyond that a thread takes several elements
 
@@ -28,7 +27,7 @@ class Launching(Backend):
     def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
         raise NotImplementedError
 
-    def call_blas(self, call: "Gemm", dtype: np.dtype, a: int, b: int, c: int, alpha: complex, beta: complex) -> None:
+    def call_blas(self, call: BlasCall, dtype: np.dtype, a: int, b: int, c: int, alpha: complex, beta: complex) -> None:
         raise NotImplementedError
 
     def run(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
@@ -48,14 +47,6 @@ def float_type(dtype: np.dtype) -> str | None:
 
 def blocks_for(count: int) -> int:
     return min(-(-count // THREADS), MOST_BLOCKS)
-
-
-def contiguous_strides(shape: Sequence[int], itemsize: int) -> Shape:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
-    return (0,) * (rank - len(shape)) + tuple(0 if n == 1 else stride for n, stride in zip(shape, strides))
 
 
 def reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:

@@ -12,19 +12,18 @@ from itertools import product
 from typing import NamedTuple
 
 from microtorch.backends.common.arrays import Shape
-from microtorch.backends.cuda.launching import broadcast_strides, contiguous_strides
 
 A, B, C = range(3)
 LARGEST_INT = 2**31 - 1
-Layout = tuple[Shape, Shape]  # a shape, and strides in bytes
+Strided = tuple[Shape, Shape]  # a shape, and strides in bytes
 
 
-class Axis(NamedTuple):
+class BlasAxis(NamedTuple):
     size: int
     strides: tuple[int | None, ...]  # in A, B and C; None where that array lacks the axis
 
 
-class Gemm(NamedTuple):
+class BlasCall(NamedTuple):
     """The arguments of cublasGemmStridedBatchedEx, whose matrices are column-major. With `swapped`, B goes first."""
 
     swapped: bool
@@ -42,10 +41,10 @@ class Gemm(NamedTuple):
     batch: int
 
 
-class Plan(NamedTuple):
-    call: Gemm | None  # None where there is nothing to add up
+class BlasPlan(NamedTuple):
+    call: BlasCall | None  # None where there is nothing to add up
     # For each of A, B and C that cuBLAS cannot address, a view of it. The call uses a contiguous copy of that view.
-    copies: tuple[Layout | None, ...]
+    copies: tuple[Strided | None, ...]
 
 
 class _Matrices(NamedTuple):
@@ -54,21 +53,29 @@ class _Matrices(NamedTuple):
     row_major: bool
     leading: int
     stride: int
-    copied: Sequence[Axis] | None = None
+    copied: Sequence[BlasAxis] | None = None
 
 
-def _size(axes: Sequence[Axis]) -> int:
+def contiguous_strides(shape: Sequence[int], itemsize: int) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
+    return (0,) * (rank - len(shape)) + tuple(0 if n == 1 else stride for n, stride in zip(shape, strides))
+
+
+def _size(axes: Sequence[BlasAxis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def _merged(axes: Sequence[Axis], array: int) -> int | None:
+def _merged(axes: Sequence[BlasAxis], array: int) -> int | None:
     """The stride of the one axis that these make, outermost first, if they make one."""
     steps = [axis.strides[array] or 0 for axis in axes]
     lined_up = all(outer == inner * axis.size for outer, inner, axis in zip(steps, steps[1:], axes[1:]))
     return (steps[-1] if steps else 0) if lined_up else None
 
 
-def _matrices(array: int, batch: list[Axis], rows: list[Axis], columns: list[Axis]) -> _Matrices:
+def _matrices(array: int, batch: list[BlasAxis], rows: list[BlasAxis], columns: list[BlasAxis]) -> _Matrices:
     height, width = _size(rows), _size(columns)
     stride, down, across = (_merged(axes, array) for axes in (batch, rows, columns))
     if stride is not None and stride >= 0 and down is not None and across is not None:
@@ -86,14 +93,14 @@ def _matrices(array: int, batch: list[Axis], rows: list[Axis], columns: list[Axi
     return _Matrices(True, width, height * width, batch + rows + columns)
 
 
-def _orders(axes: list[Axis], *arrays: int) -> list[list[Axis]]:
+def _orders(axes: list[BlasAxis], *arrays: int) -> list[list[BlasAxis]]:
     orders = (tuple(sorted(axes, key=lambda axis: -abs(axis.strides[array] or 0))) for array in arrays)
     return [list(order) for order in dict.fromkeys(orders)]
 
 
-def _groupings(axes: Sequence[Axis]) -> Iterator[tuple[list[Axis], ...]]:
+def _groupings(axes: Sequence[BlasAxis]) -> Iterator[tuple[list[BlasAxis], ...]]:
     """Ways to sort the axes into batch, rows, columns and sum. Outer rows and columns may count as batch."""
-    shared, rows, columns, summed = (list[Axis]() for _ in range(4))
+    shared, rows, columns, summed = (list[BlasAxis]() for _ in range(4))
     for axis in axes:
         in_a, in_b, in_c = (stride is not None for stride in axis.strides)
         (summed if not in_c else shared if in_a == in_b else rows if in_a else columns).append(axis)
@@ -104,10 +111,10 @@ def _groupings(axes: Sequence[Axis]) -> Iterator[tuple[list[Axis], ...]]:
                 yield batch, m[i:], n[j:], k
 
 
-def _plan(axes: Sequence[Axis], itemsize: int) -> Plan:
+def _plan(axes: Sequence[BlasAxis], itemsize: int) -> BlasPlan:
     axes = [axis for axis in axes if axis.size != 1]
     if not _size(axes):
-        return Plan(None, (None, None, None))
+        return BlasPlan(None, (None, None, None))
     options = []
     for batch, m, n, k in _groupings(axes):
         arrays = _matrices(A, batch, m, k), _matrices(B, batch, k, n), _matrices(C, batch, m, n)
@@ -123,11 +130,11 @@ def _plan(axes: Sequence[Axis], itemsize: int) -> Plan:
     if c.row_major:  # which cuBLAS sees as its transpose, B'A'
         a, b, height, width = b, a, width, height
     flags = c.row_major, a.row_major != c.row_major, b.row_major != c.row_major
-    call = Gemm(*flags, height, width, depth, a.leading, b.leading, c.leading, a.stride, b.stride, c.stride, count)
-    return Plan(call, copies)
+    call = BlasCall(*flags, height, width, depth, a.leading, b.leading, c.leading, a.stride, b.stride, c.stride, count)
+    return BlasPlan(call, copies)
 
 
-def _broadcast_axes(itemsize: int, *arrays: Layout) -> list[Axis]:
+def _broadcast_axes(itemsize: int, *arrays: Strided) -> list[BlasAxis]:
     rank = max(len(shape) for shape, _ in arrays)
     shapes = [(1,) * (rank - len(shape)) + shape for shape, _ in arrays]
     axes = []
@@ -137,20 +144,20 @@ def _broadcast_axes(itemsize: int, *arrays: Layout) -> list[Axis]:
                 f"sizes {' and '.join(map(str, sorted(found)))} do not broadcast at dimension {place - rank}"
             )
         strides = tuple(None if n == 1 else step // itemsize for n, step in zip(sizes, steps))
-        axes.append(Axis(max(found, default=1), strides))
+        axes.append(BlasAxis(max(found, default=1), strides))
     return axes
 
 
 @lru_cache(maxsize=4096)
-def plan_contraction(itemsize: int, a: Layout, b: Layout, out: Layout) -> Plan:
+def plan_contraction(itemsize: int, a: Strided, b: Strided, out: Strided) -> BlasPlan:
     """The plan for `a * b`, summed over the axes where `out` has size 1."""
     return _plan(_broadcast_axes(itemsize, a, b, out), itemsize)
 
 
 @lru_cache(maxsize=4096)
 def plan_matmul(
-    itemsize: int, a: Layout, b: Layout, trans_a: bool, trans_b: bool, batch: Shape | None
-) -> tuple[Shape, Plan]:
+    itemsize: int, a: Strided, b: Strided, trans_a: bool, trans_b: bool, batch: Shape | None
+) -> tuple[Shape, BlasPlan]:
     """The shape of a contiguous result for `Backend.matmul`, and the plan."""
     if len(a[0]) < 2 or len(b[0]) < 2:
         raise ValueError("expected matrices")

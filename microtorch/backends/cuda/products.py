@@ -3,7 +3,7 @@
 from microtorch.backends.common.arrays import Array, Shape
 from microtorch.backends.cuda.elementwise import Maps
 from microtorch.backends.cuda.launching import float_type
-from microtorch.backends.cuda.planning import Plan, plan_contraction, plan_matmul
+from microtorch.backends.cuda.planning import BlasPlan, plan_contraction, plan_matmul
 
 
 def _suits_blas(a: Array, *others: Array) -> bool:
@@ -43,7 +43,7 @@ class Products(Maps):
         return self._follow(plan, a, b, out, addend, alpha, beta)
 
     def _follow(
-        self, plan: Plan, a: Array, b: Array, out: Array, addend: Array, alpha: complex, beta: complex
+        self, plan: BlasPlan, a: Array, b: Array, out: Array, addend: Array, alpha: complex, beta: complex
     ) -> Array:
         if addend is not None and (
             addend.ndim > out.ndim or any(n not in (1, m) for n, m in zip(addend.shape[::-1], out.shape[::-1]))

@@ -28,18 +28,15 @@ class Sparse(Backend):
         matrix.has_canonical_format = True
         return matrix
 
-    def sparse_product(
-        self, rows: Rows, values: Array, transposed: bool, dense: Array, addend: Array, alpha: complex, beta: complex
-    ) -> Array:
+    def _times_dense(self, rows: Rows, values: Array, transposed: bool, dense: Array) -> Array:
         if not (values.size and dense.size) or self.capture is not None:
-            return super().sparse_product(rows, values, transposed, dense, addend, alpha, beta)
+            return super()._times_dense(rows, values, transposed, dense)
         routine = self._cusparse("spmv" if dense.shape[1] == 1 else "spmm", rows)
         matrix, dense = self._matrix(rows, values), self.xp.ascontiguousarray(dense)
         if dense.shape[1] == 1:
-            product = routine(matrix, dense[:, 0], transa=transposed)[:, None]
-        else:  # it takes and gives Fortran order
-            product = self.xp.ascontiguousarray(routine(matrix, dense.T, transa=transposed, transb=True))
-        return self._scale_and_add(product, addend, alpha, beta)
+            return routine(matrix, dense[:, 0], transa=transposed)[:, None]
+        # It takes and gives Fortran order.
+        return self.xp.ascontiguousarray(routine(matrix, dense.T, transa=transposed, transb=True))
 
     def sparse_multiply(self, a: Rows, a_values: Array, b: Rows, b_values: Array) -> tuple[Rows, Array]:
         if not (a_values.size and b_values.size):

@@ -43,10 +43,13 @@ class Sparse(Products):
         self, rows: Rows, values: Array, transposed: bool, dense: Array, addend: Array, alpha: complex, beta: complex
     ) -> Array:
         """`alpha * A' @ dense + beta * addend`."""
+        return self._scale_and_add(self._times_dense(rows, values, transposed, dense), addend, alpha, beta)
+
+    def _times_dense(self, rows: Rows, values: Array, transposed: bool, dense: Array) -> Array:
         targets, sources = (self.row_numbers(rows), rows.indices)[:: -1 if transposed else 1]
         product = self.xp.zeros((rows.width if transposed else rows.count, dense.shape[1]), dense.dtype)
         self.scatter_add(product, targets, values[:, None] * dense[sources])
-        return self._scale_and_add(product, addend, alpha, beta)
+        return product
 
     def sampled_product(self, rows: Rows, left: Array, right: Array) -> Array:
         """The elements of `left @ right.T` at these entries."""

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from microtorch.backends.common.sequences import GATE_COUNTS, Unrolling
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
 from microtorch.core.seam import composite
@@ -16,7 +17,7 @@ from microtorch.ops.arguments import Shape, check_tensors
 from microtorch.ops.making.creation import empty
 from microtorch.ops.making.sampling import dropout
 from microtorch.ops.moving.joining import cat, stack
-from microtorch.ops.sequences.recurrent import GATE_COUNTS, Run, recur
+from microtorch.ops.sequences.recurrent import recur
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 
@@ -188,7 +189,7 @@ class RNNBase(_Recurrent):
             outputs = []
             for reverse, suffix in enumerate(self._suffixes(layer)):
                 weights = self._weights(suffix, rows, self.proj_size)
-                output, *last = recur(Run(self.mode, sizes, bool(reverse)), rows, next(initial), weights)
+                output, *last = recur(Unrolling(self.mode, sizes, bool(reverse)), rows, next(initial), weights)
                 outputs.append(output)
                 final.append(last)
             rows = cat(outputs, 1) if self.bidirectional else outputs[0]
@@ -280,9 +281,9 @@ class _Cell(RNNCellBase):
         self._check_rank(input, 2)
         weights, state = self._weights("", input, 0), self._initial(hx, input, input._shape[:-1], 0)
         if input.ndim == 2:
-            state = recur(Run(self.mode, [len(input)]), input, state, weights)[1:]
+            state = recur(Unrolling(self.mode, [len(input)]), input, state, weights)[1:]
         else:
-            state = recur(Run(self.mode, [1]), input.unsqueeze(0), [part.unsqueeze(0) for part in state], weights)
+            state = recur(Unrolling(self.mode, [1]), input.unsqueeze(0), [part.unsqueeze(0) for part in state], weights)
             state = [part.squeeze(0) for part in state[1:]]
         return tuple(state) if self.mode == "LSTM" else state[0]
 

@@ -4,35 +4,24 @@ import math
 
 import numpy as np
 
-from microtorch.backends import Array, Backend
-from microtorch.backends.common.sequences import Operands, Settings
+from microtorch.backends.common.sequences import AttentionOptions
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import Shape, broadcasts_to, check_floating, check_tensors
+from microtorch.ops.arguments import Shape, broadcasts_to, check_floating, check_tensors, narrowed, widened
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.making.creation import arange
 from microtorch.ops.making.sampling import randint
 from microtorch.ops.recomputation import Optionals, composed_gradients
 
 OP = "scaled_dot_product_attention"
-FEWEST_FUSED = 3  # queries. They are the lanes of the kernel's vectors, and the scores of so few take little memory
 
-
-def _forward(
-    backend: Backend, query: Array, key: Array, value: Array, mask: Array, seeds: Array, settings: Settings
-) -> tuple[Array, Array]:
-    return backend.attend(Operands(query, key, value, mask, seeds), settings)
-
-
-def _backward(backend: Backend, settings: Settings, for_mask: bool, *arrays: Array) -> tuple[Array, ...]:
-    *operands, result, statistics, grad = arrays
-    return backend.attend_backward(Operands(*operands), settings, result, statistics, grad, for_mask)
-
-
-_attend = Primitive("Attention", _forward)  # also gives each query's statistics, which take no gradient
-_attend_backward = Primitive("AttentionBackward", _backward)
+# The second result is each query's statistics, which take no gradient.
+_attend = Primitive("Attention", "attend(query, key, value, mask, seeds, options)")
+_attend_backward = Primitive(
+    "AttentionBackward", "attend_backward(query, key, value, mask, seeds, options, result, statistics, grad, for_mask)"
+)
 _survival = Primitive("AttentionDropout", "survival(seeds, keys, p, dtype)")
 
 
@@ -44,14 +33,14 @@ def _gradients(
     value: Tensor,
     mask: Tensor | None,
     seeds: Tensor | None,
-    settings: Settings,
+    options: AttentionOptions,
     result: tuple[Tensor, Tensor],
     needs: list[bool],
 ) -> Optionals:
     if not is_grad_enabled():
-        return _attend_backward(settings, needs[3], query, key, value, mask, seeds, *result, grad)
+        return _attend_backward(query, key, value, mask, seeds, options, *result, grad, needs[3])
     return composed_gradients(
-        lambda q, k, v, bias: [_composed(q, k, v, bias, seeds, settings)], (query, key, value, mask), [grad], needs
+        lambda q, k, v, bias: [_composed(q, k, v, bias, seeds, options)], (query, key, value, mask), [grad], needs
     )
 
 
@@ -70,12 +59,12 @@ def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: b
 
 
 def _composed(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, seeds: Tensor | None, settings: Settings
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, seeds: Tensor | None, options: AttentionOptions
 ) -> Tensor:
-    weights = attention_weights(query, key, mask, settings.causal, settings.scale)
+    weights = attention_weights(widened(query), widened(key), widened(mask), options.causal, options.scale)
     if seeds is not None:
-        weights = weights * _survival(seeds, key._shape[-2], settings.dropout, query.dtype._numpy)
-    return weights @ value
+        weights = weights * _survival(seeds, key._shape[-2], options.dropout, weights.dtype._numpy)
+    return narrowed(weights @ widened(value), value)
 
 
 def _batch_of(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> Shape:
@@ -109,6 +98,8 @@ def _checked_mask(mask: Tensor, query: Tensor, scores: Shape) -> Tensor:
         raise RuntimeError(f"{OP}: attn_mask must be bool, float32 or {query.dtype}, got {describe(mask)}")
     if not broadcasts_to(mask, scores):
         raise RuntimeError(f"{OP}: cannot broadcast attn_mask, {describe(mask)}, to the scores' shape {scores}")
+    if mask.dtype is dtypes.float32 and query.dtype is dtypes.float64:
+        mask = mask.double()
     return mask if mask.ndim > 1 else mask.view(1, mask.numel())
 
 
@@ -141,28 +132,23 @@ def scaled_dot_product_attention(
     the keys after `i`. A query that sees no key gives zeros. With `enable_gqa`, each head of `key` and `value`
     (dimension -3) serves a group of the query's heads.
     """
-    check_tensors(OP, query=query, key=key, value=value)
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        check_tensors(OP, query=query, key=key, value=value)
     check_floating(OP, query)
     batch = _batch_of(query, key, value, bool(enable_gqa))
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"{OP}: dropout_p must be between 0 and 1, got {dropout_p}")
-    dtype, (length, depth), mask, seeds = query.dtype, query._shape[-2:], attn_mask, None
+    (length, depth), mask, seeds = query._shape[-2:], attn_mask, None
+    differentiable = query.requires_grad or key.requires_grad or value.requires_grad
     if mask is not None:
         mask = _checked_mask(mask, query, (*batch, length, key._shape[-2]))
-    if dtype.itemsize < 4:
-        query, key, value = query.float(), key.float(), value.float()
-    if mask is not None and mask.dtype is not dtypes.bool_:
-        mask = mask.to(query.dtype)
+        differentiable |= mask.requires_grad
     if dropout_p:
         seeds = randint(-(2**31), 2**31, (*batch, length, 1), dtype=dtypes.int32, device=query.device)
-    settings = Settings(bool(is_causal), max(depth, 1) ** -0.5 if scale is None else float(scale), float(dropout_p))
+    scale = (depth or 1) ** -0.5 if scale is None else float(scale)
+    options = AttentionOptions(bool(is_causal), scale, float(dropout_p), differentiable and is_grad_enabled())
 
-    operands: list = [query, key, value, mask, seeds]
-    grouped = enable_gqa and not batch[-1] == key._shape[-3] == value._shape[-3]
-    if grouped:
-        operands = [None if x is None else _in_groups(x, batch[-1], key._shape[-3]) for x in operands]
-    operands.append(settings)
-    result = _attend(*operands)[0] if length >= FEWEST_FUSED else _composed(*operands)
-    if grouped:
-        result = result.flatten(-4, -3)
-    return result if result.dtype is dtype else result.to(dtype)
+    if not enable_gqa or batch[-1] == key._shape[-3] == value._shape[-3]:
+        return _attend(query, key, value, mask, seeds, options)[0]
+    grouped = [x if x is None else _in_groups(x, batch[-1], key._shape[-3]) for x in (query, key, value, mask, seeds)]
+    return _attend(*grouped, options)[0].flatten(-4, -3)

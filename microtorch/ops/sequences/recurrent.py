@@ -5,32 +5,15 @@ share is left inside the loop over steps.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.common.sequences import Trace
+from microtorch.backends.common.sequences import Unrolling
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, is_grad_enabled
 from microtorch.ops.moving.joining import cat
 from microtorch.ops.products import linear
 from microtorch.ops.recomputation import Optionals, composed_gradients
-
-GATE_COUNTS = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
-
-
-class Run(NamedTuple):
-    mode: str
-    sizes: Sequence[int]  # the rows of each step, never increasing
-    reverse: bool = False
-
-    def steps(self, backward: bool) -> np.ndarray:
-        """The start and stop of each step's rows, in the order of a visit."""
-        spans = np.zeros((len(self.sizes), 2), np.intp)
-        np.add.accumulate(self.sizes, out=spans[:, 1])
-        spans[1:, 0] = spans[:-1, 1]
-        return spans[::-1].copy() if self.reverse != backward else spans
 
 
 def _forward(
@@ -42,38 +25,27 @@ def _forward(
     w_hh: Array,
     b_ih: Array,
     b_hh: Array,
-    run: Run,
+    run: Unrolling,
 ) -> tuple[Array, ...]:
-    """The output, the final hidden state and cell, and then the trace."""
-    xp, shape = backend.xp, (len(x), hidden.shape[1])
-    extra = xp.empty(shape, x.dtype) if GATE_COUNTS[run.mode] > 1 else None
-    trace = Trace(backend.matmul(x, w_ih, False, True, None, b_ih), xp.empty(shape, x.dtype), extra)
-    state, output = (hidden.copy(), None if cell is None else cell.copy()), xp.empty(shape, x.dtype)
-    bias = xp.zeros(len(w_hh), x.dtype) if b_hh is None else b_hh
-    backend.run_steps(run.mode, run.steps(False), w_hh, bias, trace, state, output)
-    return output, *state, *trace
+    """The output, the final hidden state and cell, and then what the gradient needs."""
+    return backend.run_steps(run, w_hh, b_hh, backend.matmul(x, w_ih, False, True, None, b_ih), hidden, cell)
 
 
 def _backward(
-    backend: Backend, x: Array, w_ih: Array, w_hh: Array, run: Run, needs: list[bool], *arrays: Array
+    backend: Backend, x: Array, w_ih: Array, w_hh: Array, run: Unrolling, needs: list[bool], *arrays: Array
 ) -> tuple[Array, ...]:
-    """`arrays` is the gradients of the three results, where None stands for zeros, and then the trace."""
-    grads, trace = arrays[:3], Trace(*arrays[3:])
-    xp, size, is_gru = backend.xp, w_hh.shape[1], run.mode == "GRU"
-    grad = xp.zeros((len(x), size), x.dtype) if grads[0] is None else grads[0]
-    hidden, cell = (xp.zeros((run.sizes[0], size), x.dtype) if last is None else last.copy() for last in grads[1:])
-    slopes = xp.empty_like(trace.gates)
-    hidden_slopes = xp.empty_like(slopes) if is_gru else slopes
-    backend.run_steps_backward(run.mode, run.steps(True), w_hh, trace, (hidden, cell), grad, (slopes, hidden_slopes))
+    """`arrays` is what the forward pass kept, and then the gradients of its three results."""
+    slopes, hidden_slopes, hidden, cell = backend.run_steps_backward(run, w_hh, *arrays)
     bias: Array = backend.sum(slopes, (0,), False) if needs[5] or needs[6] else None
+    shared = hidden_slopes is slopes
     return (
         backend.matmul(slopes, w_ih) if needs[0] else None,
         hidden,
         cell,
         backend.matmul(slopes, x, True) if needs[3] else None,
-        backend.matmul(hidden_slopes, trace.previous, True) if needs[4] else None,
+        backend.matmul(hidden_slopes, arrays[1], True) if needs[4] else None,
         bias,
-        None if not needs[6] else backend.sum(hidden_slopes, (0,), False) if is_gru else bias.copy(),
+        None if not needs[6] else backend.copy(bias) if shared else backend.sum(hidden_slopes, (0,), False),
     )
 
 
@@ -91,12 +63,12 @@ def _gradients(
     w_hh: Tensor,
     b_ih: Tensor | None,
     b_hh: Tensor | None,
-    run: Run,
+    run: Unrolling,
     extras: Optionals,
     needs: list[bool],
 ) -> Optionals:
     if not is_grad_enabled():
-        return _recur_backward(x, w_ih, w_hh, run, needs, *grad, *extras)
+        return _recur_backward(x, w_ih, w_hh, run, needs, *extras, *grad)
     inputs = x, hidden, cell, w_ih, w_hh, b_ih, b_hh
     return composed_gradients(lambda *inputs: _composed(run, *inputs), inputs, grad, needs)
 
@@ -115,7 +87,7 @@ def _step(mode: str, given: Tensor, sums: Tensor, hidden: Tensor, cell: Any = No
 
 
 def _composed(
-    run: Run,
+    run: Unrolling,
     x: Tensor,
     hidden: Tensor,
     cell: Tensor | None,
@@ -137,7 +109,7 @@ def _composed(
     return [cat(outputs[::order]), *state]
 
 
-def recur(run: Run, input: Tensor, state: Sequence[Tensor], weights: Optionals) -> list[Tensor]:
+def recur(run: Unrolling, input: Tensor, state: Sequence[Tensor], weights: Optionals) -> list[Tensor]:
     """Return the hidden state at every row of `input`, then the final state: one tensor, or for an LSTM two.
 
     `weights` is `weight_ih`, `weight_hh`, `bias_ih`, `bias_hh` and `weight_hr`, of which the last three may be None.
