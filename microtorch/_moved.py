@@ -18,6 +18,8 @@ OPS_BY_FAMILY = {  # each of these was once directly in `ops`
 MOVED = {  # from an old module to those that now hold what it did
     **{f"ops.{name}": f"ops.{family}.{name}" for family, names in OPS_BY_FAMILY.items() for name in names.split()},
     "ops.activations": "ops.elementwise.activations ops.reducing.softmax",
+    "ops.extrema": "ops.reducing.extrema ops.elementwise.bounds",
+    "ops.statistics": "ops.reducing.statistics ops.elementwise.bounds",
     "ops.composed_activations": "ops.elementwise.activations",
     "ops.pointwise_losses": "ops.elementwise.losses",
     "backends.reference.formats": "backends.common.fused",

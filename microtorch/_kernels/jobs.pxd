@@ -1,4 +1,5 @@
 cimport cython
+cimport numpy as cnp
 
 # Does a job's work, with `scratch_bytes` of working space. It returns false to decline.
 ctypedef bint (*Runner)(void* state, char* scratch, int threads) noexcept nogil
@@ -18,6 +19,17 @@ cdef class Job:
     cdef bint run_alone(self) except -1
     cpdef object run(self)
     cpdef Job then(self, Job other)
+
+
+cdef class Preparer:
+    cdef Job prepare(self, tuple operands, cnp.ndarray out)
+
+
+@cython.final
+cdef class Accelerated:
+    cdef readonly object prepare, reference
+
+    cdef object call(self, tuple arguments, dict keywords)
 
 
 cdef Job new_job(Runner runner, size_t state_bytes, held)

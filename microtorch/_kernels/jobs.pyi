@@ -6,6 +6,9 @@ class Job:
     def run(self) -> Any: ...
     def then(self, other: Job | None) -> Job | None: ...
 
+class Preparer:
+    def __call__(self, *operands: Any, out: Any = None) -> Job | None: ...
+
 class Accelerated:
     prepare: Callable[..., Job | None]
     reference: Callable[..., Any]

@@ -7,9 +7,12 @@ such as an index out of range. Either way the caller falls back on the reference
 """
 
 cimport cython
+cimport numpy as cnp
 
 from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.runtime cimport is_brief
+
+cnp.import_array()
 
 
 @cython.final
@@ -62,6 +65,16 @@ cdef Job new_job(Runner runner, size_t state_bytes, held):
     return job
 
 
+cdef class Preparer:
+    """A `prepare(*operands, out=None)` that is reached with no Python call, for the commonest of all kernels."""
+
+    cdef Job prepare(self, tuple operands, cnp.ndarray out):
+        return None
+
+    def __call__(self, *operands, cnp.ndarray out=None):
+        return self.prepare(operands, out)
+
+
 @cython.final
 cdef class Accelerated:
     """A backend's function: the job that `prepare` gives for the arguments, or else their `reference` form.
@@ -69,12 +82,18 @@ cdef class Accelerated:
     Where the work depends on values, as the size of a sparse product does, `prepare` runs jobs and returns the result.
     """
 
-    cdef readonly object prepare, reference
-
     def __cinit__(self, prepare, reference):
         self.prepare, self.reference = prepare, reference
 
     def __call__(self, *arguments, **keywords):
-        result = self.prepare(*arguments, **keywords) if keywords else self.prepare(*arguments)
+        return self.call(arguments, keywords)
+
+    cdef object call(self, tuple arguments, dict keywords):
+        if keywords:
+            result = self.prepare(*arguments, **keywords)
+        elif isinstance(self.prepare, Preparer):
+            result = (<Preparer>self.prepare).prepare(arguments, None)
+        else:
+            result = self.prepare(*arguments)
         result = (<Job>result).run() if type(result) is Job else result
-        return self.reference(*arguments, **keywords) if result is None else result
+        return self.reference(*arguments, **(keywords or {})) if result is None else result

@@ -10,6 +10,7 @@ from microtorch._kernels import memory
 from microtorch.backends import OutOfMemoryError
 from microtorch.core.tensor import describe
 
+from microtorch._kernels.jobs cimport Accelerated
 from microtorch.core.tensor cimport TensorBase
 
 
@@ -31,6 +32,8 @@ cdef object quietly(function, tuple arguments, dict keywords):
     idle_context = None
     PyContext_Enter(context)
     try:
+        if type(function) is Accelerated:
+            return (<Accelerated>function).call(arguments, keywords)
         return PyObject_Call(function, arguments, keywords) if keywords else function(*arguments)
     finally:
         PyContext_Exit(context)

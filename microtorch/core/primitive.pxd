@@ -14,7 +14,9 @@ cdef class Primitive(Operation):
     cdef Gradients gradients
     cdef bint moves, sparse, opaque
     cdef object last_backend, last_function  # the formula's, on that backend
+    cdef Primitive writer  # see `in_place`
 
+    cpdef Primitive in_place(self)
     cdef object call(self, tuple arguments)
     cdef object apply(self, tuple arguments, bint recording)
     cdef object function_on(self, backend)

@@ -9,6 +9,7 @@ from cpython.ref cimport PyObject
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New
 
 from microtorch.core.attributes import layout
+from microtorch.core.seam import OPERATIONS
 from microtorch.core.tensor import describe, type_name
 from microtorch.formulas import Formula
 
@@ -119,6 +120,15 @@ cdef class Primitive(Operation):
 
         operator.__wrapped__ = general
         return operator
+
+    cpdef Primitive in_place(self):
+        """The primitive `(op, x, *operands)` that computes this one's formula into `x`, and records nothing."""
+        if self.writer is None:
+            try:
+                self.writer = Primitive(f"{self.key}_", self.formula, writes=self.formula.parameters[0], labelled=True)
+            except ValueError:  # another thread has just made it
+                self.writer = OPERATIONS[f"{self.key}_"]
+        return self.writer
 
     cpdef str label(self, tuple arguments):
         """What errors and profiles call the primitive, when it has these arguments."""

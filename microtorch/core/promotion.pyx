@@ -9,6 +9,8 @@ from microtorch.core.tensor import type_name
 from microtorch.core.computing cimport quietly
 from microtorch.core.tensor cimport TensorBase, wrap
 
+cdef int BOOLEAN = dtypes.BOOLEAN, INTEGER = dtypes.INTEGER, FLOATING = dtypes.FLOATING
+
 
 cdef object as_operand(str op, value):
     """A tensor or a plain Python number."""
@@ -46,6 +48,7 @@ def promote(str op, *operands, bint floating=False, bint wide_scalars=False):
     float32: a formula computes in that, and the tensors that have dimensions decide its result's dtype.
     """
     cdef TensorBase first = None, tensor
+    cdef int needed = BOOLEAN  # the least category that the numbers fit
     for operand in operands:
         if isinstance(operand, TensorBase):
             tensor = <TensorBase>operand
@@ -53,10 +56,15 @@ def promote(str op, *operands, bint floating=False, bint wide_scalars=False):
                 first = tensor
             elif tensor.dtype is not first.dtype or tensor._backend is not first._backend:
                 break
-        elif type(operand) is not float and type(operand) is not int:
+        elif type(operand) is float or type(operand) is int:
+            needed = max(needed, FLOATING if type(operand) is float else INTEGER)
+        else:
             break
     else:
-        if first is not None and first.category_is_float and (wide_scalars or first.dtype.itemsize > 2):
+        if first is not None and first.category_is_float:
+            if wide_scalars or needed == BOOLEAN or first.dtype.itemsize > 2:
+                return operands
+        elif first is not None and not floating and first.dtype._category >= needed:
             return operands
 
     values = [as_operand(op, operand) for operand in operands]

@@ -3,7 +3,7 @@
 import math
 
 from microtorch.formulas.arithmetic import clamp, maximum, minimum, where
-from microtorch.formulas.elementary import exp, expm1, log1p, normal_cdf, normal_density
+from microtorch.formulas.elementary import exp, expm1, log1p, normal_cdf, normal_density, sigmoid
 from microtorch.formulas.formula import define
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer and others, 2017
@@ -35,7 +35,6 @@ hardswish = define(
     x=lambda grad, x: where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5))),
 )
 
-sigmoid = define("sigmoid", lambda x: 1 / (1 + exp(-x)), x=lambda grad, result: grad * (1 - result) * result)
 silu = define("silu", lambda x: x / (1 + exp(-x)), x=lambda grad, x: grad * sigmoid(x) * (1 + x * (1 - sigmoid(x))))
 glu = define("glu", lambda value, gate: value * sigmoid(gate))
 gelu = define("gelu", lambda x: x * normal_cdf(x), x=lambda grad, x: grad * (normal_cdf(x) + x * normal_density(x)))

@@ -26,13 +26,20 @@ gt, ge = _comparison("gt", "greater", ">"), _comparison("ge", "greater_equal", "
 both = opcode("both", "a b", "logical_and", "{} & {}", conditions=2, is_truth=True)
 either = opcode("either", "a b", "logical_or", "{} | {}", conditions=2, is_truth=True)
 isfinite = define("isfinite", lambda x: abs(x) < math.inf, numpy="isfinite", is_truth=True)
+isinf = define("isinf", lambda x: abs(x) == math.inf, is_truth=True)
+is_close = Formula(
+    "is_close",
+    ["a", "b", "rtol", "atol"],
+    lambda a, b, rtol, atol: (a == b) | ((abs(a - b) < math.inf) & (abs(a - b) <= atol + rtol * abs(b))),
+    is_truth=True,
+)
 where: Formula = opcode(
     "where", "condition a b", "where", "vselect({}, {}, {})", "{} ? {} : {}", conditions=1,
     a=lambda grad, condition: where(condition, grad, 0),
     b=lambda grad, condition: where(condition, 0, grad),
 )  # fmt: skip
 
-# These take integers and booleans only, which have no kernels of ours.
+# These take integers and booleans only, for which the CPU uses NumPy's loops.
 bitwise_not = opcode("bitwise_not", "x", "invert", None)
 bitwise_and = opcode("bitwise_and", "a b", "bitwise_and", None)
 bitwise_or = opcode("bitwise_or", "a b", "bitwise_or", None)
@@ -51,10 +58,11 @@ copysign = opcode(
     "copysign", "a b", "copysign", "vcopysign({}, {})", "copysign({}, {})",
     a=lambda grad, a, result: grad * sgn(a) * sgn(result),
 )  # fmt: skip
+real_angle = define("angle", lambda x: where(x < 0, math.pi, where(x == x, 0, x)), x=None)
 
 round_ = opcode("round", "x", "rint", "vround({})", "rint({})", cost=2, x=None)
 floor = opcode("floor", "x", "floor", "vfloor({})", "floor({})", cost=2, x=None)
-ceil = opcode("ceil", "x", "ceil", "-vfloor(-{})", "ceil({})", cost=2, x=None)
+ceil = opcode("ceil", "x", "ceil", "vceil({})", "ceil({})", cost=2, x=None)
 trunc = opcode("trunc", "x", "trunc", "vtrunc({})", "trunc({})", cost=2, x=None)
 frac = define("frac", lambda x: x - trunc(x))
 fmod = opcode(
@@ -106,12 +114,15 @@ clamp = define(
     low=lambda grad, x, low, high: where((x < low) & (low < high), grad, 0),
     high=lambda grad, x, low, high: where((x > high) | (high < low), grad, 0),
 )
+clamp_min = Formula("clamp_min", ["x", "low"], lambda x, low: clamp(x, low, math.inf))
+clamp_max = Formula("clamp_max", ["x", "high"], lambda x, high: clamp(x, -math.inf, high))
 nan_to_num = define(
     "nan_to_num",
     lambda x, *, nan, above, below: where(x != x, nan, where(x == math.inf, above, where(x == -math.inf, below, x))),
 )
 
 add_product = define("add_product", lambda a, b, c: a + b * c)
+sub_product = define("sub_product", lambda a, b, c: a - b * c)
 addcmul = define("addcmul", lambda x, a, b, value: x + value * a * b)
 addcdiv = define("addcdiv", lambda x, a, b, value: x + value * a / b)
 lerp = define(

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from microtorch.formulas.arithmetic import copysign, minimum, where
+from microtorch.formulas.arithmetic import copysign, maximum, minimum, where
 from microtorch.formulas.formula import Formula, Function, define, opcode
 
 ERF_SLOPE = 2 / math.sqrt(math.pi)
@@ -23,13 +23,15 @@ def _composed(name: str, body: Function, rule: Function) -> Formula:
 sqrt = _native("sqrt", 2, lambda grad, result: grad / (2 * result))
 rsqrt = define("rsqrt", lambda x: 1 / sqrt(x), x=lambda grad, result: grad * (result * result * result * -0.5))
 exp = _native("exp", 3, lambda grad, result: grad * result)
+exp2 = define("exp2", lambda x: 2**x, simd="vexp2({})", cost=3, x=lambda grad, result: grad * result * math.log(2))
 expm1 = _native("expm1", 4, lambda grad, result: grad * (result + 1))
+sigmoid = define("sigmoid", lambda x: 1 / (1 + exp(-x)), x=lambda grad, result: grad * (1 - result) * result)
 log = _native("log", 4, lambda grad, x: grad / x)
 log1p = _native("log1p", 6, lambda grad, x: grad / (x + 1))
 log2 = _native("log2", 4, lambda grad, x: grad / (x * math.log(2)))
-log10 = _native("log10", 10, lambda grad, x: grad / (x * math.log(10)))
+log10 = _native("log10", 4, lambda grad, x: grad / (x * math.log(10)))
 pow_ = opcode(
-    "pow", "a b", "power", "vpow({}, {})", "pow({}, {})", cost=20,
+    "pow", "a b", "power", "vpow({}, {})", "pow({}, {})", cost=12,
     a=lambda grad, a, b: where(b == 0, 0, grad * (b * a ** (b - 1))),
     b=lambda grad, a, b, result: grad * (result * log(where((a == 0) & (b >= 0), 1, a))),
 )  # fmt: skip
@@ -48,6 +50,19 @@ logit = define(
     "logit", lambda x: log(x / (1 - x)), x=lambda grad, x: grad / where(x * (1 - x) < 0, math.nan, x * (1 - x))
 )
 xlogy = define("xlogy", lambda a, b: a * log(where((a == 0) & ((b <= 0) | (b == math.inf)), 1, b)))
+
+
+def _gap(a: Any, b: Any) -> Any:
+    """`a - b`, which is zero between equal infinities too."""
+    return where((a == b) & (abs(a) == math.inf), 0, a - b)
+
+
+logaddexp = define(
+    "logaddexp",
+    lambda a, b: maximum(a, b) + log1p(exp(-abs(_gap(a, b)))),
+    a=lambda grad, a, b: grad * sigmoid(_gap(a, b)),
+    b=lambda grad, a, b: grad * sigmoid(-_gap(a, b)),
+)
 
 sin: Formula = opcode("sin", "x", "sin", "vsine({}, 0)", "sin({})", cost=5, x=lambda grad, x: grad * cos(x))
 cos: Formula = opcode("cos", "x", "cos", "vsine({}, 1)", "cos({})", cost=5, x=lambda grad, x: grad * -sin(x))
@@ -100,15 +115,19 @@ atanh = _composed(
 )
 
 erf = _native("erf", 7, lambda grad, x: grad * (exp(-x * x) * ERF_SLOPE), "special.erf")
-erfc = _native("erfc", 40, lambda grad, x: -grad * (exp(-x * x) * ERF_SLOPE), "special.erfc")
+erfc = _native("erfc", 8, lambda grad, x: -grad * (exp(-x * x) * ERF_SLOPE), "special.erfc")
 erfinv = opcode(
-    "erfinv", "x", "special.erfinv", None, "erfinv({})", x=lambda grad, result: grad * exp(result * result) / ERF_SLOPE
+    "erfinv", "x", "special.erfinv", "verfinv({})", "erfinv({})", cost=8,
+    x=lambda grad, result: grad * exp(result * result) / ERF_SLOPE,
+)  # fmt: skip
+_bell = define(
+    "bell", lambda x: exp(x * x * -0.5), simd="vbell({})", cost=2, x=lambda grad, x, result: -grad * x * result
 )
-normal_density = define("normal_density", lambda x: exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
+normal_density = define("normal_density", lambda x: _bell(x) * (1 / math.sqrt(2 * math.pi)))
 normal_cdf = define(
     "normal_cdf",
     lambda x: 0.5 * erfc(x * -math.sqrt(0.5)),
-    simd="vnormal({}, &(V){{0}})",
+    simd="vnormal({})",
     cost=5,
     x=lambda grad, x: grad * normal_density(x),
 )

@@ -3,6 +3,7 @@
 from microtorch.ops.aliases import *
 from microtorch.ops.elementwise.activations import *
 from microtorch.ops.elementwise.arithmetic import *
+from microtorch.ops.elementwise.bounds import *
 from microtorch.ops.elementwise.comparison import *
 from microtorch.ops.elementwise.complex_parts import *
 from microtorch.ops.elementwise.elementary import *

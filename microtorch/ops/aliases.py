@@ -1,11 +1,11 @@
 """PyTorch's second names for ops."""
 
 from microtorch.ops.elementwise.arithmetic import abs, div, mul, neg, sub, trunc
+from microtorch.ops.elementwise.bounds import clamp
 from microtorch.ops.elementwise.comparison import ge, gt, le, lt, ne
 from microtorch.ops.elementwise.elementary import acos, asin, atan, atan2
 from microtorch.ops.moving.joining import cat
 from microtorch.ops.moving.views import movedim, transpose
-from microtorch.ops.reducing.extrema import clamp
 
 __all__ = [
     "absolute", "arccos", "arcsin", "arctan", "arctan2", "clip", "concat", "concatenate", "divide", "fix", "greater",

@@ -1,18 +1,17 @@
 """The one mechanism that points upward: ops become Tensor's methods and operators here."""
 
-import functools
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
-from microtorch.core.tensor import Tensor, type_name
+from microtorch.core.shortcuts import Direct, in_place_form, operator_for, published
+from microtorch.core.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 BOUND: dict[str, Any] = {}  # every attribute given to Tensor, from which its stub is written and checked
-NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 OPERANDS = (Tensor, float, int, complex, np.generic, np.ndarray)
 
 
@@ -48,53 +47,32 @@ def attribute(function: F) -> F:
     return function
 
 
-def op(*aliases: str, in_place: bool = False, operator: str = "", is_method: bool = True) -> Callable[[F], F]:
+def op(
+    *aliases: str, in_place: bool = False, operator: str = "", is_method: bool = True, direct: Direct | None = None
+) -> Callable[[F], F]:
     """Make a function public: it takes `out=`, and is a method of Tensor under its name and any aliases.
 
-    `in_place` adds the method `name_`. `operator="add"` adds `+`, in both orders, and `+=` with `in_place`.
+    `in_place` adds the method `name_`. `operator="add"` adds `+`, in both orders, and `+=` with `in_place`. The usual
+    calls of an op that has `direct` never reach its Python, and in place they need no temporary.
     """
 
     def publish(function: F) -> F:
-        name = function.__name__
-        first = getattr(function, "__wrapped__", function).__code__.co_varnames[0]
-        takes_tensor = function.__annotations__.get(first) is Tensor
-
-        @functools.wraps(function)
-        def public(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-            if kwargs:
-                kwargs = {NUMPY_SPELLINGS.get(key, key): value for key, value in kwargs.items()}
-            if takes_tensor and args and not isinstance(args[0], Tensor):
-                raise TypeError(f"{name}: {first} must be a Tensor, not {type_name(args[0])}")
-            result = function(*args, **kwargs)
-            if out is None:
-                return result
-            if isinstance(result, Tensor):
-                return result._copy_to(out, name)
-            for part, destination in zip(result, out, strict=True):
-                part._copy_to(destination, name)
-            return out
-
+        name, first = function.__name__, getattr(function, "__wrapped__", function).__code__.co_varnames[0]
+        if direct:
+            direct.read(function)
+        public = published(function, first if function.__annotations__.get(first) is Tensor else None, direct)
         for each in (name, *aliases) if is_method else ():
-            bind(each, public if "dim" in function.__annotations__ else function)
+            bind(each, public if direct or "dim" in function.__annotations__ else function)
             if in_place:
-                bind(f"{each}_", _in_place(f"{each}_", function))
+                bind(f"{each}_", in_place_form(f"{each}_", function, direct))
         if operator:
-            bind_operator(operator, function, BOUND.get(f"{name}_"))
-        return cast(F, public)
+            _bind_operator(operator, function, direct, BOUND.get(f"{name}_"))
+        return public
 
     return publish
 
 
-def _in_place(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @functools.wraps(function)
-    def change(self: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-        return self._change(name, function, args, kwargs)
-
-    change.__name__, change.__doc__ = name, f"`{function.__name__}`, in place."
-    return change
-
-
-def bind_operator(name: str, function: Callable[..., Any], in_place: Callable[..., Any] | None = None) -> None:
+def _bind_operator(name: str, function: Callable[..., Any], direct: Direct | None, in_place: Any) -> None:
     """An operand of a type that we do not know is left to that type, as Python expects."""
 
     def forward(self: Tensor, other: Any) -> Tensor:
@@ -104,10 +82,10 @@ def bind_operator(name: str, function: Callable[..., Any], in_place: Callable[..
         return function(other, self) if isinstance(other, OPERANDS) else NotImplemented
 
     def augmented(self: Tensor, other: Any) -> Tensor:
-        return in_place(self, other)  # type: ignore[misc]
+        return in_place(self, other)
 
-    bind(f"__{name}__", forward)
+    bind(f"__{name}__", operator_for(forward, direct, False) if direct else forward)
     if name not in ("eq", "ne", "lt", "le", "gt", "ge"):
-        bind(f"__r{name}__", reflected)
+        bind(f"__r{name}__", operator_for(reflected, direct, True) if direct else reflected)
         if in_place:
             bind(f"__i{name}__", augmented)

@@ -23,8 +23,8 @@ REALS, HALVES = ["float32", "float64"], ["float16", "bfloat16"]
 COMPILED = [formula for formula in with_gradients() if formula.name in compiled.NAMES]
 EDGES = [0.0, 1e-30, 1e-3, 0.5, 1, 1.5, 2, 2.5, 3, 20, 88, 89, 104, 700, 710, 745, 1e10, 1e30, 3e38, np.inf]
 SPECIAL = np.array([*EDGES, *np.negative(EDGES), np.nan])
-UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh exp expm1 floor log log10 log1p log2 relu round rsqrt sgn
-    sigmoid sin sinh sqrt tan tanh trunc"""
+UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh exp exp2 expm1 floor log log10 log1p log2 relu round rsqrt
+    sgn sigmoid sin sinh sqrt tan tanh trunc"""
 
 
 def run(backend, name, *operands):
@@ -38,9 +38,9 @@ def assert_within_units(got, exact, units):
     assert (np.signbit(got) == np.signbit(wanted))[zeros].all()
 
 
-def test_every_formula_of_real_floats_has_a_kernel_but_erfinv():
+def test_every_formula_of_real_floats_has_a_kernel():
     lacking = {formula.name for formula in with_gradients()} - compiled.NAMES
-    assert {name for name in lacking if not name.startswith("bitwise_")} == {"conj", "erfinv"}
+    assert {name for name in lacking if not name.startswith("bitwise_")} == {"conj"}
 
 
 @pytest.mark.parametrize("dtype", REALS)
@@ -71,6 +71,19 @@ def test_logarithms_of_whole_powers_are_whole(instruction_set, dtype):
     assert run(CPU, "log10", (10.0**powers).astype(dtype)).tolist() == powers.tolist()
     assert run(CPU, "log2", (2.0**powers).astype(dtype)).tolist() == powers.tolist()
     assert run(CPU, "pow", 3, np.arange(15).astype(dtype)).tolist() == [3**i for i in range(15)]
+
+
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize("name", ["erf", "erfc", "erfinv"])
+def test_error_functions_are_good_to_a_few_units_everywhere(instruction_set, name, dtype):
+    mpmath = pytest.importorskip("mpmath")  # SciPy's erfc is itself a hundred units out in the tail
+    sizes = np.concatenate([np.geomspace(1e-20, 27, 100), np.linspace(0, 6, 200), 1 - np.geomspace(1e-16, 1, 100)])
+    x = np.concatenate([sizes, -sizes]).astype(dtype)
+    x = x[(x != 0) & (abs(x) < 1 if name == "erfinv" else True)]
+    with mpmath.workdps(30):
+        exact = np.array([float(getattr(mpmath, name)(each)) for each in x.tolist()])
+    assert_within_units(run(CPU, name, x), exact, 4)
+    np.testing.assert_allclose(run(CPU, name, SPECIAL.astype(dtype)), getattr(special, name)(SPECIAL), 1e-6, 1e-37)
 
 
 def test_gelu_keeps_its_relative_accuracy_in_the_tail(instruction_set):

@@ -9,27 +9,23 @@ cimport numpy as cnp
 from cpython.float cimport PyFloat_Check
 from cpython.long cimport PyLong_Check
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.ref cimport Py_INCREF
 from libc.string cimport memcpy, memset
 
-from microtorch._kernels.arrays cimport F32, F64, MOST_AXES, ceil_div, extent_from_end, quotient
+from microtorch._kernels.arrays cimport F32, F64, MOST_AXES, ceil_div, quotient
 from microtorch._kernels.elementwise.compiled cimport CompiledFormula, Plane, compiled_for, number_of
-from microtorch._kernels.jobs cimport Job, new_job
-from microtorch._kernels.runtime cimport run_tasks, threads_for
+from microtorch._kernels.elementwise.operands cimport (
+    PyDataType_REFCHK, broadcast, clashes, empty, first_full, is_flat, result_for,
+)
 from microtorch._kernels.elementwise.walks cimport (
     BOOL, BUFFER_BYTES, DENSE, FLAT, FLOAT32, FLOAT64, MOST_OPERANDS, MOST_TOTALS, OTHER, ROWS, Dimension, Need, Tile,
     TileKernels, Walk, add_array, add_number, arrange, cut_into_tiles, deliver, fetch, is_direct, is_float, locate_tile,
-    overlaps_itself, runs_with, size_of, span_of, start_flat, start_walk, storage_of, tile_kernels_for,
+    size_of, start_flat, start_walk, storage_of, tile_kernels_for,
 )
+from microtorch._kernels.jobs cimport Job, Preparer, new_job
+from microtorch._kernels.runtime cimport run_tasks, threads_for
 
 cnp.import_array()
 
-
-cdef extern from "numpy/arrayobject.h":
-    bint PyDataType_REFCHK(cnp.dtype dtype)  # whether it holds Python objects
-    # Both take over a reference to the dtype.
-    cnp.ndarray PyArray_Empty(int rank, const Py_ssize_t* shape, cnp.dtype dtype, int in_fortran_order)
-    cnp.ndarray PyArray_NewLikeArray(cnp.ndarray like, cnp.NPY_ORDER order, cnp.dtype dtype, int keeps_subclass)
 
 cdef enum:
     MOST_SLOTS = 96  # a chain's operands, constants and buffers together
@@ -40,15 +36,15 @@ cdef enum:
 
 MOST_INPUTS, MOST_PLACES = <int>MOST_OPERANDS - 1, <int>MOST_SLOTS
 
-cdef struct Call:
+cdef struct FormulaCall:
     int formula, arity
     int slots[MOST_OPERANDS]  # of its operands, then of its result
 
-cdef struct Pass:  # one evaluation of a chain. The walk's last operand is the result
+cdef struct Evaluation:  # one evaluation of a chain. The walk's last operand is the result
     Walk walk
     const TileKernels* kernels
     const CompiledFormula* formulas
-    const Call* calls
+    const FormulaCall* calls
     int call_count, known, slot_count  # `known` slots hold operands and constants
     Need need
     bint sums
@@ -56,12 +52,12 @@ cdef struct Pass:  # one evaluation of a chain. The walk's last operand is the r
     Py_ssize_t pieces, share, slices, buffer_bytes, worker_bytes
     double numbers[MOST_SLOTS]  # by slot, each in the kernels' type
 
-cdef struct Running:
-    const Pass* plan
+cdef struct EvaluationRun:
+    const Evaluation* plan
     char* scratch
 
 
-cdef Plane evaluate(const Pass* p, Tile* tile, char* scratch) noexcept nogil:
+cdef Plane evaluate(const Evaluation* p, Tile* tile, char* scratch) noexcept nogil:
     """The chain's values on one tile: in the result itself, where that can take them, or else in a buffer."""
     cdef Plane slots[MOST_SLOTS]
     cdef Plane planes[MOST_OPERANDS]
@@ -92,8 +88,8 @@ cdef Plane evaluate(const Pass* p, Tile* tile, char* scratch) noexcept nogil:
 
 
 cdef void map_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
-    cdef const Pass* p = (<Running*>state).plan
-    cdef char* scratch = (<Running*>state).scratch + worker * p.worker_bytes
+    cdef const Evaluation* p = (<EvaluationRun*>state).plan
+    cdef char* scratch = (<EvaluationRun*>state).scratch + worker * p.worker_bytes
     cdef int out = p.walk.operands - 1
     cdef Py_ssize_t number
     cdef Plane values
@@ -108,7 +104,7 @@ cdef void map_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
             deliver(&p.walk, &tile, out, p.kernels, values.data, scratch)
 
 
-cdef void store_totals(const Pass* p, Py_ssize_t kept, double* totals) noexcept nogil:
+cdef void store_totals(const Evaluation* p, Py_ssize_t kept, double* totals) noexcept nogil:
     cdef double spare[MOST_TOTALS]
     cdef Tile tile
     cdef Py_ssize_t i
@@ -123,15 +119,15 @@ cdef void store_totals(const Pass* p, Py_ssize_t kept, double* totals) noexcept 
     deliver(&p.walk, &tile, out, tile_kernels_for(FLOAT64), <char*>totals, <char*>spare)
 
 
-cdef inline Py_ssize_t partial_bytes(const Pass* p) noexcept nogil:
+cdef inline Py_ssize_t partial_bytes(const Evaluation* p) noexcept nogil:
     """Where terms are sliced, each piece's totals wait at the start of the scratch space."""
     return p.pieces * MOST_TOTALS * sizeof(double) if p.slices > 1 else 0
 
 
 cdef void sum_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     """A piece is one slice of the tiles that add to the same totals."""
-    cdef const Pass* p = (<Running*>state).plan
-    cdef char* partial = (<Running*>state).scratch
+    cdef const Evaluation* p = (<EvaluationRun*>state).plan
+    cdef char* partial = (<EvaluationRun*>state).scratch
     cdef char* scratch = partial + partial_bytes(p) + worker * p.worker_bytes
     cdef const Dimension* rows = &p.walk.axes[p.walk.row_axis]
     cdef const Dimension* columns = &p.walk.axes[p.walk.column_axis]
@@ -158,9 +154,9 @@ cdef void sum_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
             memcpy(partial + piece * sizeof(totals), totals, sizeof(totals))
 
 
-cdef bint run_pass(void* state, char* scratch, int threads) noexcept nogil:
-    cdef const Pass* p = <Pass*>state
-    cdef Running running = Running(p, scratch)
+cdef bint run_evaluation(void* state, char* scratch, int threads) noexcept nogil:
+    cdef const Evaluation* p = <Evaluation*>state
+    cdef EvaluationRun running = EvaluationRun(p, scratch)
     cdef Py_ssize_t kept, part, i
     cdef double* totals
     run_tasks(sum_task if p.sums else map_task, &running, ceil_div(p.pieces, p.share), threads)
@@ -171,42 +167,6 @@ cdef bint run_pass(void* state, char* scratch, int threads) noexcept nogil:
                 totals[i] += totals[part * MOST_TOTALS + i]
         store_totals(p, kept, totals)
     return True
-
-
-cdef int broadcast(tuple operands, Py_ssize_t* shape) noexcept:
-    """Fill in the shape that the arrays broadcast to, if they do, and return its rank."""
-    cdef int rank = 0, back
-    for operand in operands:
-        if type(operand) is cnp.ndarray:
-            rank = max(rank, (<cnp.ndarray>operand).ndim)
-    for back in range(1, rank + 1):
-        shape[rank - back] = 1
-        for operand in operands:
-            if type(operand) is cnp.ndarray and extent_from_end(<cnp.ndarray>operand, back) != 1:
-                shape[rank - back] = extent_from_end(<cnp.ndarray>operand, back)
-    return rank
-
-
-cdef int first_full(tuple operands, int rank, const Py_ssize_t* shape) noexcept:
-    """The place of the first operand that has an element for each index of the shape, or -1."""
-    cdef int i, d
-    for i in range(len(operands)):
-        if type(operands[i]) is cnp.ndarray and (<cnp.ndarray>operands[i]).ndim == rank:
-            for d in range(rank):
-                if shape[d] != 1 and (
-                    (<cnp.ndarray>operands[i]).shape[d] == 1 or (<cnp.ndarray>operands[i]).strides[d] == 0
-                ):
-                    break
-            else:
-                return i
-    return -1
-
-
-cdef bint is_flat(tuple operands, cnp.ndarray like) noexcept:
-    for operand in operands:
-        if type(operand) is cnp.ndarray and (<cnp.ndarray>operand).ndim and not runs_with(<cnp.ndarray>operand, like):
-            return False
-    return cnp.PyArray_IS_C_CONTIGUOUS(like)
 
 
 cdef cnp.ndarray deciding(tuple operands):
@@ -231,41 +191,18 @@ cdef inline int weight_of(cnp.ndarray array) noexcept:
     return cnp.PyArray_ITEMSIZE(array) + (16 if array.ndim else 0)
 
 
-cdef inline cnp.ndarray empty(int rank, const Py_ssize_t* shape, cnp.dtype dtype):
-    Py_INCREF(dtype)
-    return PyArray_Empty(rank, shape, dtype, False)
-
-
-cdef bint clashes(const Walk* walk) noexcept:
-    """Whether writing the result could change its own elements, or an operand's that are yet to be read."""
-    cdef int out = walk.operands - 1, i, d
-    cdef bint same
-    if overlaps_itself(walk, out):
-        return True
-    low, high = span_of(walk, out)
-    for i in range(out):
-        same = walk.data[i] == walk.data[out] and walk.itemsize[i] == walk.itemsize[out]
-        for d in range(walk.rank):
-            same &= walk.axes[d].stride[i] == walk.axes[d].stride[out]
-        if not same:
-            start, stop = span_of(walk, i)
-            if start < high and low < stop:
-                return True
-    return False
-
-
 cdef cnp.dtype BOOLEAN = cnp.PyArray_DescrFromType(cnp.NPY_BOOL)
 
 
 @cython.final
-cdef class Chain:
+cdef class Chain(Preparer):
     """Calls of compiled formulas, each a name and the slots of its operands and result.
 
     The first `arity` slots are the operands, the constants follow, and the rest are buffers. With no calls, the chain
     copies its one operand.
     """
 
-    cdef Call* calls
+    cdef FormulaCall* calls
     cdef int arity, call_count, slot_count, cost
     cdef bint is_truth
     cdef tuple constants
@@ -273,12 +210,12 @@ cdef class Chain:
     def __cinit__(self, int arity, tuple constants not None, list calls not None, bint is_truth):
         self.arity, self.constants, self.is_truth = arity, constants, is_truth
         self.slot_count = known = arity + len(constants)
-        self.calls = <Call*>PyMem_Malloc(len(calls) * sizeof(Call))
+        self.calls = <FormulaCall*>PyMem_Malloc(len(calls) * sizeof(FormulaCall))
         if self.calls == NULL:
             raise MemoryError()
         if not 0 < arity < MOST_OPERANDS or known > MOST_SLOTS or not (calls or known == 1):
             raise ValueError(f"a chain cannot have {arity} operands and {len(constants)} constants")
-        cdef Call* call
+        cdef FormulaCall* call
         for name, slots in tuple(calls):
             call = &self.calls[self.call_count]
             call.formula = number_of(name)
@@ -294,41 +231,30 @@ cdef class Chain:
     def __dealloc__(self):
         PyMem_Free(self.calls)
 
-    def __call__(self, *operands, cnp.ndarray out=None):
+    cdef Job prepare(self, tuple operands, cnp.ndarray out):
         """Prepare the chain's values: in `out`, or in an array laid out like the first operand that fills it."""
         cdef cnp.ndarray like = deciding(operands)
-        cdef Py_ssize_t shape[MOST_AXES]
         cdef bint copies = self.call_count == 0 and len(operands) == 1 and type(operands[0]) is cnp.ndarray
         if copies:  # any type can be copied, and any but the complex ones widened
             like = operands[0]
             if out is not None and not cnp.PyArray_EquivArrTypes(like, out):
-                if storage_of(like) == OTHER or (storage_of(like) == FLOAT64 and storage_of(out) != FLOAT32):
+                if storage_of(like) == OTHER or (storage_of(like) == FLOAT64 and cnp.PyArray_ITEMSIZE(out) == 2):
                     return None  # a float64 would be rounded twice on its way to 16 bits
-                copies, like = False, out
+                copies, like = False, like if storage_of(out) == BOOL else out
             if PyDataType_REFCHK(like.descr):
                 return None
         if like is None or not (copies or is_float(storage_of(like))):
             return None
         cdef cnp.dtype dtype = BOOLEAN if self.is_truth else like.descr
         cdef bint fresh = out is None, flat = is_flat(operands, like if fresh else out)
-        cdef int rank = 0, full = -1
-        if fresh and not flat:
-            rank = broadcast(operands, shape)
-            full = first_full(operands, rank, shape)
-        if not fresh:
-            if not (cnp.PyArray_ISWRITEABLE(out) and (copies or is_float(storage_of(out)) or storage_of(out) == BOOL)):
-                return None
-        elif flat:
-            out = empty(like.ndim, <Py_ssize_t*>like.shape, dtype)
-        elif full < 0 or cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>operands[full]):
-            out = empty(rank, shape, dtype)
-        else:
-            Py_INCREF(dtype)
-            out = PyArray_NewLikeArray(<cnp.ndarray>operands[full], cnp.NPY_KEEPORDER, dtype, False)
+        if fresh:
+            out = empty(like.ndim, <Py_ssize_t*>like.shape, dtype) if flat else result_for(operands, dtype)
+        elif not cnp.PyArray_ISWRITEABLE(out) or not (copies or is_float(storage_of(out)) or storage_of(out) == BOOL):
+            return None
 
         cdef int storage = storage_of(like) if not copies else FLOAT64 if cnp.PyArray_ITEMSIZE(like) == 8 else FLOAT32
         cdef Job job = self.start(operands, out, storage, out.ndim, NULL if flat else <Py_ssize_t*>out.shape)
-        cdef Pass* p = <Pass*>job.state
+        cdef Evaluation* p = <Evaluation*>job.state
         arrange(&p.walk, self.arity)
         if not fresh and clashes(&p.walk):
             return None
@@ -365,7 +291,7 @@ cdef class Chain:
             return None
 
         cdef Job job = self.start(operands, None, storage_of(like), rank, shape)
-        cdef Pass* p = <Pass*>job.state
+        cdef Evaluation* p = <Evaluation*>job.state
         count = 0
         for d in range(rank):
             p.walk.axes[d].summed = summed[d]
@@ -385,8 +311,8 @@ cdef class Chain:
         """
         if len(operands) != self.arity:
             raise TypeError(f"expected {self.arity} operands, got {len(operands)}")
-        cdef Job job = new_job(run_pass, sizeof(Pass) + (rank + 2) * sizeof(Dimension), (self, operands, out))
-        cdef Pass* p = <Pass*>job.state
+        cdef Job job = new_job(run_evaluation, sizeof(Evaluation) + (rank + 2) * sizeof(Dimension), (self, operands, out))
+        cdef Evaluation* p = <Evaluation*>job.state
         cdef int i
         p.kernels, p.formulas = tile_kernels_for(storage), compiled_for(F64 if storage == FLOAT64 else F32)
         p.calls, p.call_count, p.slot_count = self.calls, self.call_count, self.slot_count
@@ -412,7 +338,7 @@ cdef class Chain:
 
     cdef void share_out(self, Job job, bint copies) noexcept:
         """Choose the tiles, the buffers and the threads of a job whose walk is arranged."""
-        cdef Pass* p = <Pass*>job.state
+        cdef Evaluation* p = <Evaluation*>job.state
         cdef Py_ssize_t columns = p.walk.axes[p.walk.rank - 1].extent, size = p.kernels.itemsize
         cdef int buffers = self.arity + self.slot_count - p.known, i
         # Short rows that end in part of a vector are joined into one long row.

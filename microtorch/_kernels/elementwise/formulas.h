@@ -9,6 +9,7 @@ static const CompiledFormula *const compiled_formulas[][2] = VARIANTS(formulas);
 
 #else
 #include "simd/elementary.h"
+#include "simd/gaussian.h"
 
 /* An operand that repeats along a row is read from one vector of copies. The last, short vector of a row runs
  * through the same code as the others, which halves what there is to compile. */

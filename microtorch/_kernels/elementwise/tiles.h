@@ -61,23 +61,50 @@ KERNEL void NAME(move)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t columns, 
 #define CONVERT(To, From, expression) { \
         typedef From Source __attribute__((vector_size(W * sizeof(From)))); \
         typedef To Result __attribute__((vector_size(W * sizeof(To)))); \
-        for (; count > 0; count -= W, from += sizeof(Source), to += sizeof(Result)) { \
-            Source x = {0}; \
-            if (count >= W) memcpy(&x, from, sizeof x); \
-            else { Source part = {0}; memcpy(&part, from, count * sizeof(From)); x = part; } \
-            const Result y = (Result)(expression); \
-            if (count >= W) memcpy(to, &y, sizeof y); \
-            else { const Result part = y; memcpy(to, &part, count * sizeof(To)); } \
-        } \
+        for (; count >= W; count -= W, from += sizeof(Source), to += sizeof(Result)) \
+            CONVERT_PART(W, expression) \
+        if (count > 0) CONVERT_PART(count, expression) \
         return; \
+    }
+#define CONVERT_PART(lanes, expression) { \
+        Source x = {0}; \
+        memcpy(&x, from, lanes * sizeof x[0]); \
+        const Result y = (Result)(expression); \
+        memcpy(to, &y, lanes * sizeof y[0]); \
     }
 #define CAST __builtin_convertvector
 /* Compilers widen and narrow integers well only by one doubling at a time. */
 #define FROM_SHORTS(x) CAST(CAST(x, NAME(Integers)), V)
 
+/* Between lanes and booleans. On AVX2, compilers find neither of these short ways. */
+INLINE V NAME(from_booleans)(NAME(Bytes) x) {
+#if VECTOR_BYTES == 32
+    int64_t bytes = 0;
+    memcpy(&bytes, &x, W);
+    const __m128i packed = _mm_cvtsi64_si128(bytes);
+    return vselect((VI)(BITS == 32 ? _mm256_cvtepu8_epi32(packed) : _mm256_cvtepu8_epi64(packed)) > 0, splat(1), splat(0));
+#else
+    return FROM_SHORTS(CAST(-(x != 0), NAME(Shorts)));
+#endif
+}
+
+INLINE NAME(Bytes) NAME(to_booleans)(V x) {
+#if VECTOR_BYTES == 32
+    const __m256i truths = (__m256i)(x != 0);
+    __m128i packed = _mm_packs_epi32(_mm256_castsi256_si128(truths), _mm256_extracti128_si256(truths, 1));
+    if (BITS == 64) packed = _mm_packs_epi32(packed, packed);
+    packed = _mm_abs_epi8(_mm_packs_epi16(packed, packed));
+    NAME(Bytes) bytes;
+    memcpy(&bytes, &packed, W);
+    return bytes;
+#else
+    return CAST(CAST(CAST(-(x != 0), NAME(Integers)), NAME(Shorts)), NAME(Bytes));
+#endif
+}
+
 KERNEL void NAME(widen)(char *to, const char *from, ptrdiff_t count, int storage) {
     switch (storage) {
-    case BOOL: CONVERT(T, int8_t, FROM_SHORTS(CAST(-(x != 0), NAME(Shorts))))
+    case BOOL: CONVERT(T, int8_t, NAME(from_booleans)(x))
     case UINT8: CONVERT(T, uint8_t, FROM_SHORTS(CAST(x, NAME(Shorts))))
     case INT8: CONVERT(T, int8_t, FROM_SHORTS(CAST(x, NAME(Shorts))))
     case INT16: CONVERT(T, int16_t, FROM_SHORTS(x))
@@ -100,7 +127,7 @@ KERNEL void NAME(widen)(char *to, const char *from, ptrdiff_t count, int storage
 
 KERNEL void NAME(narrow)(char *to, const char *from, ptrdiff_t count, int storage) {
     switch (storage) {
-    case BOOL: CONVERT(int8_t, T, CAST(CAST(CAST(-(x != 0), NAME(Integers)), NAME(Shorts)), NAME(Bytes)))
+    case BOOL: CONVERT(int8_t, T, NAME(to_booleans)(x))
     case FLOAT32: CONVERT(float, T, CAST(x, Result))
     case FLOAT64: CONVERT(double, T, CAST(x, Result))
 #if BITS == 32

@@ -10,10 +10,10 @@ typedef struct {
                                    /* The rest: beta1 is the momentum or Adagrad's lr_decay, and beta2 alpha or rho */
     double unbias;                 /* Adam: 1 / sqrt(1 - beta2**step) */
     int nesterov, centered;
-} Settings;
+} UpdateSettings;
 
 /* arrays: the parameter, its gradient, then its state, where an absent one is null. */
-typedef void (*UpdateKernel)(char *const *arrays, ptrdiff_t count, const Settings *);
+typedef void (*UpdateKernel)(char *const *arrays, ptrdiff_t count, const UpdateSettings *);
 enum { SGD, ADAM, RMSPROP, ADAGRAD, ADADELTA }; /* places in a list of kernels */
 
 #define TEMPLATE "elementwise/updates.h"
@@ -31,7 +31,7 @@ INLINE V NAME(unless_denormal)(V x) {
     return vselect(vmax(-x, x) < least, splat(0), x);
 }
 
-KERNEL void NAME(sgd)(char *const *arrays, ptrdiff_t count, const Settings *s) {
+KERNEL void NAME(sgd)(char *const *arrays, ptrdiff_t count, const UpdateSettings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *velocity = (T *)arrays[2];
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, momentum = s->beta1, share = s->beta2;
     const int nesterov = s->nesterov;
@@ -47,7 +47,7 @@ KERNEL void NAME(sgd)(char *const *arrays, ptrdiff_t count, const Settings *s) {
     }
 }
 
-KERNEL void NAME(adam)(char *const *arrays, ptrdiff_t count, const Settings *s) {
+KERNEL void NAME(adam)(char *const *arrays, ptrdiff_t count, const UpdateSettings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1];
     T *mean = (T *)arrays[2], *square = (T *)arrays[3], *largest = (T *)arrays[4];
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, shrink = s->shrink, eps = s->eps, unbias = s->unbias;
@@ -68,7 +68,7 @@ KERNEL void NAME(adam)(char *const *arrays, ptrdiff_t count, const Settings *s) 
     }
 }
 
-KERNEL void NAME(rmsprop)(char *const *arrays, ptrdiff_t count, const Settings *s) {
+KERNEL void NAME(rmsprop)(char *const *arrays, ptrdiff_t count, const UpdateSettings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *square = (T *)arrays[2];
     T *velocity = s->beta1 != 0 ? (T *)arrays[3] : NULL, *mean = s->centered ? (T *)arrays[velocity ? 4 : 3] : NULL;
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, eps = s->eps;
@@ -92,7 +92,7 @@ KERNEL void NAME(rmsprop)(char *const *arrays, ptrdiff_t count, const Settings *
     }
 }
 
-KERNEL void NAME(adagrad)(char *const *arrays, ptrdiff_t count, const Settings *s) {
+KERNEL void NAME(adagrad)(char *const *arrays, ptrdiff_t count, const UpdateSettings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *total = (T *)arrays[2];
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, eps = s->eps;
     for (ptrdiff_t i = 0; i < count; i += W) {
@@ -104,7 +104,7 @@ KERNEL void NAME(adagrad)(char *const *arrays, ptrdiff_t count, const Settings *
     }
 }
 
-KERNEL void NAME(adadelta)(char *const *arrays, ptrdiff_t count, const Settings *s) {
+KERNEL void NAME(adadelta)(char *const *arrays, ptrdiff_t count, const UpdateSettings *s) {
     T *parameter = (T *)arrays[0], *gradient = (T *)arrays[1], *square = (T *)arrays[2], *change = (T *)arrays[3];
     const T lr = s->lr, sign = s->sign, decay = s->weight_decay, eps = s->eps, rho = s->beta2, rest = 1 - s->beta2;
     for (ptrdiff_t i = 0; i < count; i += W) {

@@ -15,19 +15,19 @@ from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
 from microtorch._kernels.elementwise.walks cimport (
     BUFFER_BYTES, DENSE, FLOAT32, FLOAT64, Dimension, Tile, TileKernels, Walk, add_array, arrange, cut_into_tiles,
-    deliver, fetch, is_float, locate_tile, overlaps_itself, runs_with, size_of, span_of, start_flat, start_walk, storage_of,
-    tile_kernels_for,
+    deliver, fetch, is_float, locate_tile, overlaps_itself, runs_with, size_of, span_of, start_flat, start_walk,
+    storage_of, tile_kernels_for,
 )
 
 cnp.import_array()
 
 
 cdef extern from "elementwise/updates.h" nogil:
-    ctypedef struct Settings:
+    ctypedef struct UpdateSettings:
         double lr, sign, weight_decay, shrink, beta1, beta2, eps, unbias
         bint nesterov, centered
 
-    ctypedef void (*UpdateKernel)(char**, Py_ssize_t, const Settings*) noexcept nogil
+    ctypedef void (*UpdateKernel)(char**, Py_ssize_t, const UpdateSettings*) noexcept nogil
 
     enum:
         SGD, ADAM, RMSPROP, ADAGRAD, ADADELTA
@@ -40,11 +40,11 @@ cdef enum:
     UNBUFFERED_TILE = 4096  # elements: a microsecond's work, so that parameters of any size share out evenly
     TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
 
-cdef struct Row:
+cdef struct UpdateRow:
     Walk walk
     const TileKernels* tiles
     UpdateKernel kernel
-    Settings given, current  # the group's, and those of this step
+    UpdateSettings given, current  # the group's, and those of this step
     char* step  # null for SGD
     int step_storage
     bint direct  # the kernel takes all the arrays where they lie
@@ -52,18 +52,18 @@ cdef struct Row:
 
 cdef struct Update:  # followed by the rows, then by their axes
     int rule
-    Row* rows
+    UpdateRow* rows
     Py_ssize_t count, tiles, share, worker_bytes
 
-cdef struct Running:
+cdef struct UpdateRun:
     const Update* update
     char* scratch
 
-cdef struct Span:
+cdef struct AddressRange:
     size_t low, high
 
 
-cdef void update_tile(const Row* row, Py_ssize_t number, char* scratch) noexcept nogil:
+cdef void update_tile(const UpdateRow* row, Py_ssize_t number, char* scratch) noexcept nogil:
     cdef char* arrays[MOST_ARRAYS]
     cdef Tile tile
     cdef int i
@@ -83,16 +83,16 @@ cdef void update_tile(const Row* row, Py_ssize_t number, char* scratch) noexcept
 
 
 cdef void update_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
-    cdef const Update* update = (<Running*>state).update
-    cdef const Row* row = update.rows
+    cdef const Update* update = (<UpdateRun*>state).update
+    cdef const UpdateRow* row = update.rows
     cdef Py_ssize_t number
     for number in range(task * update.share, min((task + 1) * update.share, update.tiles)):
         while number >= row.first_tile + row.walk.tiles:
             row += 1
-        update_tile(row, number - row.first_tile, (<Running*>state).scratch + worker * update.worker_bytes)
+        update_tile(row, number - row.first_tile, (<UpdateRun*>state).scratch + worker * update.worker_bytes)
 
 
-cdef double count_step(const Row* row) noexcept nogil:
+cdef double count_step(const UpdateRow* row) noexcept nogil:
     """Add one to the row's step count, and return it."""
     cdef double count
     if row.step_storage == FLOAT32:
@@ -106,9 +106,9 @@ cdef double count_step(const Row* row) noexcept nogil:
 
 cdef bint run_update(void* state, char* scratch, int threads) noexcept nogil:
     cdef const Update* update = <Update*>state
-    cdef Running running = Running(update, scratch)
+    cdef UpdateRun running = UpdateRun(update, scratch)
     cdef double step, last_step = NAN, beta1 = NAN, beta2 = NAN, first_bias = 0, unbias = 0
-    cdef Row* row
+    cdef UpdateRow* row
     cdef Py_ssize_t i
     for i in range(update.count):
         row = &update.rows[i]
@@ -125,12 +125,12 @@ cdef bint run_update(void* state, char* scratch, int threads) noexcept nogil:
 
 
 cdef int by_address(const void* a, const void* b) noexcept nogil:
-    return ((<Span*>a).low > (<Span*>b).low) - ((<Span*>a).low < (<Span*>b).low)
+    return ((<AddressRange*>a).low > (<AddressRange*>b).low) - ((<AddressRange*>a).low < (<AddressRange*>b).low)
 
 
 cdef bint shares_memory(const Update* update) except -1:
     """Whether any two elements of any of the arrays may be in one place, so that the order of updates matters."""
-    cdef Span* spans = <Span*>allocate(update.count * MOST_ARRAYS * sizeof(Span))
+    cdef AddressRange* spans = <AddressRange*>allocate(update.count * MOST_ARRAYS * sizeof(AddressRange))
     cdef const Walk* walk
     cdef Py_ssize_t count = 0, r
     cdef int i
@@ -141,7 +141,7 @@ cdef bint shares_memory(const Update* update) except -1:
             spans[count].low, spans[count].high = span_of(walk, i)
             count += 1
         found |= overlaps_itself(walk, 0)
-    qsort(spans, count, sizeof(Span), by_address)
+    qsort(spans, count, sizeof(AddressRange), by_address)
     for r in range(1, count):
         found |= spans[r].low < spans[r - 1].high
     release(spans)
@@ -153,7 +153,7 @@ cdef tuple as_real(tuple arrays):
     return tuple([x[..., None].view(x.real.dtype) if x.dtype.kind == "c" and x.ndim < 64 else x for x in arrays])
 
 
-cdef bint describe(Row* row, Dimension* axes, int rule, tuple arrays, Py_ssize_t start, int width) except -1:
+cdef bint describe(UpdateRow* row, Dimension* axes, int rule, tuple arrays, Py_ssize_t start, int width) except -1:
     """Fill in the row of these arrays, but for its settings. Return whether the kernels take it."""
     cdef cnp.ndarray array
     cdef int i
@@ -189,10 +189,10 @@ cdef bint describe(Row* row, Dimension* axes, int rule, tuple arrays, Py_ssize_t
     return True
 
 
-cdef int read_settings(Settings* s, int rule, tuple given, int width) except -1:
+cdef int read_settings(UpdateSettings* s, int rule, tuple given, int width) except -1:
     """Read the arguments of the reference's method for this rule, and check that its rows are wide enough."""
     cdef bint maximize, decoupled, fits
-    s[0] = Settings(lr=0, sign=1, weight_decay=0, shrink=1, beta1=0, beta2=0, eps=0, unbias=1, nesterov=0, centered=0)
+    s[0] = UpdateSettings(lr=0, sign=1, weight_decay=0, shrink=1, beta1=0, beta2=0, eps=0, unbias=1, nesterov=0, centered=0)
     if rule == SGD:
         s.lr, s.beta1, s.beta2, s.weight_decay, s.nesterov, maximize = given
         s.beta2, fits = 1 - s.beta2, 2 <= width <= 3
@@ -225,12 +225,12 @@ def update(str name not None, tuple groups not None, *arrays):
     cdef int width
     for array in arrays:  # room enough for any way of cutting them into rows
         dimensions += (<cnp.ndarray?>array).ndim + 3
-    cdef Job job = new_job(run_update, sizeof(Update) + rows * sizeof(Row) + dimensions * sizeof(Dimension), arrays)
+    cdef Job job = new_job(run_update, sizeof(Update) + rows * sizeof(UpdateRow) + dimensions * sizeof(Dimension), arrays)
     cdef Update* u = <Update*>job.state
-    u[0] = Update(rule=RULES[name], rows=<Row*>(u + 1), count=0, tiles=0, share=1, worker_bytes=0)
+    u[0] = Update(rule=RULES[name], rows=<UpdateRow*>(u + 1), count=0, tiles=0, share=1, worker_bytes=0)
     cdef Dimension* axes = <Dimension*>(u.rows + rows)
-    cdef Settings settings
-    cdef Row* row
+    cdef UpdateSettings settings
+    cdef UpdateRow* row
     for given, count, width in groups:
         read_settings(&settings, u.rule, given, width)
         if not 0 <= count <= (len(arrays) - start) // width:

@@ -11,7 +11,13 @@
 typedef uint16_t VH __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 INLINE V vwiden(int storage, VH stored) {
+#if VECTOR_BYTES == 64 /* GCC would convert each half apart */
+    VU bits = (VU)_mm512_cvtepu16_epi32((__m256i)stored);
+#elif VECTOR_BYTES == 32
+    VU bits = (VU)_mm256_cvtepu16_epi32((__m128i)stored);
+#else
     VU bits = __builtin_convertvector(stored, VU);
+#endif
     if (storage == BFLOAT16) return (V)(bits << 16);
 #if VECTOR_BYTES == 64
     return _mm512_cvtph_ps((__m256i)stored);
@@ -30,7 +36,11 @@ INLINE VH vnarrow(int storage, V value) {
     VU bits = (VU)value;
     if (storage == BFLOAT16) {
         V rounded = vselect(value != value, (V)((VU){0} + 0x7fc0), (V)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+#if VECTOR_BYTES == 32
+        return (VH)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)rounded), _mm256_extracti128_si256((__m256i)rounded, 1));
+#else
         return __builtin_convertvector((VU)rounded, VH);
+#endif
     }
 #if VECTOR_BYTES == 64
     return (VH)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);

@@ -4,9 +4,11 @@
 #define vcopysign NAME(vcopysign)
 #define vany NAME(vany)
 #define vround NAME(vround)
+#define vceil NAME(vceil)
 #define vfloor NAME(vfloor)
 #define vtrunc NAME(vtrunc)
 #define vfmod NAME(vfmod)
+#define vexp2 NAME(vexp2)
 #define vexpm1 NAME(vexpm1)
 #define vlog_parts NAME(vlog_parts)
 #define vlog NAME(vlog)
@@ -15,9 +17,7 @@
 #define vlog10 NAME(vlog10)
 #define vpow NAME(vpow)
 #define vatan2 NAME(vatan2)
-#define verfc NAME(verfc)
 #define vsine NAME(vsine)
-#define verf NAME(verf)
 
 /* NaN where either is. */
 INLINE V vmaximum(V a, V b) { return vselect(a == a, vmax(a, b), a); }
@@ -33,14 +33,28 @@ INLINE int vany(VI condition) {
 #endif
 }
 
-/* Ties go to the even number. */
+/* In `vround`, ties go to the even number. */
+#if VECTOR_BYTES > 16
+#undef ROUNDING
+#if VECTOR_BYTES == 64
+#define ROUNDING X86(roundscale)
+#else
+#define ROUNDING X86(round)
+#endif
+INLINE V vround(V x) { return ROUNDING(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE V vfloor(V x) { return ROUNDING(x, _MM_FROUND_TO_NEG_INF); }
+INLINE V vceil(V x) { return ROUNDING(x, _MM_FROUND_TO_POS_INF); }
+INLINE V vtrunc(V x) { return ROUNDING(x, _MM_FROUND_TO_ZERO); }
+#else
 INLINE V vround(V x) {
     const T whole = BY_WIDTH(0x1p23, 0x1p52); /* from here on, every number is */
     return vselect(vabs(x) < whole, vcopysign((vabs(x) + whole) - whole, x), x);
 }
 
 INLINE V vfloor(V x) { return vcopysign(vround(x) - vselect(vround(x) > x, splat(1), splat(0)), x); }
+INLINE V vceil(V x) { return -vfloor(-x); }
 INLINE V vtrunc(V x) { return vcopysign(vfloor(vabs(x)), x); }
+#endif
 
 /* Exact. A fused multiply-add finds it from the quotient, which rounding can make one too large but never too small. */
 KERNEL V vfmod(V a, V b) {
@@ -52,25 +66,42 @@ KERNEL V vfmod(V a, V b) {
     return rest;
 }
 
+/* The whole part is taken out exactly. It is applied in two steps, which reach subnormals and infinity. */
+INLINE V vexp2(V x) {
+    x = vmin(splat(BY_WIDTH(129, 1025)), vmax(splat(BY_WIDTH(-151, -1076)), x));
+    V n = vround(x), half = vround(n * (T)0.5), r = (x - n) * (T)0.6931471805599453;
+    return vpolynomial(r, inverse_factorial, BITS == 32 ? 8 : 14) * vpow2(half) * vpow2(n - half);
+}
+
 /* Half the power of two is taken, and the sum doubled, so that nothing overflows before the result does. */
 INLINE V vexpm1(V x) {
     V n, q = vexp_parts(vmin(splat(BY_WIDTH(89, 710)), vmax(splat(-40), x)), &n), half = vpow2(n - 1);
     return vselect(n == 0, vcopysign(q, x), 2 * vfma(half, q, half - (T)0.5));
 }
 
-/* With x = 2**e * m and m near 1, log(m) is the series of 2 atanh(s) at s = (m - 1) / (m + 1). This returns log(m),
- * or log(x) itself where that is not finite. */
-INLINE V vlog_parts(V x, V *e) {
-    enum { FRACTION_BITS = BITS == 32 ? 23 : 52, TERMS = BITS == 32 ? 4 : 10 };
+static const T NAME(atanh_terms)[] = {2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21};
+
+/* For a finite x above 0, the m within a factor of sqrt(2) of 1 for which x = 2**e * m. */
+INLINE V NAME(significand)(V x, V *e) {
     VI subnormal = x < BY_WIDTH(0x1p-126, 0x1p-1022);
     VI bits = (VI)vabs(vselect(subnormal, x * (T)0x1p54, x));
     VI exponent = (bits - (VI)splat(0.7071067811865476)) >> FRACTION_BITS;
-    V m = (V)(bits - (exponent << FRACTION_BITS));
     *e = (V)((VI)splat(ROUNDER) + exponent) - ROUNDER - vselect(subnormal, splat(54), splat(0));
-    V f = m - 1, s = f / (m + 1), series = splat(0);
-    UNROLL for (int i = TERMS; i >= 1; i--) series = vfma(series, s * s, splat(2. / (2 * i + 1)));
-    V y = vfma(-s, f - series * (s * s), f); /* 2s is f - sf, which keeps the leading term exact */
-    return vselect((x > 0) & (x < (T)INFINITY), y, vselect(x == 0, splat(-INFINITY), vselect(x < 0, splat(NAN), x)));
+    return (V)(bits - (exponent << FRACTION_BITS));
+}
+
+/* A logarithm of x, if that is finite, and otherwise what every logarithm of x is. */
+INLINE V NAME(if_finite)(V x, V logarithm) {
+    V other = vselect(x == 0, splat(-INFINITY), vselect(x < 0, splat(NAN), x));
+    return vselect((x > 0) & (x < (T)INFINITY), logarithm, other);
+}
+
+/* With x = 2**e * m and m near 1, log(m) is the series of 2 atanh(s) at s = (m - 1) / (m + 1). This returns log(m),
+ * or log(x) itself where that is not finite. */
+INLINE V vlog_parts(V x, V *e) {
+    V m = NAME(significand)(x, e), f = m - 1, s = f / (m + 1);
+    V series = vpolynomial(s * s, NAME(atanh_terms), BITS == 32 ? 4 : 10);
+    return NAME(if_finite)(x, vfma(-s, f - series * (s * s), f)); /* 2s is f - sf, which keeps the leading term exact */
 }
 
 INLINE V vlog(V x) {
@@ -83,42 +114,44 @@ INLINE V vlog2(V x) {
     return vfma(log_m, splat(1.4426950408889634), e);
 }
 
+/* log10(2) is in two parts, the first so short that its product is exact. Powers of ten then come out whole. */
+INLINE V vlog10(V x) {
+    V e, log_m = vlog_parts(x, &e);
+    return vfma(e, splat(0.301025390625), vfma(log_m, splat(0.4342944819032518), e * (T)4.605038981195214e-06));
+}
+
 /* What rounding took from 1 + x is put back, times the logarithm's slope. */
 INLINE V vlog1p(V x) {
     V sum = 1 + x, lost = vselect((sum > 0) & (sum < (T)INFINITY), (x - (sum - 1)) / sum, splat(0));
     return vcopysign(vlog(sum) + lost, x);
 }
 
-/* A power needs more digits of the logarithm than T has, and so does a log10 that is whole at powers of ten.
- * Float32 takes them from the kernels for float64, half a vector at a time. Those take them from libm. */
+/* A power needs more digits of the logarithm than T has. Float32 finds them in float64, half a vector at a time, and
+ * float64 leaves it to libm. */
 #if BITS == 32
 #define VD NAME(VD)
 typedef double VD __attribute__((vector_size(VECTOR_BYTES)));
-KERNEL VD JOIN(power_by_logarithm, ISA, f64)(VD a, VD b);
-KERNEL VD JOIN(common_logarithm, ISA, f64)(VD a, VD unused);
-
-INLINE V NAME(by_halves)(VD (*function)(VD, VD), V a, V b) {
-    typedef double Wide __attribute__((vector_size(2 * VECTOR_BYTES)));
-    union { Wide whole; VD half[2]; } x = {__builtin_convertvector(a, Wide)}, y = {__builtin_convertvector(b, Wide)};
-    UNROLL for (int i = 0; i < 2; i++) x.half[i] = function(x.half[i], y.half[i]);
-    return __builtin_convertvector(x.whole, V);
-}
-
-INLINE V vlog10(V x) { return NAME(by_halves)(JOIN(common_logarithm, ISA, f64), x, x); }
+KERNEL VD JOIN(power_of_parts, ISA, f64)(VD m, VD e, VD b);
 
 KERNEL V vpow(V a, V b) {
-    V y = NAME(by_halves)(JOIN(power_by_logarithm, ISA, f64), vabs(a), b), half = b * 0.5f;
+    typedef double Wide __attribute__((vector_size(2 * VECTOR_BYTES)));
+    V e, m = NAME(significand)(vabs(a), &e), half = b * 0.5f;
+    const V narrow[] = {m, NAME(if_finite)(vabs(a), e), b};
+    union { Wide whole; VD half[2]; } wide[3];
+    UNROLL for (int i = 0; i < 3; i++) wide[i].whole = __builtin_convertvector(narrow[i], Wide);
+    UNROLL for (int i = 0; i < 2; i++)
+        wide[0].half[i] = JOIN(power_of_parts, ISA, f64)(wide[0].half[i], wide[1].half[i], wide[2].half[i]);
+    V y = __builtin_convertvector(wide[0].whole, V);
     VI whole = vround(b) == b, odd = whole & (vround(half) != half);
     y = vselect(odd, vcopysign(y, a), vselect(~whole & (a < 0) & (a > -INFINITY), splat(NAN), y));
     return vselect((b == 0) | (a == 1) | ((a == -1) & (vabs(b) == INFINITY)), splat(1), y);
 }
 #else
-KERNEL V NAME(power_by_logarithm)(V a, V b) { return vexp(b * vlog(a)); }
-KERNEL V NAME(common_logarithm)(V a, V unused) { return vlog(a) * 0.4342944819032518; }
-
-KERNEL V vlog10(V x) {
-    for (int i = 0; i < W; i++) x[i] = log10(x[i]);
-    return x;
+/* (m * 2**e)**b to about nine digits, within float32's range. */
+KERNEL V NAME(power_of_parts)(V m, V e, V b) {
+    V s = (m - 1) / (m + 1), log_m = s * vfma(vpolynomial(s * s, NAME(atanh_terms), 6), s * s, splat(2));
+    V t = vmin(splat(200), vmax(splat(-200), b * vfma(log_m, splat(1.4426950408889634), e))), n = vround(t);
+    return vpolynomial((t - n) * 0.6931471805599453, inverse_factorial, 9) * vpow2(n);
 }
 
 KERNEL V vpow(V a, V b) {
@@ -127,17 +160,17 @@ KERNEL V vpow(V a, V b) {
 }
 #endif
 
-/* The Taylor series of the arctangent, on a ratio that symmetries bring within tan(pi / 8). */
+/* Symmetries bring the ratio t within tan(pi / 8). There, the polynomial is a Chebyshev fit of (atan(t) - t) / t**3. */
 KERNEL V vatan2(V y, V x) {
     const T quarter = 0.7853981633974483;
-    V low = vmin(vabs(x), vabs(y)), high = vmax(vabs(x), vabs(y)), series = splat(0);
+    V low = vmin(vabs(x), vabs(y)), high = vmax(vabs(x), vabs(y));
     V ratio = vselect(high == 0, splat(0), vselect(low == high, splat(1), low / high));
     VI far = ratio > (T)0.41421356237309503;
     V t = vselect(far, (ratio - 1) / (ratio + 1), ratio);
-    UNROLL for (int i = BITS == 32 ? 4 : 10; i >= 1; i--) { /* two terms a turn, within what UNROLL takes */
-        series = vfma(series, -t * t, splat(-1. / (4 * i + 1)));
-        series = vfma(series, -t * t, splat(-1. / (4 * i - 1)));
-    }
+    V series = BITS == 32 ? POLYNOMIAL(t * t, -0.333333318, 0.199995402, -0.142639464, 0.107436316, -0.0645159726)
+        : POLYNOMIAL(t * t, -0.3333333333333333, 0.19999999999995514, -0.1428571428466518, 0.11111111015146715,
+                     -0.0909090457366906, 0.076921830873420259, -0.066645099898180445, 0.058581362519061463,
+                     -0.050853834888428314, 0.039229744536612231, -0.019174543572021332);
     V angle = vfma(series * (t * t), t, t) + vselect(far, splat(quarter), splat(0));
     angle = vselect(vabs(y) > vabs(x), 2 * quarter - angle, angle);
     angle = vselect((VI)x < 0, 4 * quarter - angle, angle);
@@ -167,23 +200,4 @@ INLINE V vsine(V x, int quarter_turns) {
         for (int i = 0; i < W; i++)
             if (far[i]) y[i] = quarter_turns ? cos(x[i]) : sin(x[i]);
     return y;
-}
-
-INLINE V verf(V x) {
-#if BITS == 32
-    /* The Taylor series below 1, and the normal distribution's tail above. */
-    static const T terms[] = {1,         1. / 3,     1. / 10,     1. / 42,      1. / 216,     1. / 1320,
-                              1. / 9360, 1. / 75600, 1. / 685440, 1. / 6894720, 1. / 76204800};
-    V density, series = splat(0), large = 1 - 2 * vnormal(vabs(x) * -1.41421356f, &density);
-    UNROLL for (int i = 10; i >= 0; i--) series = vfma(series, -x * x, splat(terms[i]));
-    return vselect(vabs(x) < 1, series * 1.12837917f * x, (V)((VI)large | ((VI)x & SIGN_BIT)));
-#else
-    for (int i = 0; i < W; i++) x[i] = erf(x[i]);
-    return x;
-#endif
-}
-
-KERNEL V verfc(V x) {
-    for (int i = 0; i < W; i++) x[i] = BITS == 32 ? erfcf(x[i]) : erfc(x[i]);
-    return x;
 }

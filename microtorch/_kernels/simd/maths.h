@@ -2,12 +2,12 @@
 #define inverse_factorial NAME(inverse_factorial)
 #define vabs NAME(vabs)
 #define vsqrt NAME(vsqrt)
+#define vpolynomial NAME(vpolynomial)
 #define vpow2 NAME(vpow2)
 #define vexp_parts NAME(vexp_parts)
 #define vexp NAME(vexp)
 #define vtanh NAME(vtanh)
 #define vsigmoid NAME(vsigmoid)
-#define vnormal NAME(vnormal)
 
 #undef BY_WIDTH
 #if BITS == 32
@@ -15,6 +15,8 @@
 #else
 #define BY_WIDTH(narrow, wide) ((T)(wide))
 #endif
+#define FRACTION_BITS (BITS == 32 ? 23 : 52)
+#define EXPONENT_BIAS BY_WIDTH(127, 1023)
 #define SIGN_BIT ((VI)splat(-0.0))
 #define ROUNDER BY_WIDTH(0x1.8p23, 0x1.8p52) /* adding it leaves the nearest integer in the low bits */
 
@@ -33,11 +35,22 @@ INLINE V vsqrt(V x) {
 #endif
 }
 
-/* 2**n, for whole n in the range of normal numbers. */
-INLINE V vpow2(V n) {
-    VI biased = (VI)(n + (ROUNDER + BY_WIDTH(127, 1023))) & 0x7ff;
-    return (V)((biased & (BITS == 32 ? 0xff : 0x7ff)) << (BITS == 32 ? 23 : 52));
+/* The constant term comes first. Even and odd terms add up apart, so that neither waits for the other. */
+INLINE V vpolynomial(V x, const T *terms, int count) {
+    V last = splat(terms[count - 1]), other = splat(terms[count - 2]);
+    UNROLL for (int i = count - 3; i >= 0; i -= 2) {
+        last = vfma(last, x * x, splat(terms[i]));
+        if (i) other = vfma(other, x * x, splat(terms[i - 1]));
+    }
+    return count % 2 ? vfma(other, x, last) : vfma(last, x, other);
 }
+#define POLYNOMIAL(x, ...) ({ \
+        static const T terms[] = {__VA_ARGS__}; \
+        vpolynomial(x, terms, sizeof terms / sizeof(T)); \
+    })
+
+/* 2**n, for whole n in the range of normal numbers. */
+INLINE V vpow2(V n) { return (V)((VB)(n + (ROUNDER + EXPONENT_BIAS)) << FRACTION_BITS); }
 
 /* Splits exp(x) into 2**n * (1 + q), and returns q: the Taylor series of expm1 on |r| <= ln(2) / 2. */
 INLINE V vexp_parts(V x, V *n) {
@@ -45,9 +58,7 @@ INLINE V vexp_parts(V x, V *n) {
     *n = vfma(x, splat(1.4426950408889634), splat(ROUNDER)) - ROUNDER;
     V r = vfma(*n, splat(-0.693145751953125), x); /* ln(2) in two parts, so that this product is exact */
     r = vfma(*n, splat(-1.4286068203094173e-06), r);
-    V series = splat(inverse_factorial[DEGREE]);
-    UNROLL for (int i = DEGREE - 1; i >= 2; i--) series = vfma(series, r, splat(inverse_factorial[i]));
-    return vfma(series, r * r, r);
+    return vfma(vpolynomial(r, inverse_factorial + 2, DEGREE - 1), r * r, r);
 }
 
 INLINE V vexp(V x) {
@@ -57,8 +68,8 @@ INLINE V vexp(V x) {
 #if VECTOR_BYTES == 64
     V y = X86(scalef)(q + 1, n);
 #else
-    V half = (n * (T)0.5 + ROUNDER) - ROUNDER; /* two steps reach subnormals and infinity */
-    V y = (q + 1) * vpow2(half) * vpow2(n - half);
+    VB whole = (VB)(n + (ROUNDER + 2 * EXPONENT_BIAS)), half = whole >> 1; /* two steps reach subnormals and infinity */
+    V y = (q + 1) * (V)(half << FRACTION_BITS) * (V)((whole - half) << FRACTION_BITS);
 #endif
     return vselect(vanishes, splat(0), y);
 }
@@ -70,21 +81,3 @@ INLINE V vtanh(V x) {
 }
 
 INLINE V vsigmoid(V x) { return 1 / (1 + vexp(-x)); }
-
-/* The standard normal distribution function at x, and through `density` its derivative. */
-INLINE V vnormal(V x, V *density) {
-    V bell = vexp(x * x * (T)-0.5);
-    *density = bell * (T)0.3989422804014327;
-#if BITS == 32
-    /* The tail is bell * t * P(t). P is a minimax fit on 0 <= |x| <= 14.5, with relative error 1.7e-7. */
-    static const T fit[] = {0.0354251294f, -0.156164507f, 0.204567612f, -0.0520442954f,
-                            0.127697349f,  0.100174224f,  0.120712416f, 0.119631989f};
-    V t = 1 / vfma(vabs(x), splat(0.3f), splat(1)), p = splat(fit[0]);
-    UNROLL for (int i = 1; i < 8; i++) p = vfma(p, t, splat(fit[i]));
-    V tail = bell * t * p;
-    return vselect(x < 0, tail, 1 - tail);
-#else
-    for (int i = 0; i < W; i++) x[i] = 0.5 * erfc(x[i] * -0.7071067811865476);
-    return x;
-#endif
-}

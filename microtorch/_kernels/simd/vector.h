@@ -1,9 +1,11 @@
 /* V is a vector of W elements of type T, and VI the integer vector of the same shape that comparisons give.
+ * VB has no sign, for shifting bits.
  *
  * The build turns off automatic contraction, so only vfma fuses. With tails run through the same vector code as
  * whole vectors, an element's result never depends on where a thread's share happens to start. */
 #define V NAME(V)
 #define VI NAME(VI)
+#define VB NAME(VB)
 #define W (VECTOR_BYTES * 8 / BITS)
 #define splat NAME(splat)
 #define vload NAME(vload)
@@ -22,8 +24,10 @@
 typedef T V __attribute__((vector_size(VECTOR_BYTES)));
 #if BITS == 32
 typedef int32_t VI __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t VB __attribute__((vector_size(VECTOR_BYTES)));
 #else
 typedef int64_t VI __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint64_t VB __attribute__((vector_size(VECTOR_BYTES)));
 #endif
 
 /* Vectors of W lanes that may be narrower than V's. */
@@ -107,8 +111,12 @@ INLINE void vstore_n(void *to, V v, ptrdiff_t n) {
     }
 #if VECTOR_BYTES == 64
     X86(mask_storeu)(to, LANE_MASK(n), (__typeof__(X86(setzero)()))v);
-#elif VECTOR_BYTES == 32
-    X86(maskstore)(to, (__m256i)vfirst(n), (__typeof__(X86(setzero)()))v);
+#elif VECTOR_BYTES == 32 /* in halves, quarters and eighths: AMD's processors take many cycles over a masked store */
+    const size_t bytes = n > 0 ? n * sizeof(T) : 0;
+    __m128 part = _mm256_castps256_ps128((__m256)v);
+    if (bytes & 16) _mm_storeu_ps(to, part), part = _mm256_extractf128_ps((__m256)v, 1);
+    if (bytes & 8) memcpy((char *)to + (bytes & 16), &part, 8), part = _mm_movehl_ps(part, part);
+    if (bytes & 4) memcpy((char *)to + (bytes & 24), &part, 4);
 #else
     UNROLL for (int i = 0; i < W - 1; i++) if (i < n) ((T *)to)[i] = v[i];
 #endif

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from microtorch._kernels.elementwise import chains, compiled, updates
+from microtorch._kernels.elementwise import chains, compiled, loops, updates
 from microtorch._kernels.jobs import Accelerated, Job
-from microtorch.backends.common.arrays import Array, Shape, is_real_float
+from microtorch.backends.common.arrays import Array, Shape
 from microtorch.backends.reference.elementwise.formulas import evaluate
 from microtorch.formulas import Formula, arithmetic, losses
 
@@ -61,17 +61,37 @@ def chain_of(formula: Formula) -> chains.Chain | None:
     return chains.Chain(len(formula.parameters), constants, steps, formula.is_truth)
 
 
-def _elementwise(formula: Formula) -> Callable[..., Array] | None:
-    chain = chain_of(formula)
-    return None if chain is None else Accelerated(chain, partial(evaluate, np, formula))
+def _loop_for(formula: Formula) -> Callable[..., Job | None] | None:
+    if formula is arithmetic.where:
+        return loops.where
+    function = getattr(np, formula.numpy, None) if isinstance(formula.numpy, str) else None
+    return loops.UfuncLoop(function, formula.cost) if isinstance(function, np.ufunc) else None
+
+
+def _call_by_call(formula: Formula, *operands: Any, out: Array = None) -> Array:
+    """For a formula of other formulas that no chain takes. On whole numbers, each of its calls has a threaded loop."""
+    if out is not None or not all(type(x) is int or (type(x) is np.ndarray and x.dtype.kind in "iu") for x in operands):
+        return evaluate(np, formula, *operands, out=out)
+    result = formula.program.run(operands, lambda callee, *values: _elementwise(callee)(*values))
+    shape = np.broadcast_shapes(*map(np.shape, operands)) if len(operands) > 1 else result.shape
+    return result if result.shape == shape else np.broadcast_to(result, shape).copy()
+
+
+@cache
+def _elementwise(formula: Formula) -> Callable[..., Array]:
+    """Real floats go to the chain, other types to NumPy's loop, and the rest to the reference."""
+    function: Any = partial(_call_by_call, formula) if formula.numpy is None else partial(evaluate, np, formula)
+    for prepare in filter(None, (_loop_for(formula), chain_of(formula))):
+        function = Accelerated(prepare, function)
+    return function
 
 
 def cast(array: Array, dtype: np.dtype) -> Job | None:
-    return COPY(array, out=np.empty_like(array, dtype)) if is_real_float(dtype) and array.size > SHORTEST_CAST else None
+    return assign(np.empty_like(array, dtype), array) if array.size > SHORTEST_CAST else None
 
 
 def assign(destination: Array, source: Array) -> Job | None:
-    return COPY(source, out=destination)
+    return COPY(source, out=destination) or loops.cast(source, destination)
 
 
 def sum_of(

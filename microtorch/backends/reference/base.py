@@ -37,6 +37,10 @@ class Arrays:
         """A device overrides this to put its own kernel in front."""
         return partial(evaluate, self.xp, formula)
 
+    def first(self, array: Array, *_others: Any) -> Array:
+        """For a primitive that is called only for the history that it records."""
+        return array
+
     def from_host(self, array: np.ndarray) -> Array:
         return self.xp.asarray(array)
 

@@ -3,6 +3,7 @@
 from microtorch.core import dtypes
 from microtorch.core.promotion import promote
 from microtorch.core.seam import composite
+from microtorch.core.shortcuts import Direct, change_by
 from microtorch.core.tensor import Tensor, describe
 from microtorch.formulas import Formula, activations as formulas, elementary
 from microtorch.ops.arguments import axis_of, check_floating, check_tensors
@@ -15,12 +16,13 @@ _relu, _tanh, _sigmoid = map(primitive_of, (formulas.relu, elementary.tanh, form
 
 
 def _apply(formula: Formula, input: Tensor, inplace: bool = False, *settings: float) -> Tensor:
-    check_floating(formula.name, input)
-    primitive, settings = primitive_of(formula), tuple(map(float, settings))
-    return input._change(formula.name, primitive, settings, {}) if inplace else primitive(input, *settings)
+    if not (isinstance(input, Tensor) and input.dtype.is_floating_point):
+        check_floating(formula.name, input)
+    operands = (input, *map(float, settings)) if settings else (input,)
+    return change_by(formula.name, primitive_of(formula), operands) if inplace else primitive_of(formula)(*operands)
 
 
-@op(in_place=True)
+@op(in_place=True, direct=Direct(_relu))
 def relu(input: Tensor) -> Tensor:
     """Return `max(input, 0)`."""
     if input.dtype.is_complex or input.dtype is dtypes.bool_:
@@ -28,13 +30,13 @@ def relu(input: Tensor) -> Tensor:
     return _relu(input)
 
 
-@op(in_place=True)
+@op(in_place=True, direct=Direct(_tanh))
 def tanh(input: Tensor) -> Tensor:
     """Return the hyperbolic tangent of each element."""
     return _tanh(*promote("tanh", input, floating=True))
 
 
-@op(in_place=True)
+@op(in_place=True, direct=Direct(_sigmoid))
 def sigmoid(input: Tensor) -> Tensor:
     """Return `1 / (1 + exp(-input))`."""
     return _sigmoid(*promote("sigmoid", input, floating=True))

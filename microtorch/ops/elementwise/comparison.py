@@ -6,6 +6,7 @@ from typing import Any, overload
 
 from microtorch.core import dtypes
 from microtorch.core.promotion import promote
+from microtorch.core.shortcuts import Direct
 from microtorch.core.tensor import Tensor, describe
 from microtorch.formulas import TABLE, arithmetic as formulas
 from microtorch.ops.arguments import Operand, check_one_dtype, check_real, check_tensors
@@ -29,7 +30,9 @@ def _binary(name: str, operator: str, symbol: str, *aliases: str) -> Callable[[O
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Return `input {symbol} other`, element by element."
-    return op(*aliases, in_place=True, operator=operator)(function)
+    categories = (dtypes.BOOLEAN, dtypes.INTEGER, *[dtypes.FLOATING] * TABLE[name].is_truth)
+    direct = Direct(primitive, categories=categories, rounds_numbers=True)
+    return op(*aliases, in_place=True, operator=operator, direct=direct)(function)
 
 
 eq = _binary("eq", "eq", "==")
@@ -45,9 +48,10 @@ bitwise_left_shift = _binary("bitwise_left_shift", "lshift", "<<")
 bitwise_right_shift = _binary("bitwise_right_shift", "rshift", ">>")
 
 _not, _isfinite, _where = map(primitive_of, (formulas.bitwise_not, formulas.isfinite, formulas.where))
+_isinf, _is_close = primitive_of(formulas.isinf), primitive_of(formulas.is_close)
 
 
-@op(in_place=True)
+@op(in_place=True, direct=Direct(_not, categories=(dtypes.BOOLEAN, dtypes.INTEGER)))
 def bitwise_not(input: Tensor) -> Tensor:
     """Return `~input`."""
     return _not(input)
@@ -58,7 +62,8 @@ bind("__invert__", BOUND["bitwise_not"])
 
 def _logical(name: str, bitwise: Callable[[Operand, Operand], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     def function(input: Tensor, other: Tensor) -> Tensor:
-        check_tensors(function.__name__, other=other)
+        if not isinstance(other, Tensor):
+            check_tensors(function.__name__, other=other)
         return bitwise(input.bool(), other.bool())
 
     function.__name__ = function.__qualname__ = f"logical_{name}"
@@ -89,7 +94,7 @@ def isneginf(input: Tensor) -> Tensor:
     return eq(input, -math.inf)
 
 
-@op()
+@op(direct=Direct(_isinf))
 def isinf(input: Tensor) -> Tensor:
     """Return where the elements are infinite."""
     return isinf(input.real) | isinf(input.imag) if input.dtype.is_complex else isposinf(input.abs())
@@ -111,6 +116,8 @@ def isnan(input: Tensor) -> Tensor:
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Return where `|input - other| <= atol + rtol * |other|`."""
     check_one_dtype("isclose", input, other)
+    if input.dtype in (dtypes.float32, dtypes.float64) and not equal_nan:
+        return _is_close(input, other, float(rtol), float(atol))
     a, b = promote("isclose", input.detach(), other.detach(), floating=True)
     close = eq(input, other)
     if rtol or atol:  # as floats, large integers that differ may have no error

@@ -1,12 +1,16 @@
 """The parts of complex numbers."""
 
+import numpy as np
+
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
+from microtorch.core.promotion import promote
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.formulas import arithmetic
 from microtorch.ops.binding import attribute, op
+from microtorch.ops.elementwise.primitives import primitive_of
 from microtorch.ops.moving.broadcasting import broadcast_tensors
 from microtorch.ops.moving.joining import stack
 
@@ -66,9 +70,22 @@ def view_as_complex(input: Tensor) -> Tensor:
     return _as_complex(input)
 
 
+def _joined(backend: Backend, real: Array, imag: Array) -> Array:
+    shape = real.shape if real.shape == imag.shape else np.broadcast_shapes(real.shape, imag.shape)
+    result = backend.xp.empty(shape, "D" if real.itemsize == 8 else "F")
+    backend.assign(result.real, real)
+    backend.assign(result.imag, imag)
+    return result
+
+
+_complex = Primitive("Complex", _joined, real=lambda grad: grad.real, imag=lambda grad: grad.imag)
+
+
 @op(is_method=False)
 def complex(real: Tensor, imag: Tensor) -> Tensor:
     """Return `real + 1j * imag`."""
+    if isinstance(imag, Tensor) and real.dtype is imag.dtype and real.dtype in (dtypes.float32, dtypes.float64):
+        return _complex(real, imag)
     return view_as_complex(stack(broadcast_tensors(real, imag), -1))
 
 
@@ -84,4 +101,4 @@ def angle(input: Tensor) -> Tensor:
     """Return each element's angle from the positive real axis."""
     if input.dtype.is_complex:
         return imag(input).atan2(real(input))
-    return input.new_zeros(()).atan2(input + 0)  # which turns -0.0 into 0.0
+    return primitive_of(arithmetic.real_angle)(*promote("angle", input, floating=True))

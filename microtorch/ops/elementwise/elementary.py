@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from microtorch.core.promotion import promote
+from microtorch.core.shortcuts import Direct
 from microtorch.core.tensor import Tensor
 from microtorch.formulas import TABLE, elementary as formulas
 from microtorch.ops.arguments import check_real
@@ -26,10 +27,11 @@ def _function(name: str, meaning: str) -> Callable[[Tensor], Tensor]:
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Return {meaning} each element."
-    return op(in_place=True)(function)
+    return op(in_place=True, direct=Direct(primitive))(function)
 
 
 exp = _function("exp", "e to the power of")
+exp2 = _function("exp2", "2 to the power of")
 expm1 = _function("expm1", "`exp(x) - 1` for")
 log = _function("log", "the natural logarithm of")
 log1p = _function("log1p", "`log(1 + x)` for")
@@ -53,26 +55,20 @@ erfc = _function("erfc", "`1 - erf(x)` for")
 erfinv = _function("erfinv", "the inverse of `erf` for")
 
 
-@op("arctan2", in_place=True)
+@op("arctan2", in_place=True, direct=Direct(_atan2))
 def atan2(input: Tensor, other: Tensor) -> Tensor:
     """Return the angle of the point whose y is `input` and whose x is `other`."""
     check_real("atan2", input, other)
     return _atan2(*promote("atan2", input, other, floating=True))
 
 
-@op(in_place=True)
-def exp2(input: Tensor) -> Tensor:
-    """Return 2 to the power of each element."""
-    return 2.0**input
-
-
-@op(in_place=True)
+@op(in_place=True, direct=Direct(_logit))
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """Return the inverse of `sigmoid`, of `input` clamped to [eps, 1 - eps]."""
     return _logit(*promote("logit", input if eps is None else input.clamp(eps, 1 - eps), floating=True))
 
 
-@op(in_place=True)
+@op(in_place=True, direct=Direct(_xlogy))
 def xlogy(input: Tensor | float, other: Tensor | float) -> Tensor:
     """Return `input * log(other)`, which is zero where `input` is, unless `other` is NaN."""
     return _xlogy(*promote("xlogy", input, other, floating=True, wide_scalars=True))

@@ -11,13 +11,17 @@ import numpy as np
 from microtorch.backends import CPU, Array, Backend
 from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive
+from microtorch.core.shortcuts import gradient_rule
 from microtorch.core.tensor import Tensor
 from microtorch.formulas import Formula, arithmetic
 from microtorch.formulas.formula import Gradient
 from microtorch.ops.arguments import Shape, widened
+from microtorch.ops.binding import method
+from microtorch.ops.moving.mutation import check_writable, write
 from microtorch.ops.moving.views import expand_to
 
 _primitives: dict[Formula, Primitive] = {}
+_histories: dict[Formula, Primitive] = {}
 SUMS: dict[Formula, Primitive] = {}
 _making = RLock()
 os.register_at_fork(before=_making.acquire, after_in_parent=_making.release, after_in_child=_making.release)
@@ -78,14 +82,14 @@ def _applied(gradient: Gradient) -> Callable[..., Tensor]:
         grad = operands[place]
         if grad.dtype.is_complex:
             return primitive(*operands[:place], grad.conj(), *operands[place + 1 :]).conj()
-        if grad._shape == shape or not grad._shape or any(_is_sparse(x) for x in operands):
+        if not grad._shape or any(_is_sparse(x) for x in operands):
             return primitive(*operands)
         extra = grad.ndim - len(shape)
         axes = (*range(extra), *(extra + i for i, n in enumerate(shape) if n != grad._shape[extra + i]))
         total = sum_of(formula)(axes, not extra, 1, *operands)
         return total if total._shape == shape else total.reshape(shape)
 
-    return rule
+    return gradient_rule(primitive, place, rule)
 
 
 def _is_sparse(x: Any) -> bool:
@@ -138,6 +142,26 @@ def sum_of(formula: Formula) -> Primitive:
     return SUMS[formula]
 
 
-def in_place(formula: Formula) -> Primitive:
-    """The primitive `(op, x, *operands)` that computes a formula into its first operand, and records nothing."""
-    return Primitive(f"{key_of(formula)}_", formula, writes=formula.parameters[0], labelled=True)
+@method
+def _change_and_record(self: Tensor, op: str, primitive: Primitive, others: tuple[Any, ...]) -> Tensor:
+    """Compute a formula into this tensor, copying only what its gradients need. The other operands fit the tensor."""
+    formula, operands = primitive.formula, (self, *others)
+    if formula is None or not formula.variables or self._base is not None:
+        return self._change(op, primitive, others, {})
+    check_writable(op, self, True)
+    known = dict(zip(formula.parameters, operands))
+    gradients = [formula.gradient(name) for name, x in known.items() if isinstance(x, Tensor) and x.requires_grad]
+    wants = {want for gradient in gradients if gradient for want in gradient.wants}
+    old = self.clone() if any(known.get(want) is self for want in wants) else self
+    kept = [old if x is self else x for x in operands]
+    if "result" in wants:  # it is kept apart, so that the tensor may be changed again
+        return write(op, self, primitive(*kept), history_is_whole=True)
+    if formula not in _histories:
+        key, forward = f"Note{primitive.key}", f"first({', '.join(formula.parameters)})"
+        _enter(
+            _histories, formula, partial(Primitive, key, forward, name=primitive.name, derive=partial(_derive, formula))
+        )
+    history = _histories[formula](*kept)
+    primitive.in_place()(op, *operands)
+    self._take_history(history)
+    return self

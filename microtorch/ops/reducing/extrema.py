@@ -1,85 +1,23 @@
-"""The largest and the smallest: of two tensors, within bounds, and along dimensions."""
+"""The largest and the smallest: of all, and along dimensions."""
 
-import math
 from typing import Any, NamedTuple
 
 from microtorch.backends import Array, Backend
 from microtorch.backends.common.arrays import narrow, widen
-from microtorch.core.dtypes import finfo
 from microtorch.core.primitive import Primitive
-from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.formulas import arithmetic as formulas
-from microtorch.ops.arguments import Dims, Operand, Shape, axes_of, check_real, check_tensors, is_empty
+from microtorch.ops.arguments import Dims, Shape, axes_of, check_real, is_empty
 from microtorch.ops.binding import op
+from microtorch.ops.elementwise.bounds import maximum, minimum
 from microtorch.ops.elementwise.comparison import where
-from microtorch.ops.elementwise.primitives import primitive_of
 from microtorch.ops.reducing.reductions import position, spread
 
-__all__ = ["amax", "amin", "clamp", "clamp_max", "clamp_min", "max", "maximum", "min", "minimum", "nan_to_num"]
+__all__ = ["amax", "amin", "max", "min"]
 
 
 class ValuesAndIndices(NamedTuple):
     values: Tensor
     indices: Tensor
-
-
-_maximum, _minimum, _clamp = map(primitive_of, (formulas.maximum, formulas.minimum, formulas.clamp))
-_nan_to_num = primitive_of(formulas.nan_to_num)
-
-
-@op()
-def maximum(input: Tensor, other: Tensor) -> Tensor:
-    """Return the larger of each pair of elements, or NaN if either is. A tie shares the gradient."""
-    check_tensors("maximum", other=other)
-    check_real("maximum", input, other)
-    return _maximum(*promote("maximum", input, other))
-
-
-@op()
-def minimum(input: Tensor, other: Tensor) -> Tensor:
-    """Return the smaller of each pair of elements, or NaN if either is. A tie shares the gradient."""
-    check_tensors("minimum", other=other)
-    check_real("minimum", input, other)
-    return _minimum(*promote("minimum", input, other))
-
-
-@op("clip", in_place=True)
-def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """Raise the elements to at least `min`, then lower them to at most `max`."""
-    bounds = [bound for bound in (min, max) if bound is not None]
-    if not bounds:
-        raise RuntimeError("clamp: at least one of min and max must be given")
-    check_real("clamp", input, *bounds)
-    x, *bounds = promote("clamp", input, *bounds)
-    if not x.dtype.is_floating_point and len(bounds) == 1:
-        return (_minimum if min is None else _maximum)(x, *bounds)
-    return _clamp(x, -math.inf if min is None else bounds[0], math.inf if max is None else bounds[-1])
-
-
-@op(in_place=True)
-def clamp_min(input: Tensor, min: Operand) -> Tensor:
-    """Raise the elements to at least `min`."""
-    return clamp(input, min=min)
-
-
-@op(in_place=True)
-def clamp_max(input: Tensor, max: Operand) -> Tensor:
-    """Lower the elements to at most `max`."""
-    return clamp(input, max=max)
-
-
-@op(in_place=True)
-def nan_to_num(
-    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
-) -> Tensor:
-    """Replace NaN, and each infinity: by default with the finite number nearest to it."""
-    check_real("nan_to_num", input)
-    if not input.dtype.is_floating_point:
-        return input.clone()
-    limits = finfo(input.dtype)
-    above, below = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
-    return _nan_to_num(input, float(nan or 0), float(above), float(below))
 
 
 def _extreme(backend: Backend, x: Array, axes: Shape, keepdim: bool, largest: bool) -> Array:

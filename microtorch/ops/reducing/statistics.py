@@ -9,7 +9,7 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Shape, axes_of, check_real, check_tensors, narrowed, widened
+from microtorch.ops.arguments import Dims, Shape, axes_of, check_tensors, narrowed, widened
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.elementwise.complex_parts import view_as_complex, view_as_real
@@ -19,7 +19,7 @@ from microtorch.ops.moving.mutation import is_recorded
 from microtorch.ops.recomputation import Optionals, composed_gradients
 from microtorch.ops.reducing.reductions import _mean, spread
 
-__all__ = ["cdist", "dist", "logaddexp", "logsumexp", "nanmean", "nansum", "norm", "std", "std_mean", "var", "var_mean"]
+__all__ = ["cdist", "dist", "logsumexp", "nanmean", "nansum", "norm", "std", "std_mean", "var", "var_mean"]
 
 DIFFERENCES_AT_ONCE = 1 << 20
 
@@ -289,14 +289,3 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     shift = x.detach().real.amax(axes, True).nan_to_num(0, 0, 0)
     total = (x - shift).exp().sum(axes, keepdim)
     return narrowed(total.log() + shift.view(total._shape), input)
-
-
-@op()
-def logaddexp(input: Tensor, other: Tensor) -> Tensor:
-    """Return `log(exp(input) + exp(other))`, without overflow."""
-    check_tensors("logaddexp", other=other)
-    check_real("logaddexp", input, other)
-    input, other = promote("logaddexp", input, other, floating=True)
-    first = input >= other
-    high, low = where(first, input, other), where(first, other, input)
-    return high + where((high == low) & ~high.isfinite(), 0, low - high).exp().log1p()
