@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from microtorch._kernels.making.reading import integers_of as integers_of
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor, describe, type_name
 
@@ -36,18 +37,6 @@ def axes_of(op: str, dims: Dims, rank: int) -> Shape:
 def is_empty(dims: Dims) -> bool:
     """Whether this is a sequence of nothing. Comparing with `()` would fail for a NumPy integer."""
     return isinstance(dims, tuple | list) and not dims
-
-
-def integers_of(op: str, values: tuple[Any, ...], keyword: Sequence[int] | None = None) -> Shape:
-    """Sizes or dimensions that were passed one by one, as one sequence, or by keyword."""
-    if keyword is not None:
-        values = (*values, keyword)
-    if len(values) == 1 and type(values[0]) is not int and isinstance(values[0], Sequence):
-        values = tuple(values[0])
-    try:
-        return tuple(map(operator.index, values))
-    except TypeError:
-        raise TypeError(f"{op}: expected integers, got {values!r}") from None
 
 
 def check_tensors(op: str, **arguments: Any) -> None:

@@ -231,6 +231,12 @@ def test_an_expanded_parameter_is_refused_before_anything_moves(make, device):
     assert plain.tolist() == expanded.tolist() == [1, 1, 1]
 
 
+def unscale(parameters):
+    scaler = mt.GradScaler(parameters[0].device.type)
+    scaler.scale(parameters[0])  # which moves the scale to their device
+    scaler.unscale_(mt.optim.SGD(parameters))
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -238,7 +244,7 @@ def test_an_expanded_parameter_is_refused_before_anything_moves(make, device):
         lambda parameters: mt.nn.utils.clip_grad_norm_(parameters, 0.1),
         lambda parameters: mt.nn.utils.clip_grad_norm_(parameters, 0.1, 1),
         lambda parameters: mt.nn.utils.clip_grad_value_(parameters, 0.1),
-        lambda parameters: mt.GradScaler(parameters[0].device.type).unscale_(mt.optim.SGD(parameters)),
+        unscale,
     ],
 )
 @pytest.mark.parametrize("place", [0, 2])

@@ -15,10 +15,12 @@ from microtorch.backends.reference import Backend
 METHODS = {  # by module
     "elementwise": "_elementwise _scale assign cast check_probabilities sum sum_of update",
     "fused": "fused_matmul spread_over_bytes",
+    "making": "eye full ramp",
     "moving": "add_elements add_slices concatenate contiguous_copy gather take",
     "products.dense": "contract gemm matmul",
     "products.semirings": "_reduce_terms contract_factored",
     "reducing": "cross_entropy deviations normalize normalize_backward softmax softmax_backward top",
+    "sampling": "draw_choices draw_integers draw_reals draw_trials dropout_mask permutation redraw",
     "sequences": "attend attend_backward run_steps run_steps_backward",
     "sliding.planes": "max_pool padded unpool",
     "sliding.stencils": "sum_windows weigh_windows",

@@ -60,7 +60,8 @@ def compile_for(capability: int, kernels: Sequence[Kernel]) -> bytes:
     if nearest is None:
         raise RuntimeError(f"this CUDA release does not support compute capability {capability / 10}; use an older one")
     target, product = ("sm", "CUBIN") if nearest == capability else ("compute", "PTX")
-    options = [b"--std=c++17", f"--gpu-architecture={target}_{nearest}".encode()]
+    # As on the CPU, nothing is fused unasked: a formula must take the same side of a kink on either device.
+    options = [b"--std=c++17", b"--fmad=false", f"--gpu-architecture={target}_{nearest}".encode()]
     program = call(nvrtc.nvrtcCreateProgram, source_of(kernels).encode(), b"microtorch.cu", 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:

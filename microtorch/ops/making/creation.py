@@ -7,15 +7,16 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
+from microtorch._kernels.making.reading import widest_type
 from microtorch.backends import CPU, Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike, Size, backend_of, layout, memory_format
-from microtorch.core.caching import borrow
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import result_type
-from microtorch.core.tensor import Tensor, wrap
+from microtorch.core.tensor import Tensor
 from microtorch.ops.arguments import Number, Shape, check_tensors, integers_of
 from microtorch.ops.binding import method
+from microtorch.ops.objects.exchange import from_numpy
 
 __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "full", "full_like", "linspace", "logspace", "ones",
@@ -35,9 +36,15 @@ class Options(TypedDict, total=False):
     out: Tensor | None
 
 
-def maker(key: str, draws: bool = False) -> Callable[[Callable[..., Array]], Primitive]:
-    """Decorate a function of a backend, a dtype and any more arguments, to make it a primitive for `create`."""
-    return lambda forward: Primitive(key, forward, creates=True, labelled=True, draws=draws)
+STRIDED = layout.strided
+HOLDERS = (Tensor, np.generic)  # of one number
+USUAL_OPTIONS = {"dtype", "device", "requires_grad"}
+SHORTEST_SHARED_COPY = 1 << 15  # elements: threads would not speed up a shorter copy, which NumPy starts sooner
+
+
+def maker(key: str, forward: Callable[..., Array] | str, draws: bool = False) -> Primitive:
+    """A primitive for `create`. After the backend, `forward` takes a dtype and then any more arguments."""
+    return Primitive(key, forward, creates=True, labelled=True, draws=draws)
 
 
 def _check_options(op: str, options: Options) -> None:
@@ -49,6 +56,13 @@ def _check_options(op: str, options: Options) -> None:
 
 def create(op: str, default: dtypes.dtype | None, options: Options, make: Primitive, *arguments: Any) -> Tensor:
     """Call a `maker` on the device and in the dtype that the options give. Unless they give one, that is `default`."""
+    if not options:  # the usual cases come first, with the least delay
+        return make(op, CPU, (default or dtypes.get_default_dtype())._numpy, *arguments)
+    dtype, where = options.get("dtype") or default or dtypes.get_default_dtype(), options.get("device")
+    if USUAL_OPTIONS.issuperset(options) and type(dtype) is dtypes.dtype:
+        on_cpu = where is None or getattr(where, "type", where) == "cpu"
+        result = make(op, CPU if on_cpu else backend_of(where), dtype._numpy, *arguments)
+        return _delivered(op, result, options) if "requires_grad" in options else result
     _check_options(op, options)
     out, given = options.get("out"), options.get("dtype")
     if out is not None:
@@ -66,15 +80,27 @@ def _delivered(op: str, result: Tensor, options: Options) -> Tensor:
     return result
 
 
-def like(op: str, input: Tensor, options: Options) -> Options:
+def create_like(op: str, input: Tensor, options: Options, make: Primitive, *arguments: Any) -> Tensor:
+    """`create`, with another tensor's dtype and device where the options give none."""
+    if not options:
+        return make(op, input._backend, input.dtype._numpy, *arguments)
+    return create(op, None, like(input, options), make, *arguments)
+
+
+def like(input: Tensor, options: Options) -> Options:
     """The options, with another tensor's dtype and device where they give none."""
-    check_tensors(op, input=input)
     device = options.get("device")
     return {
         **options,
         "dtype": options.get("dtype") or input.dtype,
-        "device": input.device if device is None else device,
+        "device": input.device if device is None and input._backend is not CPU else device,
     }
+
+
+def shape_of(op: str, input: Tensor) -> Shape:
+    if not isinstance(input, Tensor):
+        check_tensors(op, input=input)
+    return input._shape
 
 
 def _leaves(data: Any) -> list[Any]:
@@ -94,21 +120,36 @@ def _unwrapped(data: Any) -> Any:
     return [_unwrapped(item) for item in data] if isinstance(data, list | tuple) else data
 
 
+@functools.lru_cache
+def _dtype_named_as(dtype: np.dtype) -> dtypes.dtype | None:
+    """Ours for NumPy's in either byte order. NumPy takes microseconds to find a name."""
+    return dtypes.named(dtype.name) if dtype.name in dtypes.BY_NAME else None
+
+
 def _dtype_of(leaf: Any) -> dtypes.dtype:
-    if isinstance(leaf, np.generic | np.ndarray) and leaf.dtype.name in dtypes.BY_NAME:
-        return dtypes.named(leaf.dtype.name)
+    if isinstance(leaf, np.generic | np.ndarray) and (known := _dtype_named_as(leaf.dtype)):
+        return known
     if isinstance(leaf, Tensor | int | float | complex):
         return result_type(leaf)
     raise TypeError(f"tensor: cannot make a tensor from {getattr(leaf, 'dtype', type(leaf).__name__)}")
 
 
-@maker("FromHost")
-def _from_host(backend: Backend, dtype: np.dtype, host: np.ndarray, values: Any) -> Array:
+def _copied_from_host(backend: Backend, dtype: np.dtype, host: np.ndarray, values: Any) -> Array:
     """`host` is the values as NumPy reads them by itself."""
-    if host.dtype.kind == "c" and dtype.kind != "c":
-        raise ValueError(f"cannot convert complex numbers to {dtype}")
-    checked = dtype.kind in "iu" and dtype != host.dtype  # NumPy refuses Python numbers that do not fit
-    return backend.from_host(np.array(values if checked else host, dtype, order="C"))
+    if host.dtype is not dtype:
+        if host.dtype.kind == "c" and dtype.kind != "c":
+            raise ValueError(f"cannot convert complex numbers to {dtype}")
+        if dtype.kind in "iu":  # NumPy refuses Python numbers that do not fit
+            return backend.from_host(np.array(values, dtype, order="C"))
+    if host.size < SHORTEST_SHARED_COPY or not (
+        _dtype_named_as(host.dtype) and host.dtype.isnative and host.flags.aligned
+    ):
+        return backend.from_host(host.astype(dtype, "C"))
+    CPU.assign(copy := np.empty(host.shape, dtype), host)
+    return backend.from_host(copy)
+
+
+_from_host = maker("FromHost", _copied_from_host)
 
 
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
@@ -116,6 +157,11 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
 
     Arrays keep their dtype. Python integers become int64, and Python floats the default dtype.
     """
+    if (widest := widest_type(data)) is not None:
+        inferred = None if widest is float else dtypes.int64 if widest is int else dtypes.bool_
+        return create("tensor", inferred, options, _from_host, np.array(data), data)
+    if type(data) is np.ndarray and (data.dtype.kind != "u" or options.get("dtype") is None):
+        return create("tensor", _dtype_of(data), options, _from_host, data, data)
     if isinstance(data, Tensor):
         _check_options("tensor", options)
         return _delivered("tensor", data.detach().to(options.get("device"), options.get("dtype"), copy=True), options)
@@ -132,8 +178,10 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
 def as_tensor(data: Any, dtype: dtypes.dtype | None = None, device: DeviceLike = None) -> Tensor:
     """Return `data` as a tensor, sharing a tensor's or an array's memory where dtype and device allow."""
     shareable = isinstance(data, np.ndarray) and data.dtype.isnative and data.flags.aligned
-    if shareable and data.dtype.name in dtypes.BY_NAME:
-        data = wrap(borrow(data), CPU)
+    if shareable and _dtype_named_as(data.dtype):
+        data = from_numpy(data)
+    if dtype is None and device is None:
+        return data if isinstance(data, Tensor) else tensor(data)
     return data.to(device, dtype) if isinstance(data, Tensor) else tensor(data, dtype=dtype, device=device)
 
 
@@ -160,126 +208,140 @@ def __init__(self: Tensor, *data: Any, device: DeviceLike = None) -> None:
         self._share(construct(data, dtypes.get_default_dtype(), device))
 
 
-_empty = maker("Empty")(lambda backend, dtype, shape: backend.xp.empty(shape, dtype))
+_empty = maker("Empty", lambda backend, dtype, shape: backend.xp.empty(shape, dtype))
+full_of = maker("Full", "full(dtype, shape, number)")
+_ramp = maker("Arange", "ramp(dtype, start, step, count, last)")
+_eye = maker("Eye", "eye(dtype, rows, columns)")
 
 
-@maker("Full")
-def full_of(backend: Backend, dtype: np.dtype, shape: Shape, number: Number) -> Array:
-    if isinstance(number, complex) and dtype.kind != "c":
-        raise ValueError(f"cannot convert {number} to {dtype}")
-    array = backend.xp.empty(shape, dtype)
-    array.fill(dtype.type(number))
-    return array
-
-
-def _filled(op: str, shape: Shape, value: Any, default: dtypes.dtype | None, options: Options) -> Tensor:
-    number = value.item() if isinstance(value, Tensor | np.generic) else value
+def _number(op: str, value: Any) -> Number:
+    if type(value) is float or type(value) is int:
+        return value
+    number = value.item() if isinstance(value, HOLDERS) else value
     if not isinstance(number, int | float | complex):
-        raise TypeError(f"{op}: expected a number to fill with, got {type(value).__name__}")
-    return create(op, default, options, full_of, shape, number)
+        raise TypeError(f"{op}: expected a number, got {type(value).__name__}")
+    return number
 
 
 def empty(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """Return a tensor whose elements are not set."""
-    shape = integers_of("empty", sizes, size)
-    return create("empty", None, options, _empty, shape)
+    return create("empty", None, options, _empty, integers_of("empty", sizes, size))
 
 
 def zeros(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """Return a tensor of zeros."""
-    return _filled("zeros", integers_of("zeros", sizes, size), 0, None, options)
+    return create("zeros", None, options, full_of, integers_of("zeros", sizes, size), 0)
 
 
 def ones(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """Return a tensor of ones."""
-    return _filled("ones", integers_of("ones", sizes, size), 1, None, options)
+    return create("ones", None, options, full_of, integers_of("ones", sizes, size), 1)
 
 
 def full(size: Sequence[int], fill_value: Number | Tensor, **options: Unpack[Options]) -> Tensor:
     """Return a tensor of one number, whose type decides the dtype unless that is given."""
-    return _filled("full", integers_of("full", (size,)), fill_value, result_type(fill_value), options)
+    default = (
+        None if type(fill_value) is float else dtypes.int64 if type(fill_value) is int else result_type(fill_value)
+    )
+    return create("full", default, options, full_of, integers_of("full", (size,)), _number("full", fill_value))
 
 
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """Return an unset tensor with the shape, dtype and device of `input`."""
-    options = like("empty_like", input, options)
-    return empty(input._shape, **options)
+    if not options and isinstance(input, Tensor):  # here and below, the usual case spares two calls
+        return _empty("empty_like", input._backend, input.dtype._numpy, input._shape)
+    return create_like("empty_like", input, options, _empty, shape_of("empty_like", input))
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """Return zeros with the shape, dtype and device of `input`, and its pattern if it is sparse."""
-    if isinstance(input, Tensor) and layout.strided is not input.layout is (options.get("layout") or input.layout):
+    if not options and isinstance(input, Tensor) and input.layout is STRIDED:
+        return full_of("zeros_like", input._backend, input.dtype._numpy, input._shape, 0)
+    shape = shape_of("zeros_like", input)
+    if STRIDED is not input.layout is (options.get("layout") or input.layout):
         values = full_like(input._values(), 0, **(options | {"layout": None, "requires_grad": False}))
         return input._with_values(values).requires_grad_(options.get("requires_grad", False))
-    return full_like(input, 0, **options)
+    return create_like("zeros_like", input, options, full_of, shape, 0)
 
 
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """Return ones with the shape, dtype and device of `input`."""
-    return full_like(input, 1, **options)
+    if not options and isinstance(input, Tensor):
+        return full_of("ones_like", input._backend, input.dtype._numpy, input._shape, 1)
+    return create_like("ones_like", input, options, full_of, shape_of("ones_like", input), 1)
 
 
 def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """Return one number with the shape, dtype and device of `input`."""
-    options = like("full_like", input, options)
-    return _filled("full_like", input._shape, fill_value, None, options)
+    op = "full_like"
+    if not options and isinstance(input, Tensor):
+        return full_of(op, input._backend, input.dtype._numpy, input._shape, _number(op, fill_value))
+    return create_like(op, input, options, full_of, shape_of(op, input), _number(op, fill_value))
 
 
 @method
 def new_empty(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """Return an unset tensor with this one's dtype and device."""
-    return empty(*sizes, size=size, **like("new_empty", self, options))
+    return create_like("empty", self, options, _empty, integers_of("empty", sizes, size))
 
 
 @method
 def new_zeros(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """Return zeros with this tensor's dtype and device."""
-    return zeros(*sizes, size=size, **like("new_zeros", self, options))
+    return create_like("zeros", self, options, full_of, integers_of("zeros", sizes, size), 0)
 
 
 @method
 def new_ones(self: Tensor, *sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """Return ones with this tensor's dtype and device."""
-    return ones(*sizes, size=size, **like("new_ones", self, options))
+    return create_like("ones", self, options, full_of, integers_of("ones", sizes, size), 1)
 
 
 @method
 def new_full(self: Tensor, size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """Return one number, repeated, with this tensor's dtype and device."""
-    return full(size, fill_value, **like("new_full", self, options))
+    return create_like("full", self, options, full_of, integers_of("full", (size,)), _number("full", fill_value))
 
 
 @method
 def new_tensor(self: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     """Return a copy of `data` with this tensor's dtype and device."""
-    return tensor(data, **like("new_tensor", self, options))
-
-
-@maker("Arange")
-def _steps(backend: Backend, dtype: np.dtype, start: float, step: float, count: int) -> Array:
-    return (start + step * backend.xp.arange(count)).astype(dtype, copy=False)
+    return tensor(data, **like(self, options))
 
 
 def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
     """Return `start`, `start + step`, ... short of `end`. `arange(n)` counts from 0."""
-    bounds = (0, start, step) if end is None else (start, end, step)
-    start, end, step = (x.item() if isinstance(x, Tensor | np.generic) else x for x in bounds)
+    if end is None:
+        start, end = 0, start
+    whole = type(start) is type(end) is type(step) is int
+    if not whole:
+        start, end, step = [x.item() if isinstance(x, HOLDERS) else x for x in (start, end, step)]
+        whole = isinstance(start, int) and isinstance(end, int) and isinstance(step, int)
     if not step or not math.isfinite(end - start) or (end - start) * step < 0:
         raise RuntimeError(f"arange: cannot go from {start} to {end} in steps of {step}")
-    whole = all(isinstance(x, int) for x in (start, end, step))
     count = -((start - end) // step) if whole else math.ceil((end - start) / step)
-    return create("arange", dtypes.int64 if whole else None, options, _steps, start, step, count)
+    return create("arange", dtypes.int64 if whole else None, options, _ramp, start, step, count, None)
 
 
-@maker("Linspace")
-def _points(backend: Backend, dtype: np.dtype, start: Number, end: Number, steps: int, base: float | None) -> Array:
-    points = backend.xp.linspace(start, end, steps)
-    return (points if base is None else base**points).astype(dtype)
+def _spaced_points(backend: Backend, dtype: np.dtype, start: Number, end: Number, steps: int, base: Any) -> Array:
+    if steps < 0:
+        raise ValueError(f"the number of steps must not be negative, got {steps}")
+    step, last = (end - start) / max(steps - 1, 1), end if steps > 1 else None
+    if base is None:
+        return backend.ramp(dtype, start, step, steps, last)
+    points = backend.ramp(np.dtype(type(step)), start, step, steps, last)
+    # Our own powers may be out in their last bit, which only a narrower float hides.
+    is_narrow = dtype.kind not in "biuc" and dtype.itemsize < points.itemsize
+    return backend.cast(backend.pow(base, points, out=points) if is_narrow else base**points, dtype)
+
+
+_points = maker("Linspace", _spaced_points)
 
 
 def _spaced(op: str, start: Any, end: Any, steps: int, base: float | None, options: Options) -> Tensor:
-    start, end = (x.item() if isinstance(x, Tensor) else x for x in (start, end))
-    return create(op, result_type(start, end, 1.0), options, _points, start, end, steps, base)
+    start, end = _number(op, start), _number(op, end)
+    default = result_type(1j) if isinstance(start + end, complex) else None
+    return create(op, default, options, _points, start, end, integers_of(op, (steps,))[0], base)
 
 
 def linspace(start: Any, end: Any, steps: int, **options: Unpack[Options]) -> Tensor:
@@ -292,9 +354,6 @@ def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Un
     return _spaced("logspace", start, end, steps, base, options)
 
 
-_eye = maker("Eye")(lambda backend, dtype, n, m: backend.xp.eye(n, m, dtype=dtype))
-
-
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """Return an `n` by `m` matrix with ones on its diagonal."""
-    return create("eye", None, options, _eye, n, m)
+    return create("eye", None, options, _eye, *integers_of("eye", (n, n if m is None else m)))

@@ -1,22 +1,22 @@
 """Seeded random tensors. The streams are our own: a seed gives other numbers than it does in PyTorch."""
 
 import copy
-import math
 import operator
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self, Unpack
 from weakref import WeakSet
 
 import numpy as np
 
-from microtorch.backends import CPU, Array, Backend
+from microtorch.backends import Array, Backend
 from microtorch.core import attributes, dtypes
-from microtorch.core.tensor import Tensor, describe, wrap
-from microtorch.ops.arguments import Shape, check_floating, integers_of
+from microtorch.core.primitive import Primitive
+from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.ops.arguments import check_floating, integers_of
 from microtorch.ops.binding import method
-from microtorch.ops.making.creation import Options, create, like, maker
+from microtorch.ops.making.creation import STRIDED, Options, create, create_like, maker, shape_of, tensor
 from microtorch.ops.moving.mutation import write
 
 __all__ = [
@@ -60,7 +60,7 @@ class Generator:
         """Return the state, as bytes in a tensor: seven little-endian 64-bit words."""
         state: Any = self._source.bit_generator.state
         words = [self._seed, state["has_uint32"], state["uinteger"], *state["state"]["state"].tolist()]
-        return wrap(np.array(words, "<u8").view(np.uint8), CPU)
+        return tensor(np.array(words, "<u8").view(np.uint8))
 
     def set_state(self, new_state: Tensor) -> Self:
         if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8 or new_state._shape != (56,):
@@ -115,61 +115,41 @@ def source_of(generator: Generator | None) -> "np.random.Generator":
     return (generator or default_generator)._source
 
 
-@maker("Draw", draws=True)
-def _reals(backend: Backend, dtype: np.dtype, shape: Shape, generator: Generator | None, uniform: bool) -> Array:
-    if dtype.kind in "biu":
-        raise NotImplementedError(f"not implemented for {dtype}")
-    sample, source = backend.uniform if uniform else backend.normal, source_of(generator)
-    if dtype.kind == "c":
-        parts = sample(source, (*shape, 2), np.finfo(dtype).dtype)
-        return (parts if uniform else parts * math.sqrt(0.5)).view(dtype)[..., 0]
-    if dtype.itemsize >= 4:
-        return sample(source, shape, dtype)
-    values = sample(source, shape, np.dtype(np.float32))
-    if uniform:  # cut to the digits that the dtype has, so that nothing rounds up to 1
-        step = dtypes.finfo(dtypes.of_array(dtype)).eps / 2
-        values = values // step * step
-    return values.astype(dtype)
-
-
-@maker("DrawIntegers", draws=True)
-def _integers(
-    backend: Backend, dtype: np.dtype, shape: Shape, generator: Generator | None, low: int, high: int
-) -> Array:
-    held = dtypes.whole_numbers(dtypes.of_array(dtype)) if dtype.kind in "biu" else range(low, high)
-    if not held.start <= low < high <= held.stop:
-        raise ValueError(f"cannot draw {dtype} numbers from {low} up to {high}")
-    return backend.integers(source_of(generator), shape, low, high).astype(dtype, copy=False)
-
-
-@maker("DrawPermutation", draws=True)
-def _permutation(backend: Backend, dtype: np.dtype, n: int, generator: Generator | None) -> Array:
-    if not 0 <= n <= dtypes.whole_numbers(dtypes.of_array(dtype)).stop:
+def _shuffled(backend: Backend, dtype: np.dtype, n: int, source: "np.random.Generator") -> Array:
+    if not 0 <= n <= _held_by(dtype).stop:
         raise ValueError(f"n must not be negative, nor more than {dtype} can count, got {n}")
-    return backend.permutation(source_of(generator), operator.index(n)).astype(dtype, copy=False)
+    return backend.permutation(source, operator.index(n)).astype(dtype, copy=False)
 
 
-@maker("DrawMask", draws=True)
-def _mask(backend: Backend, dtype: np.dtype, shape: Shape, p: float) -> Array:
-    return backend.dropout_mask(source_of(None), shape, dtype, p)
+@cache
+def _held_by(dtype: np.dtype) -> range:
+    return dtypes.whole_numbers(dtypes.of_array(dtype))
 
 
-def _draw(op: str, shape: Shape, generator: Generator | None, options: Options) -> Tensor:
-    return create(op, None, options, _reals, shape, generator, op == "rand")
+_reals = maker("Draw", "draw_reals(dtype, shape, source, uniform)", draws=True)
+_integers = maker("DrawIntegers", "draw_integers(dtype, shape, source, low, high)", draws=True)
+_permutation = maker("DrawPermutation", _shuffled, draws=True)
+_mask = maker(
+    "DrawMask", lambda backend, dtype, shape, source, p: backend.dropout_mask(source, shape, dtype, p), draws=True
+)
+_redraw = Primitive(
+    "Redraw", "redraw(destination, source, distribution, a, b)", writes="destination", draws=True, labelled=True,
+    opaque=True,
+)  # fmt: skip
 
 
 def rand(
     *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
     """Return numbers drawn uniformly from [0, 1)."""
-    return _draw("rand", integers_of("rand", sizes, size), generator, options)
+    return create("rand", None, options, _reals, integers_of("rand", sizes, size), source_of(generator), True)
 
 
 def randn(
     *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
     """Return numbers drawn from the standard normal distribution."""
-    return _draw("randn", integers_of("randn", sizes, size), generator, options)
+    return create("randn", None, options, _reals, integers_of("randn", sizes, size), source_of(generator), False)
 
 
 def randint(
@@ -180,35 +160,51 @@ def randint(
         low, high, size = 0, low, high
     elif high is None:
         low, high = 0, low
-    if not isinstance(size, Sequence):  # NumPy's `randint(low, high)` would be taken for a bound and a size
+    # NumPy's `randint(low, high)` would be taken for a bound and a size.
+    if type(size) is not tuple and not isinstance(size, Sequence):
         raise TypeError(f"randint: size must be a sequence of integers, got {size!r}")
     low, high, shape = operator.index(low), operator.index(high), integers_of("randint", (size,))
-    return create("randint", dtypes.int64, options, _integers, shape, generator, low, high)
+    return create("randint", dtypes.int64, options, _integers, shape, source_of(generator), low, high)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """Return the integers below `n` in a random order."""
-    return create("randperm", dtypes.int64, options, _permutation, n, generator)
+    return create("randperm", dtypes.int64, options, _permutation, n, source_of(generator))
 
 
 def rand_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """Return `rand` with the shape, dtype and device of `input`."""
-    options = like("rand_like", input, options)
-    return _draw("rand", input._shape, generator, options)
+    return create_like("rand", input, options, _reals, shape_of("rand_like", input), source_of(generator), True)
 
 
 def randn_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """Return `randn` with the shape, dtype and device of `input`."""
-    options = like("randn_like", input, options)
-    return _draw("randn", input._shape, generator, options)
+    return create_like("randn", input, options, _reals, shape_of("randn_like", input), source_of(generator), False)
 
 
 def randint_like(
     input: Tensor, low: Any = 0, high: Any = None, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
     """Return `randint` with the shape, dtype and device of `input`."""
-    options = like("randint_like", input, options)
-    return randint(low, high, input._shape, generator=generator, **options)
+    shape = shape_of("randint_like", input)
+    low, high = (0, low) if high is None else (low, high)
+    low, high = operator.index(low), operator.index(high)
+    return create_like("randint", input, options, _integers, shape, source_of(generator), low, high)
+
+
+def refill(op: str, x: Tensor, generator: Generator | None, distribution: str, a: Any, b: Any = 0) -> Tensor:
+    """Fill a real tensor with numbers from one of the distributions of the backend's `redraw`."""
+    if x.layout is STRIDED and not (x.requires_grad and is_grad_enabled()):
+        _redraw(op, x, (generator or default_generator)._source, distribution, a, b)
+        return x
+    return write(op, x, refill(op, x.new_empty(x._shape), generator, distribution, a, b))
+
+
+def _refill_reals(op: str, x: Tensor, generator: Generator | None, distribution: str, scale: Any, shift: Any) -> Tensor:
+    if x.dtype.is_floating_point and type(scale) in (int, float) and type(shift) in (int, float):
+        return refill(op, x, generator, distribution, scale, shift)
+    draw = rand_like if distribution == "uniform" else randn_like
+    return write(op, x, draw(x, generator=generator) * scale + shift)
 
 
 @method
@@ -217,7 +213,7 @@ def uniform_(self: Tensor, from_: float = 0, to: float = 1, *, generator: Genera
     if not from_ <= to:
         raise RuntimeError(f"uniform_: expected from <= to, got {from_} and {to}")
     start = complex(from_, from_) if self.dtype.is_complex else from_
-    return write("uniform_", self, rand_like(self, generator=generator) * (to - from_) + start)
+    return _refill_reals("uniform_", self, generator, "uniform", to - from_, start)
 
 
 @method
@@ -225,36 +221,35 @@ def normal_(self: Tensor, mean: float = 0, std: float = 1, *, generator: Generat
     """Fill with numbers drawn from a normal distribution."""
     if not std >= 0:
         raise RuntimeError(f"normal_: std must not be negative, got {std}")
-    return write("normal_", self, randn_like(self, generator=generator) * std + mean)
+    return _refill_reals("normal_", self, generator, "normal", std, mean)
 
 
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """While training, zero each element with probability `p`, and divide the rest by `1 - p`."""
+def _dropped(input: Tensor, leading: int | None, p: float, training: bool, inplace: bool) -> Tensor:
+    """Dropout with one draw for each index of the leading dimensions, or of all."""
     if not 0 <= p <= 1:
         raise ValueError(f"dropout: p must be between 0 and 1, got {p}")
     if not training or p == 0:
         return input
     check_floating("dropout", input)
-    mask = create("dropout", None, like("dropout", input, {}), _mask, input._shape, p) if p < 1 else 0
+    shape = input._shape if leading is None else input._shape[:leading] + (1,) * (input.ndim - leading)
+    mask = _mask("dropout", input._backend, input.dtype._numpy, shape, source_of(None), p) if p < 1 else 0
     return input.mul_(mask) if inplace else input * mask
 
 
-def _drop_channels(input: Tensor, leading: int, p: float, training: bool, inplace: bool) -> Tensor:
-    mask = dropout(input.new_ones(input._shape[:leading] + (1,) * (input.ndim - leading)), p, training)
-    if not training or p == 0:
-        return input
-    return input.mul_(mask) if inplace else input * mask
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """While training, zero each element with probability `p`, and divide the rest by `1 - p`."""
+    return _dropped(input, None, p, training, inplace)
 
 
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of `([batch,] channels, length)`."""
     if input.ndim not in (2, 3):
         raise RuntimeError(f"dropout1d: expected 2D or 3D input, got {describe(input)}")
-    return _drop_channels(input, input.ndim - 1, p, training, inplace)
+    return _dropped(input, input.ndim - 1, p, training, inplace)
 
 
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of `(batch, channels, *)`."""
     if input.ndim < 2:
         raise RuntimeError(f"dropout2d: expected at least 2 dimensions, got {describe(input)}")
-    return _drop_channels(input, 2, p, training, inplace)
+    return _dropped(input, 2, p, training, inplace)

@@ -1,0 +1,1 @@
+"""Filling new arrays: with one number, with a ramp, or with random numbers."""
