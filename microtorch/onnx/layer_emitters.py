@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from microtorch.backends import CPU
+from microtorch.backends.common.sliding import Slide, taps_of
 from microtorch.core import dtypes
 from microtorch.fused.operands import stored
 from microtorch.onnx.building import Builder
@@ -53,13 +54,39 @@ def _transposed(g: Builder, y: Value, x: Value, weight: Value, bias: Value | Non
 
 
 @emitter("MaxPool")
-def _max_pool(g: Builder, y: Value, x: Value, slides: Any) -> str:
+def _max_pool(g: Builder, y: Value, x: Value, slides: Any, _with_indices: bool) -> str:
     extents = x.shape[-len(slides) :]
+    if not all(isinstance(slide, Slide) for slide in slides):  # adaptive windows, of several lengths
+        result = g.name_of(x)
+        for axis, slide in enumerate(g.fixed(slides), len(x.shape) - len(slides)):
+            places, _, _ = taps_of(slide, g.fixed(x.shape[axis])).spelt_out()
+            result = g.reduce("ReduceMax", g.add("Gather", result, g.constant(places), axis=axis), [axis + 1], False)
+        return result
     batched = len(x.shape) == len(slides) + 2
     result = g.add(
         "MaxPool", x if batched else g.reshape(x, (1, *x.shape)), **_sliding(slides, _afters(slides, extents))
     )
     return result if batched else g.reshape(result, y.shape)
+
+
+@emitter("WeighTaps")
+def _weigh_taps(g: Builder, y: Value, x: Value, axes: Any) -> str:
+    wide = y.dtype if y.dtype is dtypes.float64 else dtypes.float32
+    result = g.name_of(x) if wide is y.dtype else g.cast(x, wide)
+    for axis, taps in enumerate(g.fixed(axes), len(x.shape) - len(axes)):
+        lined_up, (places, weights, exists) = (..., *[None] * (len(x.shape) - axis - 1)), taps.spelt_out()
+        if places.shape[1] == 1 and (weights == 1).all() and exists.all() and taps.divisors is None:
+            result = g.add("Gather", result, g.constant(places[:, 0]), axis=axis)
+            continue
+        terms = g.add("Gather", result, g.constant(places), axis=axis)
+        if (weights != 1).any():
+            terms = g.add("Mul", terms, g.constant(weights.astype(wide._numpy)[lined_up]))
+        if not exists.all():
+            terms = g.add("Where", g.constant(exists[lined_up]), terms, g.operand(0, wide))
+        result = g.reduce("ReduceSum", terms, [axis + 1], False)
+        if taps.divisors is not None:
+            result = g.add("Div", result, g.constant(taps.divisors.astype(wide._numpy)[lined_up]))
+    return result if wide is y.dtype else g.cast(result, y.dtype)
 
 
 @emitter("Normalization")

@@ -22,10 +22,7 @@ METHODS = {  # by module
     "reducing": "cross_entropy deviations normalize normalize_backward softmax softmax_backward top",
     "sampling": "draw_choices draw_integers draw_reals draw_trials dropout_mask permutation redraw",
     "sequences": "attend attend_backward run_steps run_steps_backward",
-    "sliding.planes": "max_pool padded unpool",
-    "sliding.stencils": "sum_windows weigh_windows",
-    "sliding.transposed": "convolve_transposed",
-    "sliding.winograd": "convolve_weight slide_kernel",
+    "sliding": "convolve convolve_transposed convolve_weight max_pool unpool weigh_taps",
     "sparse": """_times_dense _transpose masked_product reorder sampled_product sparse_multiply sparse_product
         sparse_solve sparse_union""",
 }

@@ -5,11 +5,9 @@ whose gradients are the other two.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import lru_cache
 
-from microtorch.backends import Array
-from microtorch.backends.common.arrays import narrow, widen
-from microtorch.backends.common.sliding import Geometry, Slide
+from microtorch.backends.common.sliding import REMEMBERED, Geometry, Slide
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
@@ -23,46 +21,51 @@ Sizes = int | Sequence[int]  # one for every spatial dimension, or one for each
 
 def sizes_of(op: str, name: str, value: Sizes, rank: int, least: int = 1) -> Shape:
     """One size for each of `rank` dimensions."""
-    sizes = (value,) if type(value) is int else integers_of(f"{op}: {name}", (value,))
+    if type(value) is int and value >= least:
+        return (value,) * rank
+    if type(value) is tuple and len(value) == rank:
+        for size in value:
+            if type(size) is not int or size < least:
+                break
+        else:
+            return value
+    sizes = integers_of(f"{op}: {name}", (value,))
     if len(sizes) not in (1, rank) or min(sizes) < least:
         raise RuntimeError(f"{op}: {name} must be one or {rank} integers of at least {least}, got {value}")
     return sizes * rank if len(sizes) == 1 else sizes
 
 
-def _widely(function: Callable[..., Array], *arguments: Any) -> Array:
-    return narrow(function(*map(widen, arguments)), arguments[0])
-
-
 def _bias_gradient(grad: Tensor) -> Tensor:
-    return grad.sum(tuple(range(2, grad.ndim))).sum(0)
+    return grad.sum((0, *range(2, grad.ndim)))
 
 
-convolve: Primitive = Primitive(
+_convolve: Primitive = Primitive(
     "Convolution",
-    lambda backend, x, weight, bias, geometry: _widely(backend.convolve, x, weight, bias, geometry),
+    "convolve(x, weight, bias, geometry)",
     x=lambda grad, weight, geometry: _transposed(grad, conjugate(weight), None, geometry),
     weight=lambda grad, x, geometry: _for_weight(conjugate(x), grad, geometry),
     bias=_bias_gradient,
 )
 _transposed: Primitive = Primitive(
     "ConvolutionTransposed",
-    lambda backend, g, weight, bias, geometry: _widely(backend.convolve_transposed, g, weight, bias, geometry),
-    g=lambda grad, weight, geometry: convolve(grad, conjugate(weight), None, geometry),
+    "convolve_transposed(g, weight, bias, geometry)",
+    g=lambda grad, weight, geometry: _convolve(grad, conjugate(weight), None, geometry),
     weight=lambda grad, g, geometry: _for_weight(grad, conjugate(g), geometry),
     bias=_bias_gradient,
 )
 _for_weight: Primitive = Primitive(
     "ConvolutionWeight",
-    lambda backend, x, g, geometry: _widely(backend.convolve_weight, x, g, geometry),
+    "convolve_weight(x, g, geometry)",
     x=lambda grad, g, geometry: _transposed(conjugate(g), grad, None, geometry),
-    g=lambda grad, x, geometry: convolve(conjugate(x), grad, None, geometry),
+    g=lambda grad, x, geometry: _convolve(conjugate(x), grad, None, geometry),
 )
 
 
 def _check_operands(
     op: str, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool
 ) -> None:
-    check_tensors(op, input=input, weight=weight, **({} if bias is None else {"bias": bias}))
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor))):
+        check_tensors(op, input=input, weight=weight, bias=bias)
     if input.ndim not in (rank + 1, rank + 2):
         problem = f"expected {rank + 1}D (unbatched) or {rank + 2}D (batched) input"
     elif weight.ndim != rank + 2 or 0 in weight._shape:
@@ -108,6 +111,19 @@ def margins_of(op: str, padding: Sizes | str, sizes: Shape, strides: Shape, dila
     return [(total // 2, total - total // 2) for total in totals]
 
 
+@lru_cache(REMEMBERED, typed=True)
+def _geometry(
+    op: str, extents: Shape, sizes: Shape, strides: Shape, padding: Shape | str, dilations: Shape, groups: int
+) -> Geometry | None:
+    """None if the kernel does not fit."""
+    margins = margins_of(op, padding, sizes, strides, dilations)
+    slides = tuple(
+        Slide((n + before + after - (size - 1) * gap - 1) // step + 1, size, step, gap, before)
+        for n, size, step, gap, (before, after) in zip(extents, sizes, strides, dilations, margins)
+    )
+    return Geometry(extents, slides, groups) if min(slide.windows for slide in slides) > 0 else None
+
+
 def _define_convolution(rank: int) -> Callable[..., Tensor]:
     op = f"conv{rank}d"
 
@@ -128,17 +144,13 @@ def _define_convolution(rank: int) -> Callable[..., Tensor]:
         _check_operands(op, rank, input, weight, bias, groups, False)
         extents, sizes = input._shape[-rank:], weight._shape[2:]
         strides, dilations = sizes_of(op, "stride", stride, rank), sizes_of(op, "dilation", dilation, rank)
-        margins = margins_of(op, padding, sizes, strides, dilations)
-        slides = tuple(
-            Slide((n + before + after - (size - 1) * gap - 1) // step + 1, size, step, gap, before)
-            for n, size, step, gap, (before, after) in zip(extents, sizes, strides, dilations, margins)
-        )
-        if min(slide.windows for slide in slides) < 1:
+        margins = padding if isinstance(padding, str) else sizes_of(op, "padding", padding, rank, 0)
+        if (geometry := _geometry(op, extents, sizes, strides, margins, dilations, groups)) is None:
             raise RuntimeError(
                 f"{op}: a kernel of size {sizes} and dilation {dilations} does not fit in {describe(input)} "
                 f"with padding {padding}"
             )
-        return _batched(convolve, input, weight, bias, Geometry(extents, slides, groups))
+        return _batched(_convolve, input, weight, bias, geometry)
 
     convolution.__name__ = convolution.__qualname__ = op
     return convolution

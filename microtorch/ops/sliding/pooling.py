@@ -1,27 +1,29 @@
 """Max, average and adaptive pooling over the last dimensions of ([batch,] channels, *extents)."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from microtorch.backends.common.sliding import Geometry, Slide
+from microtorch.backends.common.sliding import REMEMBERED, Slide, Taps, taps_of
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import check_floating, check_real, check_tensors, is_empty, narrowed, widened
-from microtorch.ops.elementwise.comparison import where
-from microtorch.ops.making.creation import tensor
-from microtorch.ops.sliding.convolution import Sizes, convolve, sizes_of
+from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.ops.arguments import Shape, check_floating, check_real, check_tensors, is_empty
+from microtorch.ops.sliding.convolution import Sizes, sizes_of
 
 OutputSize = int | Sequence[int | None]  # None keeps an extent
 
+weigh_taps: Primitive = Primitive(
+    "WeighTaps", "weigh_taps(x, axes)", x=lambda grad, axes: weigh_taps(grad, tuple([a.transposed for a in axes]))
+)
 _max_pool = Primitive(
     "MaxPool",
-    "max_pool(x, slides)",
-    x=lambda grad, extras, x_shape, slides: _unpool(grad, *extras, x_shape[-len(slides) :]),
+    "max_pool(x, axes, with_indices)",
+    x=lambda grad, extras, x_shape, axes: _unpool(grad, *extras, x_shape[-len(axes) :]),
 )
 _unpool: Primitive = Primitive(
     "MaxPoolBackward",
@@ -36,8 +38,9 @@ _pooled_at: Primitive = Primitive(
 
 
 def _check_input(op: str, rank: int, input: Tensor) -> None:
-    check_tensors(op, input=input)
-    check_real(op, input)
+    if not isinstance(input, Tensor) or input.dtype.is_complex:
+        check_tensors(op, input=input)
+        check_real(op, input)
     if input.ndim not in (rank + 1, rank + 2) or 0 in input._shape[-rank - 1 :]:
         raise RuntimeError(
             f"{op}: expected {rank + 1}D or {rank + 2}D input (only the batch may be empty), got {describe(input)}"
@@ -57,34 +60,42 @@ def _slides(
     _check_input(op, rank, input)
     sizes, paddings = sizes_of(op, "kernel_size", size, rank), sizes_of(op, "padding", padding, rank, 0)
     strides = sizes if stride is None or is_empty(stride) else sizes_of(op, "stride", stride, rank)
+    gaps = sizes_of(op, "dilation", dilation, rank)
+    slides = _fitted(op, input._shape[-rank:], sizes, strides, paddings, gaps, bool(ceil_mode))
+    if slides is None:
+        raise RuntimeError(f"{op}: kernel_size {size} with dilation {dilation} does not fit in {describe(input)}")
+    return slides
+
+
+@lru_cache(REMEMBERED)
+def _fitted(
+    op: str, extents: Shape, sizes: Shape, strides: Shape, paddings: Shape, gaps: Shape, ceil_mode: bool
+) -> tuple[Slide, ...] | None:
     slides = []
-    for n, k, step, gap, pad in zip(
-        input._shape[-rank:], sizes, strides, sizes_of(op, "dilation", dilation, rank), paddings
-    ):
+    for n, k, step, gap, pad in zip(extents, sizes, strides, gaps, paddings):
         if pad > k // 2:
-            raise RuntimeError(f"{op}: padding {padding} must be at most half of kernel_size {size}")
+            raise RuntimeError(f"{op}: padding {paddings} must be at most half of kernel_size {sizes}")
         room = n + 2 * pad - (k - 1) * gap - 1
         # With ceil_mode a last window may overhang, if it starts before the input ends.
-        windows = (min(room + step - 1, n + pad - 1) if ceil_mode else room) // step + 1
-        if windows < 1:
-            raise RuntimeError(f"{op}: kernel_size {size} with dilation {dilation} does not fit in {describe(input)}")
-        slides.append(Slide(windows, k, step, gap, pad))
-    return tuple(slides)
+        slides.append(Slide((min(room + step - 1, n + pad - 1) if ceil_mode else room) // step + 1, k, step, gap, pad))
+    return tuple(slides) if min(slide.windows for slide in slides) > 0 else None
 
 
-def _window_sums(input: Tensor, slides: tuple[Slide, ...]) -> Tensor:
-    """Convolve each plane with ones."""
-    others, extents = input._shape[: -len(slides)], input._shape[-len(slides) :]
-    ones = input.new_ones(1, 1, *(slide.size for slide in slides))
-    sums = convolve(input.reshape(-1, 1, *extents), ones, None, Geometry(extents, slides))
-    return sums.view(others + sums._shape[2:])
+@lru_cache(REMEMBERED)
+def _means(extents: Shape, slides: tuple[Slide, ...], counts_padding: bool, divisor: int | None) -> tuple[Taps, ...]:
+    axes = []
+    for extent, slide in zip(extents, slides):
+        starts, margin = np.arange(slide.windows) * slide.stride - slide.padding, slide.padding * counts_padding
+        counts = np.minimum(starts + slide.size, extent + margin) - np.maximum(starts, -margin)
+        if divisor is not None:
+            counts = np.full(slide.windows, 1 if axes else divisor)
+        axes.append(replace(taps_of(slide, extent), divisors=counts))
+    return tuple(axes)
 
 
-def _divided(sums: Tensor, counts: list[np.ndarray]) -> Tensor:
-    """Divide by the number of elements in each window, given its length along each axis."""
-    divisors = functools.reduce(np.multiply.outer, counts)
-    uniform = divisors.size and divisors.min() == divisors.max()
-    return sums / (int(divisors.max()) if uniform else tensor(divisors, dtype=sums.dtype, device=sums.device))
+def _largest(input: Tensor, axes: tuple[Slide | Taps, ...], return_indices: bool) -> Any:
+    values, indices = _max_pool(input, axes, bool(return_indices or (input.requires_grad and is_grad_enabled())))
+    return (values, indices.long()) if return_indices else values
 
 
 def _average(
@@ -102,14 +113,7 @@ def _average(
     if divisor == 0:
         raise RuntimeError(f"{op}: divisor_override must not be zero")
     slides = _slides(op, rank, input, size, stride, padding, 1, ceil_mode)
-    sums = _window_sums(widened(input), slides)
-    if divisor is not None:
-        return narrowed(sums / divisor, input)
-    counts = []
-    for extent, slide in zip(input._shape[-rank:], slides):
-        starts, margin = np.arange(slide.windows) * slide.stride - slide.padding, slide.padding * count_include_pad
-        counts.append(np.minimum(starts + slide.size, extent + margin) - np.maximum(starts, -margin))
-    return narrowed(_divided(sums, counts), input)
+    return weigh_taps(input, _means(input._shape[-rank:], slides, bool(count_include_pad), divisor))
 
 
 def avg_pool1d(
@@ -158,68 +162,51 @@ def _define_max_pool(rank: int) -> Callable[..., Any]:
         slides = _slides(op, rank, input, kernel_size, stride, padding, dilation, ceil_mode)
         if input.dtype is dtypes.bool_:
             raise NotImplementedError(f"{op}: not implemented for {describe(input)}")
-        values, indices = _max_pool(input, slides)
-        return (values, indices.long()) if return_indices else values
+        return _largest(input, slides, return_indices)
 
     max_pool.__name__ = max_pool.__qualname__ = op
     return max_pool
 
 
-def _adaptive_windows(
-    op: str, rank: int, input: Tensor, output_size: OutputSize
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each dimension, where each window starts and how long it is."""
+def _adaptive_sizes(op: str, rank: int, input: Tensor, output_size: OutputSize) -> Shape:
     check_floating(op, input)
     _check_input(op, rank, input)
-    extents = input._shape[-rank:]
-    sizes = output_size if isinstance(output_size, Sequence) else (output_size,) * rank
-    if len(sizes) != rank or any(size is not None and operator.index(size) < 0 for size in sizes):
+    if type(output_size) is int and output_size >= 0:
+        return (output_size,) * rank
+    given = output_size if isinstance(output_size, Sequence) else (output_size,) * rank
+    sizes = tuple([n if size is None else operator.index(size) for n, size in zip(input._shape[-rank:], given)])
+    if len(given) != rank or min(sizes) < 0:
         raise RuntimeError(f"{op}: output_size must be {rank} sizes that are not negative, got {output_size}")
-    found = []
-    for extent, size in zip(extents, sizes):
-        count = extent if size is None else size
-        starts = np.arange(count) * extent // max(count, 1)
-        found.append((starts, -(-np.arange(1, count + 1) * extent // max(count, 1)) - starts))
-    return found
+    return sizes
 
 
-def _regular(
-    input: Tensor, windows: list[tuple[np.ndarray, np.ndarray]], zeros: bool
-) -> tuple[Tensor, tuple[Slide, ...]]:
-    """Lay uneven windows end to end, at one length. A short one repeats its last element, or is filled with `zeros`."""
-    slides = []
-    for axis, (starts, lengths) in enumerate(windows, -len(windows)):
-        longest, steps = int(lengths.max(initial=1)), np.diff(starts)
-        stride = int(steps.max(initial=1))
-        if (lengths != longest).any() or (steps != stride).any():
-            stride, taps = longest, np.arange(longest)
-            places = starts[:, None] + np.minimum(taps, lengths[:, None] - 1)
-            input = input[..., tensor(places.ravel(), device=input.device), *[slice(None)] * (-axis - 1)]
-            if zeros:
-                inside = (taps < lengths[:, None]).reshape(-1, *[1] * (-axis - 1))
-                input = where(tensor(inside, device=input.device), input, 0)
-        slides.append(Slide(len(starts), longest, stride))
-    return input, tuple(slides)
+@lru_cache(REMEMBERED)
+def _covering(extent: int, count: int) -> Taps:
+    """So many windows that cover an axis evenly, for their means."""
+    starts = np.arange(count) * extent // max(count, 1)
+    lengths = -(-np.arange(1, count + 1) * extent // max(count, 1)) - starts
+    return Taps.of_ones(extent, starts, lengths, lengths)
+
+
+def _covering_slide(extent: int, count: int) -> Slide | Taps:
+    """The same windows, as a slide if they tile the axis: that can be exported with its size left open."""
+    return Slide(count, extent // count, extent // count) if count and not extent % count else _covering(extent, count)
 
 
 def _define_adaptive(rank: int) -> tuple[Callable[..., Tensor], Callable[..., Any]]:
+    last_axes, ones = tuple(range(-rank, 0)), (1,) * rank
+
     def average(input: Tensor, output_size: OutputSize) -> Tensor:
         """Return the means of windows that cover the input evenly, `output_size` of them."""
-        windows = _adaptive_windows(average.__name__, rank, input, output_size)
-        if all(len(starts) == 1 for starts, _ in windows):
-            return input.mean(tuple(range(-rank, 0)), True)
-        sums = _window_sums(*_regular(widened(input), windows, True))
-        return narrowed(_divided(sums, [lengths for _, lengths in windows]), input)
+        sizes = _adaptive_sizes(average.__name__, rank, input, output_size)
+        if sizes == ones:
+            return input.mean(last_axes, True)
+        return weigh_taps(input, tuple(map(_covering, input._shape[-rank:], sizes)))
 
     def largest(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
         """Return the maxima of windows that cover the input evenly, and on request their indices in the plane."""
-        windows = _adaptive_windows(largest.__name__, rank, input, output_size)
-        values, indices = _max_pool(*_regular(input, windows, False))
-        if not return_indices:
-            return values
-        extents = input._shape[-rank:]
-        places, _ = _regular(tensor(np.arange(np.prod(extents)).reshape(extents), device=input.device), windows, False)
-        return values, places.reshape(-1)[indices.long()]
+        sizes = _adaptive_sizes(largest.__name__, rank, input, output_size)
+        return _largest(input, tuple(map(_covering_slide, input._shape[-rank:], sizes)), return_indices)
 
     average.__name__ = average.__qualname__ = f"adaptive_avg_pool{rank}d"
     largest.__name__ = largest.__qualname__ = f"adaptive_max_pool{rank}d"

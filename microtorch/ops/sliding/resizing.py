@@ -1,56 +1,54 @@
-"""Resizing the spatial dimensions of (batch, channels, *extents), one dimension at a time."""
+"""Resizing the spatial dimensions of (batch, channels, *extents)."""
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from microtorch.backends.common.sliding import REMEMBERED, Taps
 from microtorch.core import dtypes
 from microtorch.core.attributes import memory_format
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Shape, check_floating, check_tensors, narrowed, widened
+from microtorch.ops.arguments import Shape, check_floating, check_tensors
 from microtorch.ops.making.creation import tensor
 from microtorch.ops.moving.gathering import index_select
 from microtorch.ops.sliding.convolution import Sizes, sizes_of
+from microtorch.ops.sliding.pooling import weigh_taps
 
 LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
 SMALL_IMAGE = 128  # PyTorch resizes by other rules while the new height and width add up to no more than this
 
 
-def _taken(input: Tensor, axis: int, places: np.ndarray) -> Tensor:
-    places = np.minimum(places.astype(np.int64), input._shape[axis] - 1)
-    return index_select(input, axis, tensor(places, device=input.device))
-
-
-def _nearest_places(input: Tensor, sizes: Shape, axis: int, step: float, exact: bool) -> np.ndarray:
-    """Where each result comes from along a spatial axis. Rounding decides the element, so it follows PyTorch's."""
-    extent, size = input._shape[2 + axis], sizes[axis]
-    small = len(sizes) == 2 and sum(sizes) <= SMALL_IMAGE
+def _nearest(extent: int, size: int, step: float, exact: bool, small: bool, wide: bool) -> Taps:
+    """Rounding decides which element is taken, so it follows PyTorch's."""
     if small and not exact and size in (extent, 2 * extent):
         step = extent / size
-    if small or input.dtype is not dtypes.float64:
+    if small or not wide:
         step = float(np.float32(step))
-    return ((np.arange(size) + 0.5 * exact) * step).astype(np.float32).astype(np.int64)
+    places = ((np.arange(size) + 0.5 * exact) * step).astype(np.float32).astype(np.int64)
+    return Taps.of_ones(extent, np.minimum(places, extent - 1), np.ones_like(places))
 
 
-def _nearest(input: Tensor, axis: int, places: np.ndarray) -> Tensor:
-    before, extent, after, size = input._shape[:axis], input._shape[axis], input._shape[axis + 1 :], len(places)
-    if size % extent or (places != np.arange(size) // (size // extent)).any():
-        return _taken(input, axis, places)
-    repeated = input.unsqueeze(axis + 1).expand(*before, extent, size // extent, *after)
-    return repeated.clone().reshape(*before, size, *after)
+def _linear(extent: int, size: int, step: float, align_corners: bool) -> Taps:
+    if size == extent:
+        return Taps.of_ones(extent, np.arange(size), np.ones(size, np.int64))
+    places = np.linspace(0, extent - 1, size) if align_corners else (np.arange(size) + 0.5) * step - 0.5
+    shares, starts = np.modf(places.clip(0, extent - 1))
+    weights = np.stack([1 - shares, shares], 1).ravel()
+    return Taps(extent, starts.astype(np.int64), 1 + (starts < extent - 1), 2 * np.arange(size), weights)
 
 
-def _linear(input: Tensor, axis: int, size: int, step: float, align_corners: bool) -> Tensor:
-    if size == input._shape[axis]:
-        return input.clone()
-    if align_corners:
-        places = np.linspace(0, input._shape[axis] - 1, size)
-    else:
-        places = np.maximum((np.arange(size) + 0.5) * step - 0.5, 0)
-    share = tensor((places % 1).reshape(-1, *[1] * (input.ndim - axis - 1)), dtype=input.dtype, device=input.device)
-    return _taken(input, axis, places) * (1 - share) + _taken(input, axis, places + 1) * share
+@lru_cache(REMEMBERED)
+def _resizing(
+    extents: Shape, sizes: Shape, factors: tuple[float, ...] | None, mode: str, align_corners: bool, wide: bool
+) -> tuple[Taps, ...]:
+    steps = [n / size for n, size in zip(extents, sizes)] if factors is None else [1 / factor for factor in factors]
+    if mode in LINEAR_RANKS:
+        return tuple(_linear(*axis, align_corners) for axis in zip(extents, sizes, steps))
+    small = len(sizes) == 2 and sum(sizes) <= SMALL_IMAGE
+    return tuple(_nearest(*axis, mode == "nearest-exact", small, wide) for axis in zip(extents, sizes, steps))
 
 
 def interpolate(
@@ -81,19 +79,18 @@ def interpolate(
     if len(values) != rank:
         raise ValueError(f"interpolate: expected {rank} sizes or factors for {describe(input)}, got {given}")
     wanted = values if size is not None else [math.floor(n * factor) for n, factor in zip(extents, values)]
-    sizes = sizes_of("interpolate", "the output size", wanted, rank)
+    sizes = sizes_of("interpolate", "the output size", tuple(wanted), rank)
     if 0 in input._shape[1:]:
         raise RuntimeError(f"interpolate: only the batch may be empty, got {describe(input)}")
     if linear:
         check_floating("interpolate", input)
-    result = widened(input) if linear else input
+    factors = None if size is not None or recompute_scale_factor else tuple(map(float, values))
+    axes = _resizing(extents, sizes, factors, mode, bool(align_corners), input.dtype is dtypes.float64)
+    if input.dtype.is_floating_point:
+        return weigh_taps(input, axes)
     for axis in reversed(range(rank)):  # the last is the slowest to resize, so it goes while the data is small
-        step = extents[axis] / sizes[axis] if size is not None or recompute_scale_factor else 1 / values[axis]
-        if linear:
-            result = _linear(result, 2 + axis, sizes[axis], step, bool(align_corners))
-        else:
-            result = _nearest(result, 2 + axis, _nearest_places(input, sizes, axis, step, mode == "nearest-exact"))
-    return narrowed(result, input).contiguous()
+        input = index_select(input, 2 + axis, tensor(axes[axis].starts, device=input.device))
+    return input.contiguous()
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:

@@ -21,16 +21,16 @@ class Windows(Arrays):
         befores = [min(max(s.padding, 0), s.reach) for s in slides]
         margins = [(before, s.reach - before - n) for s, before, n in zip(slides, befores, x.shape[others:])]
         if any(map(any, margins)):
-            x = self.padded(x, margins, fill)
+            x = self._padded(x, margins, fill)
         steps = list(zip(slides, x.strides[others:]))
         between = [step * s.stride if s.windows > 1 else 0 for s, step in steps]
         within = [step * s.dilation if s.size > 1 else 0 for s, step in steps]
         return self.strided(x, shape, (*x.strides[:others], *between, *within))
 
-    def padded(self, x: Array, margins: Margins, fill: float) -> Array:
+    def _padded(self, x: Array, margins: Margins, fill: float) -> Array:
         """A copy with a margin before and after each of the last axes."""
         others = x.ndim - len(margins)
         sizes = list(zip(x.shape[others:], margins))
         result = self.xp.full((*x.shape[:others], *(n + sum(margin) for n, margin in sizes)), fill, x.dtype)
-        self.copy(x, out=result[(..., *(slice(before, before + n) for n, (before, _) in sizes))])
+        self.assign(result[(..., *(slice(before, before + n) for n, (before, _) in sizes))], x)
         return result

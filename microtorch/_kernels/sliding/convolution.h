@@ -1,0 +1,81 @@
+/* The vector kernels of convolution. All work on buffers in which the channels of a pixel are adjacent. */
+#ifndef T
+#include "products/contract.h"
+
+/* Evenly spaced pixels of an array, and where each lies in a buffer. The buffer holds whole vectors of channels. */
+typedef struct {
+    char *array;
+    ptrdiff_t count, step, channels, channel_stride;
+    char *buffer;
+    const ptrdiff_t *places;
+    const char *bias; /* is added on the way to the array; may be null */
+} PixelRun;
+
+/* Small squares of pixels, and their 16 components in Winograd's method. All distances are in bytes. */
+typedef struct {
+    char *pixels;
+    const ptrdiff_t *places; /* of each square's first pixel */
+    ptrdiff_t count, down, across, channel_bytes;
+    char *components;
+    ptrdiff_t pitch, component_pitch; /* from one square to the next, and from one component to the next */
+} SquareRun;
+
+typedef int (*PixelKernel)(const PixelRun *); /* returns whether it wrote an element that is not finite */
+typedef void (*SquareKernel)(const SquareRun *);
+
+typedef struct {
+    PixelKernel read[3], write[3]; /* by storage */
+    /* A sweep of tiles one vector wide, in which each element of A is a whole vector too: a lane is a group. */
+    void (*sweep_lanes)(const Tile *, ptrdiff_t rows, int unused);
+    SquareKernel from_inputs, from_gradients, from_taps, to_outputs, to_taps;
+} ConvolutionKernels;
+
+enum { LANE_ROWS = 9 }; /* of a tile: enough sums in flight, and the number of taps in the commonest kernel */
+
+#define TEMPLATE "sliding/convolution.h"
+#include "simd/variants.h"
+static const ConvolutionKernels *const convolution_kernels[][2] = VARIANTS(&kernels);
+
+#else
+#include "simd/convert.h"
+#include "turning.h"
+
+#include "pixels.h"
+#include "winograd.h"
+
+KERNEL void NAME(sweep_lanes)(const Tile *tile, ptrdiff_t rows, int unused) {
+    const Tile t = *tile;
+    if (t.depth == 1 && t.addend) { /* one tap of a depthwise input's gradient */
+        const V weight = vload(t.b);
+        const char *a = t.a + t.a_steps[0];
+        _Pragma("GCC unroll 4") for (ptrdiff_t i = 0; i < rows; i++)
+            vstore(t.c + t.c_rows[i], vfma(vload(a + t.a_rows[i]), weight, vload(t.c + t.c_rows[i])));
+        return;
+    }
+    for (ptrdiff_t row = 0; row < rows; row += LANE_ROWS) {
+        const ptrdiff_t tall = rows - row;
+        const char *a[LANE_ROWS], *b = t.b;
+        V sums[LANE_ROWS];
+        UNROLL for (int i = 0; i < LANE_ROWS; i++) a[i] = t.a + t.a_rows[row + (i < tall ? i : 0)], sums[i] = (V){0};
+        for (const ptrdiff_t *step = t.a_steps; step < t.a_steps + t.depth; step++, b += t.b_step) {
+            const V right = vload(b);
+            UNROLL for (int i = 0; i < LANE_ROWS; i++) sums[i] = vfma(vload(a[i] + *step), right, sums[i]);
+        }
+        UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+            if (i >= tall) break;
+            char *c = t.c + t.c_rows[row + i];
+            vstore(c, t.addend ? sums[i] + vload(c) : sums[i]);
+        }
+    }
+}
+
+static const ConvolutionKernels NAME(kernels) = {
+#if BITS == 32
+    {NAME(read_native), NAME(read_float16), NAME(read_bfloat16)},
+    {NAME(write_native), NAME(write_float16), NAME(write_bfloat16)},
+#else
+    {NAME(read_native)}, {NAME(write_native)},
+#endif
+    NAME(sweep_lanes),
+    NAME(from_inputs), NAME(from_gradients), NAME(from_taps), NAME(to_outputs), NAME(to_taps)};
+#endif

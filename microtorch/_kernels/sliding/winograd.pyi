@@ -1,6 +1,0 @@
-import numpy as np
-
-def convolve(
-    x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None, out: np.ndarray, top: int, left: int
-) -> bool: ...
-def correlate(x: np.ndarray, grad: np.ndarray, top: int, left: int) -> np.ndarray: ...
