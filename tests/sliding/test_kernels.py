@@ -76,7 +76,9 @@ def test_convolutions_of_any_geometry_layout_and_dtype(seed, instruction_set):
     sizes, strides, paddings, dilations = (
         rng.choice(choices, rank) for choices in ([1, 2, 3, 3, 5], [1, 1, 2, 3, 5], [0, 1, 3], [1, 1, 1, 2])
     )
-    extents = np.maximum((sizes - 1) * dilations + 1 - 2 * paddings, 1) + rng.integers([1500, 40, 9][rank - 1], size=rank)
+    extents = np.maximum((sizes - 1) * dilations + 1 - 2 * paddings, 1) + rng.integers(
+        [1500, 40, 9][rank - 1], size=rank
+    )
     inputs, outputs = rng.choice([1, 1, 2, 3, 7, 16, 35][: 7 if groups < 5 else 4], 2).tolist()
     geometry = geometry_of(extents.tolist(), sizes, strides, paddings, dilations, groups)
     microtorch.set_num_threads(int(rng.integers(1, 4)))
@@ -135,7 +137,9 @@ def pooled_problem(seed):
     rng = np.random.default_rng(seed)
     rank = int(rng.choice([1, 2, 2, 3]))
     slides = tuple(
-        Slide(int(rng.integers(1, [700, 40, 10][rank - 1])), *map(int, rng.integers(1, [5, 4])), 1, int(rng.integers(2)))
+        Slide(
+            int(rng.integers(1, [700, 40, 10][rank - 1])), *map(int, rng.integers(1, [5, 4])), 1, int(rng.integers(2))
+        )
         for _ in range(rank)
     )
     extents = [max(1, slide.reach - slide.padding + int(rng.integers(-1, 2))) for slide in slides]
@@ -179,7 +183,9 @@ def test_weighted_taps_and_their_transposes_in_any_layout_and_dtype(seed, instru
         assert (y.astype(float) * grad).sum() == (back.astype(float) * x).sum()
 
 
-@pytest.mark.parametrize("change", [{"extent": 5}, {"gap": 2}, {"weights": np.ones(1)}, {"starts": np.array([-1, 0, 0])}])
+@pytest.mark.parametrize(
+    "change", [{"extent": 5}, {"gap": 2}, {"weights": np.ones(1)}, {"starts": np.array([-1, 0, 0])}]
+)
 def test_taps_that_leave_their_arrays_are_refused(change):
     taps = taps_of(Slide(3, 2, 2), 6)
     assert pooling.weigh(np.ones((1, 5)), (pooling.TapTable(taps),)) is None

@@ -63,6 +63,7 @@ ROWS = [
             call(x(1, 1, 4), x(1, 1, 2), padding="same", dilation=3),
         ],
         (*FLOATS, "complex128"),
+        large=[call(x(8, 48, 400), x(64, 48, 5), x(64), padding=2), call(x(4, 1, 8000), x(32, 1, 80), None, 4)],
     ),
     Row(
         "nn.functional.conv2d",
@@ -86,13 +87,26 @@ ROWS = [
             (call(x(1, 1, 4, 4), x(1, 1, 3, 3), stride=2, padding="same"), RuntimeError, "same"),
             (call(x(1, 1, 4, 4), x(1, 1, 3, 3), padding="full"), RuntimeError, "full"),
         ],
+        large=[
+            call(x(8, 32, 28, 28), x(48, 32, 3, 3), x(48), padding=1),
+            call(x(8, 48, 28, 28), x(64, 48, 3, 3), None, 2, 1),
+            call(x(8, 144, 14, 14), x(40, 144, 1, 1)),
+            call(x(8, 72, 28, 28), x(72, 1, 3, 3), padding=1, groups=72),
+            call(x(2, 3, 128, 128), x(3, 1, 5, 5), padding=2, groups=3),
+        ],
     ),
-    Row("nn.functional.conv3d", convolution, [call(x(1, 2, 3, 2, 3), x(2, 2, 2, 1, 2), x(2), (2, 1, 1), (1, 0, 1))]),
+    Row(
+        "nn.functional.conv3d",
+        convolution,
+        [call(x(1, 2, 3, 2, 3), x(2, 2, 2, 1, 2), x(2), (2, 1, 1), (1, 0, 1))],
+        large=[call(x(2, 8, 12, 20, 20), x(16, 8, 3, 3, 3), x(16), padding=1)],
+    ),
     Row(
         "nn.functional.conv_transpose1d",
         transposed,
         [call(x(2, 2, 3), x(2, 3, 3), x(3), 2, 1, 1), call(x(2, 3), x(2, 1, 3), x(2), 4, 3, 0, 2, 6)],
         (*FLOATS, "complex128"),
+        large=[call(x(4, 64, 200), x(64, 32, 16), x(32), 8, 4)],
     ),
     Row(
         "nn.functional.conv_transpose2d",
@@ -107,6 +121,15 @@ ROWS = [
             (call(x(1, 2, 2, 2), x(1, 2, 2, 2)), RuntimeError, "1 channels"),
             (call(x(1, 1, 2, 2), x(1, 1, 2, 2), padding=2), RuntimeError, r"\(-1, -1\)"),
         ],
+        large=[
+            call(x(8, 64, 14, 14), x(64, 32, 3, 3), x(32), 2, 1, 1),
+            call(x(8, 32, 32, 32), x(32, 3, 4, 4), None, 2, 1),
+        ],
     ),
-    Row("nn.functional.conv_transpose3d", transposed, [call(x(1, 2, 2, 1, 2), x(2, 1, 2, 2, 3), x(1), 2, (0, 0, 1))]),
+    Row(
+        "nn.functional.conv_transpose3d",
+        transposed,
+        [call(x(1, 2, 2, 1, 2), x(2, 1, 2, 2, 3), x(1), 2, (0, 0, 1))],
+        large=[call(x(2, 32, 8, 12, 12), x(32, 16, 2, 2, 2), x(16), 2)],
+    ),
 ]

@@ -64,6 +64,7 @@ ROWS = [
         partial(largest, sliding, 1),
         [call(x(2, 2, 7), 2), call(x(2, 8), 3, 2, 1, 2, True, return_indices=True)],
         WIDE,
+        large=[call(x(16, 64, 500), 2), call(x(16, 64, 500), 9, 4, 4)],
     ),
     Row(
         "nn.functional.max_pool2d",
@@ -76,11 +77,13 @@ ROWS = [
         ],
         (*WIDE, "int64"),
         BAD,
+        large=[call(x(16, 32, 28, 28), 2), call(x(4, 48, 56, 56), 3, 2, 1), call(x(4, 128, 20, 20), 5, 1, 2)],
     ),
     Row(
         "nn.functional.avg_pool1d",
         partial(average, sliding, 1),
         [call(x(2, 2, 7), 2), call(x(2, 6), 3, 2, 1, ceil_mode=True, count_include_pad=False)],
+        large=[call(x(16, 64, 500), 2), call(x(32, 21, 360), 25, 1, 12)],
     ),
     Row(
         "nn.functional.avg_pool2d",
@@ -93,28 +96,33 @@ ROWS = [
             call(x(0, 2, 4, 4), 2),
         ],
         bad=[*BAD, (call(x(1, 4, 4), 2, divisor_override=0), RuntimeError, "zero")],
+        large=[call(x(16, 32, 28, 28), 2), call(x(4, 96, 35, 35), 3, 1, 1), call(x(16, 512, 7, 7), 7)],
     ),
     Row(
         "nn.functional.adaptive_avg_pool1d",
         partial(average, adaptive, 1),
         [call(x(2, 2, 7), size) for size in (1, 3, 5, 9)],
+        large=[call(x(16, 64, 500), 48), call(x(16, 64, 500), 1)],
     ),
     Row(
         "nn.functional.adaptive_avg_pool2d",
         partial(average, adaptive, 2),
         [call(x(1, 2, 4, 3), 1), call(x(1, 4, 6), 2), call(x(1, 5, 2), (3, 3)), call(x(1, 3, 5), (None, 3))],
         bad=[(call(x(1, 1, 4, 4), (2, 2, 2)), RuntimeError, "output_size")],
+        large=[call(x(16, 128, 13, 13), 6), call(x(16, 512, 7, 7), 1), call(x(2, 3, 300, 300), 224)],
     ),
     Row(
         "nn.functional.adaptive_max_pool1d",
         partial(largest, adaptive, 1),
         [call(x(2, 2, 7), 1), call(x(2, 7), 5, return_indices=True)],
         WIDE,
+        large=[call(x(16, 64, 500), 48), call(x(16, 64, 500), 1)],
     ),
     Row(
         "nn.functional.adaptive_max_pool2d",
         partial(largest, adaptive, 2),
         [call(x(1, 4, 6), 2), call(x(1, 2, 5, 2), (3, 3), return_indices=True), call(x(1, 3, 5), (None, 3))],
         WIDE,
+        large=[call(x(16, 128, 13, 13), 6), call(x(16, 128, 14, 14), 1)],
     ),
 ]

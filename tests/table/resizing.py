@@ -29,6 +29,7 @@ ROWS = [
         pixel_shuffle,
         [call(x(2, 8, 1, 3), 2), call(x(9, 2, 1), 3), call(x(2, 2, 2), 1)],
         bad=[(call(x(3, 2, 2), 2), RuntimeError, r"\(3, 2, 2\).*side 2")],
+        large=[call(x(4, 64, 48, 48), 2), call(x(4, 27, 64, 64), 3)],
     ),
     Row(
         "nn.functional.interpolate",
@@ -48,6 +49,14 @@ ROWS = [
             (call(x(1, 1, 2, 2), 3, align_corners=True), ValueError, "align_corners"),
             (call(x(1, 1, 2), 3, mode="bilinear"), NotImplementedError, r"bilinear.*\(1, 1, 2\)"),
             (call(x(1, 1, 2), scale_factor=0.1), RuntimeError, "output size"),
+        ],
+        large=[
+            call(x(8, 32, 20, 20), scale_factor=2),
+            call(x(8, 32, 20, 20), scale_factor=2, mode="bilinear"),
+            call(x(1, 3, 480, 640), (224, 224), mode="bilinear"),
+            call(x(1, 3, 480, 640), (224, 224)),
+            call(x(8, 32, 500), scale_factor=3, mode="linear"),
+            call(x(2, 8, 12, 16, 16), scale_factor=2, mode="trilinear"),
         ],
     ),
 ]

@@ -2,7 +2,9 @@ import numpy as np
 
 from microtorch._kernels.jobs import Job
 
-def convolve(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, geometry: tuple[object, ...]) -> Job | None: ...
+def convolve(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, geometry: tuple[object, ...]
+) -> Job | None: ...
 def convolve_transposed(
     grad: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, geometry: tuple[object, ...]
 ) -> Job | None: ...

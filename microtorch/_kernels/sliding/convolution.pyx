@@ -439,8 +439,8 @@ cdef void list_tables(Running* r, Py_ssize_t* tables) noexcept nogil:
 
 
 cdef bint run_attempts(void* state, char* scratch, int threads) noexcept nogil:
-    cdef const Attempts* attempts = <Attempts*>state
-    cdef const Schedule* s
+    cdef Attempts* attempts = <Attempts*>state
+    cdef Schedule* s
     cdef Running r
     cdef Held* held
     cdef int attempt, worker

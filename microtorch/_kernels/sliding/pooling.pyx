@@ -60,9 +60,8 @@ cdef struct PoolingPass:
 
 
 cdef PooledPart columns_from(const TapAxis* across, Py_ssize_t column, Py_ssize_t columns) noexcept nogil:
-    cdef PooledPart part
+    cdef PooledPart part = PooledPart(0, 0, column, min(columns, across.count - column), across.extent, 0, NULL)
     cdef Py_ssize_t high = 0, j
-    part.column, part.columns, part.low = column, min(columns, across.count - column), across.extent
     for j in range(column, column + part.columns):
         if across.runs[j].length:
             part.low = min(part.low, <Py_ssize_t>across.runs[j].start)
