@@ -89,11 +89,10 @@ cdef class Accelerated:
         return self.call(arguments, keywords)
 
     cdef object call(self, tuple arguments, dict keywords):
-        if keywords:
-            result = self.prepare(*arguments, **keywords)
-        elif isinstance(self.prepare, Preparer):
-            result = (<Preparer>self.prepare).prepare(arguments, None)
+        out = keywords.get("out") if keywords else None
+        if isinstance(self.prepare, Preparer) and (not keywords or (len(keywords) == 1 and out is not None)):
+            result = (<Preparer>self.prepare).prepare(arguments, out)
         else:
-            result = self.prepare(*arguments)
+            result = self.prepare(*arguments, **keywords) if keywords else self.prepare(*arguments)
         result = (<Job>result).run() if type(result) is Job else result
         return self.reference(*arguments, **(keywords or {})) if result is None else result

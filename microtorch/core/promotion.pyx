@@ -64,7 +64,7 @@ def promote(str op, *operands, bint floating=False, bint wide_scalars=False):
         if first is not None and first.category_is_float:
             if wide_scalars or needed == BOOLEAN or first.dtype.itemsize > 2:
                 return operands
-        elif first is not None and not floating and first.dtype._category >= needed:
+        elif first is not None and not floating and first.category >= needed:
             return operands
 
     values = [as_operand(op, operand) for operand in operands]

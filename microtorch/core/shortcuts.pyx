@@ -12,6 +12,9 @@ from microtorch.core.primitive cimport Primitive
 from microtorch.core.tensor cimport TensorBase, is_tensor, same_shape, thread_state
 
 
+cdef enum:
+    MOST_OPERANDS = 8
+
 cdef enum:  # what an argument may be, as bits
     TENSOR = 1
     NUMBER = 2
@@ -31,25 +34,26 @@ cdef class Direct:
     """
 
     cdef tuple primitives  # by the number of operands, or None
-    cdef tuple categories, names, defaults
-    cdef bytes kinds
-    cdef int positional
+    cdef tuple names, defaults
+    cdef unsigned char kinds[MOST_OPERANDS]
+    cdef int positional, categories  # the last as bits
     cdef bint rounds_numbers
 
     def __cinit__(self, *primitives, tuple categories not None=(dtypes.FLOATING,), bint rounds_numbers=False):
         counts = {len((<Primitive?>each).formula.parameters): each for each in primitives}
         self.primitives = tuple([counts.get(count) for count in range(max(counts) + 1)])
-        self.categories, self.rounds_numbers = categories, rounds_numbers
-        self.names, self.defaults, self.kinds = (), (), b""
+        self.categories, self.rounds_numbers = sum([1 << each for each in categories]), rounds_numbers
+        self.names = self.defaults = ()
 
     def read(self, function):
         """Learn the op's parameters. Their annotations say which may be tensors and which numbers."""
         code = function.__code__
-        names = code.co_varnames[:code.co_argcount + code.co_kwonlyargcount][:len(self.primitives) - 1]
+        names = code.co_varnames[:code.co_argcount + code.co_kwonlyargcount][:min(len(self.primitives) - 1, MOST_OPERANDS)]
         defaults = dict(zip(code.co_varnames[:code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
         defaults.update(function.__kwdefaults__ or {})
-        choices = [getattr(kind, "__args__", (kind,)) for kind in map(function.__annotations__.get, names)]
-        self.kinds = bytes([TENSOR * (Tensor in each) + NUMBER * (float in each) for each in choices])
+        for i, annotation in enumerate(map(function.__annotations__.get, names)):
+            choices = getattr(annotation, "__args__", (annotation,))
+            self.kinds[i] = TENSOR * (Tensor in choices) + NUMBER * (float in choices)
         self.names, self.defaults, self.positional = names, tuple(map(defaults.get, names)), code.co_argcount
 
     cdef tuple operands(self, tuple arguments, dict keywords):
@@ -83,8 +87,7 @@ cdef class Direct:
             i += 1
         if first is None or (self.rounds_numbers and needed >= 0 and first.dtype.itemsize == 2):
             return False
-        category = first.dtype._category
-        return <int>category >= needed and category in self.categories
+        return first.category >= needed and self.categories >> first.category & 1
 
 
 def published(function, str first, Direct direct):
@@ -169,7 +172,7 @@ def gradient_rule(Primitive primitive not None, Py_ssize_t place, general):
 
     def rule(tuple shape, *operands):
         cdef TensorBase grad = <TensorBase?>operands[place]
-        if same_shape(grad._shape, shape) and not grad.dtype.is_complex:
+        if same_shape(grad._shape, shape) and grad.category == FLOATING:
             return primitive.call(operands)
         return general(shape, *operands)
 

@@ -64,6 +64,7 @@ cdef class TensorBase:
     cdef Py_ssize_t history_version  # a view's history is stale once its base has changed
     cdef Edge edge
     cdef TensorBase gradient
+    cdef int category  # the dtype's
     cdef bint tracked, category_is_float, untracked_view
 
     cdef int hold(self, array, backend) except -1

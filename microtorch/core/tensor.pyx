@@ -36,6 +36,7 @@ cdef enum:
 cdef object STRIDED = layout.strided
 cdef dict DTYPES = _BY_NUMPY
 cdef object FLOAT32_NUMPY = np.dtype("float32"), FLOAT32 = float32
+cdef int FLOATING = float32._category
 cdef int64_t changes = 0
 cdef list known_shapes = [()] * KNOWN_SHAPES
 cdef cnp.npy_intp known_extents[KNOWN_SHAPES][MOST_KNOWN_AXES]
@@ -151,7 +152,8 @@ cdef class TensorBase:
         else:
             stored_as, shape, stored_layout = array.dtype, array.shape, getattr(array, "layout", STRIDED)
         dtype = FLOAT32 if stored_as is FLOAT32_NUMPY else DTYPES.get(stored_as) or of_array(stored_as)
-        self.category_is_float = dtype is FLOAT32 or dtype.is_floating_point or dtype.is_complex
+        self.category = FLOATING if dtype is FLOAT32 else dtype._category
+        self.category_is_float = self.category >= FLOATING
         self._array, self._backend, self.dtype, self._shape, self.size_object = array, backend, dtype, shape, None
         self.layout = stored_layout
         return 0
@@ -192,6 +194,7 @@ cdef class TensorBase:
         cdef TensorBase twin = <TensorBase>instantiate(TENSOR, ())
         twin._array, twin._backend, twin.dtype, twin._shape = self._array, self._backend, self.dtype, self._shape
         twin.layout, twin.category_is_float, twin.version = self.layout, self.category_is_float, self.version
+        twin.category = self.category
         return twin
 
     cdef int count_change(self) except -1:

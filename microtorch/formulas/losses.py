@@ -1,9 +1,12 @@
 """The losses that compare an input `x` with a target `y`, element by element."""
 
+from functools import cache
+from typing import Any
+
 from microtorch.formulas.activations import logsigmoid
 from microtorch.formulas.arithmetic import clamp, maximum, where
 from microtorch.formulas.elementary import exp, log, log1p, square
-from microtorch.formulas.formula import define
+from microtorch.formulas.formula import Formula, define
 
 mse_loss = define("mse_loss", lambda x, y: square(x - y))
 l1_loss = define("l1_loss", lambda x, y: abs(x - y))
@@ -30,3 +33,14 @@ binary_cross_entropy_with_logits = define(
 
 kl_div = define("kl_div", lambda x, y: y * (log(where(y == 0, 1, y)) - x))
 kl_div_of_logs = define("kl_div_of_logs", lambda x, y: exp(y) * (y - x))
+
+
+@cache
+def weighted(loss: Formula) -> Formula:
+    """The loss times one more operand."""
+
+    def body(weight: Any, **operands: Any) -> Any:
+        return loss(*operands.values()) * weight
+
+    settings = [name for name in loss.parameters if name not in loss.variables]
+    return Formula(f"weighted_{loss.name}", (*loss.parameters, "weight"), body, settings=settings)

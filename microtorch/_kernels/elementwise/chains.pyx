@@ -11,7 +11,7 @@ from cpython.long cimport PyLong_Check
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memcpy, memset
 
-from microtorch._kernels.arrays cimport F32, F64, MOST_AXES, ceil_div, quotient
+from microtorch._kernels.arrays cimport F32, F64, MOST_AXES, quotient
 from microtorch._kernels.elementwise.compiled cimport CompiledFormula, Plane, compiled_for, number_of
 from microtorch._kernels.elementwise.operands cimport (
     PyDataType_REFCHK, broadcast, clashes, empty, first_full, is_flat, result_for,
@@ -29,8 +29,8 @@ cnp.import_array()
 
 cdef enum:
     MOST_SLOTS = 96  # a chain's operands, constants and buffers together
-    UNBUFFERED_TILE = 1 << 14  # elements: enough to hide the cost of finding a tile, and few enough to share out
-    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
+    UNBUFFERED_TILE = 1 << 13  # elements: enough to hide the cost of finding a tile, and few enough to share out
+    TASKS_A_THREAD = 8  # so that a quick thread can relieve a slow one, and one task's arrays may fit the level 2 cache
     MOST_SLICES = 16  # where a sum has fewer tiles of results than this, its terms are shared out as well
     WORTH_A_SLICE = 1 << 15  # terms, which take a few microseconds
 
@@ -49,12 +49,20 @@ cdef struct Evaluation:  # one evaluation of a chain. The walk's last operand is
     Need need
     bint sums
     double divisor
-    Py_ssize_t pieces, share, slices, buffer_bytes, worker_bytes
+    Py_ssize_t pieces, tasks, slices, buffer_bytes, worker_bytes
     double numbers[MOST_SLOTS]  # by slot, each in the kernels' type
 
 cdef struct EvaluationRun:
     const Evaluation* plan
     char* scratch
+    Py_ssize_t mirrored  # if not zero, each thread has this many tasks, and does them from the last to the first
+
+# Threaded maps go up and down in turn, so that each starts on what the one before left in the level 2 cache.
+cdef bint went_down = False
+
+
+cdef inline Py_ssize_t first_piece(const Evaluation* p, Py_ssize_t task) noexcept nogil:
+    return quotient(task * p.pieces, p.tasks)
 
 
 cdef Plane evaluate(const Evaluation* p, Tile* tile, char* scratch) noexcept nogil:
@@ -91,10 +99,12 @@ cdef void map_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     cdef const Evaluation* p = (<EvaluationRun*>state).plan
     cdef char* scratch = (<EvaluationRun*>state).scratch + worker * p.worker_bytes
     cdef int out = p.walk.operands - 1
-    cdef Py_ssize_t number
+    cdef Py_ssize_t number, each = (<EvaluationRun*>state).mirrored
     cdef Plane values
     cdef Tile tile
-    for number in range(task * p.share, min((task + 1) * p.share, p.pieces)):
+    if each:
+        task += each - 1 - 2 * (task % each)
+    for number in range(first_piece(p, task), first_piece(p, task + 1)):
         locate_tile(&p.walk, number, &tile)
         if p.buffer_bytes == 0 and not p.call_count:  # a copy that converts nothing
             p.kernels.move(tile.planes[out], tile.planes[0], tile.rows, tile.columns, p.walk.itemsize[0])
@@ -136,7 +146,7 @@ cdef void sum_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     cdef double totals[MOST_TOTALS]
     cdef Plane values
     cdef Tile tile
-    for piece in range(task * p.share, min((task + 1) * p.share, p.pieces)):
+    for piece in range(first_piece(p, task), first_piece(p, task + 1)):
         kept = quotient(piece, p.slices)
         part = piece - kept * p.slices
         memset(totals, 0, used * sizeof(double))
@@ -155,11 +165,15 @@ cdef void sum_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
 
 
 cdef bint run_evaluation(void* state, char* scratch, int threads) noexcept nogil:
+    global went_down
     cdef const Evaluation* p = <Evaluation*>state
-    cdef EvaluationRun running = EvaluationRun(p, scratch)
+    cdef EvaluationRun running = EvaluationRun(p, scratch, 0)
     cdef Py_ssize_t kept, part, i
     cdef double* totals
-    run_tasks(sum_task if p.sums else map_task, &running, ceil_div(p.pieces, p.share), threads)
+    if threads > 1 and not p.sums:
+        went_down = not went_down
+        running.mirrored = p.tasks // threads if went_down else 0
+    run_tasks(sum_task if p.sums else map_task, &running, p.tasks, threads)
     for kept in range(p.pieces // p.slices if p.slices > 1 else 0):
         totals = <double*>scratch + kept * p.slices * MOST_TOTALS
         for part in range(1, p.slices):
@@ -364,5 +378,5 @@ cdef class Chain(Preparer):
                 p.pieces, p.slices = 2 * p.pieces, 2 * p.slices
         # A core does an addition on a cache line in about a nanosecond, and a buffer costs about two.
         job.threads = threads_for(p.walk.size * size / 64.0 * (self.cost + (2 if direct or copies else 4)))
-        p.share = max(1, ceil_div(p.pieces, 1 if job.threads == 1 else TASKS_A_THREAD * job.threads))
+        p.tasks = 1 if job.threads == 1 else TASKS_A_THREAD * job.threads
         job.scratch_bytes = partial_bytes(p) + job.threads * p.worker_bytes

@@ -11,30 +11,32 @@ static const CompiledFormula *const compiled_formulas[][2] = VARIANTS(formulas);
 #include "simd/elementary.h"
 #include "simd/gaussian.h"
 
-/* An operand that repeats along a row is read from one vector of copies. The last, short vector of a row runs
- * through the same code as the others, which halves what there is to compile. */
+/* An operand that repeats along a row is read from one vector of copies. The last, short vector of a row is copied
+ * there too, and goes round the same loop as the others, which halves what there is to compile. */
 #define DEFINE_FORMULA(name, arity, cost, ...) \
     INLINE V NAME(name##_of)(const V *x) { __VA_ARGS__ } \
     KERNEL void NAME(name##_kernel)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes) { \
         for (ptrdiff_t row = 0; row < rows; row++) { \
-            V repeated[arity], x[arity]; \
+            V held[arity], x[arity], last; \
             const char *from[arity]; \
             ptrdiff_t advance[arity]; \
             char *to = planes[arity].data + row * planes[arity].pitch; \
+            char *const tail = to + (columns & -W) * sizeof(T), *end = tail; \
             UNROLL for (int i = 0; i < arity; i++) { \
                 from[i] = planes[i].data + row * planes[i].pitch, advance[i] = planes[i].step * W; \
-                if (!advance[i]) repeated[i] = splat(*(const T *)from[i]), from[i] = (const char *)&repeated[i]; \
+                if (!advance[i]) held[i] = splat(*(const T *)from[i]), from[i] = (const char *)&held[i]; \
             } \
-            for (ptrdiff_t left = columns; left > 0; left -= W, to += VECTOR_BYTES) { \
-                if (__builtin_expect(left >= W, 1)) { \
+            for (;;) { \
+                for (; to != end; to += VECTOR_BYTES) { \
                     UNROLL for (int i = 0; i < arity; i++) x[i] = vload(from[i]), from[i] += advance[i]; \
-                } else { \
-                    UNROLL for (int i = 0; i < arity; i++) x[i] = NAME(load_tail)(from[i], left); \
+                    vstore(to, NAME(name##_of)(x)); \
                 } \
-                const V y = NAME(name##_of)(x); \
-                if (__builtin_expect(left >= W, 1)) vstore(to, y); \
-                else NAME(store_tail)(to, y, left); \
+                if (end != tail || !(columns & (W - 1))) break; \
+                UNROLL for (int i = 0; i < arity; i++) \
+                    if (advance[i]) held[i] = NAME(load_tail)(from[i], columns), from[i] = (const char *)&held[i]; \
+                to = (char *)&last, end = (char *)(&last + 1); \
             } \
+            if (end != tail) NAME(store_tail)(tail, last, columns); \
         } \
     }
 

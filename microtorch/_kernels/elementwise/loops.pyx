@@ -8,7 +8,7 @@ cimport numpy as cnp
 from cpython.long cimport PyLong_Check
 from libc.string cimport memcpy
 
-from microtorch._kernels.arrays cimport ceil_div
+from microtorch._kernels.arrays cimport quotient
 from microtorch._kernels.elementwise.compiled cimport Plane
 from microtorch._kernels.elementwise.operands cimport clashes, is_flat, result_for
 from microtorch._kernels.elementwise.walks cimport (
@@ -32,7 +32,7 @@ cdef extern from "numpy/arrayobject.h":
 cdef enum:
     MOST_ARRAYS = 4  # those of `where`, with its result
     TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
-    UNBUFFERED_TILE = 1 << 14  # elements: enough to hide the cost of finding a tile, and few enough to share out
+    UNBUFFERED_TILE = 1 << 13  # elements: enough to hide the cost of finding a tile, and few enough to share out
 
 ctypedef void (*InnerLoop)(char**, const cnp.npy_intp*, const cnp.npy_intp*, void*) noexcept nogil
 
@@ -41,7 +41,7 @@ cdef struct Looping:  # followed by the walk's axes. Its last operand is the res
     InnerLoop loop
     void* data  # the loop's last argument
     bint takes_repeats  # an operand that is one element need not be spread over a buffer
-    Py_ssize_t share
+    Py_ssize_t tasks
     char* scratch
 
 
@@ -102,7 +102,7 @@ cdef void loop_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     cdef const Looping* p = <Looping*>state
     cdef Py_ssize_t number
     cdef Tile tile
-    for number in range(task * p.share, min((task + 1) * p.share, p.walk.tiles)):
+    for number in range(quotient(task * p.walk.tiles, p.tasks), quotient((task + 1) * p.walk.tiles, p.tasks)):
         locate_tile(&p.walk, number, &tile)
         loop_over(p, &tile, p.scratch + worker * MOST_ARRAYS * 2 * BUFFER_BYTES)
 
@@ -110,7 +110,7 @@ cdef void loop_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
 cdef bint run_looping(void* state, char* scratch, int threads) noexcept nogil:
     cdef Looping p = (<Looping*>state)[0]
     p.scratch = scratch
-    run_tasks(loop_task, &p, ceil_div(p.walk.tiles, p.share), threads)
+    run_tasks(loop_task, &p, p.tasks, threads)
     return True
 
 
@@ -142,7 +142,7 @@ cdef Job looping(InnerLoop loop, void* data, tuple arrays, cnp.dtype dtype, cnp.
         return None
     cut_into_tiles(&p.walk, UNBUFFERED_TILE if direct else 2 * BUFFER_BYTES // widest)
     job.threads = threads_for(p.walk.size * widest / 64.0 * (cost + 2))  # a nanosecond for each step on a cache line
-    p.share = max(1, ceil_div(p.walk.tiles, TASKS_A_THREAD * job.threads))
+    p.tasks = 1 if job.threads == 1 else TASKS_A_THREAD * job.threads
     job.scratch_bytes = 0 if direct else job.threads * MOST_ARRAYS * 2 * BUFFER_BYTES
     return job
 

@@ -115,7 +115,9 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     channels = input._shape[1] if input.ndim > 1 else 1
     if weight.ndim > 1 or weight.numel() not in (1, channels):
         raise RuntimeError(f"prelu: expected one weight, or one a channel of {describe(input)}, got {describe(weight)}")
-    slopes = weight.to(input.dtype).view((-1, *[1] * (input.ndim - 2)) if input.ndim else ())
+    slopes = weight if weight.dtype is input.dtype else weight.to(input.dtype)
+    if not 1 <= input.ndim <= 2:
+        slopes = slopes.view((-1, *[1] * (input.ndim - 2)) if input.ndim else ())
     return primitive_of(formulas.prelu)(input, slopes)
 
 

@@ -48,7 +48,7 @@ bitwise_left_shift = _binary("bitwise_left_shift", "lshift", "<<")
 bitwise_right_shift = _binary("bitwise_right_shift", "rshift", ">>")
 
 _not, _isfinite, _where = map(primitive_of, (formulas.bitwise_not, formulas.isfinite, formulas.where))
-_isinf, _is_close = primitive_of(formulas.isinf), primitive_of(formulas.is_close)
+_eq, _isinf, _is_close = map(primitive_of, (formulas.eq, formulas.isinf, formulas.is_close))
 
 
 @op(in_place=True, direct=Direct(_not, categories=(dtypes.BOOLEAN, dtypes.INTEGER)))
@@ -79,7 +79,7 @@ logical_xor = _logical("xor", bitwise_xor)
 @op(in_place=True)
 def logical_not(input: Tensor) -> Tensor:
     """Return where the elements are zero."""
-    return _not(input.bool())
+    return _not(input) if input.dtype is dtypes.bool_ else _eq(input, 0)
 
 
 @op()

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import cache
 from typing import Any
 
 from microtorch.core.attributes import layout
@@ -17,6 +18,7 @@ from microtorch.ops.moving.broadcasting import broadcast_shapes
 from microtorch.ops.reducing.losses import reduced, reduction_of
 
 _check_probabilities = Primitive("CheckProbabilities", "check_probabilities(x)", labelled=True, inspects=True)
+_least_divisor = cache(lambda dtype: max(1e-12, finfo(dtype).tiny))
 
 
 def _loss(formula: Formula, reduction: str, weight: Tensor | None, x: Tensor, y: Tensor, *rest: Any) -> Tensor:
@@ -24,7 +26,9 @@ def _loss(formula: Formula, reduction: str, weight: Tensor | None, x: Tensor, y:
 
     The reduction "weighted" is a mean that divides by the sum of the weights.
     """
-    if weight is not None:
+    if weight is not None and weight.dtype is x.dtype and x.dtype.is_floating_point and reduction != "weighted":
+        formula, rest = formulas.weighted(formula), (*rest, weight)
+    elif weight is not None:
         losses = _loss(formula, "none", None, *map(widened, (x, y, *rest))) * widened(weight)
         total = losses.sum() / widened(weight).sum() if reduction == "weighted" else reduced(losses, reduction)
         return total.to(result_type(x, y, weight)) if x.dtype.itemsize == 2 else total
@@ -134,7 +138,7 @@ def binary_cross_entropy(
     reduction = reduction_of("binary_cross_entropy", size_average, reduce, reduction)
     for probabilities in (input, target):
         _check_probabilities("binary_cross_entropy", probabilities)
-    weight, least = None if weight is None else weight.expand_as(input), max(1e-12, finfo(input.dtype).tiny)
+    weight, least = None if weight is None else weight.expand_as(input), _least_divisor(input.dtype)
     return _loss(formulas.binary_cross_entropy, reduction, weight, input, target, least)
 
 
