@@ -1,5 +1,6 @@
 """Finding the op, and the line of the user's program, that first made a NaN."""
 
+import inspect
 import os
 import threading
 import traceback
@@ -16,7 +17,7 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def users_line() -> str:
     """The innermost line on the stack that is not ours."""
-    for frame, number in traceback.walk_stack(None):
+    for frame, number in traceback.walk_stack(inspect.currentframe()):
         name = frame.f_code.co_filename
         if not name.startswith(PACKAGE):
             return traceback.format_list([(name, number, frame.f_code.co_name, None)])[0].rstrip()

@@ -113,7 +113,6 @@ def test_bound_threads_are_all_used(run_python, setting):
 @pytest.mark.parametrize("room, sizes", [(1200, (896, 1000)), (1200, (400, 300, 200, 1000)), (2300, (896, 2060))])
 def test_the_cache_gives_way_before_memory_is_refused(run_python, room, sizes):
     code = f"""
-        x[:1] + 1  # loads the kernels, and starts no thread
         leave_room({room})
         for size in {sizes}:
             mt.empty(size * MIB, dtype=mt.uint8)

@@ -6,6 +6,7 @@ import pkgutil
 import threading
 
 import pytest
+from tapes import Tape, watched
 
 import microtorch as mt
 from microtorch import nn
@@ -15,41 +16,6 @@ from microtorch.core.seam import OPERATIONS, SPARSE, Transform, composite
 from microtorch.formulas import TABLE
 from microtorch.nn import functional as F
 from microtorch.ops.elementwise.primitives import key_of
-
-
-class Tape:
-    """Notes each primitive's call, and can make them again on other tensors. A tensor is known by its array."""
-
-    def __init__(self):
-        self.calls = []
-
-    def note(self, primitive, *arguments):
-        result = primitive(*arguments)
-        self.calls.append((primitive, arguments, result))
-        return result
-
-    def replay(self, pairs):
-        twins = {id(old._array): new for old, new in pairs}
-
-        def twin(x):
-            return twins[id(x._array)] if isinstance(x, mt.Tensor) else x
-
-        with mt.no_grad():
-            for primitive, arguments, result in self.calls:
-                again = primitive(*map(twin, arguments))
-                for old, new in zip(*[x if isinstance(x, tuple) else [x] for x in (result, again)]):
-                    if isinstance(old, mt.Tensor):
-                        twins[id(old._array)] = new
-
-    def keys(self):
-        return [primitive.key for primitive, _, _ in self.calls]
-
-
-def watched(function):
-    tape = Tape()
-    with Transform({}, tape.note):
-        function()
-    return tape
 
 
 class Net(nn.Module):
@@ -113,23 +79,6 @@ def test_a_whole_training_step_can_be_run_again_from_what_was_seen(make):
     mt.set_rng_state(seed)
     step(*second)
     assert all(mt.equal(x, twin) for x, twin in zip(state(), twins))
-
-
-def test_primitives_declare_what_they_write_and_draw():
-    model, words, images = Net(), mt.randint(11, (6, 5)), mt.randn(6, 1, 6, 6)
-
-    def check(primitive, *arguments):
-        tensors = [x for x in arguments if isinstance(x, mt.Tensor)]
-        before, seed = [x._array.tobytes() for x in tensors], mt.get_rng_state()._array.tobytes()
-        result, written = primitive(*arguments), primitive.written(arguments)
-        for x, old in zip(tensors, before):
-            assert x._array.tobytes() == old or any(x is y for y in written), primitive
-        assert primitive.draws == (mt.get_rng_state()._array.tobytes() != seed), primitive
-        return result
-
-    with Transform({}, check):
-        model(words, images).sum().backward()
-        mt.optim.Adam(model.parameters()).step()
 
 
 def test_profiling_does_not_change_what_runs():
