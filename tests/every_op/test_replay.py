@@ -35,9 +35,12 @@ def test_what_was_seen_gives_the_ops_results_on_other_values(row):
     compared = 0
     for sample in row.samples:
         (first, work), (second, other_work) = (operands_and_work(row, sample, seed) for seed in (0, 1))
+        microtorch.manual_seed(0)
         tape = watched(work)
+        microtorch.manual_seed(0)
         with suppress(Diverged):
             twin = tape.replay(zip(first, [each.detach().clone() for each in second]))
+            microtorch.manual_seed(0)
             for found, expected in zip(map(twin, tape.result), other_work(), strict=True):
                 np.testing.assert_array_equal(found.numpy(force=True), expected.numpy(force=True), str(sample))
             compared += 1
