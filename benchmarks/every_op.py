@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -26,11 +26,11 @@ from memory import megabytes
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from table import all_rows
-from table.row import Row, call, substitute, x
+from table.growing import LAYOUTS, samples_by_layout, work_of
+from table.row import call, substitute, x
 
 ROWS = all_rows()
 LARGE = 1 << 19  # elements in an operand or a result
-LAYOUTS = ("tiny", "plain", "transposed", "expanded", "short")
 SECONDS_A_TIMING = 0.006
 
 
@@ -51,101 +51,6 @@ class Outcome(NamedTuple):
     seconds: float
     mebibytes: float
     magnitude: float  # of the answer, which shows that both libraries did the same work
-
-
-def operands_of(sample: call) -> list[Any]:
-    found: list[Any] = []
-    substitute(sample, found.append)
-    return found
-
-
-def grown(sample: call, factor: int, grows: Callable[[tuple[int, ...], int], bool]) -> call:
-    """The sample, with each axis for which `grows(shape, axis)` holds made longer. Arrays are repeated to fit."""
-
-    def grow(operand: Any) -> Any:
-        times = [factor if n > 1 and grows(operand.shape, axis) else 1 for axis, n in enumerate(operand.shape)]
-        if isinstance(operand, np.ndarray):
-            return np.tile(operand, times)
-        shape = [n * k for n, k in zip(operand.shape, times)]
-        return x(*shape, low=operand.low, high=operand.high, grad=operand.grad)
-
-    args, kwargs = substitute(sample, grow)
-    return call(*args, **kwargs)
-
-
-def result_size(row: Row, sample: call, dtype: str) -> int | None:
-    """None if PyTorch refuses the sample."""
-    try:
-        results = work_of(import_module("torch"), row, sample, "plain", dtype, False)()
-    except Exception:
-        return None
-    return max([part.numel() for part in results], default=1)
-
-
-def enlarged(row: Row, sample: call, dtype: str, grows: Callable[[tuple[int, ...], int], bool]) -> call | None:
-    """The sample grown until it is large, if it stays valid. The factor is odd, as users' sizes may be."""
-    factor, last = 3, 0
-    while (size := result_size(row, larger := grown(sample, factor, grows), dtype)) is not None:
-        size = max([size, *(int(np.prod(operand.shape)) for operand in operands_of(larger))])
-        if size >= LARGE // 2 or size == last:
-            return larger if size > last else None
-        rank = max(1, max(sum(grows(o.shape, axis) for axis in range(len(o.shape))) for o in operands_of(larger)))
-        factor, last = max(factor + 1, int(factor * min(8, (LARGE / size) ** (0.8 / rank)))) | 1, size
-    return None
-
-
-def samples_by_layout(row: Row, dtype: str) -> Iterator[tuple[str, call]]:
-    usable = [sample for sample in row.samples if operands_of(sample) and result_size(row, sample, dtype)]
-    # Users' tensors mostly have two or three axes.
-    usable.sort(key=lambda sample: abs(len(operands_of(sample)[0].shape) - 2.4))
-    yield from [("tiny", sample) for sample in usable[:1]]
-
-    def first(grows: Callable[[call], Callable[[tuple[int, ...], int], bool]]) -> list[call]:
-        found = next(filter(None, (enlarged(row, sample, dtype, grows(sample)) for sample in usable)), None)
-        return [found] if found else []
-
-    def batch_axis(sample: call) -> Callable[[tuple[int, ...], int], bool]:
-        return lambda shape, axis: axis == 0 and shape[:1] == operands_of(sample)[0].shape[:1]
-
-    for sample in row.large or first(lambda _: lambda shape, axis: True):
-        yield from [(layout, sample) for layout in ("plain", "transposed", "expanded")]
-    yield from [("short", sample) for sample in first(batch_axis)]
-
-
-def tensor_in(t: ModuleType, layout: str, array: np.ndarray, dtype: str | None) -> Any:
-    tensor = t.from_numpy(array) if dtype is None else t.from_numpy(array).to(getattr(t, dtype))
-    if layout == "transposed" and array.ndim > 1:  # a matrix by columns, and images with their channels last
-        moved = int(array.ndim > 2)
-        return tensor.movedim(moved, -1).contiguous().movedim(-1, moved)
-    return tensor[:1].expand(array.shape) if layout == "expanded" and array.ndim > 1 and dtype else tensor
-
-
-def work_of(t: ModuleType, row: Row, sample: call, layout: str, dtype: str, backward: bool) -> Callable[[], list[Any]]:
-    rng, variables = np.random.default_rng(0), []
-
-    def make(operand: Any) -> Any:
-        if not isinstance(operand, x):
-            return tensor_in(t, layout, operand.copy(), None)
-        tensor = tensor_in(t, layout, operand.draw(rng, np.dtype("int64" if "int" in dtype else "float32")), dtype)
-        if backward and operand.grad:
-            variables.append(tensor := tensor.detach().requires_grad_())
-        return tensor
-
-    (args, kwargs), function = substitute(sample, make), row.bind(t)
-
-    def forward() -> list[Any]:
-        result = function(*args, **kwargs)
-        parts = result if isinstance(result, tuple | list) else [result]
-        return [part for part in parts if isinstance(part, t.Tensor)]
-
-    if not backward:
-        return forward
-    seeds = [
-        tensor_in(t, layout, np.asarray(rng.random(part.shape, np.float32)), dtype).to(part.dtype)
-        for part in forward()
-        if part.requires_grad
-    ]
-    return lambda: t.autograd.grad([y for y in forward() if y.requires_grad], variables, seeds, materialize_grads=True)
 
 
 def peak_mebibytes(t: ModuleType, work: Callable[[], Any]) -> float:
@@ -233,7 +138,7 @@ def main() -> int:
         if not row.in_pytorch or not any(re.search(pattern, f"{row.family}/{row}") for pattern in args.patterns):
             continue
         dtype = args.dtype if args.dtype in row.dtypes else row.dtypes[0]
-        samples = list(samples_by_layout(row, dtype))
+        samples = list(samples_by_layout(row, dtype, LARGE))
         if all(layout == "tiny" for layout, _ in samples):
             print("no large sample:", row)
         passes = (False, True)[: 1 + (row.order > 0 and "float" in dtype)]
