@@ -19,7 +19,7 @@ from microtorch.nn.functional import scaled_dot_product_attention as attention
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_gpt.py"
 # Queries, keys, and the widths of keys and values: tails of vectors, and several blocks of each.
-SHAPES = [(1, 1, 1, 1), (19, 7, 5, 3), (70, 133, 16, 67), (261, 200, 3, 8), (9, 20, 300, 260)]
+SHAPES = [(1, 1, 1, 1), (19, 7, 5, 3), (70, 133, 16, 67), (261, 200, 3, 8), (9, 20, 300, 260), (523, 110, 9, 64)]
 MASKS = {
     "none": lambda rows, keys, dtype: None,
     "boolean": lambda rows, keys, dtype: (normal(rows, keys) > 0) & (np.arange(rows) != 2)[:, None],
@@ -65,7 +65,7 @@ def formula(query, key, value, mask, causal):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float16", 2e-3), ("bfloat16", 2e-2), ("float32", 1e-5), ("float64", 1e-13)]
 )
-@pytest.mark.parametrize("rows", [1, 2, 3, 70])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 70])
 def test_grouped_heads_and_few_queries_in_every_dtype(instruction_set, rows, dtype, tolerance):
     for case, (groups, keys, depth, value_depth) in enumerate([(1, 230, 72, 147), (5, 101, 19, 16), (2, 3, 1, 1)]):
         shapes = [(groups, 4, rows, depth), (groups, 1, keys, depth), (groups, 1, keys, value_depth), (4, rows, keys)]
@@ -81,6 +81,21 @@ def test_grouped_heads_and_few_queries_in_every_dtype(instruction_set, rows, dty
         for got, exact in zip((inferred, result, *grads), (wanted[0], *wanted), strict=True):
             assert got.dtype is parts[0].dtype and got.shape == exact.shape
             assert (got.double() - exact).abs().max() <= tolerance * exact.abs().max().clamp(min=1)
+
+
+@pytest.mark.parametrize("mask_shape", [(9,), (2, 1, 1, 9), (6, 1, 9)])
+def test_grouped_heads_of_one_query_equal_repeated_ones(device, mask_shape):
+    shapes = [(2, 6, 1, 5), (2, 2, 9, 5), (2, 2, 9, 4), mask_shape]
+    query, key, value, mask = leaves = [
+        microtorch.tensor(normal(*x), device=device, requires_grad=True) for x in shapes
+    ]
+    found = []
+    for count in (1, 3):
+        microtorch.manual_seed(0)
+        repeated = [x.repeat_interleave(count, 1) for x in (key, value)]
+        result = attention(query, *repeated, mask, 0.3, enable_gqa=True)
+        found.append([result, *microtorch.autograd.grad(result.square().sum(), leaves)])
+    assert all(a.shape == b.shape and microtorch.allclose(a, b, 0, 1e-12) for a, b in zip(*found))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

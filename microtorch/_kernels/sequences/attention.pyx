@@ -26,7 +26,7 @@ cnp.import_array()
 
 cdef extern from "sequences/attention.h" nogil:
     enum:
-        FLAGS, KEY_BLOCK
+        FLAGS, KEY_BLOCK, FEW_QUERIES
 
     ctypedef struct StoredMatrix:
         char* data
@@ -44,9 +44,9 @@ cdef extern from "sequences/attention.h" nogil:
         uint32_t threshold
         double boost
 
-    ctypedef struct LoneQuery:
+    ctypedef struct FewQueries:
         StoredMatrix query, key, value, mask, result
-        Py_ssize_t keys, depth, value_depth
+        Py_ssize_t queries, keys, depth, value_depth
         double scale
         char* scratch
 
@@ -56,7 +56,7 @@ cdef extern from "sequences/attention.h" nogil:
         void (*end)(const Scores*, char*, Py_ssize_t) noexcept nogil
         void (*dot)(const Scores*, const char*, const char*, Py_ssize_t) noexcept nogil
         void (*differentiate)(const Scores*) noexcept nogil
-        void (*attend_alone)(const LoneQuery*) noexcept nogil
+        void (*attend_few)(const FewQueries*) noexcept nogil
         void (*read_rows)(char*, Py_ssize_t, StoredMatrix, Py_ssize_t, Py_ssize_t) noexcept nogil
         void (*read_turned)(char*, Py_ssize_t, StoredMatrix, Py_ssize_t, Py_ssize_t) noexcept nogil
         void (*write_turned)(StoredMatrix, const char*, Py_ssize_t, Py_ssize_t, Py_ssize_t) noexcept nogil
@@ -68,6 +68,12 @@ cdef extern from "sequences/attention.h" nogil:
 
 cdef enum:
     MOST_BATCH_AXES = 8  # more are left to the reference
+    # A block of queries is one panel or, where there are many, this wide: they then share the work of bringing each key
+    # into the cache, and make longer sums for its gradient. Short causal sequences would lose more on the diagonal.
+    WIDE_BLOCK = PANEL_COLUMNS
+    LONG_CAUSAL = 512  # queries
+    FEWEST_WIDE_BLOCKS = 16  # so that there are still enough to share out
+    LINE = 64  # bytes in a cache line
     DIAGONAL_BLOCK = 16  # keys at once where a causal mask hides some: the least multiple of every vector's length
     # Where groups are few, each is cut into parts with sums of their own. The cut must not depend on the threads.
     FEWEST_TASKS = 4  # each further part costs as much memory as the keys and values
@@ -90,9 +96,12 @@ cdef struct AttentionCall:
     Py_ssize_t groups, members, queries, keys
     Py_ssize_t depth, value_depth  # the length of a query or a key, and of a value
     Py_ssize_t pitch, value_pitch  # the bytes of each in scratch space
+    Py_ssize_t panel_pitch  # of a matrix with a column for each query in a block
     Py_ssize_t width, blocks  # the queries in a block, and the blocks in an item
     Py_ssize_t parts  # backward: the tasks for each group
     bint causal, narrow  # `narrow` says that the operands are 16-bit floats
+    bint few  # whether the queries would leave so many lanes empty that `attend_few` takes them
+    bint copies  # whether keys and values are copied to scratch space, a block at a time
     double scale, dropout
     Py_ssize_t worker_bytes
 
@@ -107,7 +116,7 @@ cdef struct QueryBlock:  # one block of queries
     Scores s
     char* free  # the worker's unclaimed scratch space
     Matrix queries, scores
-    Matrix keys, values  # the current ones: where they lie, or else widened
+    Matrix keys, values  # the current ones: where they lie, or else copied
     uint32_t seeds[PANEL_COLUMNS]
 
 
@@ -138,18 +147,16 @@ cdef void find_item(
         arrays[array] = moved(arrays[array], query, 0)
 
 
-cdef void lone_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
+cdef void few_task(void* state, Py_ssize_t item, int worker) noexcept nogil:
     cdef const AttentionCall* call = (<AttentionRun*>state).call
-    cdef Py_ssize_t item = quotient(task, call.queries), query = task - item * call.queries
     cdef StoredMatrix arrays[<int>ARRAYS]
-    find_item(call, arrays, item // call.members, item % call.members, query)
-    cdef LoneQuery lone
-    lone.query, lone.key, lone.value = arrays[<int>QUERY], arrays[<int>KEY], arrays[<int>VALUE]
-    lone.mask, lone.result = arrays[<int>MASK], arrays[<int>RESULT]
-    lone.keys = min(call.keys, query + 1) if call.causal else call.keys
-    lone.depth, lone.value_depth, lone.scale = call.depth, call.value_depth, call.scale
-    lone.scratch = (<AttentionRun*>state).scratch + worker * call.worker_bytes
-    call.maths.attend_alone(&lone)
+    cdef FewQueries few
+    find_item(call, arrays, item // call.members, item % call.members, 0)
+    few.query, few.key, few.value = arrays[<int>QUERY], arrays[<int>KEY], arrays[<int>VALUE]
+    few.mask, few.result, few.scale = arrays[<int>MASK], arrays[<int>RESULT], call.scale
+    few.queries, few.keys, few.depth, few.value_depth = call.queries, call.keys, call.depth, call.value_depth
+    few.scratch = (<AttentionRun*>state).scratch + worker * call.worker_bytes
+    call.maths.attend_few(&few)
 
 
 cdef inline Matrix claim(const AttentionCall* call, QueryBlock* w, Py_ssize_t rows, Py_ssize_t pitch) noexcept nogil:
@@ -185,9 +192,9 @@ cdef void open_block(
     w.s.first, w.s.last = 0, min(call.width, call.queries - w.query)
     w.seen = min(call.keys, w.query + w.s.last) if call.causal else call.keys
 
-    w.free, w.s.pitch = run.scratch + worker * call.worker_bytes, call.width * call.gemm.itemsize
+    w.free, w.s.pitch = run.scratch + worker * call.worker_bytes, call.panel_pitch
     w.queries, w.scores = read_panel(call, w, QUERY, call.depth), claim(call, w, KEY_BLOCK, w.s.pitch)
-    if call.narrow:
+    if call.copies:
         w.keys, w.values = claim(call, w, KEY_BLOCK, call.pitch), claim(call, w, KEY_BLOCK, call.value_pitch)
     w.s.scores, w.s.key, w.s.keys, w.s.seeds = w.scores.data, 0, 0, NULL
     w.s.shift = claim(call, w, 3, w.s.pitch).data
@@ -204,16 +211,30 @@ cdef inline Matrix visible(const QueryBlock* w, Matrix panel) noexcept nogil:
     return from_element(panel, 0, w.s.first)
 
 
+cdef void multiply(
+    const AttentionCall* call, Matrix c, Matrix a, Matrix b, Py_ssize_t rows, Py_ssize_t depth, Py_ssize_t columns,
+    bint adds, double alpha=1,
+) noexcept nogil:
+    """`multiply_panel`, for any number of columns."""
+    cdef Py_ssize_t column = 0, width = panel_width(call.gemm)
+    while column < columns:
+        multiply_panel(
+            call.gemm, from_element(c, 0, column), a, from_element(b, 0, column), rows, depth,
+            min(width, columns - column), adds, alpha,
+        )
+        column += width
+
+
 cdef inline void bring(
     const AttentionCall* call, const QueryBlock* w, Matrix* rows, int array, Py_ssize_t depth
 ) noexcept nogil:
     """Make `rows` the current keys or values."""
     cdef StoredMatrix stored = moved(w.arrays[array], w.s.key, 0)
-    if call.narrow:
+    if call.copies:
         call.maths.read_rows(rows.data, rows.down, stored, w.s.keys, depth)
     else:
         rows[0] = plain(stored)
-        prefetch(rows[0], w.s.keys, depth)
+        prefetch(rows[0], w.s.keys if stored.down > 2 * depth * stored.across else 0, depth)
 
 
 cdef bint next_scores(const AttentionCall* call, QueryBlock* w) noexcept nogil:
@@ -241,7 +262,7 @@ cdef bint next_scores(const AttentionCall* call, QueryBlock* w) noexcept nogil:
     cdef bint masked = w.arrays[<int>MASK].data != NULL
     if masked:  # it is written where the scores will be, and the product adds to it
         call.maths.read_turned(scores.data, scores.down, moved(w.arrays[<int>MASK], s.first, s.key), columns, s.keys)
-    multiply_panel(call.gemm, scores, w.keys, visible(w, w.queries), s.keys, call.depth, columns, masked, call.scale)
+    multiply(call, scores, w.keys, visible(w, w.queries), s.keys, call.depth, columns, masked, call.scale)
     return True
 
 
@@ -250,8 +271,8 @@ cdef inline void gather(
     double alpha,
 ) noexcept nogil:
     """Add to each query's column of sums the current keys or values, weighted."""
-    multiply_panel(
-        call.gemm, visible(w, sums), turned(rows), visible(w, weights), depth, w.s.keys, w.s.last - w.s.first,
+    multiply(
+        call, visible(w, sums), turned(rows), visible(w, weights), depth, w.s.keys, w.s.last - w.s.first,
         w.s.key > 0, alpha,
     )
 
@@ -277,13 +298,10 @@ cdef void scatter(
     double alpha,
 ) noexcept nogil:
     """Add to each current key's row of sums the queries' rows, weighted."""
-    cdef Py_ssize_t column = 0
-    while column < depth:
-        multiply_panel(
-            call.gemm, from_element(sums, w.s.key, column), visible(w, weights), from_element(rows, w.s.first, column),
-            w.s.keys, w.s.last - w.s.first, min(call.width, depth - column), True, alpha,
-        )
-        column += call.width
+    multiply(
+        call, from_element(sums, w.s.key, 0), visible(w, weights), from_element(rows, w.s.first, 0), w.s.keys,
+        w.s.last - w.s.first, depth, True, alpha,
+    )
 
 
 cdef Matrix zeroed(Matrix matrix, Py_ssize_t rows, Py_ssize_t columns) noexcept nogil:
@@ -310,8 +328,8 @@ cdef void backward_block(const AttentionCall* call, QueryBlock* w, Matrix key_gr
     if mask_grad.data != NULL and call.causal:
         zeroed(plain(mask_grad), w.s.last, call.keys)
     while next_scores(call, w):
-        multiply_panel(
-            call.gemm, visible(w, slopes), w.values, visible(w, grads), w.s.keys, call.value_depth,
+        multiply(
+            call, visible(w, slopes), w.values, visible(w, grads), w.s.keys, call.value_depth,
             w.s.last - w.s.first, False,
         )
         call.maths.differentiate(&w.s)
@@ -380,8 +398,8 @@ cdef bint run_attention(void* state, char* scratch, int threads) noexcept nogil:
     if call.parts:
         run_tasks(backward_task, &run, call.groups * call.parts, threads)
         run_tasks(collect_task, &run, call.groups if call.parts > 1 else 0, threads)
-    elif call.width == 1:
-        run_tasks(lone_task, &run, call.groups * call.members * call.queries, threads)
+    elif call.few:
+        run_tasks(few_task, &run, call.groups * call.members, threads)
     else:
         run_tasks(forward_task, &run, call.groups * call.members * call.blocks, threads)
     return True
@@ -441,6 +459,12 @@ cdef inline int wide_type(const AttentionCall* call) noexcept:
     return cnp.NPY_FLOAT32 if call.gemm.itemsize == 4 else cnp.NPY_FLOAT64
 
 
+cdef Py_ssize_t pitch_for(const AttentionCall* call, Py_ssize_t columns) noexcept:
+    """The bytes for a row of scratch space. An odd number of lines spreads a column over all the cache's sets."""
+    cdef Py_ssize_t pitch = round_up(columns, call.gemm.lanes) * call.gemm.itemsize
+    return pitch + LINE if pitch % (4 * LINE) == 0 else pitch
+
+
 cdef Job prepare(cnp.ndarray query, cnp.ndarray key, cnp.ndarray value, cnp.ndarray mask, cnp.ndarray seeds, options):
     """All that the two passes share. They take batches of real floating-point matrices that are not empty."""
     cdef int rank = max(query.ndim, key.ndim, value.ndim) - 2, storage = storage_of(query), axis, back
@@ -466,13 +490,17 @@ cdef Job prepare(cnp.ndarray query, cnp.ndarray key, cnp.ndarray value, cnp.ndar
             call.members *= call.batch[axis]
     call.queries, call.keys = extent_from_end(query, 2), extent_from_end(key, 2)
     call.depth, call.value_depth = extent_from_end(key, 1), extent_from_end(value, 1)
-    call.pitch = round_up(call.depth, call.gemm.lanes) * call.gemm.itemsize
-    call.value_pitch = round_up(call.value_depth, call.gemm.lanes) * call.gemm.itemsize
-    call.width = panel_width(call.gemm)
-    call.blocks = ceil_div(call.queries, call.width)
+    call.pitch, call.value_pitch = pitch_for(call, call.depth), pitch_for(call, call.value_depth)
+    cdef bint wide = call.queries >= (LONG_CAUSAL if call.causal else WIDE_BLOCK // 2) and (
+        call.groups * call.members * call.queries >= FEWEST_WIDE_BLOCKS * WIDE_BLOCK
+    )
+    call.width = WIDE_BLOCK if wide else panel_width(call.gemm)
+    call.blocks, call.panel_pitch = ceil_div(call.queries, call.width), pitch_for(call, call.width)
     describe(call, QUERY, query, call.queries, call.depth)
     describe(call, KEY, key, call.keys, call.depth)
     describe(call, VALUE, value, call.keys, call.value_depth)
+    # Rows that lie a large power of two apart compete for a few of the cache's sets. A copy pays if it is used often.
+    call.copies = call.narrow or (wide and call.first[<int>VALUE].down % (8 * LINE) == 0)
     if mask is not None:
         describe(call, MASK, mask, call.queries, call.keys)
     if seeds is not None:
@@ -480,11 +508,11 @@ cdef Job prepare(cnp.ndarray query, cnp.ndarray key, cnp.ndarray value, cnp.ndar
 
     cdef double scores = <double>call.groups * call.members * ceil_div(call.queries, call.gemm.lanes) * call.keys
     job.threads = threads_for(scores * (call.depth + call.value_depth + SOFTMAX_STEPS) / VECTORS_A_NANOSECOND)
-    # The backward pass claims the most: scores, slopes and three statistics; three copies of the queries and of their
-    # results; and widened keys and values.
-    cdef Py_ssize_t row_bytes = call.pitch + call.value_pitch
-    call.worker_bytes = call.width * ((2 * KEY_BLOCK + 3) * call.gemm.itemsize + 3 * row_bytes)
-    call.worker_bytes = round_up(call.worker_bytes + call.narrow * KEY_BLOCK * row_bytes, 64)
+    # The backward pass claims the most: scores, slopes and three statistics; two panels each for the queries and their
+    # results; the rows of those; and copied keys and values.
+    call.worker_bytes = (2 * KEY_BLOCK + 3 + 2 * (call.depth + call.value_depth)) * call.panel_pitch
+    call.worker_bytes += (call.width + call.copies * KEY_BLOCK) * (call.pitch + call.value_pitch)
+    call.worker_bytes = round_up(call.worker_bytes, LINE)
     job.scratch_bytes = job.threads * call.worker_bytes
     return job
 
@@ -502,9 +530,8 @@ def attend(
     result, statistics = new_batch(call, RESULT, call.queries, call.value_depth, cnp.PyArray_TYPE(query), query), None
     if options.differentiable:
         statistics = new_batch(call, STATISTICS, call.queries, 2, wide_type(call), None)
-    elif 2 * call.queries < call.gemm.lanes and seeds is None:  # so few queries would leave most lanes empty
-        if call.first[<int>KEY].across == size == call.first[<int>VALUE].across:
-            call.width = 1
+    elif call.queries <= min(call.gemm.lanes * 3 // 4, <int>FEW_QUERIES) and seeds is None and not call.causal:
+        call.few = call.first[<int>KEY].across == size == call.first[<int>VALUE].across
     job.result = result, statistics
     job.held = query, key, value, mask, seeds, job.result
     return job

@@ -55,9 +55,20 @@ INLINE void NAME(put)(const StoredMatrix *m, ptrdiff_t i, ptrdiff_t j, V v, ptrd
     vstore_n(to, v, n);
 }
 
+INLINE void NAME(read_rows_as)(const int storage, char *to, ptrdiff_t pitch, StoredMatrix from, ptrdiff_t rows,
+                               ptrdiff_t columns) {
+    const ptrdiff_t size = NAME(size_of)(storage), whole = from.across == size ? columns & -W : 0;
+    for (ptrdiff_t i = 0, j; i < rows; i++, to += pitch, from.data += from.down) {
+        for (j = 0; j < whole; j += W) vstore((T *)to + j, vread(storage, from.data + j * size, W));
+        for (; j < columns; j += W)
+            vstore((T *)to + j, NAME(fetch_part)(storage, from.data + j * from.across, from.across, columns - j));
+    }
+}
+
 KERNEL void NAME(read_rows)(char *to, ptrdiff_t pitch, StoredMatrix from, ptrdiff_t rows, ptrdiff_t columns) {
-    for (ptrdiff_t i = 0; i < rows; i++, to += pitch)
-        for (ptrdiff_t j = 0; j < columns; j += W) vstore((T *)to + j, NAME(fetch)(&from, i, j, columns - j));
+    if (BITS == 64 || from.storage == NATIVE) NAME(read_rows_as)(NATIVE, to, pitch, from, rows, columns);
+    else if (from.storage == FLOAT16) NAME(read_rows_as)(FLOAT16, to, pitch, from, rows, columns);
+    else NAME(read_rows_as)(BFLOAT16, to, pitch, from, rows, columns);
 }
 
 /* Reads each row into a column of scratch space. The lanes past the last row repeat it. */

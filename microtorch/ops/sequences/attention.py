@@ -151,4 +151,9 @@ def scaled_dot_product_attention(
     if not enable_gqa or batch[-1] == key._shape[-3] == value._shape[-3]:
         return _attend(query, key, value, mask, seeds, options)[0]
     grouped = [x if x is None else _in_groups(x, batch[-1], key._shape[-3]) for x in (query, key, value, mask, seeds)]
+    if length == 1 and not is_causal:
+        # A group's lone queries make one block, for which its keys are read once.
+        query, key, value, mask, seeds = grouped
+        query, mask, seeds = (x if x is None else x.transpose(-3, -2) for x in (query, mask, seeds))
+        return _attend(query, key, value, mask, seeds, options)[0].transpose(-3, -2).flatten(-4, -3)
     return _attend(*grouped, options)[0].flatten(-4, -3)
