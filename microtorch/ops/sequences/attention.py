@@ -16,6 +16,9 @@ from microtorch.ops.making.sampling import randint
 from microtorch.ops.recomputation import Optionals, composed_gradients
 
 OP = "scaled_dot_product_attention"
+# Queries are the lanes of the gradient's kernel. So few are faster as plain products, and their scores take little
+# memory, once the keys have enough elements to outweigh the further calls.
+FEW_QUERIES, MANY_KEYS = 2, 1 << 17
 
 # The second result is each query's statistics, which take no gradient.
 _attend = Primitive("Attention", "attend(query, key, value, mask, seeds, options)")
@@ -149,6 +152,8 @@ def scaled_dot_product_attention(
     options = AttentionOptions(bool(is_causal), scale, float(dropout_p), differentiable and is_grad_enabled())
 
     if not enable_gqa or batch[-1] == key._shape[-3] == value._shape[-3]:
+        if options.differentiable and length <= FEW_QUERIES and key.numel() >= MANY_KEYS and key.dtype.itemsize > 2:
+            return _composed(query, key, value, mask, seeds, options)
         return _attend(query, key, value, mask, seeds, options)[0]
     grouped = [x if x is None else _in_groups(x, batch[-1], key._shape[-3]) for x in (query, key, value, mask, seeds)]
     if length == 1 and not is_causal:
