@@ -46,6 +46,7 @@ cdef struct Schedule:
     Py_ssize_t groups
     bint flipped  # the taps are taken last first
     bint winograd
+    bint planar  # the input has too few channels to fill a vector, so each is staged as a plane of its own
     bint narrow  # a vector of the input's gradient spans several pixels, each with a few channels
 
     Py_ssize_t channel_bytes  # in a buffer: an element, or a vector of groups
@@ -171,6 +172,9 @@ cdef inline void plan_windows(Schedule* s, int threads) noexcept nogil:
     s.depth, s.w_panel = volume(s.taps.count), s.taps.size
 
     cdef Py_ssize_t x_pixel = uncrowded(vector_bytes(s, inputs))
+    s.planar = s.set_groups == 1 and inputs < s.gemm.lanes and s.x.stride[LAST] == s.mover.itemsize
+    if s.planar:
+        x_pixel = inputs * s.channel_bytes
     cdef Py_ssize_t y_bytes = vector_bytes(s, min(outputs, <Py_ssize_t>MOST_BLOCK))
     cdef Py_ssize_t row_bytes = x_pixel * volume(steps.stride) + y_bytes
     if s.winograd:
@@ -196,7 +200,9 @@ cdef inline void plan_windows(Schedule* s, int threads) noexcept nogil:
     for a in range(AXES):
         s.rows.count[a], s.x_grid.count[a] = s.band[a], reach(steps, a, s.band[a])
         s.y_grid.count[a] = s.band[a] * (scale if a >= 2 else 1)
-    lay_out(&s.x_grid, x_pixel)
+    lay_out(&s.x_grid, s.channel_bytes if s.planar else x_pixel)
+    s.x_grid.channel = uncrowded(s.x_grid.size) if s.planar else s.channel_bytes
+    s.x_grid.size = inputs * s.x_grid.channel if s.planar else s.x_grid.size
     lay_out(&s.y_grid, uncrowded(vector_bytes(s, min(s.block, outputs))))
     if s.winograd:
         s.y_square = s.y_grid.pitch[LAST]

@@ -43,30 +43,39 @@ static const ConvolutionKernels *const convolution_kernels[][2] = VARIANTS(&kern
 #include "pixels.h"
 #include "winograd.h"
 
-KERNEL void NAME(sweep_lanes)(const Tile *tile, ptrdiff_t rows, int unused) {
-    const Tile t = *tile;
-    if (t.depth == 1 && t.addend) { /* one tap of a depthwise input's gradient */
-        const V weight = vload(t.b);
-        const char *a = t.a + t.a_steps[0];
+INLINE void NAME(tile_of_lanes)(const Tile *t, const ptrdiff_t *a_rows, const ptrdiff_t *c_rows, const int tall) {
+    const char *a[LANE_ROWS], *b = t->b;
+    const ptrdiff_t *step = t->a_steps, *const end = step + t->depth, b_step = t->b_step;
+    V sums[LANE_ROWS];
+    UNROLL for (int i = 0; i < LANE_ROWS; i++) a[i] = t->a + a_rows[i < tall ? i : 0], sums[i] = (V){0};
+    do {
+        const V right = vload(b);
+        UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+            __asm__("" : "+r"(a[i])); /* or GCC reloads the rows' offsets at each step, and loads are what limit this */
+            sums[i] = vfma(vload(a[i] + *step), right, sums[i]);
+        }
+        b += b_step;
+    } while (++step != end);
+    char *const c = t->c;
+    if (t->addend) {
+        UNROLL for (int i = 0; i < LANE_ROWS; i++) if (i < tall) sums[i] += vload(c + c_rows[i]);
+    }
+    UNROLL for (int i = 0; i < LANE_ROWS; i++) if (i < tall) vstore(c + c_rows[i], sums[i]);
+}
+
+KERNEL void NAME(sweep_lanes)(const Tile *t, ptrdiff_t rows, int unused) {
+    const ptrdiff_t *a_rows = t->a_rows, *c_rows = t->c_rows;
+    if (t->depth == 1 && t->addend) { /* one tap of a depthwise input's gradient */
+        const V weight = vload(t->b);
+        const char *a = t->a + t->a_steps[0];
+        char *c = t->c;
         _Pragma("GCC unroll 4") for (ptrdiff_t i = 0; i < rows; i++)
-            vstore(t.c + t.c_rows[i], vfma(vload(a + t.a_rows[i]), weight, vload(t.c + t.c_rows[i])));
+            vstore(c + c_rows[i], vfma(vload(a + a_rows[i]), weight, vload(c + c_rows[i])));
         return;
     }
-    for (ptrdiff_t row = 0; row < rows; row += LANE_ROWS) {
-        const ptrdiff_t tall = rows - row;
-        const char *a[LANE_ROWS], *b = t.b;
-        V sums[LANE_ROWS];
-        UNROLL for (int i = 0; i < LANE_ROWS; i++) a[i] = t.a + t.a_rows[row + (i < tall ? i : 0)], sums[i] = (V){0};
-        for (const ptrdiff_t *step = t.a_steps; step < t.a_steps + t.depth; step++, b += t.b_step) {
-            const V right = vload(b);
-            UNROLL for (int i = 0; i < LANE_ROWS; i++) sums[i] = vfma(vload(a[i] + *step), right, sums[i]);
-        }
-        UNROLL for (int i = 0; i < LANE_ROWS; i++) {
-            if (i >= tall) break;
-            char *c = t.c + t.c_rows[row + i];
-            vstore(c, t.addend ? sums[i] + vload(c) : sums[i]);
-        }
-    }
+    for (; rows >= LANE_ROWS; rows -= LANE_ROWS, a_rows += LANE_ROWS, c_rows += LANE_ROWS)
+        NAME(tile_of_lanes)(t, a_rows, c_rows, LANE_ROWS);
+    if (rows) NAME(tile_of_lanes)(t, a_rows, c_rows, rows);
 }
 
 static const ConvolutionKernels NAME(kernels) = {

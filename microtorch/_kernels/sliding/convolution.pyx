@@ -18,8 +18,8 @@ from microtorch._kernels.sliding.bands cimport (
     plan_shares, plan_windows, reach, vector_bytes,
 )
 from microtorch._kernels.sliding.staging cimport (
-    AXES, LAST, Channels, Grid, Image, Region, SquareKernel, SquareRun, convolution_kernels, list_places, move, stage,
-    volume,
+    AXES, LAST, Channels, Grid, Image, Region, SquareKernel, SquareRun, clear_padding, convolution_kernels, list_places,
+    move, read_planes, volume,
 )
 
 cnp.import_array()
@@ -164,7 +164,11 @@ cdef void stage_windows(const Running* r, char* own, const Region* band, Channel
     for a in range(AXES):
         region.start[a] = band.start[a] * s.steps.stride[a] - s.steps.padding[a]
         region.count[a] = reach(&s.steps, a, band.count[a])
-    stage(&s.mover, &s.x, &region, all_of(&s.x, block), own + s.x_at, &s.x_grid, &(<Held*>own).x_dirty)
+    clear_padding(&s.x, &region, own + s.x_at, &s.x_grid, &(<Held*>own).x_dirty)
+    if s.planar:
+        read_planes(&s.mover, &s.x, &region, block, own + s.x_at, &s.x_grid)
+    else:
+        move(&s.mover, False, &s.x, &region, all_of(&s.x, block), own + s.x_at, s.x_grid.pitch, NULL)
     if not s.winograd:
         return
     cdef SquareRun run = SquareRun(
@@ -211,7 +215,7 @@ cdef void multiply_band(
     if s.unknown == OUTPUT:
         f.a_rows, f.a_steps, f.c_rows, f.rows, f.depth = r.x_rows, r.x_steps, r.y_rows, rows, s.depth
         f.b_step, f.b_panel, f.c_panel = s.panel_bytes, s.w_panel, s.panel_bytes
-        f.adjacent = s.winograd or s.depth == s.x.channels
+        f.adjacent = s.winograd or (s.depth == s.x.channels and not s.planar)
     else:
         f.a_rows, f.a_steps, f.c_rows, f.rows, f.depth = r.x_steps, r.x_rows, r.w_rows, s.depth, rows
         f.b_step, f.b_panel, f.c_panel = s.y_grid.pitch[LAST], s.panel_bytes, s.w_panel
@@ -292,7 +296,8 @@ cdef void weight_task(void* running, Py_ssize_t task, int worker) noexcept nogil
         outputs = outputs_of(s, band)
         if is_new(&(<Held*>own).band, number * s.groups + block.group):
             stage_windows(r, own, &band, block)
-        stage(&s.mover, &s.y, &outputs, block, own + s.y_at, &s.y_grid, &(<Held*>own).y_dirty)
+        clear_padding(&s.y, &outputs, own + s.y_at, &s.y_grid, &(<Held*>own).y_dirty)
+        move(&s.mover, False, &s.y, &outputs, block, own + s.y_at, s.y_grid.pitch, NULL)
         if s.winograd:
             transform_outputs(r, s.kernels.from_gradients, own, &band, block)
         multiply_band(r, own, sums, volume(band.count), block, number > first)
@@ -411,6 +416,10 @@ cdef void count_off(Py_ssize_t* table, Py_ssize_t count, Py_ssize_t pitch) noexc
         table[i] = i * pitch
 
 
+cdef void list_places_with_first_last(const Py_ssize_t* count, const Py_ssize_t* pitch, Py_ssize_t* table) noexcept nogil:
+    list_places([count[1], count[2], count[3], count[0]], [pitch[1], pitch[2], pitch[3], pitch[0]], table)
+
+
 cdef void list_tables(Running* r, Py_ssize_t* tables) noexcept nogil:
     cdef const Schedule* s = r.s
     cdef Py_ssize_t rows = volume(s.rows.count)
@@ -423,14 +432,17 @@ cdef void list_tables(Running* r, Py_ssize_t* tables) noexcept nogil:
     for a in range(AXES):
         x_pitch[a] = s.x_grid.pitch[a] * s.steps.stride[a]
         y_pitch[a] = s.y_grid.pitch[a] * (2 if s.winograd and a >= 2 else 1)
-        taps.pitch[a] = s.x_grid.pitch[a] * s.steps.dilation[a] if a else s.channel_bytes
+        taps.pitch[a] = s.x_grid.pitch[a] * s.steps.dilation[a] if a else s.x_grid.channel
     list_places(s.rows.count, x_pitch, r.x_squares if s.winograd else r.x_rows)
     list_places(s.rows.count, y_pitch, r.y_squares if s.winograd else r.y_rows)
     count_off(r.w_rows, s.depth, s.panel_bytes)
     if s.winograd or s.unknown == INPUT:
         count_off(r.x_steps, s.depth, s.channel_bytes)
-    else:
+    elif s.unknown == OUTPUT or s.planar:
         list_places(taps.count, taps.pitch, r.x_steps)
+    else:  # the steps are the rows of this product, and with the channels last those of a tile share a cache line
+        list_places_with_first_last(taps.count, taps.pitch, r.x_steps)
+        list_places_with_first_last(taps.count, s.taps.pitch, r.w_rows)
     if s.winograd:
         count_off(r.x_rows, rows, s.x_square)
         count_off(r.y_rows, rows, s.y_square)

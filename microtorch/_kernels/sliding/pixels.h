@@ -12,7 +12,7 @@ INLINE void NAME(read_square)(int storage, const PixelRun r, const char *from[W]
 
 INLINE int NAME(read)(int storage, const PixelRun r) {
     const ptrdiff_t size = storage == NATIVE ? sizeof(T) : 2;
-    if (r.channel_stride == size && r.channels > 1) {
+    if (r.channel_stride == size) {
         for (ptrdiff_t i = 0; i < r.count; i++)
             for (ptrdiff_t c = 0; c < r.channels; c += W)
                 vstore(r.buffer + r.places[i] + c * sizeof(T),
@@ -39,9 +39,9 @@ INLINE int NAME(read)(int storage, const PixelRun r) {
     return 0;
 }
 
-/* Returns zeros, unless it wrote an element that is not finite. */
+/* Returns the sum of what it wrote, which is not finite if any of that is not. */
 INLINE V NAME(write_square)(int storage, const PixelRun r, ptrdiff_t c, ptrdiff_t channels, ptrdiff_t at, ptrdiff_t n) {
-    V square[W], total = {0};
+    V square[W], totals[2] = {{0}};
     const char *from = r.buffer + c * sizeof(T);
     char *to = r.array + c * r.channel_stride + at * r.step;
     UNROLL for (int i = 0; i < W; i++) square[i] = vload(from + r.places[at + (i < n ? i : 0)]);
@@ -53,21 +53,26 @@ INLINE V NAME(write_square)(int storage, const PixelRun r, ptrdiff_t c, ptrdiff_
     UNROLL for (int j = 0; j < W; j++, to += r.channel_stride) {
         if (j >= channels) break;
         vwrite(storage, to, square[j], n);
-        total = vfma(square[j], (V){0}, total);
+        totals[j % 2] = j < 2 ? square[j] : totals[j % 2] + square[j];
     }
-    return total;
+    return totals[0] + totals[1];
 }
 
 /* The pixels of the run must be adjacent in the array. */
 INLINE int NAME(write)(int storage, const PixelRun r) {
-    V total = {0};
+    V zeros = {0};
     for (ptrdiff_t c = 0; c < r.channels; c += W) {
-        if (r.count < W) total += NAME(write_square)(storage, r, c, r.channels - c, 0, r.count);
-        else
+        if (r.count < W) {
+            zeros = vfma(NAME(write_square)(storage, r, c, r.channels - c, 0, r.count), (V){0}, zeros);
+        } else if (c + W > r.channels) {
             for (ptrdiff_t i = 0; i < r.count; i += W)
-                total += NAME(write_square)(storage, r, c, r.channels - c, MIN(i, r.count - W), W);
+                zeros = vfma(NAME(write_square)(storage, r, c, r.channels - c, MIN(i, r.count - W), W), (V){0}, zeros);
+        } else {
+            for (ptrdiff_t i = 0; i < r.count; i += W)
+                zeros = vfma(NAME(write_square)(storage, r, c, W, MIN(i, r.count - W), W), (V){0}, zeros);
+        }
     }
-    return vsum(total) != 0;
+    return vsum(zeros) != 0;
 }
 
 #define DEFINE_MOVES(name, storage) \

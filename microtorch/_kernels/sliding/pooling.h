@@ -12,6 +12,7 @@ typedef struct {
 
 typedef struct {
     ptrdiff_t extent, count, gap; /* of the input; of the result; between taps */
+    ptrdiff_t length;             /* of every run, or 0 if they differ */
     const TapRun *runs;
     const void *weights, *divisors; /* the divisors, one for each result, may be null */
 } TapAxis;
@@ -23,7 +24,7 @@ typedef struct {
     ptrdiff_t samples, channels, stride[5], itemsize;
     int storage, by_channels;
     char *out;
-    char *indices; /* integers as wide as T; may be null */
+    char *indices; /* integers as wide as T */
 } PooledArrays;
 
 /* Some bundles of W rows, and some columns of them, which read the `span` columns of the input from `low`. */
@@ -35,9 +36,12 @@ typedef struct {
 typedef void (*PoolingKernel)(const PooledArrays *, const PooledPart *);
 typedef struct {
     PoolingKernel weigh, largest;
+    PoolingKernel locate; /* the largest, with their indices */
     /* Here the input is the gradient of the largest, `first` and `stop` count planes, and the scratch holds one. */
     PoolingKernel unpool;
 } PoolingKernels;
+
+enum { MOST_ROWS_AT_ONCE = 4 }; /* of the input, in one pass over a row of sums */
 
 typedef struct {
     ptrdiff_t sample, channel, depth, row;
@@ -113,33 +117,58 @@ INLINE V NAME(read)(const int plain, const PooledArrays *p, const char *from, pt
     return step || p->storage != NATIVE ? NAME(read_spaced)(p->storage, from, step, n) : splat(*(const T *)from);
 }
 
-/* Sets or adds to `to` the multiples of `count` vectors, which are `apart` in the input. The last has `n` lanes. */
-INLINE void NAME(add_vectors)(const int plain, const PooledArrays *p, V *to, const char *from, ptrdiff_t step,
-                              ptrdiff_t apart, ptrdiff_t count, ptrdiff_t lanes, ptrdiff_t n, T weight, int adds) {
-    for (ptrdiff_t i = 0; i < count; i++, from += apart) {
-        const V v = NAME(read)(plain, p, from, step, i < count - 1 ? lanes : n);
-        to[i] = adds ? vfma(v, splat(weight), to[i]) : v * weight;
-    }
+/* One more tap of a sum, or of a maximum in which NaN wins. */
+INLINE V NAME(combine)(const int largest, V total, V tap, T weight) {
+    return largest ? (V)((VI)vmax(tap, total) | (tap != tap)) : vfma(tap, splat(weight), total);
 }
 
-/* The weighted sum of the input's rows for one row of the result: W columns to a vector, or W channels. */
-INLINE void NAME(sum_rows)(const int plain, const int by_channels, const PooledArrays *p, const PooledPart *part,
-                           RowPlace at, V *to) {
-    const TapAxis *deep = &p->axes[0], *down = &p->axes[1];
-    const TapRun planes = deep->runs[at.depth], rows = down->runs[at.row];
-    const ptrdiff_t step = p->stride[by_channels ? 1 : 4], apart = by_channels ? p->stride[4] : W * step;
-    const ptrdiff_t count = by_channels ? part->span : (part->span + W - 1) / W;
-    const ptrdiff_t lanes = by_channels ? p->channels - at.channel : W;
-    const ptrdiff_t n = by_channels ? lanes : part->span - (count - 1) * W;
-    const char *corner = plane_of(p, at) + part->low * p->stride[4];
-    if (!planes.length || !rows.length) memset(to, 0, count * sizeof(V));
-    for (ptrdiff_t i = 0; i < planes.length; i++)
-        for (ptrdiff_t j = 0; j < rows.length; j++) {
-            const char *from = corner + (planes.start + i) * p->stride[2] + (rows.start + j) * p->stride[3];
-            const T weight = ((const T *)deep->weights)[planes.offset + i] * ((const T *)down->weights)[rows.offset + j];
-            if (i + j) NAME(add_vectors)(plain, p, to, from, step, apart, count, lanes, n, weight, 1);
-            else NAME(add_vectors)(plain, p, to, from, step, apart, count, lanes, n, weight, 0);
+/* How a row of the input is read as vectors: W columns to each, or W channels. */
+typedef struct {
+    ptrdiff_t step, apart;     /* bytes between lanes, and between vectors */
+    ptrdiff_t whole, count;    /* vectors that are full, and in all */
+    ptrdiff_t lanes;           /* of the others */
+    ptrdiff_t row, depth_step; /* bytes between taps */
+} NAME(Reading);
+
+INLINE V NAME(combine_vectors)(const int largest, const int plain, const int taps, const PooledArrays *p,
+                               const NAME(Reading) r, const V *earlier, const char *from, const T *weights, ptrdiff_t n) {
+    V total = NAME(read)(plain, p, from, r.step, n);
+    total = earlier ? NAME(combine)(largest, *earlier, total, weights[0]) : largest ? total : total * weights[0];
+    UNROLL for (int k = 1; k < taps; k++)
+        total = NAME(combine)(largest, total, NAME(read)(plain, p, from + k * r.row, r.step, n), weights[k]);
+    return total;
+}
+
+/* Combines a few rows of the input in one pass, and unless they are the first, what `to` already holds. */
+INLINE void NAME(combine_some)(const int largest, const int plain, const int taps, const PooledArrays *p,
+                               const NAME(Reading) r, V *to, const char *from, const T *given, T scale, int is_first) {
+    T weights[MOST_ROWS_AT_ONCE];
+    UNROLL for (int k = 0; k < taps; k++) weights[k] = largest ? 1 : given[k] * scale;
+    ptrdiff_t i = 0;
+    for (; i < r.whole; i++, from += r.apart)
+        to[i] = NAME(combine_vectors)(largest, plain, taps, p, r, is_first ? NULL : to + i, from, weights, W);
+    for (; i < r.count; i++, from += r.apart)
+        to[i] = NAME(combine_vectors)(largest, plain, taps, p, r, is_first ? NULL : to + i, from, weights, MIN(r.lanes, W - 1));
+}
+
+/* Combines the rows of the input that one row of the result reads. Returns where that lies: in `to`, or in the input. */
+INLINE const char *NAME(combine_rows)(const int largest, const int plain, const PooledArrays *p, const NAME(Reading) r,
+                                      const char *corner, RowPlace at, V *to) {
+    const TapRun planes = p->axes[0].runs[at.depth], rows = p->axes[1].runs[at.row];
+    const T *scales = (const T *)p->axes[0].weights + planes.offset, *weights = (const T *)p->axes[1].weights + rows.offset;
+    corner += planes.start * p->stride[2] + rows.start * p->stride[3];
+    if (plain && planes.length == 1 && rows.length == 1 && *scales * *weights == 1) return corner;
+    if (!planes.length || !rows.length)
+        for (ptrdiff_t i = 0; i < r.count; i++) to[i] = splat(largest ? -INFINITY : 0);
+    for (int i = 0; i < planes.length; i++, corner += r.depth_step)
+        for (int j = 0; j < rows.length; j += plain ? MOST_ROWS_AT_ONCE : 1) {
+#define COMBINE(taps) NAME(combine_some)(largest, plain, taps, p, r, to, corner + j * r.row, weights + j, scales[i], !(i | j))
+            if (!plain || rows.length - j == 1) COMBINE(1);
+            else if (rows.length - j == 2) COMBINE(2);
+            else if (rows.length - j == 3) COMBINE(3);
+            else COMBINE(MOST_ROWS_AT_ONCE);
         }
+    return (const char *)to;
 }
 
 /* Makes a vector of each column of W rows. It may write up to a square of vectors past the last. */
@@ -178,56 +207,81 @@ KERNEL void NAME(write_rows)(const PooledArrays *p, const PooledPart *part, int 
 
 INLINE T NAME(divisor_of)(const TapAxis *axis, ptrdiff_t i) { return axis->divisors ? ((const T *)axis->divisors)[i] : 1; }
 
-KERNEL void NAME(weigh_columns)(const TapAxis *across, const PooledPart *part, V *results, const V *cells, V divisors) {
-    const TapRun *runs = across->runs + part->column;
-    const T *all_weights = across->weights;
-    const ptrdiff_t columns = part->columns;
-    cells -= part->low;
+/* Column i of the input is the vector at `cells + i * pitch`. `length` is that of every run, or 0 if they differ. */
+INLINE void NAME(combine_runs)(const int largest, const int length, const TapAxis across, ptrdiff_t columns, V *results,
+                               const char *cells, ptrdiff_t pitch) {
+    const ptrdiff_t gap = across.gap * pitch;
     for (ptrdiff_t j = 0; j < columns; j++) {
-        const TapRun run = runs[j];
-        const T *weights = all_weights + run.offset;
-        const V *taps = cells + run.start;
-        V sum = run.length ? taps[0] * weights[0] : (V){0};
-        if (run.length > 1) {
-            sum = vfma(taps[1], splat(weights[1]), sum);
-            for (ptrdiff_t k = 2; k < run.length; k++) sum = vfma(taps[k], splat(weights[k]), sum);
+        const TapRun run = across.runs[j];
+        const T *weights = (const T *)across.weights + run.offset;
+        const char *tap = cells + run.start * pitch;
+        const int taps = length ? length : run.length;
+        V total = !taps ? splat(largest ? -INFINITY : 0) : largest ? vload(tap) : vload(tap) * weights[0];
+        int k = 1;
+        if (!length && taps > 2 * MOST_ROWS_AT_ONCE) { /* a second total halves the wait for each step's result */
+            V other = largest ? total : (V){0};
+            for (; k + 1 < taps; k += 2) {
+                total = NAME(combine)(largest, total, vload(tap += gap), weights[k]);
+                other = NAME(combine)(largest, other, vload(tap += gap), weights[k + 1]);
+            }
+            total = NAME(combine)(largest, total, other, 1);
         }
-        results[j] = sum;
+        for (; k < taps; k++) total = NAME(combine)(largest, total, vload(tap += gap), weights[k]);
+        results[j] = total;
     }
-    if (across->divisors)
-        for (ptrdiff_t j = 0; j < columns; j++) results[j] /= divisors * ((const T *)across->divisors)[part->column + j];
 }
 
-INLINE void NAME(weigh_with)(const int plain, const PooledArrays arrays, const PooledPart whole) {
+KERNEL void NAME(combine_columns)(int largest, const TapAxis *axis, const PooledPart *part, V *results,
+                                  const char *cells, ptrdiff_t pitch, V divisors) {
+    TapAxis across = *axis;
+    const ptrdiff_t columns = part->columns;
+    across.runs += part->column, cells -= part->low * pitch;
+#define COMBINE_RUNS(largest, length) NAME(combine_runs)(largest, length, across, columns, results, cells, pitch)
+    if (largest && across.length == 2) COMBINE_RUNS(1, 2);
+    else if (largest) COMBINE_RUNS(1, 0);
+    else if (across.length == 1) COMBINE_RUNS(0, 1);
+    else if (across.length == 2) COMBINE_RUNS(0, 2);
+    else COMBINE_RUNS(0, 0);
+    for (ptrdiff_t j = 0; !largest && across.divisors && j < columns; j++)
+        results[j] /= divisors * ((const T *)across.divisors)[part->column + j];
+}
+
+INLINE void NAME(pool)(const int largest, const int plain, const PooledArrays arrays, const PooledPart part) {
     const PooledArrays *p = &arrays;
-    const PooledPart *part = &whole;
-    const ptrdiff_t line = (part->span + W - 1) / W;
-    V *cells = (V *)part->scratch, *lines = cells + W * line, *results = lines + W * line;
+    const ptrdiff_t line = (part.span + W - 1) / W, low = part.low * p->stride[4];
+    V *cells = (V *)part.scratch, *lines = cells + W * line, *results = lines + W * line;
+    NAME(Reading) r = {p->stride[4], W * p->stride[4], part.span / W, line, part.span % W, p->axes[1].gap * p->stride[3],
+                       p->axes[0].gap * p->stride[2]};
+    if (p->by_channels) r.step = p->stride[1], r.apart = p->stride[4], r.count = part.span;
     memset(results, 0, W * sizeof(V));
-    RowPlace at = place_of(p, part->first, W);
-    for (ptrdiff_t bundle = part->first; bundle < part->stop; bundle++) {
+    RowPlace at = place_of(p, part.first, W);
+    for (ptrdiff_t bundle = part.first; bundle < part.stop; bundle++) {
         const RowPlace start = at;
-        ptrdiff_t count = 0;
-        V divisors = splat(NAME(divisor_of)(&p->axes[0], at.depth) * NAME(divisor_of)(&p->axes[1], at.row));
+        const char *rows[W], *columns = (const char *)cells;
+        T divisors[W];
+        ptrdiff_t count = 0, pitch = sizeof(V);
+        if (p->by_channels) r.lanes = p->channels - at.channel, r.whole = r.lanes < W ? 0 : r.count;
+        do {
+            rows[count] = NAME(combine_rows)(largest, plain, p, r, plane_of(p, at) + low, at, lines + count * line);
+            divisors[count++] = NAME(divisor_of)(&p->axes[0], at.depth) * NAME(divisor_of)(&p->axes[1], at.row);
+            if (p->by_channels) break;
+            next_row(p, &at);
+        } while (count < W && at.sample < p->samples);
+        for (int j = count; j < W; j++) rows[j] = rows[0], divisors[j] = divisors[0];
         if (p->by_channels) {
-            NAME(sum_rows)(plain, 1, p, part, at, cells);
-            count = p->channels - at.channel;
+            count = r.lanes, columns = rows[0];
+            if (columns != (const char *)lines && count >= W) {
+                pitch = r.apart;
+            } else if (columns != (const char *)lines) {
+                for (ptrdiff_t i = 0; i < r.count; i++) cells[i] = vload_n(columns + i * r.apart, count);
+                columns = (const char *)cells;
+            }
             next_channels(p, &at, W);
         } else {
-            const char *rows[W];
-            T by_row[W];
-            vstore(by_row, divisors);
-            for (; count < W && at.sample < p->samples; count++, next_row(p, &at)) {
-                NAME(sum_rows)(plain, 0, p, part, at, lines + count * line);
-                if (p->axes[2].divisors)
-                    by_row[count] = NAME(divisor_of)(&p->axes[0], at.depth) * NAME(divisor_of)(&p->axes[1], at.row);
-            }
-            UNROLL for (int j = 0; j < W; j++) rows[j] = (const char *)(lines + (j < count ? j : 0) * line);
-            NAME(turn_rows)(cells, rows, W * line);
-            divisors = vload(by_row);
+            NAME(turn_rows)(cells, rows, part.span);
         }
-        NAME(weigh_columns)(&p->axes[2], part, results, cells, divisors);
-        NAME(write_rows)(p, part, p->storage, p->out, start, results, count);
+        NAME(combine_columns)(largest, &p->axes[2], &part, results, columns, pitch, vload(divisors));
+        NAME(write_rows)(p, &part, p->storage, p->out, start, results, count);
     }
 }
 
@@ -236,8 +290,13 @@ INLINE int NAME(is_plain)(const PooledArrays *p) {
 }
 
 KERNEL void NAME(weigh)(const PooledArrays *p, const PooledPart *part) {
-    if (NAME(is_plain)(p)) NAME(weigh_with)(1, *p, *part);
-    else NAME(weigh_with)(0, *p, *part);
+    if (NAME(is_plain)(p)) NAME(pool)(0, 1, *p, *part);
+    else NAME(pool)(0, 0, *p, *part);
+}
+
+KERNEL void NAME(largest)(const PooledArrays *p, const PooledPart *part) {
+    if (NAME(is_plain)(p)) NAME(pool)(1, 1, *p, *part);
+    else NAME(pool)(1, 0, *p, *part);
 }
 
 /* Brings one row of each window to bear. As in PyTorch, the first of equals is kept, or the last NaN. */
@@ -262,7 +321,7 @@ INLINE void NAME(compare_columns)(const int is_first, const TapAxis across, cons
 }
 
 /* The input has no depth. A row of the result that has fewer taps than another in its bundle repeats its last. */
-KERNEL void NAME(largest)(const PooledArrays *arrays, const PooledPart *whole) {
+KERNEL void NAME(locate)(const PooledArrays *arrays, const PooledPart *whole) {
     const PooledArrays copy = *arrays, *p = &copy;
     const PooledPart part = *whole;
     const TapAxis down = p->axes[1];
@@ -307,7 +366,7 @@ KERNEL void NAME(largest)(const PooledArrays *arrays, const PooledPart *whole) {
         for (ptrdiff_t j = 0; !shortest && j < part.columns; j++)
             bests[j] = vselect(lasts < 0, splat(-INFINITY), bests[j]), wheres[j] |= lasts < 0;
         NAME(write_rows)(p, &part, p->storage, p->out, start, bests, count);
-        if (p->indices) NAME(write_rows)(p, &part, NATIVE, p->indices, start, (V *)wheres, count);
+        NAME(write_rows)(p, &part, NATIVE, p->indices, start, (V *)wheres, count);
     }
 }
 
@@ -338,5 +397,5 @@ KERNEL void NAME(unpool)(const PooledArrays *arrays, const PooledPart *part) {
     }
 }
 
-static const PoolingKernels NAME(kernels) = {NAME(weigh), NAME(largest), NAME(unpool)};
+static const PoolingKernels NAME(kernels) = {NAME(weigh), NAME(largest), NAME(locate), NAME(unpool)};
 #endif

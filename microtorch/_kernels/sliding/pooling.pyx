@@ -23,7 +23,7 @@ cdef extern from "sliding/pooling.h" nogil:
         int start, length, offset
 
     ctypedef struct TapAxis:
-        Py_ssize_t extent, count, gap
+        Py_ssize_t extent, count, gap, length
         const TapRun* runs
         const void* weights
         const void* divisors
@@ -44,12 +44,12 @@ cdef extern from "sliding/pooling.h" nogil:
     ctypedef void (*PoolingKernel)(const PooledArrays*, const PooledPart*) noexcept nogil
 
     ctypedef struct PoolingKernels:
-        PoolingKernel weigh, largest, unpool
+        PoolingKernel weigh, largest, locate, unpool
 
     const PoolingKernels* pooling_kernels[3][2]
 
 cdef enum:
-    MOST_COLUMNS = 256  # of the input or the result in a part, whose vectors then stay in the level 1 cache
+    MOST_COLUMNS = 1024  # of the input or the result in a part: long runs to read, whose vectors still stay in cache
     TASKS_A_THREAD = 4  # so that one that finishes early can take some of another's
 
 cdef struct PoolingPass:
@@ -90,10 +90,11 @@ cdef class TapTable:
             and (starts + np.maximum(lengths - 1, 0) * gap).max() < extent and (offsets + lengths).max() <= len(weights)
         ):
             raise ValueError(f"the taps do not lie within {extent} elements and {len(weights)} weights")
+        cdef Py_ssize_t length = lengths[0] if lengths.min() == lengths.max() else 0
         self.held, self.taps = [], lengths.mean()
         cdef const TapRun* table = <TapRun*>self.keep(runs, np.int32)
         for wide, dtype in enumerate([np.float32, np.float64]):
-            self.axes[wide] = TapAxis(extent, count, gap, table, self.keep(weights, dtype), NULL)
+            self.axes[wide] = TapAxis(extent, count, gap, length, table, self.keep(weights, dtype), NULL)
             if divisors is not None:
                 self.axes[wide].divisors = self.keep(np.reshape(divisors, count), dtype)
         self.columns = ceil_div(count, ceil_div(max(count, extent), MOST_COLUMNS))
@@ -151,7 +152,7 @@ cdef Job start(cnp.ndarray x, tuple counts):
     shape[0], shape[others - 1] = p.samples, p.channels
     cdef const void* one = <void*>&WIDE_ONE if storage == FLOAT64 else <void*>&NARROW_ONE
     for a in range(3):
-        p.axes[a] = TapAxis(1, 1, 1, &ONE_TAP, one, NULL)
+        p.axes[a] = TapAxis(1, 1, 1, 1, &ONE_TAP, one, NULL)
         p.stride[2 + a] = 0
         if a >= 3 - rank:
             p.axes[a].extent, p.stride[2 + a] = x.shape[x.ndim - 3 + a], x.strides[x.ndim - 3 + a]
@@ -204,9 +205,7 @@ def weigh(cnp.ndarray x not None, tuple tables not None):
     cdef PoolingPass* p = <PoolingPass*>job.state
     cdef TapAxis* axes = p.arrays.axes
     p.kernel = kernels_like(x).weigh
-    if axes[0].gap * axes[1].gap * axes[2].gap != 1 or not axes[2].divisors and (axes[0].divisors or axes[1].divisors):
-        return None
-    return job
+    return None if not axes[2].divisors and (axes[0].divisors or axes[1].divisors) else job
 
 
 def largest(cnp.ndarray x not None, tuple tables not None, bint with_indices):
@@ -221,7 +220,8 @@ def largest(cnp.ndarray x not None, tuple tables not None, bint with_indices):
     if with_indices:
         indices = cnp.PyArray_EMPTY(out.ndim, out.shape, cnp.NPY_INT64 if p.arrays.itemsize == 8 else cnp.NPY_INT32, 0)
         p.arrays.indices = indices.data
-    p.kernel, job.result, job.held = kernels_like(x).largest, (out, indices), (job.held, indices)
+    p.kernel = kernels_like(x).locate if with_indices else kernels_like(x).largest
+    job.result, job.held = (out, indices), (job.held, indices)
     return job
 
 

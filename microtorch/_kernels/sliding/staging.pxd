@@ -54,7 +54,7 @@ cdef struct Region:  # of an image's pixels. It may reach outside the image
 cdef struct Grid:  # how a buffer holds a region
     Py_ssize_t count[AXES]
     Py_ssize_t pitch[AXES]
-    Py_ssize_t size  # in bytes
+    Py_ssize_t channel, size  # bytes from one channel to the next, and in all
 
 cdef struct Channels:  # which ones a buffer holds
     Py_ssize_t group, groups, first, count
@@ -155,11 +155,25 @@ cdef inline bint move(
     return spoilt
 
 
-cdef inline void stage(
-    const Mover* mover, const Image* image, const Region* region, Channels channels, char* buffer, const Grid* grid,
-    Region* dirty,
+cdef inline void read_planes(
+    const Mover* mover, const Image* image, const Region* region, Channels channels, char* buffer, const Grid* grid
 ) noexcept nogil:
-    """Read a region, with zeros outside the image. `dirty` is the part of the buffer that is not known to be zero."""
+    """Read a region to a plane for each channel. That is the same as reading an image with its columns as channels."""
+    cdef Region inside = clipped(region, image), turned_region = region[0]
+    cdef Image turned = image[0]
+    cdef Grid planes = grid[0]
+    turned.extent[LAST], turned.stride[LAST], turned.channel_stride = image.channels, image.channel_stride, mover.itemsize
+    turned_region.start[LAST], turned_region.count[LAST], planes.pitch[LAST] = 0, image.channels, grid.channel
+    channels.first, channels.count = inside.start[LAST], inside.count[LAST]
+    buffer += (inside.start[LAST] - region.start[LAST]) * grid.pitch[LAST]
+    if channels.count:
+        move(mover, False, &turned, &turned_region, channels, buffer, planes.pitch, NULL)
+
+
+cdef inline void clear_padding(
+    const Image* image, const Region* region, char* buffer, const Grid* grid, Region* dirty
+) noexcept nogil:
+    """Have zeros where a region is outside the image. `dirty` is the part of the buffer that is not known to be zero."""
     cdef Region inside = clipped(region, image)
     cdef bint covers = True
     cdef int a
@@ -173,4 +187,3 @@ cdef inline void stage(
         for a in range(AXES):
             inside.count[a] = max(inside.count[a], dirty.start[a] + dirty.count[a] - inside.start[a])
     dirty[0] = inside
-    move(mover, False, image, region, channels, buffer, grid.pitch, NULL)

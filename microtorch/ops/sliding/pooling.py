@@ -83,7 +83,10 @@ def _fitted(
 
 @lru_cache(REMEMBERED)
 def _means(extents: Shape, slides: tuple[Slide, ...], counts_padding: bool, divisor: int | None) -> tuple[Taps, ...]:
-    axes = []
+    """There are none where the one window is the whole plane."""
+    axes: list[Taps] = []
+    if divisor is None and all(slide == (1, n, slide.stride, 1, 0) for n, slide in zip(extents, slides)):
+        return ()
     for extent, slide in zip(extents, slides):
         starts, margin = np.arange(slide.windows) * slide.stride - slide.padding, slide.padding * counts_padding
         counts = np.minimum(starts + slide.size, extent + margin) - np.maximum(starts, -margin)
@@ -113,7 +116,8 @@ def _average(
     if divisor == 0:
         raise RuntimeError(f"{op}: divisor_override must not be zero")
     slides = _slides(op, rank, input, size, stride, padding, 1, ceil_mode)
-    return weigh_taps(input, _means(input._shape[-rank:], slides, bool(count_include_pad), divisor))
+    axes = _means(input._shape[-rank:], slides, bool(count_include_pad), divisor)
+    return weigh_taps(input, axes) if axes else input.mean(tuple(range(-rank, 0)), True)
 
 
 def avg_pool1d(
