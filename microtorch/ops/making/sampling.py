@@ -133,9 +133,8 @@ _mask = maker(
     "DrawMask", lambda backend, dtype, shape, source, p: backend.dropout_mask(source, shape, dtype, p), draws=True
 )
 _redraw = Primitive(
-    "Redraw", "redraw(destination, source, distribution, a, b)", writes="destination", draws=True, labelled=True,
-    opaque=True,
-)  # fmt: skip
+    "Redraw", "redraw(destination, source, distribution, a, b)", writes="destination", draws=True, labelled=True
+)
 
 
 def rand(
