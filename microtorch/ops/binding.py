@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from microtorch.core import remembering
 from microtorch.core.shortcuts import Direct, in_place_form, operator_for, published
 from microtorch.core.tensor import Tensor
 
@@ -48,23 +49,31 @@ def attribute(function: F) -> F:
 
 
 def op(
-    *aliases: str, in_place: bool = False, operator: str = "", is_method: bool = True, direct: Direct | None = None
+    *aliases: str,
+    in_place: bool = False,
+    operator: str = "",
+    is_method: bool = True,
+    direct: Direct | None = None,
+    remembered: bool = False,
 ) -> Callable[[F], F]:
     """Make a function public: it takes `out=`, and is a method of Tensor under its name and any aliases.
 
     `in_place` adds the method `name_`. `operator="add"` adds `+`, in both orders, and `+=` with `in_place`. The usual
-    calls of an op that has `direct` never reach its Python, and in place they need no temporary.
+    calls of an op that has `direct` never reach its Python, and in place they need no temporary. Nor do the
+    repeated calls of one that is `remembered`: see core/remembering.pyx for the ops that may be.
     """
 
     def publish(function: F) -> F:
         name, first = function.__name__, getattr(function, "__wrapped__", function).__code__.co_varnames[0]
         if direct:
             direct.read(function)
+        function = remembering.remembered(function) if remembered else function
         public = published(function, first if function.__annotations__.get(first) is Tensor else None, direct)
         for each in (name, *aliases) if is_method else ():
             bind(each, public if direct or "dim" in function.__annotations__ else function)
             if in_place:
-                bind(f"{each}_", in_place_form(f"{each}_", function, direct))
+                change = in_place_form(f"{each}_", function, direct)
+                bind(f"{each}_", remembering.remembered(change) if remembered else change)
         if operator:
             _bind_operator(operator, function, direct, BOUND.get(f"{name}_"))
         return public
