@@ -81,7 +81,7 @@ EMITTERS.update(
     Cat=lambda g, y, axis, *parts: g.add("Concat", *parts, axis=axis),
     Embedding=lambda g, y, weight, indices, *_: g.add("Gather", weight, indices),
     IndexSelect=lambda g, y, x, axis, index, wraps: g.add("Gather", x, index, axis=axis),
-    Gather=lambda g, y, x, axis, index: g.add("GatherElements", x, index, axis=axis),
+    Gather=lambda g, y, x, axis, index, wraps: g.add("GatherElements", x, index, axis=axis),
     Cumsum=lambda g, y, x, axis: g.add("CumSum", x, g.operand(axis, dtypes.int64)),
     Sum=lambda g, y, x, axes, keep: g.reduce("ReduceSum", x, axes, keep),
     Mean=lambda g, y, x, axes, keep: g.reduce("ReduceMean", x, axes, keep),
@@ -170,11 +170,34 @@ def _slice(g: Builder, y: Value, x: Value, index: tuple[Any, ...]) -> str:
 
 
 @emitter("Flip")
-def _flip(g: Builder, y: Value, x: Value, axes: tuple[int, ...]) -> str:
+def _flip(g: Builder, y: Value, x: Value, runs: Any) -> str:
     name = g.name_of(x)
-    for axis in axes:
-        name = _sliced(g, name, axis, -1, -FAR, -1)
+    for axis, ((_, _, step),) in enumerate(runs):
+        name = _sliced(g, name, axis, -1, -FAR, -1) if step < 0 else name
     return name
+
+
+@emitter("Splice")
+def _splice(g: Builder, y: Value, x: Value, runs: Any) -> str:
+    def positions(start: Any, count: Any, step: int) -> str:
+        return g.add("Add", g.add("Mul", g.count_to(count), g.integers([step])), g.integers([start]))
+
+    name = g.name_of(x)
+    for axis, along in enumerate(runs):
+        if along != ((0, x.shape[axis], 1),):
+            along = along if isinstance(along, tuple) else g.fixed(along)
+            name = g.add("Gather", name, g.add("Concat", *(positions(*run) for run in along), axis=0), axis=axis)
+    return name
+
+
+@emitter("RepeatEach")
+def _repeat_each(g: Builder, y: Value, x: Value, axis: int, count: Any) -> str:
+    return g.add("Gather", x, g.add("Div", g.count_to(y.shape[axis]), g.integers([count])), axis=axis)
+
+
+@emitter("one_hot")
+def _one_hot(g: Builder, y: Value, classes: Value, num_classes: Any) -> str:
+    return g.cast(g.add("Equal", g.reshape(classes, (*classes.shape, 1)), g.count_to(y.shape[-1])), y.dtype)
 
 
 @emitter("Triangle")
@@ -213,12 +236,10 @@ def _index(g: Builder, y: Value, x: Value, *indices: Any) -> str:
 
 
 @emitter("Pad")
-def _pad(g: Builder, y: Value, x: Value, shape: Any, inside: tuple[Any, ...], value: Any) -> str:
-    befores = [part.start or 0 for part in inside if part is not ...]
-    befores = [0] * (len(shape) - len(befores)) + befores if inside[0] is ... else befores
-    start = g.integers(befores)
+def _pad(g: Builder, y: Value, x: Value, shape: Any, corner: Any, value: Any) -> str:
+    start = g.integers(corner)
     end = g.add("Sub", g.add("Sub", g.integers(shape), g.add("Shape", x)), start)
-    return g.add("Pad", x, g.add("Concat", start, end, axis=0), g.operand(value, y.dtype))
+    return g.add("Pad", x, g.add("Concat", start, end, axis=0), g.operand(value or 0, y.dtype))
 
 
 @emitter("Relabel")

@@ -16,6 +16,8 @@ Shape = tuple[int, ...]
 
 def axis_of(op: str, dim: int, rank: int) -> int:
     """A dimension counted from the front. A tensor without dimensions takes 0 and -1, as if it had one."""
+    if type(dim) is int and -rank <= dim < rank:
+        return dim % rank
     dim, count = operator.index(dim), rank or 1
     if not -count <= dim < count:
         raise IndexError(f"{op}: dimension out of range (expected {-count} to {count - 1}, got {dim})")

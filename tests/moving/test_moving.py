@@ -1,4 +1,4 @@
-"""The kernels that copy, join and gather, against NumPy, and the graphs that splitting makes."""
+"""What the op table does not reach: the graphs that splitting makes, and changes by index."""
 
 import tracemalloc
 
@@ -11,16 +11,7 @@ import microtorch
 from microtorch.backends import CPU, Backend
 from microtorch.formulas import TABLE
 
-shapes = st.lists(st.sampled_from([0, 1, 2, 17, 70, 130]), min_size=1, max_size=3).filter(lambda s: np.prod(s) < 4e5)
 seeds = st.integers(0, 2**32)
-ANY_DTYPE = st.sampled_from(["bool", "float16", "bfloat16", "float32", "int32", "float64", "int64", "complex128"])
-
-
-def laid_out(rng, shape, dtype):
-    """Random values, whose axes lie in a random order and step forwards, backwards, by two or not at all."""
-    order, steps = rng.permutation(len(shape)), rng.choice([1, 1, 1, 1, -1, 2, 0], len(shape))
-    whole = rng.integers(0, 100, [shape[d] * abs(steps[d]) if steps[d] else 1 for d in order]).astype(dtype)
-    return np.broadcast_to(whole.transpose(np.argsort(order))[tuple(slice(None, None, n or 1) for n in steps)], shape)
 
 
 def assert_at_each_thread_count(compute, expected):
@@ -29,25 +20,6 @@ def assert_at_each_thread_count(compute, expected):
         result = compute()
         assert result.flags.c_contiguous and (result.shape, result.dtype) == (expected.shape, expected.dtype)
         assert result.tobytes() == expected.tobytes()
-
-
-@given(shapes, ANY_DTYPE, seeds)
-def test_copies_and_joins_take_any_layout(instruction_set, shape, dtype, seed):
-    rng = np.random.default_rng(seed)
-    axis = int(rng.integers(len(shape)))
-    parts = [laid_out(rng, (*shape[:axis], n, *shape[axis + 1 :]), dtype) for n in (shape[axis], 1, 0, 5)]
-    assert_at_each_thread_count(lambda: CPU.contiguous_copy(parts[0]), parts[0])
-    assert_at_each_thread_count(lambda: CPU.concatenate(parts, axis), np.concatenate(parts, axis))
-
-
-@given(shapes.filter(all), ANY_DTYPE, seeds)
-def test_gathers(shape, dtype, seed):
-    rng = np.random.default_rng(seed)
-    x, axis = laid_out(rng, shape, dtype), int(rng.integers(len(shape)))
-    index = rng.integers(-shape[axis], shape[axis], (2, 9), np.int32).T
-    assert_at_each_thread_count(lambda: CPU.take(np.ascontiguousarray(x), axis, index, True), x.take(index, axis))
-    places = laid_out(rng, shape, np.int64) % shape[axis]
-    assert_at_each_thread_count(lambda: CPU.gather(x, axis, places), np.take_along_axis(x, places, axis))
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2])
@@ -59,24 +31,6 @@ def test_an_expanded_index_moves_whole_slices(dim):
     microtorch.testing.assert_close(*(microtorch.autograd.grad(y, x, x.detach()) for y in results), rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="index 2"):
         x.narrow(dim, 0, 2).contiguous().gather(dim, index)
-
-
-@given(shapes.filter(lambda s: 0 < np.prod(s) < 4e4), st.sampled_from(["float32", "float64"]), seeds)
-def test_scattered_sums_add_in_order(instruction_set, shape, dtype, seed):
-    rng = np.random.default_rng(seed)
-    axis, values = int(rng.integers(len(shape))), laid_out(rng, shape, dtype) / 7
-
-    def added(add, index):
-        whole = np.ones((*shape[:axis], 5, *shape[axis + 1 :]), dtype)
-        add(whole, axis, index, values)
-        return whole
-
-    for name, index in (
-        ("add_slices", rng.integers(5, size=shape[axis])),
-        ("add_elements", rng.integers(5, size=shape)),
-    ):
-        in_numpy = added(getattr(Backend(np, "cpu", None), name), index)
-        assert_at_each_thread_count(lambda: added(getattr(CPU, name), index), in_numpy)  # noqa: B023
 
 
 @given(st.sampled_from([1, 5, 300]), st.sampled_from([1, 7, 900]), st.sampled_from(["float32", "float64"]), seeds)

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from table.moving import HALF_TRUE, IMAGES, MATRIX, TABLE, drawn, shuffled
 from table.row import COMPLEX, NUMBERS, REALS, Row, call, x
 
 ROWS_1_0_1, MASK = np.array([1, 0, 1]), np.array([[True, False, True], [False, False, True]])
@@ -13,6 +14,11 @@ INDICES = [
     ([1, 0], ...), (..., [-1, 0], slice(None)), (..., [2, 1], None), np.array([[-1, 0], [0, 0]]),
 ]  # fmt: skip
 DISTINCT = [1, slice(None, None, 2), (..., 1), (0, 1, 2), [1, 0], (slice(None), [2, 0]), MASK, (0, [1, 2], slice(1, 3))]
+LARGE_INDICES = [
+    (MATRIX, (slice(None), slice(1, -1))), (MATRIX, (..., slice(None, None, 2))), (MATRIX, HALF_TRUE),
+    (TABLE, drawn(2, 5000) == 0), (MATRIX, (shuffled(512)[:, None], shuffled(1000)[:500])),
+    (MATRIX, (np.arange(512), drawn(1000, 512))), (x(64, 100, 128), (np.arange(64)[:, None], shuffled(64, 100))),
+]  # fmt: skip
 
 
 def flatten(a, start_dim=0, end_dim=-1):
@@ -51,9 +57,21 @@ WRONG_SIZE = [
 
 ROWS = [
     Row("swapaxes", np.swapaxes, [call(x(2, 3, 4), 0, -1)]),
-    Row("reshape", np.reshape, RESHAPES, NUMBERS, WRONG_SIZE),
-    Row("Tensor.view", np.reshape, RESHAPES, bad=WRONG_SIZE, function=lambda t, a, shape: a.contiguous().view(shape)),
-    Row("Tensor.view_as", lambda a, b: a.reshape(b.shape), [call(x(6), np.zeros((2, 3)))]),
+    Row("reshape", np.reshape, RESHAPES, NUMBERS, WRONG_SIZE, large=[call(IMAGES, (16, -1))]),
+    Row(
+        "Tensor.view",
+        np.reshape,
+        RESHAPES,
+        bad=WRONG_SIZE,
+        function=lambda t, a, shape: a.contiguous().view(shape),
+        large=[call(IMAGES, (16, -1))],
+    ),
+    Row(
+        "Tensor.view_as",
+        lambda a, b: a.reshape(b.shape),
+        [call(x(6), np.zeros((2, 3)))],
+        large=[call(x(512_000), HALF_TRUE)],
+    ),
     Row("Tensor.reshape_as", lambda a, b: a.reshape(b.shape), [call(x(3, 2), np.zeros((2, 3)))]),
     Row("flatten", flatten, [call(x(2, 3, 2)), call(x(2, 3, 2), 1), call(x(2, 3, 2), 0, 1), call(x())]),
     Row("squeeze", np.squeeze, [call(x(1, 3, 1)), call(x(1, 3, 1), -1), call(x(1, 3, 1), (0, 2))]),
@@ -99,6 +117,7 @@ ROWS = [
         lambda a, dim, size, step: sliding_window_view(a, size, dim)[(slice(None),) * dim + (slice(None, None, step),)],
         [call(x(7), 0, 3, 2), call(x(2, 5, 2), 1, 2, 1)],
         bad=[(call(x(3), 0, 4, 1), RuntimeError, "size 4")],
+        large=[call(x(16, 16_000), 1, 400, 160), call(IMAGES, 2, 3, 1), call(IMAGES, 3, 2, 2)],
     ),
     Row(
         "Tensor.unsqueeze_",
@@ -110,6 +129,10 @@ ROWS = [
         "index_put",
         index_put,
         [call(x(2, 3), (ROWS_1_0_1[:2],), x(3)), call(x(2, 3), (ROWS_1_0_1, ROWS_1_0_1), x(3), True)],
+        large=[
+            call(TABLE, (shuffled(5000)[:2000],), x(2000, 64)),
+            call(MATRIX, (drawn(512, 200_000), drawn(1000, 200_000)), x(200_000), True),
+        ],
     ),
     Row("transpose", np.swapaxes, [call(x(2, 3, 4), 0, -1), call(x(2), 0, 0)]),
     Row(
@@ -127,9 +150,9 @@ ROWS = [
         bad=[(call(x(3), 4), RuntimeError, r"\(4,\).*\(3,\)"), (call(x(3, 1), 3), RuntimeError, r"\(3, 1\)")],
     ),
     Row("Tensor.expand_as", lambda a, b: np.broadcast_to(a, b.shape), [call(x(3), np.zeros((2, 3)))]),
-    Row("broadcast_to", np.broadcast_to, [call(x(3, 1), (2, 3, 2))]),
+    Row("broadcast_to", np.broadcast_to, [call(x(3, 1), (2, 3, 2))], large=[call(x(512, 1), (512, 1000))]),
     Row("clone", np.copy, [call(x(2, 3)), call(x())], NUMBERS),
-    Row("Tensor.contiguous", np.copy, [call(x(2, 3))]),
+    Row("Tensor.contiguous", np.copy, [call(x(2, 3))], large=[call(IMAGES), call(MATRIX), call(x(16, 3, 100, 100))]),
     Row(
         "Tensor.__getitem__",
         lambda a, index: a[index],
@@ -143,6 +166,7 @@ ROWS = [
             (call(x(3), np.array([True])), IndexError, "match"),
             (call(x(3), slice(None, None, -1)), ValueError, "step"),
         ],
+        large=[call(*sample) for sample in LARGE_INDICES],
     ),
     Row(
         "Tensor.__getitem__",
@@ -161,6 +185,7 @@ ROWS = [
         ],
         bad=[(call(x(3), slice(None), x(2)), RuntimeError, r"\(2,\).*\(3,\)"), (call(x(3), [5], 1), IndexError, "5")],
         function=lambda t, *args: assigned(*args),
+        large=[call(*sample, 2) for sample in LARGE_INDICES],
     ),
     Row(
         "Tensor.copy_",

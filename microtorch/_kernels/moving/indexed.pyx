@@ -1,293 +1,400 @@
-"""Copying, joining and gathering arrays of any dtype, and adding into float32 and float64 ones by index."""
+"""The one gather and the one scatter: any dtype, along any axis, in any layout.
 
-import numpy as np
+Both pair each element of a `picked` array with the one of a `whole` array that an index names. With `slices`, the
+index's axes stand in `picked` where `axis` does in `whole`. Otherwise the index has the shape of `picked`.
+
+A scatter's tasks own separate parts of the destination, and each takes its terms in the index's order. So a sum, and
+which of two writes to one place is the last, are the same at any thread count.
+"""
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
-from libc.string cimport memcpy
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport labs
+from libc.string cimport memset
 
-from microtorch._kernels.arrays cimport (
-    F32, F64, OPERANDS, Axes, Axis, add_axis, ceil_div, clear_axes, inner_extent, inner_stride, locate, new_array,
-    real_type,
+from microtorch._kernels.arrays cimport MOST_AXES, Axes, Axis, add_axis, ceil_div, clear_axes, quotient
+from microtorch._kernels.elementwise.compiled cimport Plane
+from microtorch._kernels.elementwise.operands cimport empty
+from microtorch._kernels.elementwise.walks cimport (
+    BFLOAT16, FLOAT16, FLOAT32, TileKernels, size_of, storage_of, tile_kernels_for,
 )
-from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
+from microtorch._kernels.jobs cimport Job, new_job
+from microtorch._kernels.moving.views cimport holds_objects, may_overlap
+from microtorch._kernels.runtime cimport run_tasks, threads_for
 
 cnp.import_array()
 
 
-cdef extern from "moving/moving.h" nogil:
-    ctypedef struct MovingKernels:
-        void (*transpose)(char*, Py_ssize_t, const char*, Py_ssize_t, Py_ssize_t, Py_ssize_t) noexcept nogil
-        void (*add)(char*, const char*, Py_ssize_t) noexcept nogil
+cdef extern from "moving/indexed.h" nogil:
+    enum:
+        FETCH, STORE, ADD_REAL, ADD_COMPLEX, ADD_INTEGER, ADD_TRUTH, LOCATE, ADVANCE, CHECK
 
-    const MovingKernels* moving_kernels[3][2]
+    ctypedef struct IndexedTile:
+        Plane whole, picked, index
+        Py_ssize_t rows, columns, jump
+        uint64_t extent, wrap, low, owned
+        bint wide
+
+    ctypedef bint (*IndexedKernel)(const IndexedTile* tile) noexcept nogil
+    IndexedKernel indexed_kernels[9][17]
+    uint64_t index_at(const char* place, bint wide)
+    void add_floats(char* sums, char* terms, Py_ssize_t count)
 
 cdef enum:
-    TO, FROM, INDEX  # the operands of an Axis
+    WHOLE, PICKED, INDEX  # the operands of an Axis
 
 cdef enum:
-    TILE = 64  # the side of a block that is transposed
-    LONG_RUN = 4096
+    BY_POSITION = -1  # in place of an axis to cut: each task owns a range of the positions that the index names
+    LINE = 64  # bytes in a cache line
+    STRIP = 16  # columns that are walked together where an array lies across the rows: a cache line of floats
+    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
+    LONG_RUN = 1024  # bytes, which are enough for the processor to prefetch them
+    SUMMED_AT_ONCE = 1024  # float32 totals, which stay in the level 1 cache with their terms
+
+cdef struct Transfer:
+    IndexedKernel kernel
+    IndexedTile tile  # the first one
+    Py_ssize_t pieces, strip
+    int cut  # the axis that is shared out among tasks
+    bint failed
+    Axes axes  # the last two are the rows and columns of tiles
 
 
-cdef inline void move(char* to, const char* source, Py_ssize_t size) noexcept nogil:
-    """A copy of constant size compiles to one load and one store."""
-    if size == 4:
-        memcpy(to, source, 4)
-    elif size == 8:
-        memcpy(to, source, 8)
-    elif size == 2:
-        memcpy(to, source, 2)
-    elif size == 1:
-        to[0] = source[0]
-    else:
-        memcpy(to, source, size)
+cdef bint visit(const Transfer* t, IndexedTile* tile, int d, Py_ssize_t cut_extent) noexcept nogil:
+    """Run the kernel on the tiles along axis `d` and those after it. The tile's addresses are left as they were."""
+    cdef Py_ssize_t extent = cut_extent if d == t.cut else t.axes.axis[d].extent, done = 0, step = 1
+    if d == t.axes.rank - 2:
+        tile.rows, d, step = extent, d + 1, t.strip
+        extent = cut_extent if d == t.cut else t.axes.axis[d].extent
+    while done < extent:
+        tile.columns = min(step, extent - done)
+        if not (t.kernel(tile) if d == t.axes.rank - 1 else visit(t, tile, d + 1, cut_extent)):
+            return False
+        shift(tile, &t.axes.axis[d], step)
+        done += step
+    shift(tile, &t.axes.axis[d], -done)
+    return True
 
 
-cdef struct Copy:  # a matrix for each index of `rest`, cut into blocks
-    const MovingKernels* kernels  # set where the blocks are transposed
-    char* to
-    const char* source
-    Axes rest
-    Axis rows, columns
-    Py_ssize_t itemsize, width, across, down, blocks, share
+cdef inline void shift(IndexedTile* tile, const Axis* axis, Py_ssize_t steps) noexcept nogil:
+    tile.whole.data += steps * axis.stride[<int>WHOLE]
+    tile.picked.data += steps * axis.stride[<int>PICKED]
+    tile.index.data += steps * axis.stride[<int>INDEX]
 
 
-cdef void copy_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
-    cdef const Copy* job = <Copy*>argument
-    cdef Py_ssize_t offsets[OPERANDS]
-    cdef Py_ssize_t block, row, column, rows, columns, i, j, size = job.itemsize
-    cdef Py_ssize_t to_pitch = job.rows.stride[<int>TO], pitch = job.rows.stride[<int>FROM]
-    cdef Py_ssize_t to_step = job.columns.stride[<int>TO], step = job.columns.stride[<int>FROM]
-    cdef char* to
-    cdef const char* source
-    for block in range(task * job.share, min((task + 1) * job.share, job.blocks)):
-        locate(&job.rest, block // (job.across * job.down), offsets)
-        row, column = block // job.across % job.down * TILE, block % job.across * job.width
-        rows, columns = min(<Py_ssize_t>TILE, job.rows.extent - row), min(job.width, job.columns.extent - column)
-        to = job.to + offsets[<int>TO] + row * to_pitch + column * to_step
-        source = job.source + offsets[<int>FROM] + row * pitch + column * step
-        if job.kernels != NULL:
-            job.kernels.transpose(to, to_pitch, source, step, rows, columns)
-        elif to_step == size and step == size:
-            for i in range(rows):
-                memcpy(to + i * to_pitch, source + i * pitch, columns * size)
+cdef void transfer_task(void* state, Py_ssize_t piece, int _worker) noexcept nogil:
+    cdef Transfer* t = <Transfer*>state
+    cdef IndexedTile tile = t.tile
+    cdef Py_ssize_t extent = <Py_ssize_t>tile.extent if t.cut == BY_POSITION else t.axes.axis[t.cut].extent
+    cdef Py_ssize_t share = ceil_div(extent, t.pieces), first = piece * share
+    if t.cut == BY_POSITION:
+        tile.low, tile.owned = first, share
+    elif first < extent:
+        shift(&tile, &t.axes.axis[t.cut], first)
+    if (first < extent or not piece) and not visit(t, &tile, 0, min(share, extent - first)):
+        t.failed = True
+
+
+cdef bint run_transfer(void* state, char* _scratch, int threads) noexcept nogil:
+    cdef Transfer* t = <Transfer*>state
+    t.failed = False
+    run_tasks(transfer_task, t, t.pieces, threads)
+    return not t.failed
+
+
+cdef inline Py_ssize_t reach(const Axis* axis, Py_ssize_t jump) noexcept:
+    """How far apart in `whole` the elements are that neighbours along this axis go to."""
+    return labs(axis.stride[<int>WHOLE] or jump)
+
+
+cdef void follow_the_destination(Axis* axes, int rank, Py_ssize_t jump) noexcept:
+    """Sort the axes into the order of its memory. Those along which terms may meet tie, and so keep their order."""
+    cdef int d, place
+    for d in range(1, rank):
+        place = d
+        while place and reach(&axes[place - 1], jump) < reach(&axes[place], jump):
+            axes[place - 1], axes[place] = axes[place], axes[place - 1]
+            place -= 1
+
+
+cdef bint has_distinct_places(const Transfer* t, Py_ssize_t itemsize) noexcept:
+    """Whether no two elements of a scatter's destination, whose axes are sorted, share their memory."""
+    cdef Py_ssize_t covered = itemsize, stride, extent
+    cdef bint jumped = False
+    cdef int d = t.axes.rank - 1
+    while d >= 0 or not jumped:
+        if not jumped and (d < 0 or labs(t.axes.axis[d].stride[<int>WHOLE]) > labs(t.tile.jump)):
+            stride, extent, jumped = labs(t.tile.jump), t.tile.extent, True
         else:
-            for i in range(rows):
-                for j in range(columns):
-                    move(to + i * to_pitch + j * to_step, source + i * pitch + j * step, size)
+            stride = labs(t.axes.axis[d].stride[<int>WHOLE])
+            extent, d = t.axes.axis[d].extent if stride else 1, d - 1
+        if extent > 1 and stride < covered:
+            return False
+        covered += stride * (extent - 1)
+    return True
 
 
-cdef Axis remove_axis(Axes* axes, int place) noexcept:
-    """Take one axis out. Where there is none, the result has a single index."""
-    cdef Axis axis = Axis(1, [0, 0, 0, 0])
-    cdef int d
-    if place >= 0:
-        axis = axes.axis[place]
-        axes.rank -= 1
-        axes.size //= axis.extent
-        for d in range(place, axes.rank):
-            axes.axis[d] = axes.axis[d + 1]
-    return axis
-
-
-cdef void copy_into(cnp.ndarray out, char* start, cnp.ndarray x) noexcept:
-    """Copy `x` to the part of the C-ordered `out` that begins at `start`."""
-    cdef Copy job
-    cdef int d, partner
-    cdef Axis axis = Axis(1, [0, 0, 0, 0])
-    if not cnp.PyArray_SIZE(x):
+cdef void share_out(Job job, bint scatters, Py_ssize_t itemsize) noexcept:
+    """Choose what the tasks divide among them."""
+    cdef Transfer* t = <Transfer*>job.state
+    cdef const Axis* axes = t.axes.axis
+    cdef int last = t.axes.rank - 1, best = BY_POSITION, d
+    cdef Py_ssize_t row_bytes = axes[last].extent * itemsize, least
+    cdef bint by_row = axes[last].stride[<int>INDEX] == 0
+    # An element that has its own index takes about a nanosecond, and so do 16 bytes of a row.
+    job.threads = threads_for(t.axes.size * (itemsize / 16.0 + 2.0 / axes[last].extent if by_row else 1))
+    t.cut, t.pieces = BY_POSITION, 1
+    if job.threads == 1 or (scatters and not has_distinct_places(t, itemsize)):
         return
-    clear_axes(&job.rest)
-    for d in range(x.ndim):
-        axis.extent, axis.stride[<int>TO], axis.stride[<int>FROM] = x.shape[d], out.strides[d], x.strides[d]
-        add_axis(&job.rest, &axis)
-    job.to, job.source, job.itemsize, job.kernels, job.width = start, x.data, cnp.PyArray_ITEMSIZE(x), NULL, LONG_RUN
-    job.columns = remove_axis(&job.rest, job.rest.rank - 1)
-    partner = job.rest.rank - 1
-    for d in range(job.rest.rank):
-        if job.rest.axis[d].stride[<int>FROM] == job.itemsize != job.columns.stride[<int>FROM]:
-            partner, job.width = d, TILE  # read along one axis and written along another, so both stay in cache
-            if job.itemsize in (4, 8) and job.columns.stride[<int>TO] == job.itemsize:
-                job.kernels = moving_kernels[instruction_set()][<int>F32 if job.itemsize == 4 else <int>F64]
-    job.rows = remove_axis(&job.rest, partner)
-    job.across, job.down = ceil_div(job.columns.extent, job.width), ceil_div(job.rows.extent, TILE)
-    job.blocks = job.rest.size * job.across * job.down
-    cdef int threads = threads_for(cnp.PyArray_NBYTES(x) / 24.0)
-    job.share = ceil_div(job.blocks, threads)
-    run_tasks(copy_task, &job, ceil_div(job.blocks, job.share), threads)
+    for d in range(last + 1):  # the outermost axis that is long enough, or else the longest
+        least = job.threads * (1 if d < last else ceil_div(LONG_RUN if by_row else LINE, itemsize))
+        if axes[d].extent >= least and (axes[d].stride[<int>WHOLE] or not scatters):
+            if best < 0 or axes[best].extent < min(axes[d].extent, TASKS_A_THREAD * job.threads):
+                best = d
+    if best >= 0:
+        t.cut = best
+        t.pieces = job.threads if best == last and scatters else min(axes[best].extent, TASKS_A_THREAD * job.threads)
+    elif scatters and by_row and 2 * row_bytes >= LINE:  # each task reads every index, which longer rows repay
+        t.pieces = job.threads
 
 
-def contiguous_copy(cnp.ndarray x not None):
-    cdef cnp.ndarray out = new_array(x.ndim, <Py_ssize_t*>x.shape, x)
-    copy_into(out, out.data, x)
-    return out
-
-
-def concatenate(parts, int axis):
-    """Join arrays of one dtype into a C-ordered one."""
-    cdef tuple arrays = tuple(parts)
-    cdef cnp.ndarray first = arrays[0], part, out
-    cdef int d
-    if first is None or not 0 <= axis < first.ndim:
-        raise ValueError(f"cannot join along axis {axis}")
-    shape = [0 if d == axis else first.shape[d] for d in range(first.ndim)]
-    for part in arrays:
-        if part is None or part.ndim != first.ndim or cnp.PyArray_TYPE(part) != cnp.PyArray_TYPE(first):
-            raise ValueError("expected one rank and one dtype")
-        for d in range(first.ndim):
-            if d != axis and part.shape[d] != first.shape[d]:
-                raise ValueError(f"sizes {first.shape[d]} and {part.shape[d]} differ at dimension {d}")
-        shape[axis] += part.shape[axis]
-    out = np.empty(shape, first.dtype)
-    cdef char* start = out.data
-    for part in arrays:
-        copy_into(out, start, part)
-        start += part.shape[axis] * out.strides[axis]
-    return out
-
-
-cdef struct Slices:  # moves between whole[outer][extent][bytes] and picked[outer][count][bytes]
-    const MovingKernels* kernels
-    char* whole
-    char* picked
-    const int64_t* index
-    Py_ssize_t outer, extent, count, bytes, itemsize, share
-
-
-cdef cnp.ndarray describe_slices(Slices* job, cnp.ndarray whole, int axis, cnp.ndarray index, bint wraps):
-    """Return the positions that the job reads: a checked copy, which no other thread can change."""
-    if not 0 <= axis < whole.ndim:
-        raise IndexError(f"there is no dimension {axis}")
-    cdef cnp.ndarray positions = index.astype(np.int64, "C")
-    cdef int64_t* values = <int64_t*>positions.data
-    cdef Py_ssize_t i
-    job.whole, job.index, job.extent, job.count = whole.data, values, whole.shape[axis], cnp.PyArray_SIZE(positions)
-    job.outer, job.itemsize, job.bytes = 1, cnp.PyArray_ITEMSIZE(whole), cnp.PyArray_ITEMSIZE(whole)
-    for i in range(whole.ndim):
-        if i != axis:
-            (&job.outer if i < axis else &job.bytes)[0] *= whole.shape[i]
-    for i in range(job.count):
-        if not (-job.extent if wraps else 0) <= values[i] < job.extent:
-            raise IndexError(f"index {values[i]} is out of bounds for a dimension of size {job.extent}")
-        if values[i] < 0:
-            values[i] += job.extent
-    return positions
-
-
-cdef tuple picked_shape(whole, int axis, index):
-    return (*whole.shape[:axis], *index.shape, *whole.shape[axis + 1:])
-
-
-cdef void take_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
-    cdef const Slices* job = <Slices*>argument
-    cdef Py_ssize_t first = task * job.share, item = first // job.count, i = first % job.count, row
-    for row in range(first, min(first + job.share, job.outer * job.count)):
-        move(job.picked + row * job.bytes, job.whole + (item * job.extent + job.index[i]) * job.bytes, job.bytes)
-        i += 1
-        if i == job.count:
-            item, i = item + 1, 0
-
-
-def take(cnp.ndarray x not None, int axis, cnp.ndarray index not None, bint wraps):
-    """The slices along `axis` that `index` names. Return None unless `x` is C-ordered."""
-    if not cnp.PyArray_IS_C_CONTIGUOUS(x):
+cdef Job transfer(int action, cnp.ndarray whole, int axis, cnp.ndarray index, cnp.ndarray picked, Axis* axes, int rank,
+                  bint wraps):
+    """The job that walks these axes, or None if there is no kernel for the arrays' types."""
+    cdef Py_ssize_t itemsize = 1 if action == CHECK else cnp.PyArray_ITEMSIZE(picked)
+    cdef bint scatters = FETCH < action < LOCATE
+    if itemsize > 16 or indexed_kernels[action][itemsize] == NULL or not is_index(index):
         return None
-    cdef Slices job
-    positions = describe_slices(&job, x, axis, index, wraps)
-    cdef cnp.ndarray out = np.empty(picked_shape(x, axis, positions), x.dtype)
-    cdef int threads = threads_for(cnp.PyArray_NBYTES(out) / 16.0 + job.outer * job.count)
-    if cnp.PyArray_SIZE(out):
-        job.picked, job.share = out.data, ceil_div(job.outer * job.count, threads)
-        run_tasks(take_task, &job, ceil_div(job.outer * job.count, job.share), threads)
-    return out
+    cdef Job job = new_job(run_transfer, sizeof(Transfer), (whole, index, picked))
+    cdef Transfer* t = <Transfer*>job.state
+    cdef Axis single = Axis(1, [0, 0, 0, 0])
+    cdef int d, i
+    job.result, t.kernel = picked, indexed_kernels[action][itemsize]
+    t.tile.jump, t.tile.extent, t.tile.wrap = whole.strides[axis], whole.shape[axis], whole.shape[axis] * wraps
+    t.tile.low, t.tile.owned, t.tile.wide = 0, t.tile.extent, cnp.PyArray_ITEMSIZE(index) == 8
+    if scatters:
+        follow_the_destination(axes, rank, t.tile.jump)
+    clear_axes(&t.axes)
+    for d in range(rank):
+        add_axis(&t.axes, &axes[d])
+    while t.axes.rank < 2:
+        t.axes.axis[1] = t.axes.axis[0] if t.axes.rank else single
+        t.axes.axis[0], t.axes.rank = single, t.axes.rank + 1
+    cdef const Axis* rows = &t.axes.axis[t.axes.rank - 2]
+    cdef const Axis* columns = rows + 1
+    t.tile.whole = Plane(whole.data, rows.stride[<int>WHOLE], columns.stride[<int>WHOLE])
+    t.tile.picked = Plane(picked.data, rows.stride[<int>PICKED], columns.stride[<int>PICKED])
+    t.tile.index = Plane(index.data, rows.stride[<int>INDEX], columns.stride[<int>INDEX])
+    t.strip = max(1, columns.extent)
+    if not scatters or rows.stride[<int>WHOLE] or columns.stride[<int>WHOLE]:  # or strips would reorder the terms
+        for i in range(3):
+            if 0 < (reach(rows, t.tile.jump) if i == WHOLE else labs(rows.stride[i])) < labs(columns.stride[i]):
+                t.strip = STRIP
+    if t.axes.size:
+        share_out(job, scatters, itemsize)
+    else:
+        t.pieces = 0
+    return job
 
 
-cdef void add_task(void* argument, Py_ssize_t task, int _worker) noexcept nogil:
-    """A task owns a range of the destination's slices, so each gets its terms in order at any thread count."""
-    cdef const Slices* job = <Slices*>argument
-    cdef Py_ssize_t first = task * job.share, stop = min(first + job.share, job.outer * job.extent), item, i, row
-    cdef Py_ssize_t length = job.bytes // job.itemsize
-    for item in range(first // job.extent, ceil_div(stop, job.extent)):
-        for i in range(job.count):
-            row = item * job.extent + job.index[i]
-            if first <= row < stop:
-                job.kernels.add(job.whole + row * job.bytes, job.picked + (item * job.count + i) * job.bytes, length)
+cdef inline bint is_index(cnp.ndarray index) noexcept:
+    return cnp.PyTypeNum_ISSIGNED(cnp.PyArray_TYPE(index)) and cnp.PyArray_ITEMSIZE(index) >= 4
 
 
-cdef bint takes_sums(cnp.ndarray destination, cnp.ndarray values) noexcept:
-    return real_type(destination) == real_type(values) >= 0 and cnp.PyArray_ISCARRAY(destination)
+cdef int pair_up(cnp.ndarray whole, int axis, cnp.ndarray index, bint slices, Axis* axes) noexcept:
+    """Fill in the axes of `picked`, but for its own strides. Return its rank, or -1 if the arrays do not suit."""
+    cdef int spanned = index.ndim if slices else 1, rank = whole.ndim - 1 + spanned, d, kept
+    if not 0 <= axis < whole.ndim or rank > MOST_AXES or not (slices or index.ndim == rank):
+        return -1
+    for d in range(rank):
+        kept = d if d < axis else d - spanned + 1 if d >= axis + spanned else -1
+        axes[d] = Axis(1, [0 if kept < 0 else whole.strides[kept], 0, 0, 0])
+        if not slices:
+            axes[d].extent, axes[d].stride[<int>INDEX] = index.shape[d], index.strides[d]
+            if kept >= 0 and index.shape[d] > whole.shape[d]:
+                return -1
+        elif kept < 0:
+            axes[d].extent, axes[d].stride[<int>INDEX] = index.shape[d - axis], index.strides[d - axis]
+        else:
+            axes[d].extent = whole.shape[kept]
+    return rank
 
 
-def add_slices(
-    cnp.ndarray destination not None, int axis, cnp.ndarray index not None, cnp.ndarray values not None, bint wraps
-):
-    """The reverse of `take`. Return False, and do nothing, unless the destination is C-ordered float32 or float64."""
-    if not takes_sums(destination, values):
+cdef bint broadcast_into(Axis* axes, int rank, cnp.ndarray array, int operand) noexcept:
+    """Fill in an array's strides, and return whether it broadcasts to the axes."""
+    cdef int d, extra = rank - array.ndim
+    if extra < 0:
         return False
-    cdef Slices job
-    positions = describe_slices(&job, destination, axis, index, wraps)
-    if (<object>values).shape != picked_shape(destination, axis, positions):
-        raise ValueError("the values do not match the index")
-    if not cnp.PyArray_IS_C_CONTIGUOUS(values):
-        values = contiguous_copy(values)
-    cdef int threads = threads_for(cnp.PyArray_NBYTES(values) / 16.0) if job.bytes >= 64 or job.outer > 1 else 1
-    if cnp.PyArray_SIZE(values):
-        job.kernels = moving_kernels[instruction_set()][real_type(values)]
-        job.picked, job.share = values.data, ceil_div(job.outer * job.extent, threads)
-        run_tasks(add_task, &job, ceil_div(job.outer * job.extent, job.share), threads)
+    for d in range(array.ndim):
+        if array.shape[d] != 1 and array.shape[d] != axes[extra + d].extent:
+            return False
+        axes[extra + d].stride[operand] = array.strides[d] if array.shape[d] != 1 else 0
     return True
 
 
-cdef int walk(cnp.ndarray whole, int axis, cnp.ndarray index, cnp.ndarray picked, bint adds) except -1:
-    """Visit each element of `picked` with the one of `whole` that `index` names, to fetch it or to add to it."""
-    cdef Axes axes
-    cdef Axis each = Axis(1, [0, 0, 0, 0])
-    cdef Py_ssize_t offsets[OPERANDS]
-    cdef Py_ssize_t d, run, i, size = cnp.PyArray_ITEMSIZE(whole)
-    if not 0 <= axis < whole.ndim == index.ndim or not cnp.PyArray_SAMESHAPE(index, picked):
-        raise ValueError("the index does not match the operands")
-    index = index.astype(np.int64, copy=False)
-    clear_axes(&axes)
+cpdef Job checking(cnp.ndarray whole, int axis, cnp.ndarray index, bint wraps):
+    """The job that only declines if an index is out of range. It reads each once, in the order of memory."""
+    cdef Axis axes[MOST_AXES]
+    cdef int d, place
+    if whole is None or index is None or not 0 <= axis < whole.ndim:
+        return None
     for d in range(index.ndim):
-        if d != axis and index.shape[d] > whole.shape[d] and cnp.PyArray_SIZE(index):
-            raise ValueError("the index is larger than the tensor")
-        each.extent, each.stride[<int>INDEX] = index.shape[d], index.strides[d]
-        each.stride[<int>TO], each.stride[<int>FROM] = picked.strides[d], 0 if d == axis else whole.strides[d]
-        add_axis(&axes, &each)
-    cdef Py_ssize_t length = inner_extent(&axes), extent = whole.shape[axis], jump = whole.strides[axis]
-    cdef Py_ssize_t to_step = inner_stride(&axes, TO), step = inner_stride(&axes, FROM)
-    cdef Py_ssize_t index_step = inner_stride(&axes, INDEX)
-    cdef int64_t position
-    cdef char* there
-    cdef char* here
-    for run in range(axes.size // length if axes.size else 0):
-        locate(&axes, run * length, offsets)
-        for i in range(length):
-            position = (<int64_t*>(index.data + offsets[<int>INDEX] + i * index_step))[0]
-            if not 0 <= position < extent:
-                raise ValueError(f"index {position} is out of bounds for a dimension of size {extent}")
-            here = picked.data + offsets[<int>TO] + i * to_step
-            there = whole.data + offsets[<int>FROM] + i * step + position * jump
-            if not adds:
-                move(here, there, size)
-            elif size == 4:
-                (<float*>there)[0] += (<float*>here)[0]
-            else:
-                (<double*>there)[0] += (<double*>here)[0]
-    return 0
+        place = d
+        while place and labs(axes[place - 1].stride[<int>INDEX]) < labs(index.strides[d]):
+            axes[place] = axes[place - 1]
+            place -= 1
+        axes[place] = Axis(index.shape[d] if index.strides[d] else min(1, index.shape[d]), [0, 0, index.strides[d], 0])
+    return transfer(CHECK, whole, axis, index, index, axes, index.ndim, wraps)
 
 
-def gather(cnp.ndarray x not None, int axis, cnp.ndarray index not None):
-    """For each element of `index`, the one of `x` in the same place but for that position along `axis`."""
-    out = new_array(index.ndim, <Py_ssize_t*>index.shape, x)
-    walk(x, axis, index, out, False)
-    return out
+cdef Job gathering(cnp.ndarray x, int axis, cnp.ndarray index, bint wraps, bint slices):
+    cdef Axis axes[MOST_AXES]
+    cdef Py_ssize_t shape[MOST_AXES]
+    cdef int rank = pair_up(x, axis, index, slices, axes), d
+    if rank < 0 or holds_objects(x):
+        return None
+    for d in range(rank):
+        shape[d] = axes[d].extent
+    cdef cnp.ndarray out = empty(rank, shape, x.descr)
+    if size_of(index) and not size_of(out):  # no kernel would read the indices, which must be checked all the same
+        return None
+    broadcast_into(axes, rank, out, PICKED)
+    return transfer(FETCH, x, axis, index, out, axes, rank, wraps)
 
 
-def add_elements(cnp.ndarray destination not None, int axis, cnp.ndarray index not None, cnp.ndarray values not None):
-    """The reverse of `gather`, for the destinations that `add_slices` takes. A bad index stops it part of the way."""
-    if not takes_sums(destination, values):
-        return False
-    walk(destination, axis, index, values, True)
+def take(cnp.ndarray x not None, int axis, cnp.ndarray index not None, bint wraps=False):
+    """Prepare the slices along `axis` that `index` names. With `wraps`, a negative index counts from the end."""
+    return gathering(x, axis, index, wraps, slices=True)
+
+
+def gather(cnp.ndarray x not None, int axis, cnp.ndarray index not None, bint wraps=False):
+    """Prepare, for each element of `index`, the one of `x` in the same place but for that position along `axis`."""
+    return gathering(x, axis, index, wraps, slices=False)
+
+
+def scatter(
+    cnp.ndarray whole not None, int axis, cnp.ndarray index not None, cnp.ndarray values not None, bint wraps,
+    bint slices, bint adds,
+):
+    """Prepare the reverse of `take` or `gather`, where `values` broadcast. A bad index changes nothing.
+
+    The result is `whole`. 16-bit floats must add in float32, which is declined unless `add_half_rows` can do it.
+    """
+    cdef Axis axes[MOST_AXES]
+    cdef int rank = pair_up(whole, axis, index, slices, axes), number = cnp.PyArray_TYPE(whole), action = STORE
+    if rank < 0 or not broadcast_into(axes, rank, values, PICKED) or not cnp.PyArray_EquivArrTypes(whole, values):
+        return None
+    if not cnp.PyArray_ISWRITEABLE(whole) or may_overlap(whole, values) or may_overlap(whole, index):
+        return None
+    if adds:
+        action = ADD_INTEGER if cnp.PyTypeNum_ISINTEGER(number) else ADD_TRUTH if number == cnp.NPY_BOOL else (
+            ADD_COMPLEX if cnp.PyTypeNum_ISCOMPLEX(number) else ADD_REAL
+        )
+    cdef Job check = checking(whole, axis, index, wraps), job = None
+    if check is None or holds_objects(whole):
+        return None
+    if adds and storage_of(whole) in (FLOAT16, BFLOAT16):
+        job = add_half_rows(whole, axis, index, values, axes, rank, wraps) if slices else None
+    else:
+        job = transfer(action, whole, axis, index, values, axes, rank, wraps)
+    if job is not None:
+        job.result = whole
+    return check.then(job)
+
+
+def locate(cnp.ndarray x not None, dict indices not None, cnp.ndarray out not None):
+    """Prepare, in `out`, how many elements from the start of `x` those are that several indices name together.
+
+    The indices are listed by the axis that they apply to. They broadcast to `out`, and negative ones wrap.
+    """
+    cdef Axis axes[MOST_AXES]
+    cdef cnp.ndarray index
+    cdef Job job = None, step
+    cdef int axis, d
+    if not is_index(out) or not cnp.PyArray_ISCARRAY(out) or not size_of(out):
+        return None
+    for axis, index in indices.items():
+        for d in range(out.ndim):
+            axes[d] = Axis(out.shape[d], [0, out.strides[d], 0, 0])
+        if index is None or not 0 <= axis < x.ndim or not broadcast_into(axes, out.ndim, index, INDEX):
+            return None
+        step = transfer(LOCATE if job is None else ADVANCE, x, axis, index, out, axes, out.ndim, True)
+        if step is None or x.strides[axis] < 0 or x.strides[axis] % max(1, cnp.PyArray_ITEMSIZE(x)):
+            return None
+        (<Transfer*>step.state).tile.jump = x.strides[axis] // max(1, cnp.PyArray_ITEMSIZE(x))
+        job = step if job is None else job.then(step)
+    return job
+
+
+cdef struct HalfRows:  # adds values[outer][count][columns] into whole[outer][extent][columns]
+    const TileKernels* kernels
+    char* whole
+    char* values
+    const char* index
+    int64_t* first  # for each position, the first of the indices that names it, or -1
+    int64_t* next  # for each index, the next one that names the same position, or -1
+    Py_ssize_t outer, extent, count, columns, share, wrap
+    int storage
+    bint wide
+
+
+cdef void half_rows_task(void* state, Py_ssize_t task, int _worker) noexcept nogil:
+    """Each row of the destination takes all its terms in float32, and is rounded once."""
+    cdef const HalfRows* h = <HalfRows*>state
+    cdef float sums[SUMMED_AT_ONCE]
+    cdef float terms[SUMMED_AT_ONCE]
+    cdef Py_ssize_t row, item, start, width, i
+    cdef char* place
+    for row in range(task * h.share, min((task + 1) * h.share, h.outer * h.extent)):
+        item, start = quotient(row, h.extent), 0
+        while start < h.columns and h.first[row - item * h.extent] >= 0:
+            place, width = h.whole + 2 * (row * h.columns + start), min(h.columns - start, <Py_ssize_t>SUMMED_AT_ONCE)
+            h.kernels.widen(<char*>sums, place, width, h.storage)
+            i = h.first[row - item * h.extent]
+            while i >= 0:
+                h.kernels.widen(<char*>terms, h.values + 2 * ((item * h.count + i) * h.columns + start), width, h.storage)
+                add_floats(<char*>sums, <char*>terms, width)
+                i = h.next[i]
+            h.kernels.narrow(place, <char*>sums, width, h.storage)
+            start += width
+
+
+cdef bint run_half_rows(void* state, char* scratch, int threads) noexcept nogil:
+    cdef HalfRows h = (<HalfRows*>state)[0]
+    cdef Py_ssize_t i
+    cdef uint64_t position
+    h.first, h.next = <int64_t*>scratch, <int64_t*>scratch + h.extent
+    memset(h.first, -1, h.extent * sizeof(int64_t))
+    for i in range(h.count - 1, -1, -1):
+        position = index_at(h.index + i * (8 if h.wide else 4), h.wide)
+        position += h.wrap if <int64_t>position < 0 else 0
+        if position >= <uint64_t>h.extent:
+            return False
+        h.next[i], h.first[position] = h.first[position], i
+    run_tasks(half_rows_task, &h, ceil_div(h.outer * h.extent, h.share), threads)
     return True
+
+
+cdef Job add_half_rows(
+    cnp.ndarray whole, int axis, cnp.ndarray index, cnp.ndarray values, const Axis* axes, int rank, bint wraps
+):
+    """For C-ordered arrays, whose slices are rows long enough to widen as vectors."""
+    cdef Py_ssize_t outer = 1, columns = 1, size = 1
+    cdef int d
+    for d in range(whole.ndim):
+        if d != axis:
+            (&outer if d < axis else &columns)[0] *= whole.shape[d]
+    for d in range(rank):
+        size *= axes[d].extent
+    if columns < STRIP or not 0 < size == size_of(values) or not size_of(whole) or not (
+        cnp.PyArray_IS_C_CONTIGUOUS(whole) and cnp.PyArray_IS_C_CONTIGUOUS(values) and cnp.PyArray_IS_C_CONTIGUOUS(index)
+    ):
+        return None
+    cdef Job job = new_job(run_half_rows, sizeof(HalfRows), (whole, index, values))
+    cdef HalfRows* h = <HalfRows*>job.state
+    h.kernels, h.storage = tile_kernels_for(FLOAT32), storage_of(whole)
+    h.whole, h.values, h.index, h.wide = whole.data, values.data, index.data, cnp.PyArray_ITEMSIZE(index) == 8
+    h.outer, h.extent, h.count, h.columns = outer, whole.shape[axis], size_of(index), columns
+    job.threads, job.scratch_bytes = threads_for(size / 4.0), (h.extent + h.count) * sizeof(int64_t)
+    h.wrap, h.share = h.extent * wraps, ceil_div(outer * h.extent, 4 * TASKS_A_THREAD * job.threads)
+    return job

@@ -46,9 +46,6 @@ class Faults(Launching):
     def check_indices(self, index: Array, size: int, wraps: bool = False) -> None:
         self.check_range(INDEX, index, -size if wraps else 0, size - 1)
 
-    def check_rows(self, indices: Array, rows: int) -> None:
-        self.check_indices(indices, rows)
-
     def places(self, index: Array, axis: int, size: int) -> tuple[Array, ...]:
         self.check_range(PLACE, index, 0, size - 1)  # the first note stands, and this one has PyTorch's error type
         return super().places(index, axis, size)

@@ -29,7 +29,7 @@ def broadcast_shapes(*shapes: Any) -> Size:
         raise RuntimeError(f"broadcast_shapes: {', '.join(map(str, shapes))} do not broadcast") from None
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Expand each tensor to the shape to which all of them broadcast."""
     tensors = _listed("broadcast_tensors", tensors)
@@ -37,7 +37,7 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor.expand(shape) for tensor in tensors)
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     """Expand each vector along its own dimension of one grid. `indexing="xy"` swaps the first two dimensions."""
     vectors = _listed("meshgrid", tensors)
@@ -50,7 +50,7 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     return tuple(grid.transpose(0, 1) for grid in grids) if indexing == "xy" and count > 1 else grids
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def cartesian_prod(*tensors: Tensor) -> Tensor:
     """Return a row for each way to take one element from each vector."""
     return stack([grid.flatten() for grid in meshgrid(*tensors)], 1).squeeze(1)
@@ -61,13 +61,13 @@ def _at_least(rank: int, tensors: tuple[Any, ...]) -> Any:
     return results[0] if len(tensors) == 1 and isinstance(tensors[0], Tensor) else results
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def atleast_1d(*tensors: Any) -> Any:
     """View each tensor with at least one dimension."""
     return _at_least(1, tensors)
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def atleast_2d(*tensors: Any) -> Any:
     """View each tensor with at least two dimensions, of which any new ones come first."""
     return _at_least(2, tensors)

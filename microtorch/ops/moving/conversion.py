@@ -9,6 +9,8 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
 from microtorch.ops.binding import bind, method
 
+CONTIGUOUS = formats.contiguous_format  # looking a member up takes as long as a small op
+
 # The engine gives a gradient its tensor's dtype and device, which is all that these two need.
 _cast = Primitive("To", lambda backend, x, dtype: backend.cast(x, dtype._numpy), x=lambda grad: grad)
 _move = Primitive(
@@ -42,14 +44,17 @@ def to(
 
     If nothing changes this is the tensor itself, unless `copy` is set.
     """
-    backend, dtype = parse_to(args, device, dtype)
-    copy = copy or [flag for flag in args if isinstance(flag, bool)][1:] == [True]
+    if len(args) == 1 and type(args[0]) is dtypes.dtype and device is None:
+        backend, dtype = None, args[0]
+    else:
+        backend, dtype = parse_to(args, device, dtype)
+        copy = copy or (len(args) > 2 and [flag for flag in args if isinstance(flag, bool)][1:] == [True])
     result = self if dtype is None or dtype is self.dtype else _cast(self, dtype)
     if backend is not None and backend is not self._backend:
         result = _move(result, backend)
-    if result is self and copy:
-        return self.clone(memory_format=memory_format)
-    return result.contiguous() if memory_format is formats.contiguous_format and result is not self else result
+    if result is self:
+        return self.clone(memory_format=memory_format) if copy else self
+    return result.contiguous() if memory_format is CONTIGUOUS else result
 
 
 @method
@@ -87,7 +92,8 @@ def is_pinned(self: Tensor) -> bool:
 @method
 def type_as(self: Tensor, other: Tensor) -> Tensor:
     """Return the tensor with another's dtype and device."""
-    return to(self, other)
+    is_alike = isinstance(other, Tensor) and other._backend is self._backend
+    return to(self, other.dtype if is_alike else other)
 
 
 def _bind_cast(name: str, dtype: dtypes.dtype) -> None:

@@ -4,6 +4,7 @@ import operator
 
 from microtorch.backends import Array, Backend
 from microtorch.core.primitive import Primitive
+from microtorch.core.remembering import remembered
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, axis_of
@@ -14,35 +15,31 @@ from microtorch.ops.moving.indexing import spread_slices
 __all__ = ["diag", "diag_embed", "diagonal", "trace"]
 
 
-def _diagonal_of(backend: Backend, x: Array, offset: int, i: int, j: int) -> Array:
-    matrices = backend.xp.moveaxis(x, (i, j), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
-    shape, strides = matrices.shape, matrices.strides
-    return backend.strided(matrices, (*shape[:-2], min(shape[-2:])), (*strides[:-2], sum(strides[-2:])))
-
-
 def _embedded(backend: Backend, x: Array, offset: int, i: int, j: int, shape: Shape) -> Array:
-    whole = backend.xp.zeros(shape, x.dtype)
-    backend.assign(_diagonal_of(backend, whole, offset, i, j), x)
+    whole = backend.full(x.dtype, shape, 0)
+    backend.assign(backend.diagonal(whole, offset, i, j), x)
     return whole
 
 
-def _windows(backend: Backend, x: Array, axis: int, size: int, step: int) -> Array:
-    shape, strides = [*x.shape, size], [*x.strides, x.strides[axis]]
-    shape[axis] = (x.shape[axis] - size) // step + 1
-    strides[axis] *= step if shape[axis] > 1 else 1
-    return backend.strided(x, shape, strides)
-
-
+@remembered
 def _windows_gradient(grad: Tensor, axis: int, size: int, step: int, x_shape: Shape) -> Tensor:
     index = arange(grad._shape[axis], device=grad.device)[:, None] * step + arange(size, device=grad.device)
     return spread_slices(grad.movedim(-1, axis + 1), axis, index, False, x_shape)
 
 
 _diagonal: Primitive = Primitive(
-    "Diagonal", _diagonal_of, view=True, x=lambda grad, offset, i, j, x_shape: _embed(grad, offset, i, j, x_shape)
+    "Diagonal",
+    "diagonal(x, offset, i, j)",
+    view=True,
+    x=lambda grad, offset, i, j, x_shape: _embed(grad, offset, i, j, x_shape),
 )
 _embed: Primitive = Primitive("DiagEmbed", _embedded, x=lambda grad, offset, i, j: _diagonal(grad, offset, i, j))
-_unfold = Primitive("Unfold", _windows, view=True, x=_windows_gradient)
+_unfold = Primitive(
+    "Unfold",
+    "unfold(x, axis, size, step)",
+    view=True,
+    x=lambda grad, axis, size, step, x_shape: _windows_gradient(grad, axis, size, step, x_shape),
+)
 
 
 def _plane(op: str, dim1: int, dim2: int, rank: int) -> tuple[int, int]:
@@ -52,13 +49,13 @@ def _plane(op: str, dim1: int, dim2: int, rank: int) -> tuple[int, int]:
     return i, j
 
 
-@op()
+@op(remembered=True)
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """Return a view, as a last dimension, of the diagonal that lies `offset` above the main one."""
     return _diagonal(input, operator.index(offset), *_plane("diagonal", dim1, dim2, input.ndim))
 
 
-@op()
+@op(remembered=True)
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """Return square matrices of zeros, but for a diagonal that holds the last dimension of `input`."""
     i, j = _plane("diag_embed", dim1, dim2, input.ndim + 1)
@@ -66,7 +63,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     return _embed(input, offset, i, j, tuple(side if d in (i, j) else next(batch) for d in range(input.ndim + 1)))
 
 
-@op()
+@op(remembered=True)
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """Return the matrix with a vector as its diagonal, or a copy of a matrix's diagonal."""
     if input.ndim not in (1, 2):
@@ -84,6 +81,7 @@ def trace(input: Tensor) -> Tensor:
 
 
 @method
+@remembered
 def fill_diagonal_(self: Tensor, fill_value: float) -> Tensor:
     """Set a matrix's main diagonal to a number."""
     if self.ndim != 2:
@@ -93,6 +91,7 @@ def fill_diagonal_(self: Tensor, fill_value: float) -> Tensor:
 
 
 @method
+@remembered
 def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """Return a view of the windows of `size` along a dimension, `step` apart. Each is a new last dimension."""
     axis, size, step = axis_of("unfold", dimension, self.ndim), operator.index(size), operator.index(step)

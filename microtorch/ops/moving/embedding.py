@@ -14,8 +14,19 @@ from microtorch.ops.elementwise.comparison import where
 
 
 def _rows(backend: Backend, weight: Array, indices: Array, padding: int, by_frequency: bool) -> Array:
-    backend.check_rows(indices, len(weight))
-    return weight[indices.reshape(-1)].reshape(*indices.shape, weight.shape[1])
+    try:
+        return backend.take(weight, 0, indices)
+    except IndexError as error:
+        raise IndexError(f"{error}, as the table has {len(weight)} rows") from None
+
+
+def _summed_by_row(backend: Backend, values: Array, indices: Array, rows: int, padding: int) -> Array:
+    """A table whose every row is the sum of the values with that index. Row `padding`, unless -1, is zero."""
+    table = backend.full(values.dtype, (rows, values.shape[-1]), 0)
+    backend.scatter(table, 0, indices, values, False, True, True)
+    if padding >= 0:
+        backend.assign(table[padding], backend.full(values.dtype, (), 0))
+    return table
 
 
 def _frequencies(backend: Backend, indices: Array) -> Array:
@@ -27,11 +38,12 @@ def _table_gradient(grad: Tensor, indices: Tensor, weight_shape: Shape, padding:
     return _sum_by_row(widened(grad) / _count(indices) if by_frequency else grad, indices, weight_shape[0], padding)
 
 
-_look_up = Primitive("Embedding", _rows, weight=_table_gradient)
-_count = Primitive("EmbeddingFrequencies", _frequencies)
+_look_up = Primitive("Embedding", _rows, inspects=True, weight=_table_gradient)
+_count = Primitive("EmbeddingFrequencies", _frequencies, inspects=True)
 _sum_by_row = Primitive(
     "EmbeddingBackward",
-    "sum_by_row(values, indices, rows, padding)",
+    _summed_by_row,
+    inspects=True,
     values=lambda grad, indices, padding: where(
         (indices == padding).unsqueeze(-1), 0, _look_up(grad, indices, padding, False)
     ),
@@ -60,14 +72,15 @@ def embedding(
     Row `padding_idx` gets no gradient. With `max_norm`, the rows looked up are first scaled down to that norm, in
     `weight` itself. `scale_grad_by_freq` divides a row's gradient by how often `input` names it.
     """
-    check_tensors("embedding", input=input, weight=weight)
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        check_tensors("embedding", input=input, weight=weight)
     if input.dtype is not dtypes.int64 and input.dtype is not dtypes.int32:
         raise RuntimeError(f"embedding: indices must be int64 or int32, got {describe(input)}")
     if weight.ndim != 2:
         raise RuntimeError(f"embedding: weight must be a matrix, got {describe(weight)}")
     if sparse:
         raise NotImplementedError("embedding: sparse gradients are not supported; pass sparse=False")
-    padding = padding_row("embedding", padding_idx, weight._shape[0])
+    padding = None if padding_idx is None else padding_row("embedding", padding_idx, weight._shape[0])
     if max_norm is not None:
         _renormalize(weight, input, max_norm, norm_type)
     return _look_up(weight, input, -1 if padding is None else padding, bool(scale_grad_by_freq))

@@ -1,12 +1,13 @@
 """Reading and writing the elements that an index tensor or a mask names."""
 
+from collections.abc import Callable
 from typing import Any
 
 from microtorch.backends import Array, Backend
 from microtorch.backends.common.arrays import along
 from microtorch.core import dtypes
-from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive
+from microtorch.core.remembering import remembered
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import (
@@ -22,9 +23,9 @@ from microtorch.ops.arguments import (
 from microtorch.ops.binding import method, op
 from microtorch.ops.elementwise.arithmetic import scaled
 from microtorch.ops.elementwise.comparison import where
-from microtorch.ops.making.creation import arange
-from microtorch.ops.moving.indexing import take_slices
-from microtorch.ops.moving.mutation import filling, is_recorded, write
+from microtorch.ops.moving.broadcasting import broadcast_tensors
+from microtorch.ops.moving.indexing import PUT, pick, take_slices, unslice
+from microtorch.ops.moving.mutation import Alteration, filling, is_recorded
 
 __all__ = [
     "gather", "index_add", "index_copy", "index_fill", "index_select", "masked_fill", "masked_scatter", "masked_select",
@@ -32,58 +33,84 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _put(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> None:
-    x[backend.places(index, axis, x.shape[axis])] = values
+def _scattering(slices: bool, adds: bool) -> Callable[..., None]:
+    def change(backend: Backend, x: Array, values: Array, axis: int, index: Array) -> None:
+        backend.scatter(x, axis, index, values, False, slices, adds)
+
+    return change
 
 
-def _add_elements(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> None:
-    backend.places(index, axis, x.shape[axis])  # the kernel would meet a bad index part of the way through
-    backend.add_elements(x, axis, index, values)
-
-
-def _scattered(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
-    _put(backend, whole := backend.copy(x), axis, index, values)
+def _elements_spread(backend: Backend, values: Array, axis: int, index: Array, wraps: bool, shape: Shape) -> Array:
+    whole = backend.full(values.dtype, shape, 0)
+    backend.scatter(whole, axis, index, values, wraps, False, True)
     return whole
 
 
-def _scatter_added(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
-    backend.add_elements(whole := backend.contiguous_copy(x), axis, index, values)
+def _filled_in_order(backend: Backend, x: Array, mask: Array, source: Array) -> Array:
+    places = backend.argwhere(mask.reshape(-1))[:, 0]
+    if len(places) > len(source):
+        raise ValueError(f"the mask names {len(places)} elements, but the source has only {len(source)}")
+    whole = backend.contiguous_copy(x)
+    backend.scatter(whole.reshape(-1), 0, places, source[: len(places)], False, True, False)
     return whole
 
 
-def _slices_added(backend: Backend, x: Array, axis: int, index: Array, values: Array) -> Array:
-    backend.add_slices(whole := backend.contiguous_copy(x), axis, index, values)
-    return whole
+def _source_gradient(grad: Tensor, mask: Tensor, source_shape: Shape) -> Tensor:
+    used = pick(grad, mask)
+    return unslice(used, (slice(len(used)), ...), source_shape)
 
 
-def _gather_gradient(grad: Tensor, axis: int, index: Tensor, x_shape: Shape) -> Tensor:
-    return _scatter_add(grad.new_zeros(()).expand(x_shape), axis, index, grad)
+def _one_hot_rows(backend: Backend, classes: Array, num_classes: int) -> Array:
+    flat = classes.reshape(-1)
+    least, most = (int(flat[flat.argmin()]), int(flat[flat.argmax()])) if flat.size else (0, -1)
+    count = most + 1 if num_classes == -1 else num_classes
+    if least < 0 or most >= count or count < 1:
+        raise ValueError(f"classes {least} to {most} do not suit num_classes={num_classes}")
+    rows = backend.full(classes.dtype, (*classes.shape, count), 0)
+    backend.scatter(rows, classes.ndim, classes[..., None], backend.full(classes.dtype, (), 1), False, False, False)
+    return rows
 
 
-_gather = Primitive("Gather", "gather(x, axis, index)", x=_gather_gradient)
-_scatter: Primitive = Primitive(
+_gather: Primitive = Primitive(
+    "Gather",
+    "gather(x, axis, index, wraps)",
+    inspects=True,
+    x=lambda grad, axis, index, wraps, x_shape: _spread_elements(grad, axis, index, wraps, x_shape),
+)
+_spread_elements: Primitive = Primitive(
+    "SpreadElements",
+    _elements_spread,
+    name="ScatterAdd",
+    inspects=True,
+    values=lambda grad, axis, index, wraps: _gather(grad, axis, index, wraps),
+)
+SCATTER: Alteration = Alteration(
     "Scatter",
-    _scattered,
-    x=lambda grad, axis, index: _scatter(grad, axis, index, 0),
-    values=lambda grad, axis, index: _gather(grad, axis, index),
+    _scattering(slices=False, adds=False),
+    x=lambda grad, arguments: SCATTER.on_a_copy(grad, filling("scatter", grad, 0), *arguments),
+    values=lambda grad, arguments: _gather(grad, *arguments, False),
 )
-_scatter_add: Primitive = Primitive(
-    "ScatterAdd", _scatter_added, x=lambda grad: grad, values=lambda grad, axis, index: _gather(grad, axis, index)
-)
-_index_add = Primitive(
-    "IndexAdd",
-    _slices_added,
+SCATTER_ADD = Alteration(
+    "ScatterAdd",
+    _scattering(slices=False, adds=True),
     x=lambda grad: grad,
-    values=lambda grad, axis, index: take_slices(grad, axis, index, False),
+    values=lambda grad, arguments: _gather(grad, *arguments, False),
 )
-_IN_PLACE = {
-    primitive: Primitive(f"{primitive.key}_", forward, writes="x", labelled=True, inspects=True)
-    for primitive, forward in (
-        (_scatter, _put),
-        (_scatter_add, _add_elements),
-        (_index_add, "add_slices(x, axis, index, values)"),
-    )
-}
+INDEX_ADD = Alteration(
+    "IndexAdd",
+    _scattering(slices=True, adds=True),
+    x=lambda grad: grad,
+    values=lambda grad, arguments: take_slices(grad, *arguments, False),
+)
+_masked_scatter = Primitive(
+    "MaskedScatter",
+    _filled_in_order,
+    name="IndexPut",
+    inspects=True,
+    x=lambda grad, mask: where(mask, 0, grad),
+    source=_source_gradient,
+)
+_one_hot = Primitive("one_hot", _one_hot_rows, inspects=True)
 
 
 def _with_a_dimension(x: Tensor) -> Tensor:
@@ -107,19 +134,12 @@ def _aligned(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[Tensor, i
     return x, axis, places
 
 
-def _updated(op: str, primitive: Primitive, input: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
-    """Apply a scatter or an `index_add`. In place, which `op` says by its "_", it touches only what `index` names."""
-    x, in_place = _with_a_dimension(input), op.endswith("_")
-    if in_place and not (is_recorded(input, values) or _shares_memory(x, index, values)):
-        _IN_PLACE[primitive](op, x, axis, index, values)
+def _updated(op: str, alteration: Alteration, input: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
+    """Apply a scatter or an `index_add`: in place if `op` ends in "_"."""
+    if op.endswith("_"):
+        alteration.in_place(op, _with_a_dimension(input), values, axis, index)
         return input
-    result = _shaped(primitive(x, axis, index, values), input._shape)
-    return write(op, input, result, history_is_whole=True) if in_place else result
-
-
-def _shares_memory(x: Tensor, *others: Tensor) -> bool:
-    alike = [y for y in others if y._backend is x._backend and y.layout is x.layout is layout.strided]
-    return any(x._backend.xp.may_share_memory(x._array, y._array) for y in alike)
+    return _shaped(alteration.on_a_copy(_with_a_dimension(input), values, axis, index), input._shape)
 
 
 def _scatter_with(op: str, input: Tensor, dim: int, index: Tensor, src: Any, value: Any, reduce: str | None) -> Tensor:
@@ -136,30 +156,31 @@ def _scatter_with(op: str, input: Tensor, dim: int, index: Tensor, src: Any, val
         if values.ndim != places.ndim or any(n > m for n, m in zip(places._shape, values._shape)):
             raise RuntimeError(f"{op}: the index, {describe(index)}, must fit in the source, {describe(src)}")
         values = values[tuple(map(slice, places._shape))]
-    return _updated(op, _scatter_add if reduce else _scatter, input, axis, places, values)
+    return _updated(op, SCATTER_ADD if reduce else SCATTER, input, axis, places, values)
 
 
-@op()
+@op(remembered=True)
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """Pick along `dim`: for matrices and `dim=0`, `result[i, j] = input[index[i, j], j]`."""
     if sparse_grad:
         raise NotImplementedError("gather: sparse gradients are not supported; pass sparse_grad=False")
-    return _shaped(_gather(*_aligned("gather", input, dim, index)), index._shape)
+    return _shaped(_gather(*_aligned("gather", input, dim, index), False), index._shape)
 
 
-@op()
+@op(remembered=True)
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Add `src` at the places that `gather` would read. A repeated index adds each time."""
     return _scatter_with("scatter_add", input, dim, index, src, None, "add")
 
 
 @method
+@remembered
 def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """`scatter_add`, in place."""
     return _scatter_with("scatter_add_", self, dim, index, src, None, "add")
 
 
-@op()
+@op(remembered=True)
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Tensor:
@@ -168,6 +189,7 @@ def scatter(
 
 
 @method
+@remembered
 def scatter_(
     self: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Tensor:
@@ -175,7 +197,7 @@ def scatter_(
     return _scatter_with("scatter_", self, dim, index, src, value, reduce)
 
 
-@op()
+@op(remembered=True)
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     """`gather`, where the other dimensions broadcast. Without `dim`, both tensors are flattened."""
     check_index("take_along_dim", indices)
@@ -185,11 +207,12 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
         raise RuntimeError(f"take_along_dim: expected one rank, got {describe(input)} and {describe(indices)}")
     axis = axis_of("take_along_dim", dim, input.ndim)
     shape = [-1 if i == axis else m if n == 1 else n for i, (n, m) in enumerate(zip(input._shape, indices._shape))]
-    indices = where(indices < 0, indices + input._shape[axis], indices)
-    return gather(input.expand(shape), axis, indices.expand(shape))
+    if any(n != m for i, (n, m) in enumerate(zip(input._shape, indices._shape)) if i != axis):
+        input, indices = input.expand(shape), indices.expand(shape)
+    return _shaped(_gather(*_aligned("take_along_dim", input, axis, indices), True), indices._shape)
 
 
-@op()
+@op(remembered=True)
 def take(input: Tensor, index: Tensor) -> Tensor:
     """Pick from the flattened tensor."""
     check_index("take", index)
@@ -203,7 +226,7 @@ def _slice_index(op: str, index: Tensor) -> Tensor:
     return _with_a_dimension(index)
 
 
-@op()
+@op(remembered=True)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """Return the slices along `dim` that the vector `index` names."""
     axis, index = axis_of("index_select", dim, input.ndim), _slice_index("index_select", index)
@@ -221,26 +244,29 @@ def _slices(
     return axis, index, values if alpha == 1 else scaled(op, widened(values), alpha, input.dtype)
 
 
-@op()
+@op(remembered=True)
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     """Add `alpha * source` to the slices along `dim` that `index` names. A repeated index adds each time."""
-    return _updated("index_add", _index_add, input, *_slices("index_add", input, dim, index, source, alpha))
+    return _updated("index_add", INDEX_ADD, input, *_slices("index_add", input, dim, index, source, alpha))
 
 
 @method
+@remembered
 def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     """`index_add`, in place."""
-    return _updated("index_add_", _index_add, self, *_slices("index_add_", self, dim, index, source, alpha))
+    return _updated("index_add_", INDEX_ADD, self, *_slices("index_add_", self, dim, index, source, alpha))
 
 
-@op()
+@op(remembered=True)
 @composite("index_copy")
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Write `source` to the slices along `dim` that `index` names."""
-    return index_copy_(input.clone(), dim, index, source)
+    axis, index, values = _slices("index_copy", input, dim, index, source)
+    return _shaped(PUT.on_a_copy(_with_a_dimension(input), values, *along(axis, index.to(input.device))), input._shape)
 
 
 @method
+@remembered
 def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """`index_copy`, in place."""
     axis, index, values = _slices("index_copy", self, dim, index, source)
@@ -248,7 +274,7 @@ def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
     return self
 
 
-@op()
+@op(remembered=True)
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """Set the slices along `dim` that `index` names to one number."""
     axis, x = axis_of("index_fill", dim, input.ndim), _with_a_dimension(input)
@@ -259,6 +285,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
 
 
 @method
+@remembered
 def index_fill_(self: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """`index_fill`, in place."""
     if is_recorded(self, value):  # an assignment would give `value` a repeated index's gradient twice
@@ -274,7 +301,7 @@ def _check_mask(op: str, mask: Tensor) -> None:
         raise RuntimeError(f"{op}: expected a boolean mask, got {describe(mask)}")
 
 
-@op(in_place=True)
+@op(in_place=True, remembered=True)
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """Return `value` where `mask` holds, and `input` elsewhere."""
     _check_mask("masked_fill", mask)
@@ -282,39 +309,28 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return where(mask, value if plain else filling("masked_fill", input, value), input)
 
 
-def _broadcast(op: str, input: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    _check_mask(op, mask)
-    whole = where(mask, input, input)
-    return whole, mask.expand(whole._shape)
-
-
-@op()
+@op(remembered=True)
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """Return the elements where `mask` holds, as a vector."""
-    whole, mask = _broadcast("masked_select", input, mask)
-    return whole[mask]
+    return pick(*_with_its_mask("masked_select", input, mask))
 
 
-@op(in_place=True)
+@op(in_place=True, remembered=True)
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Write the first elements of `source`, in order, where `mask` holds."""
     check_one_dtype("masked_scatter", input, source)
-    whole, mask = _broadcast("masked_scatter", input, mask)
-    if (count := int(mask.sum())) > source.numel():
-        raise RuntimeError(f"masked_scatter: the mask names {count} elements, but the source is {describe(source)}")
-    whole[mask] = source.flatten()[:count]
-    return whole
+    return _masked_scatter(*_with_its_mask("masked_scatter", input, mask), source.flatten())
 
 
+def _with_its_mask(op: str, input: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+    _check_mask(op, mask)
+    return (input, mask) if input._shape == mask._shape else broadcast_tensors(input, mask)
+
+
+@remembered
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Add a last dimension that is 1 at each element's class and 0 elsewhere. -1 counts up to the largest class."""
     check_tensors("one_hot", tensor=tensor)
     if tensor.dtype is not dtypes.int64:
         raise RuntimeError(f"one_hot: expected int64 classes, got {describe(tensor)}")
-    least, most = (int(tensor.min()), int(tensor.max())) if tensor.numel() else (0, -1)
-    count = most + 1 if num_classes == -1 else num_classes
-    if least < 0 or most >= count or count < 1:
-        raise RuntimeError(
-            f"one_hot: classes {least} to {most} in {describe(tensor)} do not suit num_classes={num_classes}"
-        )
-    return (tensor.unsqueeze(-1) == arange(count, device=tensor.device)).long()
+    return _one_hot(tensor, num_classes)

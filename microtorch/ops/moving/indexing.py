@@ -9,51 +9,55 @@ from typing import Any
 
 import numpy as np
 
+from microtorch._kernels.moving.views import basic_index
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
+from microtorch.core.remembering import remembered
 from microtorch.core.tensor import Tensor, describe, type_name
-from microtorch.ops.arguments import Operand, Shape, check_tensors, widened
+from microtorch.ops.arguments import Operand, Shape, check_tensors
 from microtorch.ops.binding import method, op
 from microtorch.ops.making.creation import tensor
-from microtorch.ops.moving.mutation import is_recorded, write
+from microtorch.ops.moving.mutation import Alteration, filling, write
 
 __all__ = ["index_put"]
 
 ALL = slice(None)
 PLAIN = (int, type(None))
 BASIC = {*PLAIN, slice, type(...)}
+WORTH_ONE_PASS = 1 << 14  # elements: on fewer, writing some twice takes less time than working out the margins
 
 
 def _unsliced(backend: Backend, x: Array, index: tuple[Any, ...], shape: Shape) -> Array:
-    whole = backend.xp.zeros(shape, x.dtype)
+    """Zeros, but for `x` where the basic index names."""
+    if x.size >= WORTH_ONE_PASS:
+        items = [item for item in index if item is not None]
+        items[items.index(...) : items.index(...) + 1] = [ALL] * (len(shape) + 1 - len(items))
+        spans = [range(n)[at] if type(at) is slice else range(at % n, at % n + 1) for at, n in zip(items, shape)]
+        if all(span.step == 1 for span in spans):
+            return backend.pad(x.reshape([len(span) for span in spans]), shape, tuple(span.start for span in spans))
+    whole = backend.full(x.dtype, shape, 0)
     backend.assign(whole[index], x)
     return whole
 
 
-def _scattered(backend: Backend, values: Array, shape: Shape, *indices: Any) -> Array:
-    whole = backend.xp.zeros(shape, values.dtype)
-    _accumulated(backend, whole, values, *indices)
-    return whole
-
-
 def _slices_spread(backend: Backend, values: Array, axis: int, index: Array, wraps: bool, shape: Shape) -> Array:
-    whole = backend.xp.zeros(shape, values.dtype)
-    backend.add_slices(whole, axis, index, values, wraps)
+    whole = backend.full(values.dtype, shape, 0)
+    backend.scatter(whole, axis, index, values, wraps, True, True)
     return whole
 
 
-def _assigned(backend: Backend, x: Array, values: Array, *indices: Any) -> None:
-    x[backend.checked(x, indices)] = values
+def _accumulate(backend: Backend, x: Array, values: Array, *indices: Any) -> None:
+    backend.put(x, values, indices, True)
 
 
-def _accumulated(backend: Backend, x: Array, values: Array, *indices: Any) -> None:
-    backend.scatter_add(x, backend.checked(x, indices), values)
+def _assign(backend: Backend, x: Array, values: Array, *indices: Any) -> None:
+    backend.put(x, values, indices, False)
 
 
-def _replaced(backend: Backend, x: Array, values: Array, *indices: Any) -> Array:
-    whole = backend.copy(x)
-    _assigned(backend, whole, values, *indices)
+def _picks_spread(backend: Backend, values: Array, shape: Shape, *indices: Any) -> Array:
+    whole = backend.full(values.dtype, shape, 0)
+    _accumulate(backend, whole, values, *indices)
     return whole
 
 
@@ -62,37 +66,40 @@ slice_view: Primitive = Primitive(
     "Slice",
     lambda backend, x, index: x[index],
     view=True,
-    x=lambda grad, index, x_shape: _unslice(grad, index, x_shape),
+    x=lambda grad, index, x_shape: unslice(grad, index, x_shape),
 )
-_unslice: Primitive = Primitive("Unslice", _unsliced, x=lambda grad, index: slice_view(grad, index))
+unslice: Primitive = Primitive("Unslice", _unsliced, x=lambda grad, index: slice_view(grad, index))
 take_slices: Primitive = Primitive(
     "IndexSelect",
     "take(x, axis, index, wraps)",
+    inspects=True,
     x=lambda grad, axis, index, wraps, x_shape: spread_slices(grad, axis, index, wraps, x_shape),
 )
 spread_slices: Primitive = Primitive(
     "SpreadSlices",
     _slices_spread,
     name="IndexAdd",
+    inspects=True,
     values=lambda grad, axis, index, wraps: take_slices(grad, axis, index, wraps),
 )
-_gather: Primitive = Primitive(
+pick: Primitive = Primitive(
     "Index",
-    lambda backend, x, *indices: x[backend.checked(x, indices)],
+    "pick(x, *indices)",
     inspects=True,
-    x=lambda grad, indices, x_shape: _scatter(grad, x_shape, *indices),
+    x=lambda grad, indices, x_shape: _spread_picks(grad, x_shape, *indices),
 )
-_scatter: Primitive = Primitive(
-    "SpreadElements", _scattered, name="IndexAdd", values=lambda grad, indices: _gather(grad, *indices)
+_spread_picks: Primitive = Primitive(
+    "SpreadPicks", _picks_spread, name="IndexAdd", inspects=True, values=lambda grad, indices: pick(grad, *indices)
 )
-_put: Primitive = Primitive(
+PUT: Alteration = Alteration(
     "IndexPut",
-    _replaced,
-    x=lambda grad, indices: _put(grad, 0, *indices),
-    values=lambda grad, indices: _gather(grad, *indices),
+    _assign,
+    x=lambda grad, arguments: PUT.on_a_copy(grad, filling("index_put", grad, 0), *arguments),
+    values=lambda grad, arguments: pick(grad, *arguments),
 )
-_put_in_place = Primitive("IndexPut_", _assigned, writes="x", labelled=True, inspects=True)
-_add_in_place = Primitive("IndexAccumulate_", _accumulated, writes="x", labelled=True, inspects=True)
+ACCUMULATE = Alteration(
+    "IndexAccumulate", _accumulate, "Add", x=lambda grad: grad, values=lambda grad, arguments: pick(grad, *arguments)
+)
 
 
 def _read_item(source: Tensor, item: Any) -> Any:
@@ -145,54 +152,82 @@ def _split(source: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
 
 @method
 def __getitem__(self: Tensor, index: Any) -> Tensor:
-    if type(index) is int:
-        return slice_view(self, (index, ...))
-    if type(index) is Tensor and index.dtype is dtypes.int64 and index._shape and self._shape:
-        return take_slices(self, 0, _read_item(self, index), True)
-    view, gathering = _split(self, index)
+    basic = basic_index(index)
+    return _gathered(self, index) if basic is None else slice_view(self, basic)
+
+
+@remembered
+def _gathered(source: Tensor, index: Any) -> Tensor:
+    if type(index) is Tensor and index.dtype is dtypes.int64 and index._shape and source._shape:
+        return take_slices(source, 0, _read_item(source, index), True)
+    view, gathering = _split(source, index)
     if not gathering:
         return view
     places = [i for i, item in enumerate(gathering) if isinstance(item, Tensor)]
     only, ellipses = gathering[places[0]], sum(item is ... for item in gathering)
     if len(places) > 1 or only.dtype is dtypes.bool_ or ellipses > 1 or len(gathering) - ellipses > view.ndim:
-        return _gather(view, *gathering)
+        return pick(view, *gathering)
     after_ellipsis = any(item is ... for item in gathering[: places[0]])
     return take_slices(view, places[0] + (view.ndim - len(gathering)) * after_ellipsis, only, True)
 
 
+def _values_for(destination: Tensor, value: Any) -> Tensor:
+    """What is assigned, as a tensor without leading dimensions of size 1."""
+    if type(value) is float or type(value) is int:
+        return filling("setitem", destination, value)
+    values = value if isinstance(value, Tensor) else tensor(value, dtype=destination.dtype, device=destination.device)
+    while values._shape and values._shape[0] == 1:
+        values = values[0]
+    return values
+
+
 @method
 def __setitem__(self: Tensor, index: Any, value: Operand) -> None:
-    view, gathering = _split(self, index)
-    values = value if isinstance(value, Tensor) else tensor(value, dtype=self.dtype, device=self.device)
-    while values.ndim and values._shape[0] == 1:
-        values = values[0]
-    if not gathering:
-        write("setitem", view, values)
-        return
-    values = values.to(self.device, self.dtype)
-    if is_recorded(view, values):
-        write("setitem", view, _put(view, values, *gathering), history_is_whole=True)
+    basic = basic_index(index)
+    if basic is None:
+        _set(self, index, value)
     else:
-        _put_in_place("setitem", view, values, *gathering)
+        write("setitem", slice_view(self, basic), _values_for(self, value))
 
 
-@op()
+@remembered
+def _set(destination: Tensor, index: Any, value: Operand) -> None:
+    view, gathering = _split(destination, index)
+    values = _values_for(destination, value)
+    if gathering:
+        PUT.in_place("setitem", view, values.type_as(view), *gathering)
+    else:
+        write("setitem", view, values)
+
+
+def _check_places(indices: Sequence[Tensor], values: Tensor, accumulate: bool) -> None:
+    if not isinstance(indices, list | tuple):
+        raise TypeError(f"index_put: indices must be a tuple of tensors, not {type_name(indices)}")
+    if accumulate:
+        check_tensors("index_put", values=values)
+
+
+@op(remembered=True)
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """Return a copy with `values` assigned at `indices` or, with `accumulate`, added each time that one is named."""
-    return index_put_(input.clone(), indices, values, accumulate)
+    _check_places(indices, values, accumulate)
+    places = [_read_item(input, item) for item in indices]
+    if accumulate:
+        return ACCUMULATE.on_a_copy(input, values.type_as(input), *places)
+    if places and all(isinstance(item, Tensor) for item in places):
+        return PUT.on_a_copy(input, _values_for(input, values).type_as(input), *places)
+    result = input.clone()
+    result[tuple(places)] = values
+    return result
 
 
 @method
+@remembered
 def index_put_(self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """`index_put`, in place."""
-    if not isinstance(indices, list | tuple):
-        raise TypeError(f"index_put: indices must be a tuple of tensors, not {type_name(indices)}")
-    if not accumulate:
+    _check_places(indices, values, accumulate)
+    if accumulate:
+        ACCUMULATE.in_place("index_put", self, values.type_as(self), *[_read_item(self, item) for item in indices])
+    else:
         self[tuple(indices)] = values
-        return self
-    check_tensors("index_put", values=values)
-    places, values = [_read_item(self, item) for item in indices], values.to(self)
-    if is_recorded(self, values):
-        return self.add_(_scatter(widened(values), self._shape, *places))
-    _add_in_place("index_put", self, values, *places)
     return self

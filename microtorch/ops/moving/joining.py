@@ -5,10 +5,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from microtorch.backends import Array, Backend
 from microtorch.backends.common.arrays import along
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
+from microtorch.core.remembering import remembered
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.arguments import Shape, axis_of, integers_of
 from microtorch.ops.binding import bind, op
@@ -20,30 +20,14 @@ __all__ = [
 
 Grads = tuple[Tensor | None, ...]
 
-
-def _pieces(backend: Backend, x: Array, axis: int, sizes: Shape) -> tuple[Array, ...]:
-    before = (slice(None),) * axis
-    return tuple([x[(*before, slice(end - n, end))] for n, end in zip(sizes, itertools.accumulate(sizes))])
-
-
-def _slices(backend: Backend, x: Array, axis: int) -> tuple[Array, ...]:
-    before = (slice(None),) * axis
-    return tuple([x[(*before, i, ...)] for i in range(x.shape[axis])])
-
-
-def _stacked(backend: Backend, axis: int, *parts: Array) -> Array:
-    new_axis = along(axis, None)
-    return backend.concatenate([part[new_axis] for part in parts], axis)
-
-
-_split = Primitive("Split", _pieces, outputs=None, view=True)
-_unbind = Primitive("Unbind", _slices, outputs=None, view=True)
+_split = Primitive("Split", "split(x, axis, sizes)", outputs=None, view=True)
+_unbind = Primitive("Unbind", "unbind(x, axis)", outputs=None, view=True)
 _cat = Primitive(
     "Cat",
     lambda backend, axis, *parts: backend.concatenate(parts, axis),
     parts=lambda grad, axis, parts_shape: _split(grad, axis, tuple([shape[axis] for shape in parts_shape])),
 )
-_stack = Primitive("Stack", _stacked, parts=lambda grad, axis: _unbind(grad, axis))
+_stack = Primitive("Stack", "stack(axis, *parts)", parts=lambda grad, axis: _unbind(grad, axis))
 
 
 def _zero_like(grads: Grads) -> Tensor:
@@ -81,7 +65,7 @@ def _of_one_dtype(op: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [tensor.to(dtype) for tensor in tensors] if mixed else tensors
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along a dimension that they have. An empty vector joins anything."""
     tensors = _of_one_dtype("cat", tensors)
@@ -104,7 +88,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _cat(axis, *parts)
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     tensors = _of_one_dtype("stack", tensors)
@@ -115,20 +99,20 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _stack(axis_of("stack", dim, len(shape) + 1), *tensors)
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join vectors end to end, or anything larger along its second dimension."""
     parts = [x if x.ndim else x.view(1) for x in _of_one_dtype("hstack", tensors)]
     return cat(parts, min(parts[0].ndim - 1, 1))
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the first dimension, with each vector as one row."""
     return cat([x if x.ndim > 1 else x.view(1, x.numel()) for x in _of_one_dtype("vstack", tensors)])
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the second dimension, with each vector as one column."""
     return cat([x if x.ndim > 1 else x.view(x.numel(), 1) for x in _of_one_dtype("column_stack", tensors)], 1)
@@ -142,6 +126,7 @@ def _extent(op: str, input: Tensor, dim: int) -> tuple[int, int]:
     return axis, input._shape[axis]
 
 
+@remembered
 def _split_method(self: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
     """Cut into views of one size, of which the last may be smaller, or of the sizes listed."""
     axis, extent = _extent("split", self, dim)
@@ -160,13 +145,13 @@ def _split_method(self: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, 
 bind("split", _split_method)
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
     """Cut into views of one size, of which the last may be smaller, or of the sizes listed."""
     return _split_method(tensor, split_size_or_sections, dim)
 
 
-@op()
+@op(remembered=True)
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Cut into at most `chunks` views of one size, of which the last may be smaller."""
     axis, extent = _extent("chunk", input, dim)
@@ -177,7 +162,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return _split_method(input, -(-extent // chunks), axis)
 
 
-@op()
+@op(remembered=True)
 def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
     """Cut into this many views, whose sizes differ by at most one, or at the indices listed."""
     axis, extent = _extent("tensor_split", input, dim)
@@ -189,19 +174,19 @@ def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple
     return _split(input, axis, tuple(extent // given + (i < extent % given) for i in range(given)))
 
 
-@op()
+@op(remembered=True)
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Return every slice along `dim`, as a view without that dimension."""
     return _unbind(input, _extent("unbind", input, dim)[0])
 
 
-@op()
+@op(remembered=True)
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     """Return one slice along `dim`, as a view without that dimension."""
     return slice_view(input, (*along(_extent("select", input, dim)[0], operator.index(index)), ...))
 
 
-@op()
+@op(remembered=True)
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """Return a view of `length` slices along `dim`, from `start`."""
     axis, extent = _extent("narrow", input, dim)

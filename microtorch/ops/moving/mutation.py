@@ -4,6 +4,7 @@ A view's place in its base is a window: an offset, a shape and strides, in bytes
 base the result of "Overwrite", and each view of that base a fresh "Window" onto it when it is next used.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,9 +15,13 @@ from microtorch.core.attributes import layout
 from microtorch.core.dtypes import can_cast
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.primitive import Primitive, check_memory
+from microtorch.core.remembering import remembered
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled, type_name
 from microtorch.ops.arguments import Operand, Shape, broadcasts_to
 from microtorch.ops.binding import method
+from microtorch.ops.making.creation import full_of
+
+STRIDED = layout.strided  # looking a member up takes as long as a small op
 
 
 class Window(NamedTuple):
@@ -34,35 +39,54 @@ class Window(NamedTuple):
         offset = view._backend.address(inner) - base._backend.address(outer) if inner.size else 0
         return cls(outer.shape, outer.strides, outer.dtype, offset, inner.shape, inner.strides, inner.dtype)
 
-    def lay_out(self, backend: Backend) -> tuple[Array, Array]:
-        """New zeros with the base's layout, and the window onto them."""
+    def new_base(self, backend: Backend, zeros: bool) -> Array:
+        """A new array with the base's layout."""
+        start, length = self._extent()
+        make = (lambda shape, dtype: backend.full(dtype, shape, 0)) if zeros else backend.xp.empty
+        if length == math.prod(self.base_shape) * self.base_dtype.itemsize:
+            plain = make(self.base_shape, self.base_dtype)
+            if plain.strides == self.base_strides:
+                return plain  # it owns its memory, so the engine may keep it as a gradient
+        else:
+            plain = make((-(-length // self.base_dtype.itemsize),), self.base_dtype)
+        first = plain.reshape(-1).view(np.uint8)[start : start + self.base_dtype.itemsize].view(self.base_dtype)
+        return backend.strided(first, self.base_shape, self.base_strides)
+
+    def copy_of(self, backend: Backend, base: Array) -> Array:
+        """The values of `base`, in the layout of the one that the window was taken from."""
+        backend.assign(whole := self.new_base(backend, zeros=False), base)
+        return whole
+
+    def onto(self, backend: Backend, base: Array) -> Array:
+        """The window, as a view of an array that has the base's layout."""
+        start, length = self._extent()
+        lowest = base[(*[slice(None, None, -1 if stride < 0 else 1) for stride in base.strides], ...)]
+        memory = backend.strided(lowest, (-(-length // base.itemsize),), (base.itemsize,)).view(np.uint8)
+        first = memory[start + self.offset :][: self.dtype.itemsize].view(self.dtype)
+        return backend.strided(first, self.shape, self.strides)
+
+    def _extent(self) -> tuple[int, int]:
+        """The bytes of the base's memory that lie before its first element, and those that it spans in all."""
         reaches = [(n - 1) * stride for n, stride in zip(self.base_shape, self.base_strides) if n]
-        start = -sum(reach for reach in reaches if reach < 0)
-        memory = backend.xp.zeros(sum(map(abs, reaches)) + self.base_dtype.itemsize, np.uint8)
-
-        def view(at: int, dtype: np.dtype, shape: Shape, strides: Shape) -> Array:
-            return backend.strided(memory[at : at + dtype.itemsize].view(dtype), shape, strides)
-
-        base = view(start, self.base_dtype, self.base_shape, self.base_strides)
-        return base, view(start + self.offset, self.dtype, self.shape, self.strides)
+        return -sum([reach for reach in reaches if reach < 0]), sum(map(abs, reaches)) + self.base_dtype.itemsize
 
 
 def _read(backend: Backend, base: Array, window: Window) -> Array:
-    whole, part = window.lay_out(backend)
-    backend.assign(whole, base)
-    return part.copy()
+    is_laid_out = base.strides == window.base_strides and base.size
+    return backend.contiguous_copy(window.onto(backend, base if is_laid_out else window.copy_of(backend, base)))
 
 
 def _spread(backend: Backend, values: Array, window: Window) -> Array:
     """Zeros but for `values`, which add up where the window meets an element more than once."""
-    whole, part = window.lay_out(backend)
+    whole = window.new_base(backend, zeros=True)
+    part = window.onto(backend, whole)
     reach, overlaps = part.itemsize, False
     for stride, n in sorted((abs(stride), n) for stride, n in zip(window.strides, window.shape) if n > 1):
         overlaps, reach = overlaps or stride < reach, reach + stride * (n - 1)
     if overlaps:
         # Each element of the window takes the whole sum for its place, so that 16-bit floats are rounded once.
         places = sum(at * (stride // part.itemsize) for at, stride in zip(backend.grid(window.shape), window.strides))
-        sums = backend.xp.zeros(reach // part.itemsize, values.dtype)
+        sums = backend.full(values.dtype, (reach // part.itemsize,), 0)
         backend.scatter_add(sums, places, values)
         part[...] = sums[places]
     else:
@@ -70,10 +94,9 @@ def _spread(backend: Backend, values: Array, window: Window) -> Array:
     return whole
 
 
-def _overwritten(backend: Backend, base: Array, values: Array, window: Window) -> Array:
-    whole, part = window.lay_out(backend)
-    backend.assign(whole, base)
-    part[...] = values
+def _cleared(backend: Backend, base: Array, window: Window) -> Array:
+    whole = window.copy_of(backend, base)
+    backend.assign(window.onto(backend, whole), backend.full(window.dtype, (), 0))
     return whole
 
 
@@ -88,12 +111,14 @@ _read_window: Primitive = Primitive(
 _window = Primitive(
     "Window", lambda backend, base, view, window: view, base=lambda grad, window: _spread_window(grad, window)
 )
-_OVERWRITE_RULES: dict[str, Any] = {
-    "base": lambda grad, window: _overwrite(grad, 0, window),
-    "values": lambda grad, window: _read_window(grad, window),
-}
-_overwrite: Primitive = Primitive("Overwrite", _overwritten, **_OVERWRITE_RULES)
-_note_overwrite = Primitive("NoteOverwrite", _written, name="Overwrite", **_OVERWRITE_RULES)
+_clear_window: Primitive = Primitive("Overwrite", _cleared, base=lambda grad, window: _clear_window(grad, window))
+_note_overwrite = Primitive(
+    "NoteOverwrite",
+    _written,
+    name="Overwrite",
+    base=lambda grad, window: _clear_window(grad, window),
+    values=lambda grad, window: _read_window(grad, window),
+)
 _note_copy = Primitive(
     "NoteCopy",
     lambda backend, old, new: old,
@@ -107,19 +132,23 @@ _write = Primitive("Write", "assign(destination, values)", writes="destination",
 @method
 def _replay_view(self: Tensor) -> None:
     assert self._base is not None
-    if self._base.layout is not layout.strided:
+    if self._base.layout is not STRIDED:
         return  # its history never changes in place
     with enable_grad():
         self._take_history(_window(self._base, self._array, Window.of(self, self._base)))
 
 
 def is_recorded(destination: Tensor, *sources: Any) -> bool:
-    return is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (destination, *sources))
+    if is_grad_enabled():
+        for x in (destination, *sources):
+            if isinstance(x, Tensor) and x.requires_grad:
+                return True
+    return False
 
 
 def check_writable(op: str, destination: Tensor, recorded: bool) -> None:
     base = destination._base
-    if recorded and (destination if base is None else base).layout is not layout.strided:
+    if recorded and (destination if base is None else base).layout is not STRIDED:
         raise RuntimeError(f"{op}: a sparse tensor's values cannot be changed in place while history is recorded")
     check_memory(op, destination)
     if not recorded:
@@ -140,29 +169,64 @@ def write(op: str, destination: Tensor, values: Tensor, history_is_whole: bool =
     `history_is_whole` says that they were computed from the destination, so they carry all of its history.
     """
     recorded = is_recorded(destination, values)
-    check_writable(op, destination, recorded)
+    if recorded:
+        check_writable(op, destination, True)
     if values._backend is not destination._backend:
         values = values.to(destination.device)
-    if destination.layout is not layout.strided:
+    if destination.layout is not STRIDED:
+        check_memory(op, destination)
         _write(op, destination, values)
         return destination
-    if values.layout is not layout.strided:
+    if values.layout is not STRIDED:
         values = values.to_dense()
-    if not broadcasts_to(values, destination._shape):
+    if values._shape and values._shape != destination._shape and not broadcasts_to(values, destination._shape):
         raise RuntimeError(f"{op}: cannot broadcast {describe(values)} into {describe(destination)}")
-    base = destination._base
-    if not recorded or not (destination.dtype.is_floating_point or destination.dtype.is_complex):
-        history = None
-    elif base is not None:
-        history = _note_overwrite(base, values, Window.of(destination, base))
-    elif history_is_whole and values.dtype is destination.dtype:
-        history = values
-    else:
-        history = _note_copy(destination, values)
+    history = _history(destination, values, history_is_whole) if recorded else None
     _write(op, destination, values)
     if history is not None:
-        (destination if base is None else base)._take_history(history)
+        _root_of(destination)._take_history(history)
     return destination
+
+
+def _root_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
+def _history(destination: Tensor, values: Tensor, history_is_whole: bool) -> Tensor | None:
+    """A tensor with the history that the destination, or its base, is to have once it holds `values`."""
+    if not (destination.dtype.is_floating_point or destination.dtype.is_complex):
+        return None
+    if (base := destination._base) is not None:
+        return _note_overwrite(base, values, Window.of(destination, base))
+    return values if history_is_whole and values.dtype is destination.dtype else _note_copy(destination, values)
+
+
+class Alteration:
+    """A change to some of a tensor's elements, `change(backend, x, values, *arguments)`, and its gradient rules.
+
+    In place, it touches only those elements, whether or not history is recorded.
+    """
+
+    def __init__(self, key: str, change: Callable[..., Any], name: str | None = None, **rules: Any) -> None:
+        def changed(backend: Backend, x: Array, values: Array, *arguments: Any) -> Array:
+            change(backend, whole := backend.copy(x), values, *arguments)
+            return whole
+
+        def noted(backend: Backend, x: Array, values: Array, *arguments: Any) -> Array:
+            return x  # the call is made for the history that it records
+
+        self.on_a_copy = Primitive(key, changed, name=name, inspects=True, **rules)
+        self._note = Primitive(f"Note{key}", noted, name=name or key, **rules)
+        self._in_place = Primitive(f"{key}_", change, writes="x", labelled=True, inspects=True)
+
+    def in_place(self, op: str, x: Tensor, *arguments: Any) -> None:
+        history = None
+        if is_recorded(x, *arguments):
+            check_writable(op, x, True)
+            history = _history(x, self._note(x, *arguments), history_is_whole=True)
+        self._in_place(op, x, *arguments)
+        if history is not None:
+            _root_of(x)._take_history(history)
 
 
 def _check_fits(op: str, result: Tensor, destination: Tensor) -> None:
@@ -208,6 +272,8 @@ def _copy_to(self: Tensor, out: Tensor, op: str) -> Tensor:
 
 def filling(op: str, like: Tensor, value: Operand) -> Tensor:
     """A number to fill a tensor with, in its dtype and on its device."""
+    if type(value) is float or type(value) is int:
+        return full_of(op, like._backend, like.dtype._numpy, (), value)
     if not isinstance(value, Tensor):
         return like.new_full((), value)
     if value.ndim:
@@ -216,18 +282,21 @@ def filling(op: str, like: Tensor, value: Operand) -> Tensor:
 
 
 @method
+@remembered
 def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     """Copy `src` into this tensor, broadcasting it and converting its dtype and device."""
     return write("copy_", self, src) if isinstance(src, Tensor) else fill_(self, src)
 
 
 @method
+@remembered
 def fill_(self: Tensor, value: Operand) -> Tensor:
     """Set every element to a number."""
     return write("fill_", self, filling("fill_", self, value))
 
 
 @method
+@remembered
 def zero_(self: Tensor) -> Tensor:
     """Set every element to zero."""
     return fill_(self, 0)

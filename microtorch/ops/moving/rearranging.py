@@ -1,66 +1,102 @@
 """Copies with the elements moved, repeated, padded or cut to a triangle."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 from microtorch.backends import Array, Backend
+from microtorch.backends.common.moving import Runs, slice_of
+from microtorch.core.attributes import memory_format
 from microtorch.core.primitive import Primitive
+from microtorch.core.remembering import remembered
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_index, check_tensors, integers_of
 from microtorch.ops.binding import method, op
-from microtorch.ops.making.creation import arange, full
+from microtorch.ops.making.creation import arange
 from microtorch.ops.moving.indexing import slice_view, take_slices
 from microtorch.ops.moving.joining import cat
 
 __all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "tile", "tril", "triu"]
 
 
-def _flipped(backend: Backend, x: Array, axes: Shape) -> Array:
-    return backend.contiguous_copy(x[(*(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)), ...)])
-
-
-def _padded(backend: Backend, x: Array, shape: Shape, inside: tuple[Any, ...], value: Array) -> Array:
-    whole = backend.xp.empty(shape, x.dtype)
-    backend.assign(whole, value)
-    backend.assign(whole[inside], x)
+def _folded(backend: Backend, x: Array, runs: Runs, shape: Shape) -> Array:
+    """The reverse of `splice`: each block is added to the place that it came from."""
+    places = [[(run, slice(end - run[1], end)) for run, end in zip(along, _ends(along))] for along in runs]
+    whole, blocks = None, []
+    for choice in itertools.product(*places):
+        origin, block = [run for run, _ in choice], x[tuple([place for _, place in choice])]
+        if whole is None and origin == [(0, n, 1) for n in shape]:
+            whole = backend.contiguous_copy(block)
+        elif block.size:
+            blocks.append((origin, block))
+    whole = backend.full(x.dtype, shape, 0) if whole is None else whole
+    for origin, block in blocks:
+        repeated = tuple([axis for axis, (_, count, step) in enumerate(origin) if count > 1 and not step])
+        part = whole[tuple([slice_of(*run) for run in origin])]
+        backend.add(part, backend.sum(block, repeated, True) if repeated else block, out=part)
     return whole
 
 
-def _repeats(backend: Backend, counts: Array) -> Array:
-    ends = backend.xp.cumsum(counts)
-    if counts.size and counts.min() < 0:
-        raise ValueError(f"repeats must not be negative, got {counts.min()}")
-    return backend.xp.searchsorted(ends, backend.xp.arange(int(ends[-1]) if ends.size else 0), "right")
+def _ends(runs: Sequence[tuple[int, int, int]]) -> list[int]:
+    return list(itertools.accumulate([count for _, count, _ in runs]))
 
 
-_flip: Primitive = Primitive("Flip", _flipped, x=lambda grad, axes: _flip(grad, axes))
-_pad = Primitive("Pad", _padded, x=lambda grad, inside: slice_view(grad, inside))
-_repeated_indices = Primitive("repeat_interleave", _repeats)
+def _each_repeated(backend: Backend, x: Array, axis: int, count: int) -> Array:
+    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+    whole = backend.xp.empty((*before[:-1], before[-1] * count, *after), x.dtype)
+    backend.assign(whole.reshape(*before, count, *after), x[(slice(None),) * (axis + 1) + (None,)])
+    return whole
 
 
-@op()
+def _inside(corner: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
+    """The basic index of the block that has this corner and this shape."""
+    return (*[slice(start, start + n) for start, n in zip(corner, shape)], ...)
+
+
+_flip: Primitive = Primitive("Flip", "splice(x, runs)", x=lambda grad, runs: _flip(grad, runs))
+_splice: Primitive = Primitive(
+    "Splice", "splice(x, runs)", name="IndexSelect", x=lambda grad, runs, x_shape: _fold(grad, runs, x_shape)
+)
+_fold: Primitive = Primitive("Unsplice", _folded, name="IndexAdd", x=lambda grad, runs: _splice(grad, runs))
+_pad = Primitive(
+    "Pad", "pad(x, shape, corner, value)", x=lambda grad, corner, x_shape: slice_view(grad, _inside(corner, x_shape))
+)
+_repeat_each = Primitive(
+    "RepeatEach",
+    _each_repeated,
+    name="IndexSelect",
+    x=lambda grad, axis, count, x_shape: grad.unflatten(axis, (x_shape[axis], count)).sum(axis + 1),
+)
+_repeated_indices = Primitive("repeat_interleave", "repeated_indices(counts)", inspects=True)
+_triangle: Primitive = Primitive(
+    "Triangle", "triangle(x, diagonal, lower)", x=lambda grad, diagonal, lower: _triangle(grad, diagonal, lower)
+)
+
+
+@op(remembered=True)
 def flip(input: Tensor, *axes: Any, dims: Sequence[int] | None = None) -> Tensor:
     """Return a copy with the order along these dimensions reversed."""
     given = integers_of("flip", axes, dims)
-    return _flip(input, axes_of("flip", given, input.ndim) if given else ())
+    flipped = axes_of("flip", given, input.ndim) if given else ()
+    return _flip(input, tuple(((n - 1, n, -1) if i in flipped else (0, n, 1),) for i, n in enumerate(input._shape)))
 
 
-@op()
+@op(remembered=True)
 def flipud(input: Tensor) -> Tensor:
     """Reverse the first dimension."""
     return flip(input, 0)
 
 
-@op()
+@op(remembered=True)
 def fliplr(input: Tensor) -> Tensor:
     """Reverse the second dimension."""
     return flip(input, 1)
 
 
-@op()
+@op(remembered=True)
 def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
     """Shift along `dims`, or along the flattened tensor. What leaves one end comes back at the other."""
     steps, axes = integers_of("roll", (shifts,)), () if dims is None else integers_of("roll", (dims,))
@@ -76,6 +112,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tenso
 
 
 @method
+@remembered
 def repeat(self: Tensor, *sizes: Any, repeats: Sequence[int] | None = None) -> Tensor:
     """Return the whole tensor repeated so many times along each dimension, and along new leading ones."""
     counts = integers_of("repeat", sizes, repeats)
@@ -85,10 +122,10 @@ def repeat(self: Tensor, *sizes: Any, repeats: Sequence[int] | None = None) -> T
         )
     shape = (1,) * (len(counts) - self.ndim) + self._shape
     copies = self.view([m for n in shape for m in (1, n)]).expand([m for pair in zip(counts, shape) for m in pair])
-    return _flip(copies, ()).view(tuple(map(operator.mul, counts, shape)))
+    return copies.clone(memory_format=memory_format.contiguous_format).view(tuple(map(operator.mul, counts, shape)))
 
 
-@op()
+@op(remembered=True)
 def tile(input: Tensor, *sizes: Any, dims: Sequence[int] | None = None) -> Tensor:
     """`repeat`, where missing leading counts are 1."""
     counts = integers_of("tile", sizes, dims)
@@ -102,40 +139,33 @@ def repeat_interleave(
     """Repeat each slice along `dim`, or each element, in its place. Given counts alone, repeat their indices."""
     if repeats is None:
         input, repeats = arange(input.numel(), dtype=input.dtype, device=input.device), input
+    result = _interleaved(input, repeats, dim)
+    if output_size is not None and output_size != (made := result.size(dim or 0)):
+        raise RuntimeError(f"repeat_interleave: output_size is {output_size}, but the repeats make {made}")
+    return result
+
+
+@remembered
+def _interleaved(input: Tensor, repeats: Tensor | int, dim: int | None) -> Tensor:
     input, axis = (input.flatten(), 0) if dim is None else (input, axis_of("repeat_interleave", dim, input.ndim))
-    counts = repeats if isinstance(repeats, Tensor) else full((), operator.index(repeats), device=input.device)
-    check_index("repeat_interleave", counts)
-    if counts.ndim > 1 or counts.numel() not in (1, input.size(axis)):
-        raise RuntimeError(f"repeat_interleave: repeats, {describe(counts)}, do not suit {describe(input)}")
-    index = _repeated_indices(counts.expand(input._shape[axis]))
-    if output_size not in (None, len(index)):
-        raise RuntimeError(f"repeat_interleave: output_size is {output_size}, but the repeats make {len(index)}")
-    return take_slices(input, axis, index, False)
+    extent = input.size(axis)
+    if not isinstance(repeats, Tensor):
+        if operator.index(repeats) < 0:
+            raise RuntimeError(f"repeat_interleave: repeats must not be negative, got {repeats}")
+        return _repeat_each(input, axis, operator.index(repeats))
+    check_index("repeat_interleave", repeats)
+    if repeats.ndim > 1 or repeats.numel() not in (1, extent):
+        raise RuntimeError(f"repeat_interleave: repeats, {describe(repeats)}, do not suit {describe(input)}")
+    return take_slices(input, axis, _repeated_indices(repeats.expand(extent)), False)
 
 
-def _triangle_of(backend: Backend, x: Array, diagonal: int, lower: bool) -> Array:
-    if x.ndim < 2:
-        raise ValueError("expected at least 2 dimensions")
-    if not x.size:
-        return x.copy()
-    rows, columns = x.shape[-2:]
-    below = backend.xp.tri(rows, columns, min(max(diagonal if lower else diagonal - 1, -rows), columns), bool)
-    zero = False if x.dtype.kind == "b" else 0
-    return backend.where(below, x, zero) if lower else backend.where(below, zero, x)
-
-
-_triangle: Primitive = Primitive(
-    "Triangle", _triangle_of, x=lambda grad, diagonal, lower: _triangle(grad, diagonal, lower)
-)
-
-
-@op(in_place=True)
+@op(in_place=True, remembered=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """Zero what lies above this diagonal of each matrix."""
     return _triangle(input, operator.index(diagonal), True)
 
 
-@op(in_place=True)
+@op(in_place=True, remembered=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """Zero what lies below this diagonal of each matrix."""
     return _triangle(input, operator.index(diagonal), False)
@@ -146,15 +176,34 @@ def _pad_constant(input: Tensor, margins: list[Shape], value: float) -> Tensor:
     kept = [n + min(before, 0) + min(after, 0) for n, (before, after) in zip(input._shape, margins)]
     if min(kept, default=0) < 0:
         raise RuntimeError(f"pad: margins {margins} cut more than there is of {describe(input)}")
-
-    def region(sign: int) -> tuple[Any, ...]:
-        starts = [max(sign * before, 0) for before, _ in margins]
-        return (*(slice(start, start + n) for start, n in zip(starts, kept)), ...)
-
-    cropped = input if tuple(kept) == input._shape else slice_view(input, region(-1))
-    return _pad(cropped, shape, region(1), input.new_full((), value))
+    if tuple(kept) != input._shape:
+        input = slice_view(input, _inside([max(-before, 0) for before, _ in margins], kept))
+    is_zero = type(value) in (int, float) and not value and math.copysign(1, value) > 0
+    corner = tuple(max(before, 0) for before, _ in margins)
+    return _pad(input, shape, corner, None if is_zero else input.new_full((), value))
 
 
+def _runs(mode: str, n: int, before: int, after: int) -> tuple[tuple[int, int, int], ...]:
+    """Where the slices along one padded axis come from."""
+    first, stop = -before, n + after  # the result's ends, as positions in the input
+    if mode == "circular":  # what is cropped does not come round
+        start = min(max(first, 0), n - 1)
+        period, runs = max(min(stop, n) - max(first, 0), 1), []
+        while first < stop:
+            skipped = (first - start) % period
+            runs.append((start + skipped, min(period - skipped, stop - first), 1))
+            first += runs[-1][1]
+        return tuple(runs) or ((0, 0, 1),)
+    step, inner, outer = -1 if mode == "reflect" else 0, max(first, 0), max(first, n)
+    runs = [
+        (before if step else 0, min(stop, 0) - first, step),
+        (inner, min(stop, n) - inner, 1),
+        (2 * (n - 1) - outer if step else n - 1, stop - outer, step),
+    ]
+    return tuple(run for run in runs if run[1] > 0)
+
+
+@remembered
 @composite("pad")
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """Add margins, listed before and after each dimension from the last backwards. A negative margin crops.
@@ -173,6 +222,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         raise NotImplementedError(f"pad: cannot pad by {widths} in mode {mode!r}")
     if value:
         raise RuntimeError(f"pad: mode {mode!r} takes no value, got {value}")
+    runs: list[Any] = [((0, n, 1),) for n in input._shape[:first]]
     for axis, (before, after) in enumerate(margins, first):
         n = input._shape[axis]
         widest = {"reflect": n - 1, "circular": n}.get(mode, math.inf)
@@ -180,11 +230,5 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
             raise RuntimeError(
                 f"pad: margins {before, after} do not suit dimension {axis} of {describe(input)} ({mode})"
             )
-        index = arange(-before, n + after, device=input.device)
-        if mode == "reflect":
-            index = n - 1 - (n - 1 - index.abs()).abs()
-        elif mode == "circular":  # what is cropped does not come round
-            start = max(-before, 0)
-            index = (index - start) % max(n - start + min(after, 0), 1) + start
-        input = take_slices(input, axis, index.clamp(0, n - 1), False)
-    return input
+        runs.append(_runs(mode, n, before, after))
+    return _splice(input, tuple(runs))

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout, memory_format as formats
 from microtorch.core.primitive import Primitive
+from microtorch.core.remembering import remembered
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, integers_of, is_empty
 from microtorch.ops.binding import BOUND, attribute, bind, method, op
@@ -19,27 +19,11 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _reshaped(backend: Backend, x: Array, shape: Shape) -> Array:
-    view = backend.reshape(x, shape)
-    if view is None:
-        strides = tuple(stride // x.itemsize for stride in x.strides)
-        raise ValueError(f"strides {strides} allow no view of shape {shape}; use reshape(), which copies")
-    return view
+def _inverse(order: Shape) -> Shape:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-def _expanded(backend: Backend, x: Array, shape: Shape) -> Array:
-    extra = len(shape) - x.ndim
-    if extra < 0 or min(shape, default=0) < 0 or any(n not in (1, m) for n, m in zip(x.shape, shape[extra:])):
-        raise ValueError(f"cannot expand to {shape}")
-    strides = [stride if n == m else 0 for n, m, stride in zip(x.shape, shape[extra:], x.strides)]
-    return backend.strided(x, shape, [0] * extra + strides)
-
-
-def _inverse(order: Shape) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
-_view = Primitive("View", _reshaped, view=True, x=lambda grad, x_shape: _reshape(grad, x_shape))
+_view = Primitive("View", "view(x, shape)", view=True, x=lambda grad, x_shape: _reshape(grad, x_shape))
 _reinterpret = Primitive("Reinterpret", lambda backend, x, dtype: x.view(dtype._numpy), name="view", view=True)
 _permute: Primitive = Primitive(
     "Permute",
@@ -50,7 +34,7 @@ _permute: Primitive = Primitive(
 _transpose: Primitive = Primitive(
     "Transpose", lambda backend, x, i, j: x.swapaxes(i, j), view=True, x=lambda grad, i, j: _transpose(grad, i, j)
 )
-expand_to = Primitive("Expand", _expanded, view=True, x=lambda grad: grad)
+expand_to = Primitive("Expand", "expand(x, shape)", view=True, x=lambda grad: grad)
 _clone = Primitive(
     "Clone",
     lambda backend, x, in_order: backend.contiguous_copy(x) if in_order else backend.copy(x),
@@ -70,6 +54,7 @@ def _resolve(op: str, input: Tensor, shape: Shape) -> Shape:
     return resolved
 
 
+@remembered
 def _reshape(input: Tensor, shape: Shape) -> Tensor:
     """`reshape`, for a shape known to be right."""
     if (
@@ -81,13 +66,14 @@ def _reshape(input: Tensor, shape: Shape) -> Tensor:
     return _view(input, shape)
 
 
-@op()
+@op(remembered=True)
 def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
     """Return the elements in another shape, where one size may be -1: a view if the strides allow, else a copy."""
     return _reshape(input, _resolve("reshape", input, integers_of("reshape", sizes, shape)))
 
 
 @method
+@remembered
 def view(self: Tensor, *shape: Any, size: Sequence[int] | None = None) -> Tensor:
     """Return the same memory in another shape, or, given a dtype, read as that dtype."""
     if len(shape) == 1 and isinstance(shape[0], dtypes.dtype):
@@ -95,7 +81,7 @@ def view(self: Tensor, *shape: Any, size: Sequence[int] | None = None) -> Tensor
     return _view(self, _resolve("view", self, integers_of("view", shape, size)))
 
 
-@op()
+@op(remembered=True)
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge the dimensions from `start_dim` to `end_dim` into one."""
     shape = input._shape
@@ -107,7 +93,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return _reshape(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
 
 
-@op()
+@op(remembered=True)
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Split one dimension into several, of which one size may be -1."""
     axis, parts = axis_of("unflatten", dim, input.ndim), integers_of("unflatten", (sizes,))
@@ -119,13 +105,13 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return _view(input, (*input._shape[:axis], *parts, *input._shape[axis + 1 :]))
 
 
-@op()
+@op(remembered=True)
 def ravel(input: Tensor) -> Tensor:
     """Return the elements as a contiguous vector."""
     return _view(input.contiguous(), (input.numel(),))
 
 
-@op()
+@op(remembered=True)
 def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     """Drop the dimensions of size 1, or those of them that are named."""
     dim = integers_of("squeeze", (dim, *more)) if more else dim
@@ -133,21 +119,21 @@ def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     return _view(input, tuple(n for axis, n in enumerate(input._shape) if n != 1 or axis not in axes))
 
 
-@op()
+@op(remembered=True)
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Insert a dimension of size 1."""
     axis = axis_of("unsqueeze", dim, input.ndim + 1)
     return _view(input, (*input._shape[:axis], 1, *input._shape[axis:]))
 
 
-@op()
+@op(remembered=True)
 def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
     """Put the dimensions in another order."""
     given = integers_of("permute", order, dims)
     return _permute(input, tuple(axis_of("permute", dim, input.ndim) for dim in given))
 
 
-@op("moveaxis")
+@op("moveaxis", remembered=True)
 def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """Move dimensions to new places. The others keep their order."""
     old, new = (
@@ -162,20 +148,20 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
     return _permute(input, tuple(moved[axis] if axis in moved else next(others) for axis in range(input.ndim)))
 
 
-@op("swapdims")
+@op("swapdims", remembered=True)
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swap two dimensions."""
     i, j = axis_of("transpose", dim0, input.ndim), axis_of("transpose", dim1, input.ndim)
     return _transpose(input, i, j) if input.ndim else _view(input, ())
 
 
-@op()
+@op(remembered=True)
 def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
     """`transpose`, under NumPy's name."""
     return transpose(input, axis0, axis1)
 
 
-@op()
+@op(remembered=True)
 def t(input: Tensor) -> Tensor:
     """Transpose a matrix. Vectors and scalars stay as they are."""
     if input.ndim > 2:
@@ -190,6 +176,7 @@ def T(self: Tensor) -> Tensor:
 
 
 @attribute
+@remembered
 def mT(self: Tensor) -> Tensor:
     """The last two dimensions swapped."""
     if self.ndim < 2:
@@ -198,6 +185,7 @@ def mT(self: Tensor) -> Tensor:
 
 
 @method
+@remembered
 def expand(self: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tensor:
     """Repeat along dimensions of size 1 and new leading ones, without a copy. A size of -1 keeps a dimension."""
     shape = integers_of("expand", sizes, size)
@@ -205,31 +193,34 @@ def expand(self: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tens
     return expand_to(self, tuple(old if new == -1 else new for new, old in zip(shape, current)))
 
 
-@op()
+@op(remembered=True)
 def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
     """Return `input.expand(size)`."""
     return expand(input, size)
 
 
 @method
+@remembered
 def expand_as(self: Tensor, other: Tensor) -> Tensor:
     """Expand to another tensor's shape."""
     return expand(self, other.shape)
 
 
 @method
+@remembered
 def view_as(self: Tensor, other: Tensor) -> Tensor:
     """View in another tensor's shape."""
     return view(self, other.shape)
 
 
 @method
+@remembered
 def reshape_as(self: Tensor, other: Tensor) -> Tensor:
     """Reshape to another tensor's shape."""
     return reshape(self, other.shape)
 
 
-@op()
+@op(remembered=True)
 def clone(input: Tensor, *, memory_format: formats = formats.preserve_format) -> Tensor:
     """Return a copy, through which gradients flow."""
     return _clone(input, memory_format is formats.contiguous_format)

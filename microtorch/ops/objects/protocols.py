@@ -59,6 +59,8 @@ def _along(op: str, values: tuple[int, ...], dim: int | None) -> Any:
 @method
 def size(self: Tensor, dim: int | None = None) -> Any:
     """Return the shape, or the size of one dimension."""
+    if type(dim) is int and -self.ndim <= dim < self.ndim:
+        return self._shape[dim]
     return self.shape if dim is None else _along("size", self._shape, dim)
 
 
@@ -132,7 +134,7 @@ def register_post_accumulate_grad_hook(self: Tensor, hook: Callable[[Tensor], No
 @method
 def item(self: Tensor) -> Any:
     """Return the only element as a Python number."""
-    if math.prod(self._shape) != 1:
+    if self._shape and math.prod(self._shape) != 1:
         raise RuntimeError(f"item: expected one element, got {describe(self)}")
     return _item(self.to_dense())
 

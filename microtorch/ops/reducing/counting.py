@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from microtorch.backends import Array, Backend
 from microtorch.backends.common.arrays import widen
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
@@ -15,12 +14,7 @@ from microtorch.ops.moving.joining import cat
 
 __all__ = ["argwhere", "bincount", "count_nonzero", "isin", "nonzero", "unique", "unique_consecutive"]
 
-
-def _positions(backend: Backend, x: Array) -> Array:
-    return backend.xp.ascontiguousarray(backend.xp.argwhere(widen(x)))
-
-
-_argwhere = Primitive("nonzero", _positions)
+_argwhere = Primitive("nonzero", "argwhere(x)", inspects=True)
 _isin = Primitive("isin", lambda backend, a, b: backend.xp.isin(widen(a), widen(b)))
 
 
