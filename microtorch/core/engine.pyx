@@ -227,13 +227,15 @@ cdef int store(Task task) except -1:
 cdef int check_destinations(Task task) except -1:
     """Refuse a `grad` that `store` would add into and cannot."""
     if type(task.node) is AccumulateGrad:
-        tensors = ((<AccumulateGrad>task.node).leaf(),)
-    else:
-        tensors = tuple([reference() for reference in task.node.retained.values()]) if task.node.retained else ()
-    for tensor in tensors:
-        if tensor is not None and (<TensorBase>tensor).gradient is not None and (<TensorBase>tensor).tracked:
-            if not (<TensorBase>tensor).gradient.tracked:
-                check_memory("backward", (<TensorBase>tensor).gradient)
+        return check_destination((<AccumulateGrad>task.node).leaf())
+    for reference in list(task.node.retained.values()) if task.node.retained else ():
+        check_destination(reference())
+    return 0
+
+
+cdef inline int check_destination(TensorBase tensor) except -1:
+    if tensor is not None and tensor.gradient is not None and tensor.tracked and not tensor.gradient.tracked:
+        check_memory("backward", tensor.gradient)
     return 0
 
 

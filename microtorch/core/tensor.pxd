@@ -56,8 +56,8 @@ cdef class Edge:
 
 cdef class TensorBase:
     cdef object __weakref__
-    cdef readonly object _array, _backend, dtype, layout
-    cdef readonly tuple _shape
+    cdef object _array, _backend, dtype, layout, ndim  # Python reads these two lines' fields too: see `show_fields`
+    cdef tuple _shape
     cdef readonly TensorBase _base
     cdef object size_object
     cdef Version version

@@ -155,7 +155,7 @@ cdef class TensorBase:
         self.category = FLOATING if dtype is FLOAT32 else dtype._category
         self.category_is_float = self.category >= FLOATING
         self._array, self._backend, self.dtype, self._shape, self.size_object = array, backend, dtype, shape, None
-        self.layout = stored_layout
+        self.layout, self.ndim = stored_layout, len(shape)
         return 0
 
     cdef bint needs_grad(self) except -1:
@@ -194,7 +194,7 @@ cdef class TensorBase:
         cdef TensorBase twin = <TensorBase>instantiate(TENSOR, ())
         twin._array, twin._backend, twin.dtype, twin._shape = self._array, self._backend, self.dtype, self._shape
         twin.layout, twin.category_is_float, twin.version = self.layout, self.category_is_float, self.version
-        twin.category = self.category
+        twin.category, twin.ndim = self.category, self.ndim
         return twin
 
     cdef int count_change(self) except -1:
@@ -209,10 +209,6 @@ cdef class TensorBase:
         if self.size_object is None:
             self.size_object = Size(self._shape)
         return self.size_object
-
-    @property
-    def ndim(self):
-        return len(self._shape)
 
     @property
     def device(self):
@@ -346,6 +342,28 @@ class Tensor(TensorBase):
 
 
 cdef object TENSOR = Tensor
+
+
+cdef extern from *:
+    """
+    #include <structmember.h>
+    #define FIELD(tensor, name) {#name, T_OBJECT_EX, offsetof(__typeof__(*tensor), name), READONLY}
+    #define show_fields(kind, t) ({ \\
+            static PyMemberDef fields[] = { \\
+                FIELD(t, _array), FIELD(t, _backend), FIELD(t, _shape), FIELD(t, dtype), FIELD(t, layout), FIELD(t, ndim)}; \\
+            int failed = 0; \\
+            for (size_t i = 0; i < sizeof fields / sizeof *fields && !failed; i++) { \\
+                PyObject *field = PyDescr_NewMember((PyTypeObject *)kind, fields + i); \\
+                failed = !field || PyObject_SetAttrString(kind, fields[i].name, field); \\
+                Py_XDECREF(field); \\
+            } \\
+            -failed; \\
+        })
+    """
+    int show_fields(object kind, TensorBase example) except -1
+
+# Ops read these all the time. As slots they take the interpreter a tenth of the time that Cython's properties do.
+show_fields(Tensor, TensorBase())
 
 
 cpdef TensorBase wrap(array, backend):

@@ -101,7 +101,22 @@ def _log_of_sum(size: Any, excess: Any) -> Any:
 
 sinh: Formula = _composed("sinh", _sinh, lambda grad, x: grad * cosh(x))
 cosh: Formula = _composed("cosh", _cosh, lambda grad, x: grad * sinh(x))
-tanh = _native("tanh", 4, lambda grad, result: grad * ((1 - result) * (1 + result)))
+
+# Physics-informed networks differentiate `tanh` three or four times, so each order has a compiled formula.
+_tanh_curve: Formula = define(
+    "tanh_curve",
+    lambda a, b, c: -2 * a * b * c,
+    a=lambda grad, b, c: _tanh_curve(grad, b, c),
+    b=lambda grad, a, c: _tanh_curve(grad, a, c),
+    c=lambda grad, a, b: _tanh_curve(grad, a, b),
+)
+_tanh_backward: Formula = define(
+    "tanh_backward",
+    lambda a, y: a * ((1 - y) * (1 + y)),
+    a=lambda grad, y: _tanh_backward(grad, y),
+    y=lambda grad, a, y: _tanh_curve(grad, a, y),
+)
+tanh = _native("tanh", 4, lambda grad, result: _tanh_backward(grad, result))
 asinh = _composed(
     "asinh",
     lambda x: copysign(_log_of_sum(abs(x), abs(x) + x * x / (1 + sqrt(1 + x * x))), x),
