@@ -40,12 +40,13 @@ cdef struct Schedule:
     const ConvolutionKernels* kernels
     const GemmKernels* gemm
     Mover mover
+    int storage
     Unknown unknown
     Image x, w, y, bias  # the bias's data may be null
     Steps steps  # with Winograd's method, a window is a square of 2 by 2 positions
     Py_ssize_t groups
     bint flipped  # the taps are taken last first
-    bint winograd
+    bint winograd, stencil  # the method, if it is not the direct product
     bint planar  # the input has too few channels to fill a vector, so each is staged as a plane of its own
     bint narrow  # a vector of the input's gradient spans several pixels, each with a few channels
 

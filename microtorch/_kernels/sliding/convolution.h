@@ -1,4 +1,4 @@
-/* The vector kernels of convolution. All work on buffers in which the channels of a pixel are adjacent. */
+/* The vector kernels of convolution. All but the stencil's work on buffers in which a pixel's channels are adjacent. */
 #ifndef T
 #include "products/contract.h"
 
@@ -20,6 +20,26 @@ typedef struct {
     ptrdiff_t pitch, component_pitch; /* from one square to the next, and from one component to the next */
 } SquareRun;
 
+/* Taps whose inputs are as far apart as the vectors of a strip of results, from `offset` in the buffer. */
+typedef struct {
+    ptrdiff_t offset, length;
+} TapChain;
+
+/* One part of the planes of a group: see stencils.pxd. All distances are in bytes. */
+typedef struct {
+    int storage, stride, along_rows;
+    ptrdiff_t inputs, outputs, taps;               /* channels, and weights for each output */
+    ptrdiff_t x_rows, x_columns, x_row, x_channel; /* what is read */
+    char *buffer;
+    ptrdiff_t buffer_row, buffer_channel, even_at, odd_at; /* where that goes, and its first two columns */
+    ptrdiff_t window_row;
+    const TapChain *chains;
+    ptrdiff_t chain_count;
+    ptrdiff_t rows, columns, y_row, y_channel; /* what is written */
+} Stencil;
+
+enum { TALLEST_STRIP = 8, LONGEST_CHAIN = 4 }; /* their sums and weights leave a few of 16 registers for the inputs */
+
 typedef int (*PixelKernel)(const PixelRun *); /* returns whether it wrote an element that is not finite */
 typedef void (*SquareKernel)(const SquareRun *);
 
@@ -28,6 +48,8 @@ typedef struct {
     /* A sweep of tiles one vector wide, in which each element of A is a whole vector too: a lane is a group. */
     void (*sweep_lanes)(const Tile *, ptrdiff_t rows, int unused);
     SquareKernel from_inputs, from_gradients, from_taps, to_outputs, to_taps;
+    void (*apply_stencil)(const Stencil *, const char *x, char *y, const char *weights, const char *bias);
+    int (*gather)(int storage, char *to, const char *from, const ptrdiff_t *offsets, ptrdiff_t count);
 } ConvolutionKernels;
 
 enum { LANE_ROWS = 9 }; /* of a tile: enough sums in flight, and the number of taps in the commonest kernel */
@@ -41,6 +63,7 @@ static const ConvolutionKernels *const convolution_kernels[][2] = VARIANTS(&kern
 #include "turning.h"
 
 #include "pixels.h"
+#include "stencils.h"
 #include "winograd.h"
 
 INLINE void NAME(tile_of_lanes)(const Tile *t, const ptrdiff_t *a_rows, const ptrdiff_t *c_rows, const int tall) {
@@ -86,5 +109,6 @@ static const ConvolutionKernels NAME(kernels) = {
     {NAME(read_native)}, {NAME(write_native)},
 #endif
     NAME(sweep_lanes),
-    NAME(from_inputs), NAME(from_gradients), NAME(from_taps), NAME(to_outputs), NAME(to_taps)};
+    NAME(from_inputs), NAME(from_gradients), NAME(from_taps), NAME(to_outputs), NAME(to_taps),
+    NAME(apply_stencil), NAME(gather)};
 #endif

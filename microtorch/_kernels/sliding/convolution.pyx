@@ -18,9 +18,11 @@ from microtorch._kernels.sliding.bands cimport (
     plan_shares, plan_windows, reach, vector_bytes,
 )
 from microtorch._kernels.sliding.staging cimport (
-    AXES, LAST, Channels, Grid, Image, Region, SquareKernel, SquareRun, clear_padding, convolution_kernels, list_places,
+    AXES, LAST, Channels, Grid, Image, Region, SquareKernel, SquareRun, TapChain, clear_padding,
+    convolution_kernels, list_places,
     move, read_planes, volume,
 )
+from microtorch._kernels.sliding.stencils cimport apply_to_block, list_chains, plan_stencil, suits_stencil
 
 cnp.import_array()
 
@@ -53,6 +55,8 @@ cdef struct Running:
     Py_ssize_t* x_squares
     Py_ssize_t* y_squares
     Py_ssize_t* w_squares
+    TapChain* chains  # of a stencil, whose weights' offsets are in `w_rows`
+    Py_ssize_t chain_count
     char* partial_sums
     char* workers
     bint spoilt
@@ -410,6 +414,12 @@ cdef void input_task(void* running, Py_ssize_t task, int worker) noexcept nogil:
     write_band(r, own, &s.x, &band, block, pixels, &s.x_grid)
 
 
+cdef void stencil_task(void* running, Py_ssize_t task, int worker) noexcept nogil:
+    cdef Running* r = <Running*>running
+    if apply_to_block(r.s, task, r.workers + worker * r.s.worker_bytes, r.chains, r.chain_count, r.w_rows):
+        r.spoilt = True
+
+
 cdef void count_off(Py_ssize_t* table, Py_ssize_t count, Py_ssize_t pitch) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(count):
@@ -450,30 +460,37 @@ cdef void list_tables(Running* r, Py_ssize_t* tables) noexcept nogil:
         list_places(taps.count, taps.pitch, r.w_squares)
 
 
-cdef bint run_attempts(void* state, char* scratch, int threads) noexcept nogil:
-    cdef Attempts* attempts = <Attempts*>state
-    cdef Schedule* s
+cdef bint run_schedule(Schedule* s, char* scratch, int threads) noexcept nogil:
+    """Return whether all went well: see `Attempts`."""
     cdef Running r
     cdef Held* held
-    cdef int attempt, worker
-    for attempt in range(attempts.count):
-        r.s = s = &attempts.schedules[attempt]
-        r.partial_sums, r.spoilt = scratch + s.table_bytes, False
-        r.workers = r.partial_sums + s.partial_bytes
-        list_tables(&r, <Py_ssize_t*>scratch)
-        for worker in range(threads):
-            held = <Held*>(r.workers + worker * s.worker_bytes)
-            held.band = held.block = -1
-            held.x_dirty.start, held.x_dirty.count = [0, 0, 0, 0], s.x_grid.count
-            held.y_dirty.start, held.y_dirty.count = [0, 0, 0, 0], s.y_grid.count
-        if s.unknown == WEIGHT:
-            run_tasks(weight_task, &r, s.sets * s.blocks * s.slices, threads)
-        else:
-            run_tasks(output_task if s.unknown == OUTPUT else input_task, &r, s.sets * s.blocks * s.bands, threads)
-        if s.slices > 1:
-            run_tasks(merge_task, &r, s.sets * s.blocks * ceil_div(s.x.channels, MERGED_INPUTS), threads)
-        if not r.spoilt:
-            break
+    cdef int worker
+    r.s, r.partial_sums, r.spoilt = s, scratch + s.table_bytes, False
+    r.workers = r.partial_sums + s.partial_bytes
+    if s.stencil:
+        r.chains, r.w_rows = <TapChain*>scratch, <Py_ssize_t*>(<TapChain*>scratch + s.depth)
+        r.chain_count = list_chains(s, r.chains, r.w_rows)
+        run_tasks(stencil_task, &r, s.blocks * s.bands, threads)
+        return not r.spoilt
+    list_tables(&r, <Py_ssize_t*>scratch)
+    for worker in range(threads):
+        held = <Held*>(r.workers + worker * s.worker_bytes)
+        held.band = held.block = -1
+        held.x_dirty.start, held.x_dirty.count = [0, 0, 0, 0], s.x_grid.count
+        held.y_dirty.start, held.y_dirty.count = [0, 0, 0, 0], s.y_grid.count
+    if s.unknown == WEIGHT:
+        run_tasks(weight_task, &r, s.sets * s.blocks * s.slices, threads)
+    else:
+        run_tasks(output_task if s.unknown == OUTPUT else input_task, &r, s.sets * s.blocks * s.bands, threads)
+    if s.slices > 1:
+        run_tasks(merge_task, &r, s.sets * s.blocks * ceil_div(s.x.channels, MERGED_INPUTS), threads)
+    return not r.spoilt
+
+
+cdef bint run_attempts(void* state, char* scratch, int threads) noexcept nogil:
+    cdef Attempts* attempts = <Attempts*>state
+    if not run_schedule(&attempts.schedules[0], scratch, threads) and attempts.count > 1:
+        run_schedule(&attempts.schedules[1], scratch, threads)
     return True
 
 
@@ -546,7 +563,7 @@ cdef bint turn_round(Schedule* turned, const Schedule* s) noexcept:
     cdef double taps = volume(s.steps.size), vectors = taps  # of shares that a window adds, for each one of a pixel
     if is_narrow(s):
         vectors = taps / s.steps.size[LAST] * ceil_div(s.steps.size[LAST] * s.x.channels, s.gemm.lanes)
-    return suits_winograd(turned) or (
+    return suits_winograd(turned) or suits_stencil(turned) or (
         volume(s.x.extent) * (taps * s.y.channels + SUM_OVERHEAD)
         <= volume(s.y.extent) * vectors * (s.y.channels + (2 if groups_fill_vectors(s, s.x.channels) else SUM_OVERHEAD))
     )
@@ -587,7 +604,8 @@ cdef Job prepare(Unknown unknown, cnp.ndarray x, cnp.ndarray w, cnp.ndarray y, c
     s.kernels, s.gemm = convolution_kernels[instruction_set()][accumulator], kernels_for(accumulator)
     s.mover.read, s.mover.write = s.kernels.read[storage], s.kernels.write[storage]
     s.mover.itemsize = cnp.PyArray_ITEMSIZE(result)
-    s.unknown, s.groups, s.flipped, s.winograd, s.narrow = unknown, groups, False, False, False
+    s.unknown, s.groups, s.storage = unknown, groups, storage
+    s.flipped = s.winograd = s.stencil = s.narrow = False
     s.x, s.y = image_of(result if x is None else x, 0, 1, groups), image_of(result if y is None else y, 0, 1, groups)
     s.w = image_of(result if w is None else w, unknown != INPUT, 0, groups)
     s.bias.data = NULL
@@ -628,6 +646,9 @@ cdef void plan_attempts(Job job, Schedule* exact) noexcept:
         s = &attempts.schedules[attempt]
         if s.unknown == INPUT:
             plan_shares(s, job.threads)
+        elif s.unknown == OUTPUT and suits_stencil(s):
+            s.stencil = True
+            plan_stencil(s, job.threads)
         else:
             plan_windows(s, job.threads)
         job.scratch_bytes = max(job.scratch_bytes, <size_t>(s.table_bytes + s.partial_bytes + job.threads * s.worker_bytes))

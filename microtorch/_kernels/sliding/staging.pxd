@@ -23,6 +23,20 @@ cdef extern from "sliding/convolution.h" nogil:
         char* components
         Py_ssize_t pitch, component_pitch
 
+    ctypedef struct TapChain:
+        Py_ssize_t offset, length
+
+    ctypedef struct Stencil:
+        int storage, stride, along_rows
+        Py_ssize_t inputs, outputs, taps, x_rows, x_columns, x_row, x_channel
+        char* buffer
+        Py_ssize_t buffer_row, buffer_channel, even_at, odd_at, window_row
+        const TapChain* chains
+        Py_ssize_t chain_count, rows, columns, y_row, y_channel
+
+    enum:
+        TALLEST_STRIP, LONGEST_CHAIN
+
     ctypedef int (*PixelKernel)(const PixelRun*) noexcept nogil
     ctypedef void (*SquareKernel)(const SquareRun*) noexcept nogil
 
@@ -31,6 +45,8 @@ cdef extern from "sliding/convolution.h" nogil:
         PixelKernel write[3]
         void (*sweep_lanes)(const Tile*, Py_ssize_t, bint) noexcept nogil
         SquareKernel from_inputs, from_gradients, from_taps, to_outputs, to_taps
+        void (*apply_stencil)(const Stencil*, const char*, char*, const char*, const char*) noexcept nogil
+        int (*gather)(int, char*, const char*, const Py_ssize_t*, Py_ssize_t) noexcept nogil
 
     const ConvolutionKernels* convolution_kernels[3][2]
 

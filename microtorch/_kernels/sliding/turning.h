@@ -34,15 +34,5 @@ INLINE void vwrite(int storage, char *to, V v, ptrdiff_t n) {
         return;
     }
 #endif
-#if VECTOR_BYTES == 32 /* AMD's masked stores take longer than a store for each power of two in n */
-    if (n < W) {
-        char lanes[VECTOR_BYTES];
-        vstore(lanes, v);
-        const ptrdiff_t bytes = n * sizeof(T);
-        UNROLL for (int part = 16; part >= (int)sizeof(T); part /= 2)
-            if (bytes & part) memcpy(to + (bytes & -2 * part), lanes + (bytes & -2 * part), part);
-        return;
-    }
-#endif
     vstore_n(to, v, n);
 }
