@@ -37,6 +37,9 @@ cdef enum:
     FEWEST_WINOGRAD_CHANNELS = 16  # below these two, the transforms cost more than they save
     FEWEST_SQUARES = 32
     SUM_OVERHEAD = 8  # multiply-adds that take as long as starting and storing a vector of sums
+    LANE_SUM_OVERHEAD = 2  # the same with a group in each lane, where a single step has a loop of its own
+
+cdef double WINOGRAD_TIME = 0.6  # as a share of the direct product's, with the transforms
 
 cdef struct Attempts:
     # The first may multiply by zeros that are no part of the sum, or subtract a value from itself, and so turn an
@@ -560,13 +563,16 @@ cdef bint turn_round(Schedule* turned, const Schedule* s) noexcept:
     turned.unknown, turned.x, turned.y, turned.flipped = OUTPUT, s.y, s.x, True
     for a in range(1, AXES):
         turned.steps.windows[a], turned.steps.padding[a] = s.x.extent[a], reach(&s.steps, a, 1) - 1 - s.steps.padding[a]
-    cdef double taps = volume(s.steps.size), vectors = taps  # of shares that a window adds, for each one of a pixel
+    # Each way's multiply-adds of vectors. Gathering also meets every zero around Y, and adding shares stores more.
+    cdef double taps = volume(s.steps.size), filled = <double>s.x.channels / s.gemm.lanes
+    cdef bint in_lanes = groups_fill_vectors(s, s.x.channels)
+    cdef double vectors = filled if in_lanes else ceil_div(s.x.channels, s.gemm.lanes), shares = taps * vectors
     if is_narrow(s):
-        vectors = taps / s.steps.size[LAST] * ceil_div(s.steps.size[LAST] * s.x.channels, s.gemm.lanes)
-    return suits_winograd(turned) or suits_stencil(turned) or (
-        volume(s.x.extent) * (taps * s.y.channels + SUM_OVERHEAD)
-        <= volume(s.y.extent) * vectors * (s.y.channels + (2 if groups_fill_vectors(s, s.x.channels) else SUM_OVERHEAD))
-    )
+        shares = taps / s.steps.size[LAST] * ceil_div(s.steps.size[LAST] * s.x.channels, s.gemm.lanes)
+    cdef double gathered = taps * s.y.channels * (WINOGRAD_TIME if suits_winograd(turned) else 1)
+    gathered = gathered * filled if suits_stencil(turned) else (gathered + SUM_OVERHEAD) * vectors
+    shares *= s.y.channels + (LANE_SUM_OVERHEAD if in_lanes else SUM_OVERHEAD)
+    return volume(s.x.extent) * gathered <= volume(s.y.extent) * shares
 
 
 cdef Job prepare(Unknown unknown, cnp.ndarray x, cnp.ndarray w, cnp.ndarray y, cnp.ndarray bias, geometry):
