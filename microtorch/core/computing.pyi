@@ -1,4 +1,1 @@
-from collections.abc import Callable
-from typing import Any
-
-def compute(name: str, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any: ...
+"""Only other kernels call this module: see walks.pxd."""

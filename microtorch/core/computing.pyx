@@ -47,11 +47,3 @@ cdef object explain(str name, error, tuple arguments):
     kind = OutOfMemoryError if isinstance(error, MemoryError) else kind
     reason = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error).strip()
     return kind(f"{name}: {reason}" + (f" (operands: {operands})" if operands else ""))
-
-
-def compute(str name not None, function, *arguments, **keywords):
-    """Call a function of arrays as a primitive's forward is called: no warnings, cached memory, errors named."""
-    try:
-        return quietly(function, arguments, keywords)
-    except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
-        raise explain(name, error, ()) from None

@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from microtorch.core import dtypes
 from microtorch.onnx.carriers import RESULT_TYPES, carrier_of, is_exact
 from microtorch.onnx.tensors import dtype_of, element_type_of
-from microtorch.onnx.tracing import Formula, Unknown, Untraceable, Value
+from microtorch.onnx.tracing import FittedSize, Unknown, Untraceable, Value
 
 
 class Builder:
@@ -55,7 +55,7 @@ class Builder:
         """Something that must not depend on the open sizes."""
         for part in item if isinstance(item, tuple | list) else ():
             self.fixed(part)
-        if isinstance(item, Formula | Unknown):
+        if isinstance(item, FittedSize | Unknown):
             raise Untraceable(
                 f"onnx.export: {self.op} depends on the open axes in a way that cannot be exported. The model may "
                 "round a size, or bound it with min() or max()"
@@ -75,27 +75,27 @@ class Builder:
         self._types[self.initializers[-1].name] = dtypes.of_array(array.dtype)
         return self.initializers[-1].name
 
-    def _evaluate(self, formula: Formula) -> str:
-        if formula not in self._shared:
-            places = [self.axes[axis] for axis in formula.axes]
+    def _evaluate(self, size: FittedSize) -> str:
+        if size not in self._shared:
+            places = [self.axes[axis] for axis in size.axes]
             result, *others = (self.add("Gather", self.add("Shape", x), self.integers([i])) for x, i in places)
             for other in others:
                 result = self.add("Mul", result, other)
-            factor = formula.factor
+            factor = size.factor
             for op, n, idle in (
                 ("Mul", factor.numerator, 1),
                 ("Div", factor.denominator, 1),
-                ("Add", formula.offset, 0),
+                ("Add", size.offset, 0),
             ):
                 result = result if n == idle else self.add(op, result, self.integers([n]))
-            self._shared[formula] = result
-        return self._shared[formula]
+            self._shared[size] = result
+        return self._shared[size]
 
     def integers(self, items: Sequence[Any]) -> str:
         """An int64 vector, which may hold formulas."""
-        if isinstance(items, Unknown) or not any(isinstance(item, Formula) for item in items):
+        if isinstance(items, Unknown) or not any(isinstance(item, FittedSize) for item in items):
             return self.constant(np.array(self.fixed(items), np.int64))
-        parts = [self._evaluate(item) if isinstance(item, Formula) else self.integers([item]) for item in items]
+        parts = [self._evaluate(item) if isinstance(item, FittedSize) else self.integers([item]) for item in items]
         return self.add("Concat", *parts, axis=0)
 
     def cast(self, x: Any, dtype: dtypes.dtype) -> str:
@@ -106,7 +106,7 @@ class Builder:
 
     def operand(self, item: Any, dtype: dtypes.dtype) -> str:
         """A value, or a number as a scalar of this dtype."""
-        if isinstance(item, Formula):
+        if isinstance(item, FittedSize):
             return self.cast(self.reshape(self._evaluate(item), ()), dtype)
         if isinstance(item, Value):
             return self.name_of(item)

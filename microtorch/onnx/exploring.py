@@ -14,8 +14,8 @@ import numpy as np
 
 from microtorch.core.tensor import Tensor
 from microtorch.nn import Module
-from microtorch.onnx.tracing import Formula, Run, Sizes, Trace, Unknown, Untraceable, Value, merged, outline, trace
-from microtorch.onnx.watching import Doubt, Grid, TooLarge, Watcher, is_ours, values_in
+from microtorch.onnx.tracing import FittedSize, Run, Sizes, Trace, Unknown, Untraceable, Value, merged, outline, trace
+from microtorch.onnx.watching import Doubt, SizeGrid, TooLarge, Watcher, is_ours, values_in
 
 MOST_ELEMENTS = 2**27  # in all the tensors of one run, unless the example's own run comes near that
 MOST_RUNS = 200
@@ -24,7 +24,7 @@ BASE = 0  # the point of the first trace
 
 def _elements(x: Any, sizes: Sizes) -> float:
     def extent(n: Any) -> float:
-        if isinstance(n, Formula):
+        if isinstance(n, FittedSize):
             return float(n.factor) * math.prod(sizes[axis] for axis in n.axes) + n.offset
         return max(*n.seen, *sizes.values()) if isinstance(n, Unknown) else n
 
@@ -36,14 +36,14 @@ class Explorer:
         self, model: Module, run: Run, inputs_at: Callable[[Sizes], list[Tensor]], traces: list[Trace],
         probes: list[Sizes],
     ) -> None:  # fmt: skip
-        self.model, self.run, self.inputs_at, self.traces, self.grid = model, run, inputs_at, traces, Grid(probes)
+        self.model, self.run, self.inputs_at, self.traces, self.grid = model, run, inputs_at, traces, SizeGrid(probes)
         self.expected = merged(traces, probes)
         self.namespaces: list[dict[str, Any]] = []
         self.to_compare: set[int] = set()
         self.visited: set[tuple[int, str]] = set()
         self.has_no_empty_tensor = np.ones(len(self.grid.points), bool)
         for n in {n for x in values_in(self.expected) if isinstance(x.shape, tuple) for n in x.shape}:
-            if isinstance(n, Formula) and n.factor > 0:
+            if isinstance(n, FittedSize) and n.factor > 0:
                 self.has_no_empty_tensor &= ~(self.grid.evaluated(n) <= 0)
 
     def explore(self) -> tuple[Trace, list[Sizes]]:

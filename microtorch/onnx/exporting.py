@@ -20,7 +20,7 @@ from microtorch.onnx.formula_emitters import emitter_for
 from microtorch.onnx.loading import Graph
 from microtorch.onnx.reading import FIRST_OPSET, LAST_OPSET
 from microtorch.onnx.tensors import element_type_of
-from microtorch.onnx.tracing import Call, Formula, Run, Sizes, Trace, Untraceable, Value, merged, trace
+from microtorch.onnx.tracing import Call, FittedSize, Run, Sizes, Trace, Untraceable, Value, merged, trace
 from microtorch.onnx.weights import BUFFERS
 from microtorch.ops.making.creation import arange
 from microtorch.serialization.files import File, write
@@ -106,7 +106,7 @@ def _needed(traced: Trace) -> list[Call]:
 
 def _port(name: str, value: Value) -> onnx.ValueInfoProto:
     def extent(n: Any) -> int | str | None:
-        if isinstance(n, Formula) and (n.factor, len(n.axes), n.offset) == (1, 1, 0):
+        if isinstance(n, FittedSize) and (n.factor, len(n.axes), n.offset) == (1, 1, 0):
             return n.axes[0]
         return n if isinstance(n, int) else None
 

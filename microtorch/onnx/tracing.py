@@ -28,7 +28,7 @@ class Untraceable(NotImplementedError):
 
 
 @dataclass(frozen=True)
-class Formula:
+class FittedSize:
     factor: Fraction
     axes: tuple[str, ...]
     offset: int
@@ -122,14 +122,14 @@ def trace(model: Module, run: Run, inputs: list[Tensor], recorder: Recorder | No
     return Trace(ports, tuple(recorder.calls), tuple(map(recorder.value_of, outputs)))
 
 
-def fit(numbers: Sequence[int], sizes: Sequence[Sizes]) -> Formula | Unknown:
+def fit(numbers: Sequence[int], sizes: Sequence[Sizes]) -> FittedSize | Unknown:
     for count in (1, 2, 3):
         for axes in itertools.combinations_with_replacement(sizes[0], count):
             products = [math.prod(at[axis] for axis in axes) for at in sizes]
             factor = Fraction(numbers[-1] - numbers[0], products[-1] - products[0])
             offsets = {number - factor * product for number, product in zip(numbers, products)}
             if len(offsets) == 1 and (offset := offsets.pop()).denominator == 1:
-                return Formula(factor, axes, int(offset))
+                return FittedSize(factor, axes, int(offset))
     return Unknown(tuple(numbers))
 
 

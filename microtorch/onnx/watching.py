@@ -15,14 +15,14 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn import Module
 from microtorch.onnx import open_sizes
 from microtorch.onnx.open_sizes import STAND_INS, Values, opened, plain
-from microtorch.onnx.tracing import Call, Formula, Recorder, Sizes, Trace, Unknown, Value, fit
+from microtorch.onnx.tracing import Call, FittedSize, Recorder, Sizes, Trace, Unknown, Value, fit
 
 EVERY_SIZE_TO = 2**15
 EXACT = 2**53  # float64 holds every integer below this
 _one_at_a_time = threading.RLock()
 
 
-class Grid:
+class SizeGrid:
     """The sizes that are thought about: each axis on its own, all together, and mixtures. A point is a place in it."""
 
     def __init__(self, probes: list[Sizes]) -> None:
@@ -61,11 +61,11 @@ class Grid:
             self._results[key] = values, operands  # holding an array keeps its id its own
         return self._results[key][0]
 
-    def evaluated(self, formula: Formula) -> Any:
-        values: Any = formula.factor.numerator
-        for axis in formula.axes:
+    def evaluated(self, size: FittedSize) -> Any:
+        values: Any = size.factor.numerator
+        for axis in size.axes:
             values = self.computed(np.multiply, [values, self.columns[axis]])
-        return self.computed(np.add, [self.computed(np.divide, [values, formula.factor.denominator]), formula.offset])
+        return self.computed(np.add, [self.computed(np.divide, [values, size.factor.denominator]), size.offset])
 
 
 class Doubt(NamedTuple):
@@ -110,7 +110,7 @@ def _slice_length(extent: Any, start: Any, stop: Any, step: Any) -> Any:
 class Watcher(Recorder):
     """Records a run in which each size is what `expected`, the merged trace, says that it is."""
 
-    def __init__(self, model: Module, expected: Trace, grid: Grid, point: int, most_calls: int | None) -> None:
+    def __init__(self, model: Module, expected: Trace, grid: SizeGrid, point: int, most_calls: int | None) -> None:
         super().__init__(model)
         self.expected, self.grid, self.point, self.most_calls = expected, grid, point, most_calls
         self.computed, self.is_listening = grid.computed, False
@@ -166,7 +166,7 @@ class Watcher(Recorder):
     def _values_of(self, n: Any) -> Any:
         if isinstance(n, Unknown):
             return self._rounded.get(n.seen)
-        return self.grid.evaluated(n) if isinstance(n, Formula) else n
+        return self.grid.evaluated(n) if isinstance(n, FittedSize) else n
 
     def _check_slices(self, call: Call) -> None:
         """A slice stops at the end of its axis, which no Python code asks about."""

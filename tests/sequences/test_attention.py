@@ -67,7 +67,9 @@ def formula(query, key, value, mask, causal):
 )
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 70])
 def test_grouped_heads_and_few_queries_in_every_dtype(instruction_set, rows, dtype, tolerance):
-    for case, (groups, keys, depth, value_depth) in enumerate([(1, 230, 72, 147), (70 if rows == 1 else 5, 101, 19, 16), (2, 3, 1, 1)]):
+    for case, (groups, keys, depth, value_depth) in enumerate(
+        [(1, 230, 72, 147), (70 if rows == 1 else 5, 101, 19, 16), (2, 3, 1, 1)]
+    ):
         shapes = [(groups, 4, rows, depth), (groups, 1, keys, depth), (groups, 1, keys, value_depth), (4, rows, keys)]
         *parts, bias = (
             microtorch.tensor(normal(*shape, seed=i), dtype=getattr(microtorch, dtype))
