@@ -24,7 +24,9 @@ __all__ = [
 
 Size = Sequence[int] | None
 
-_copied_indices = Primitive("ReadIndices", "cast(indices, dtype)", labelled=True, inspects=True, opaque=True)
+_copied_indices = Primitive(
+    "ReadIndices", lambda backend, x: x.astype(INT64, "C"), labelled=True, inspects=True, opaque=True
+)
 
 
 class SparseOptions(TypedDict, total=False):
@@ -51,12 +53,13 @@ def _read_values(op: str, values: Any, rank: int, options: SparseOptions) -> Ten
 
 def _read_indices(op: str, name: str, given: Any, rank: int, values: Tensor) -> tuple[Array, np.dtype]:
     """A private int64 copy, and the dtype to show it in."""
-    indices = as_tensor(given, device=values.device)
+    is_ready = isinstance(given, Tensor) and given._backend is values._backend
+    indices = given if is_ready else as_tensor(given, device=values.device)
     is_integer = indices.dtype._category < dtypes.FLOATING and indices.dtype is not dtypes.bool_
     if indices.layout is not STRIDED or indices.ndim != rank or (indices.numel() and not is_integer):
         raise RuntimeError(f"{op}: {name} must be a strided {rank}-D tensor of integers, got {describe(indices)}")
     shown = np.dtype(np.int32) if indices.dtype is dtypes.int32 else INT64
-    return _copied_indices(op, indices, INT64), shown
+    return _copied_indices(op, indices), shown
 
 
 def _read_size(op: str, size: Sequence[int], rank: int) -> Shape:
@@ -68,7 +71,7 @@ def _read_size(op: str, size: Sequence[int], rank: int) -> Shape:
 
 
 def check_size(op: str, shape: Shape) -> None:
-    if math.prod(n or 1 for n in shape) >= 2**63:
+    if math.prod(filter(None, shape)) >= 2**63:
         raise RuntimeError(f"{op}: size {shape} overflows: a tensor has fewer than 2**63 elements")
 
 
@@ -86,7 +89,7 @@ def _extent(indices: Array) -> int:
 
 def _check_range(op: str, name: str, indices: Array, limit: int) -> None:
     """`name` has a place for the position."""
-    if indices.size and not 0 <= int(indices.min()) <= int(indices.max()) < limit:
+    if indices.size and int(indices.view(np.uint64).max()) >= limit:  # which a negative number then is too
         at = int(((indices < 0) | (indices >= limit)).argmax())
         raise RuntimeError(f"{op}: {name.format(at)} is {int(indices[at])}, which is out of range for size {limit}")
 
@@ -207,9 +210,10 @@ def sparse_coo_tensor(
     shape = _read_size(op, [_extent(along) for along in at] if size is None else size, len(at))
     if at.shape[1] != len(values):
         raise RuntimeError(f"{op}: indices has {at.shape[1]} columns, but there are {len(values)} values")
+    along_axes = tuple([at[axis] for axis in range(len(shape))])
     for axis, n in enumerate(shape):
-        _check_range(op, f"indices[{axis}, {{}}]", at[axis], n)
-    result = collect(op, values, tuple(at), shape, COO, INT64)
+        _check_range(op, f"indices[{axis}, {{}}]", along_axes[axis], n)
+    result = collect(op, values, along_axes, shape, COO, INT64)
     return result.requires_grad_() if options.get("requires_grad") else result
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from microtorch.backends import CPU, Array
-from microtorch.backends.common.arrays import widen
+from microtorch.backends import CPU, Array, Backend
 from microtorch.core.attributes import layout as Layout
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
@@ -21,6 +20,7 @@ from microtorch.sparse.entries import (
     coordinates_of,
     flat_values,
     for_sparse,
+    on_patterns,
     oriented,
     pattern_of,
     place,
@@ -29,7 +29,7 @@ from microtorch.sparse.entries import (
     values_of,
     values_on,
 )
-from microtorch.sparse.storage import BSC, BSR, COO, CSC, CSR, INDEX_NAMES, INT64, Pattern
+from microtorch.sparse.storage import BSC, BSR, COO, CSC, CSR, INDEX_NAMES, INT64, Coordinates, Pattern
 
 
 @attribute
@@ -137,8 +137,19 @@ def _(self: Tensor) -> Tensor:
 
 
 _entries = Primitive(
-    "FindEntries", lambda backend, x: backend.xp.nonzero(widen(x) != 0), labelled=True, inspects=True, opaque=True
+    "FindEntries", lambda backend, x: tuple(backend.argwhere(x).T), labelled=True, inspects=True, opaque=True
 )
+
+
+def _between_coo_and_csr(backend: Backend, old: Pattern) -> Pattern:
+    if old.layout is COO:
+        return Pattern(backend, CSR, old.shape, old.rows()[0], INT64)
+    indices = backend.xp.empty((2, old.count), INT64)
+    indices[0], indices[1] = backend.row_numbers(old.structure), old.structure.indices
+    return Pattern(backend, COO, old.shape, Coordinates(indices), INT64)
+
+
+_relaid = on_patterns("BetweenCooAndCsr", _between_coo_and_csr)
 
 
 def _rearranged(op: str, input: Tensor, layout: Layout, block: Shape) -> Tensor:
@@ -150,6 +161,8 @@ def _rearranged(op: str, input: Tensor, layout: Layout, block: Shape) -> Tensor:
         rows, values, by_columns = as_rows(input)
         rows, values = oriented(rows, values, by_columns != (layout is CSC))
         return assemble(values, Pattern(old.backend, layout, old.shape, rows, old.index_dtype))
+    if not (block or old.block or old.by_columns or layout is CSC):  # between COO and CSR, the order stays
+        return assemble(values_of(input).clone(), _relaid(op, old.backend, old))
     at = coordinates_of(op, old)
     return collect(op, flat_values(input).clone(), at, old.shape, layout, old.index_dtype, block)
 

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.common.sparse import Rows
+from microtorch.backends.common.sparse import Rows, flat_positions
 from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import SPARSE, composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, check_tensors
 from microtorch.ops.binding import BOUND, bind
-from microtorch.sparse.storage import COO, CSC, CSR, Pattern, SparseArray, arrange, flat_positions, spread
+from microtorch.sparse.storage import COO, CSC, CSR, Pattern, SparseArray, arrange, spread
 
 STRIDED = layout.strided
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,10 +23,16 @@ Index = tuple[Array, ...]
 
 def _placed(backend: Backend, values: Array, index: Index, shape: Shape, base: Array) -> Array:
     """Zeros, or a broadcast copy of `base`, with `values` added at `index`."""
-    xp = backend.xp
-    whole = xp.zeros(shape, values.dtype) if base is None else backend.contiguous_copy(xp.broadcast_to(base, shape))
+    if base is None:
+        whole = backend.full(values.dtype, shape, 0)
+    else:
+        whole = backend.contiguous_copy(base if base.shape == shape else backend.xp.broadcast_to(base, shape))
     backend.scatter_add(whole.reshape(-1), flat_positions(index, shape), values)
     return whole
+
+
+def _taken(backend: Backend, x: Array, index: Index) -> Array:
+    return backend.take(x.reshape(-1), 0, flat_positions(index, x.shape)) if x.flags.c_contiguous else x[index]
 
 
 stored_values: Primitive = Primitive(
@@ -42,9 +48,7 @@ assemble: Primitive = Primitive(
     view=True,
     values=lambda grad, pattern: values_on(grad, pattern),
 )
-take: Primitive = Primitive(
-    "Take", lambda backend, x, index: x[index], x=lambda grad, index, x_shape: place(grad, index, x_shape, None)
-)
+take: Primitive = Primitive("Take", _taken, x=lambda grad, index, x_shape: place(grad, index, x_shape, None))
 place: Primitive = Primitive("Place", _placed, values=lambda grad, index: take(grad, index), base=lambda grad: grad)
 reorder = Primitive(
     "Reorder", "reorder(x, order)", name="Take", x=lambda grad, order: place(grad, (order,), grad._shape, None)

@@ -170,7 +170,7 @@ def _gemm(
 ) -> Tensor:
     """`alpha * a' @ b' + beta * c`, where any of the three is sparse."""
     if (  # the usual case, with the least delay
-        a.layout is CSR
+        (a.layout is CSR or (a.layout is COO and not a._array.pattern.by_columns and b.ndim == 2 == a.ndim))
         and b.layout is STRIDED
         and c is None
         and alpha == 1
@@ -179,7 +179,7 @@ def _gemm(
         and a.dtype is b.dtype in COMPUTED
     ):
         pattern = a._array.pattern
-        return _product(pattern.structure, stored_values(a, pattern), False, b, None, 1, 1)
+        return _product(pattern.rows()[0], stored_values(a, pattern), False, b, None, 1, 1)
 
     op = "matmul" if c is None else "addmm"
     if is_narrow(op, a, b, *(() if c is None else (c,))):

@@ -1,12 +1,11 @@
 """What a sparse tensor holds: a pattern, which never changes, and an array of values."""
 
-import math
 from typing import Any, NoReturn
 
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.common.sparse import Rows, index_type
+from microtorch.backends.common.sparse import INT64, Rows, flat_positions, index_type
 from microtorch.core.attributes import layout
 from microtorch.ops.arguments import Shape
 
@@ -17,7 +16,6 @@ INDEX_NAMES = {
     **dict.fromkeys((CSR, BSR), ("crow_indices", "col_indices")),
     **dict.fromkeys((CSC, BSC), ("ccol_indices", "row_indices")),
 }
-INT64 = np.dtype(np.int64)
 
 
 class Coordinates:
@@ -75,7 +73,9 @@ class Pattern:
 
     def matches(self, other: "Pattern") -> bool:
         """Whether values mean the same on both."""
-        if any(getattr(self, key) != getattr(other, key) for key in ("layout", "shape", "by_columns", "value_shape")):
+        if (self.layout, self.shape, self.by_columns, self.value_shape) != (
+            other.layout, other.shape, other.by_columns, other.value_shape,
+        ):  # fmt: skip
             return False
         return self.structure is other.structure or (
             self.backend is other.backend
@@ -86,7 +86,7 @@ class Pattern:
         """For each dimension, the position along it of every value, in the order of the flattened values."""
         xp, structure = self.backend.xp, self.structure
         if self.layout is COO:
-            found = tuple(structure.indices)
+            found = tuple([structure.indices[axis] for axis in range(len(self.shape))])
         else:
             found = self.backend.row_numbers(structure), structure.indices.astype(INT64)
         found = found[::-1] if self.by_columns else found
@@ -127,13 +127,6 @@ def spread(backend: Backend, runs: Array, length: int) -> Array:
     return runs if length == 1 else (runs.astype(INT64)[:, None] * length + backend.xp.arange(length)).ravel()
 
 
-def flat_positions(coordinates: tuple[Array, ...], shape: Shape) -> Array:
-    positions = coordinates[0]
-    for along, extent in zip(coordinates[1:], shape[1:]):
-        positions = positions * extent + along
-    return positions
-
-
 def arrange(
     backend: Backend, coordinates: tuple[Array, ...], shape: Shape, layout: layout, index_dtype: np.dtype, block: Shape
 ) -> tuple[Pattern, Array]:
@@ -145,14 +138,13 @@ def arrange(
     grid, cells = shape, coordinates
     if block:
         grid, cells = tuple(n // b for n, b in zip(shape, block)), tuple(at // b for at, b in zip(coordinates, block))
-    grid, cells, places = grid[::step], cells[::step], None
-    keys = flat_positions(cells, grid)
-    if block or not (keys[1:] > keys[:-1]).all():
-        keys, places = xp.unique(keys, return_inverse=True)
-        cells = tuple(keys // max(1, math.prod(grid[axis + 1 :])) % max(1, n) for axis, n in enumerate(grid))
+    grid = grid[::step]
+    found, places = backend.sort_entries(cells[::step], grid)
     if block:
-        places = flat_positions((places, *(at % b for at, b in zip(coordinates, block))), (len(keys), *block))
-    structure = Coordinates(xp.stack(cells)) if layout is COO else backend.compress(*cells, *grid)
+        count = found.shape[1]
+        within = [at % b for at, b in zip(coordinates, block)]
+        places = flat_positions((xp.arange(count) if places is None else places, *within), (count, *block))
+    structure = Coordinates(found) if layout is COO else backend.compress(found[0], found[1], *grid)
     return Pattern(backend, layout, shape, structure, index_dtype, block), places
 
 

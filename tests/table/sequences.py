@@ -23,7 +23,7 @@ def layer(kind):
     """A one-layer network as a function of its input, state and weights."""
 
     def function(library, input, state, weights, **options):
-        module = getattr(library.nn, kind)(WIDTH, HIDDEN, **options)
+        module = getattr(library.nn, kind)(weights[0].shape[1], state[-1].shape[-1], **options)
         for (name, _), weight in zip(list(module.named_parameters()), weights, strict=True):
             delattr(module, name)
             setattr(module, name, weight)
@@ -32,16 +32,16 @@ def layer(kind):
 
     def reference(input, state, weights, nonlinearity="tanh", bias=True, proj_size=0):
         w_ih, w_hh, b_ih, b_hh = weights[:4] if bias else (*weights[:2], 0, 0)
-        h, c, outputs = state[0][0], state[-1][0], []
+        h, c, outputs, size = state[0][0], state[-1][0], [], state[-1].shape[-1]
         for row in input:
             given, sums = row @ w_ih.T + b_ih, h @ w_hh.T + b_hh
             if kind == "LSTM":
                 i, f, g, o = np.split(given + sums, 4, -1)
                 c = special.expit(f) * c + special.expit(i) * np.tanh(g)
-                h = special.expit(o) * np.tanh(c) @ (weights[-1].T if proj_size else np.eye(HIDDEN))
+                h = special.expit(o) * np.tanh(c) @ (weights[-1].T if proj_size else np.eye(size))
             elif kind == "GRU":
                 r, z, _ = np.split(special.expit(given + sums), 3, -1)
-                h = (1 - z) * np.tanh(given[..., -HIDDEN:] + r * sums[..., -HIDDEN:]) + z * h
+                h = (1 - z) * np.tanh(given[..., -size:] + r * sums[..., -size:]) + z * h
             else:
                 h = np.tanh(given + sums) if nonlinearity == "tanh" else np.maximum(given + sums, 0)
             outputs.append(h)
@@ -54,12 +54,18 @@ def layer(kind):
         state = [x(1, *batch, size)] + [x(1, *batch, HIDDEN)] * (kind == "LSTM")
         return call(x(3, *batch, width), state, weights, **options)
 
+    def large(length, batch, width, size):
+        rows = {"RNN": 1, "GRU": 3, "LSTM": 4}[kind] * size
+        weights = [x(*shape, low=-0.05, high=0.05) for shape in [(rows, width), (rows, size), (rows,), (rows,)]]
+        return call(x(length, batch, width), [x(1, batch, size)] * (1 + (kind == "LSTM")), weights)
+
     extra = {"RNN": [sample(2, nonlinearity="relu")], "GRU": [], "LSTM": [sample(1, proj_size=1)]}[kind]
     return Row(
         f"nn.{kind}",
         reference,
         [sample(2), sample(bias=False), *extra],
         function=function,
+        large=[large(35, 20, 100, 200), large(100, 1, 40, 64)],
         bad=[(sample(2, width=4), RuntimeError, r"\(6, 4\).*weight_ih_l0"), (sample(2, 2), ValueError, "2-D or 3-D")],
     )
 
@@ -103,6 +109,12 @@ ROWS = [
             (call(Q, K, V, SEEN.T), RuntimeError, r"\(4, 3\).*\(2, 3, 4\)"),
             (call(Q, K, V, SEEN.astype(np.int64)), RuntimeError, "int64"),
             (call(Q, K, np.ones((2, 4, 3), np.float32)), RuntimeError, "dtypes differ"),
+        ],
+        large=[
+            call(*[x(4, 6, 197, 64)] * 3),
+            call(x(2, 8, 300, 48), x(2, 2, 300, 48), x(2, 2, 300, 48), is_causal=True, enable_gqa=True),
+            call(*[x(32, 3, 49, 32)] * 3, x(3, 49, 49)),
+            call(x(2, 12, 1, 64), x(2, 12, 700, 64), x(2, 12, 700, 64)),
         ],
     ),
     *map(layer, ["RNN", "GRU", "LSTM"]),

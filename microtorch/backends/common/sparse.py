@@ -4,14 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from microtorch.backends.common.arrays import Array
+from microtorch.backends.common.arrays import Array, Shape
 
 INT32_LIMIT = 2**31
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
 def index_type(limit: int) -> np.dtype:
     """The narrower dtype that holds every number up to `limit`."""
-    return np.dtype(np.int32 if limit < INT32_LIMIT else np.int64)
+    return INT32 if limit < INT32_LIMIT else INT64
+
+
+def flat_positions(coordinates: tuple[Array, ...], shape: Shape) -> Array:
+    positions = coordinates[0]
+    for along, extent in zip(coordinates[1:], shape[1:]):
+        positions = positions * extent + along
+    return positions
 
 
 class Rows:
@@ -24,7 +32,7 @@ class Rows:
     __slots__ = ("count", "derived", "fits_int32", "indices", "pointers", "width")
 
     def __init__(self, pointers: Array, indices: Array, width: int) -> None:
-        self.pointers = pointers.astype(np.int64, copy=False)
+        self.pointers = pointers.astype(INT64, copy=False)
         self.indices = indices.astype(index_type(width), copy=False)
         self.count, self.width = len(pointers) - 1, width
         self.fits_int32 = max(self.count, width) < INT32_LIMIT

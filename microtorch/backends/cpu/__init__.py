@@ -24,8 +24,8 @@ METHODS = {  # by module
     "sampling": "draw_choices draw_integers draw_reals draw_trials dropout_mask permutation redraw",
     "sequences": "attend attend_backward run_steps run_steps_backward",
     "sliding": "convolve convolve_transposed convolve_weight max_pool unpool weigh_taps",
-    "sparse": """_times_dense _transpose masked_product reorder sampled_product sparse_multiply sparse_product
-        sparse_solve sparse_union""",
+    "sparse": """_times_dense _transpose masked_product reorder row_numbers row_pointers sampled_product sort_entries
+        sparse_multiply sparse_product sparse_solve sparse_union""",
 }
 
 

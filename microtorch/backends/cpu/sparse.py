@@ -3,7 +3,7 @@
 import numpy as np
 
 from microtorch._kernels.jobs import Job
-from microtorch._kernels.sparse import with_dense, with_sparse
+from microtorch._kernels.sparse import patterns, with_dense, with_sparse
 from microtorch.backends.common.arrays import Array
 from microtorch.backends.common.sparse import Rows
 from microtorch.backends.cpu import CPU
@@ -13,6 +13,8 @@ from microtorch.formulas import Formula, arithmetic
 
 LONG_ROW = 16384  # entries: a row of fewer is over too soon to leave the other threads waiting
 LEAST_USED = 0.75  # of the room that a product was given. With less, it is copied so that the rest can be freed
+
+row_numbers, row_pointers, sort_entries = patterns.row_numbers, patterns.row_pointers, patterns.sort_entries
 
 
 def reorder(values: Array, order: Array) -> Job | None:

@@ -1,19 +1,35 @@
 """Sparse matrices in reference form. Every layout reaches these functions as compressed rows and a vector of values."""
 
+import math
+
 import numpy as np
 
-from microtorch.backends.common.arrays import Array
-from microtorch.backends.common.sparse import Rows
+from microtorch.backends.common.arrays import Array, Shape
+from microtorch.backends.common.sparse import Rows, flat_positions
 from microtorch.backends.reference.products.dense import Products
 
 
 class Sparse(Products):
     def compress(self, row_numbers: Array, indices: Array, count: int, width: int) -> Rows:
         """The rows that hold these entries, which are sorted and distinct."""
+        return Rows(self.row_pointers(row_numbers, count), indices, width)
+
+    def row_pointers(self, row_numbers: Array, count: int) -> Array:
         pointers = self.xp.zeros(count + 1, np.int64)
         if len(row_numbers):
             pointers[1:] = self.xp.bincount(row_numbers, minlength=count).cumsum()
-        return Rows(pointers, indices, width)
+        return pointers
+
+    def sort_entries(self, coordinates: tuple[Array, ...], shape: Shape) -> tuple[Array, Array]:
+        """The distinct coordinates in order, a column for each, and the place of each given one among them.
+
+        The places are None if each is in its place already.
+        """
+        keys = flat_positions(coordinates, shape)
+        if (keys[1:] > keys[:-1]).all():
+            return self.xp.stack(coordinates), None
+        keys, places = self.xp.unique(keys, return_inverse=True)
+        return self.xp.stack([keys // math.prod(shape[axis + 1 :]) % n for axis, n in enumerate(shape)]), places
 
     def row_numbers(self, rows: Rows) -> Array:
         """The row of each entry."""
