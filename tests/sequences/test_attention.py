@@ -67,9 +67,8 @@ def formula(query, key, value, mask, causal):
 )
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 70])
 def test_grouped_heads_and_few_queries_in_every_dtype(instruction_set, rows, dtype, tolerance):
-    for case, (groups, keys, depth, value_depth) in enumerate(
-        [(1, 230, 72, 147), (70 if rows == 1 else 5, 101, 19, 16), (2, 3, 1, 1)]
-    ):
+    cases = [(1, 230, 72, 147), (70 if rows == 1 else 5, 101, 19, 16), (2, 3, 1, 1)]
+    for case, (groups, keys, depth, value_depth) in enumerate(cases):
         shapes = [(groups, 4, rows, depth), (groups, 1, keys, depth), (groups, 1, keys, value_depth), (4, rows, keys)]
         *parts, bias = (
             microtorch.tensor(normal(*shape, seed=i), dtype=getattr(microtorch, dtype))
@@ -92,12 +91,14 @@ def test_grouped_heads_of_one_query_equal_repeated_ones(device, mask_shape):
         microtorch.tensor(normal(*x), device=device, requires_grad=True) for x in shapes
     ]
     found = []
-    for count in (1, 3):
+    for counts in [(3, 3), (1, 1), (1, 3), (3, 1)]:
         microtorch.manual_seed(0)
-        repeated = [x.repeat_interleave(count, 1) for x in (key, value)]
+        repeated = [x.repeat_interleave(count, 1) for x, count in zip((key, value), counts)]
         result = attention(query, *repeated, mask, 0.3, enable_gqa=True)
         found.append([result, *microtorch.autograd.grad(result.square().sum(), leaves)])
-    assert all(a.shape == b.shape and microtorch.allclose(a, b, 0, 1e-12) for a, b in zip(*found))
+    assert all(
+        a.shape == b.shape and microtorch.allclose(a, b, 0, 1e-12) for each in found for a, b in zip(each, found[0])
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

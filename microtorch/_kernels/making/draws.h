@@ -129,7 +129,8 @@ static inline ptrdiff_t easy_floats(const uint32_t *words, ptrdiff_t count, floa
     for (; i + 4 <= count; i += 4) {
         uint64_t layers[4];
         _Pragma("GCC unroll 4") for (int k = 0; k < 4; k++) memcpy(layers + k, float_layers + (words[i + k] & 511), 8);
-        const FourFloats low = (FourFloats)(Pairs){layers[0], layers[1]}, high = (FourFloats)(Pairs){layers[2], layers[3]};
+        const FourFloats low = (FourFloats)(Pairs){layers[0], layers[1]};
+        const FourFloats high = (FourFloats)(Pairs){layers[2], layers[3]};
         const FourFloats widths = {low[0], low[2], high[0], high[2]}, limits = {low[1], low[3], high[1], high[3]};
         const FourIntegers positions = (FourIntegers)(*(const FourWords *)(words + i) >> 9);
         const Pairs easy = (Pairs)(positions < (FourIntegers)limits);
@@ -147,7 +148,7 @@ static inline ptrdiff_t easy_floats(const uint32_t *words, ptrdiff_t count, floa
             make(g, words, last - out); \
             while (next < end) { \
                 if (sizeof(Real) == 4) { \
-                    const ptrdiff_t easy = easy_floats((const uint32_t *)next, end - next, (float *)out, scale, shift); \
+                    const ptrdiff_t easy = easy_floats((const void *)next, end - next, (void *)out, scale, shift); \
                     next += easy, out += easy; \
                     if (next == end) break; \
                 } \

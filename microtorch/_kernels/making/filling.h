@@ -33,7 +33,8 @@ KERNEL void NAME(repeat)(char *out, ptrdiff_t bytes, const char *pattern) {
         const V lanes = {EACH_PAIR(EVEN_LANE, ODD_LANE)}; \
         for (V at = splat(first); first + 2 * W <= last; first += 2 * W, at += 2 * W) { \
             UNROLL for (int i = 0; i < 2 * W; i += W) { \
-                const Elements values = __builtin_convertvector(prepared(start + step * (at + (lanes + (T)i))), Elements); \
+                const V wide = start + step * (at + (lanes + (T)i)); \
+                const Elements values = __builtin_convertvector(prepared(wide), Elements); \
                 memcpy((Element *)out + first + i, &values, sizeof values); \
             } \
         } \

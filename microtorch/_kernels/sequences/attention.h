@@ -5,7 +5,7 @@
 
 #include "matrices.h"
 
-enum { KEY_BLOCK = 96 }; /* keys at once. Their scores take 24 KiB with the widest panel, and so fit the level 1 cache */
+enum { KEY_BLOCK = 96 }; /* keys at once. Their scores take 24 KiB with the widest panel, to fit the level 1 cache */
 enum { TOGETHER = 4 };   /* exponentials that are computed step by step together, since each step waits on the last */
 
 /* Rows of scratch space are `pitch` bytes apart, and hold whole vectors. The arrays have a value for each query. */
@@ -189,10 +189,12 @@ INLINE V NAME(dots)(const int storage, const FewQueries *q, const T *query, ptrd
             sums[i] = vload(query + whole) * NAME(fetch_part)(storage, rows[i] + whole * size, size, q->depth - whole);
     }
     for (ptrdiff_t k = 0; k < whole; k += W) {
-        UNROLL for (int i = 0; i < W; i++) sums[i] = vfma(vload(query + k), vread(storage, rows[i] + k * size, W), sums[i]);
+        UNROLL for (int i = 0; i < W; i++)
+            sums[i] = vfma(vload(query + k), vread(storage, rows[i] + k * size, W), sums[i]);
     }
     UNROLL for (int half = W / 2; half; half /= 2) {
-        UNROLL for (int i = 0; i < half; i++) sums[i] = ZIP_LOW(sums[i], sums[i + half]) + ZIP_HIGH(sums[i], sums[i + half]);
+        UNROLL for (int i = 0; i < half; i++)
+            sums[i] = ZIP_LOW(sums[i], sums[i + half]) + ZIP_HIGH(sums[i], sums[i + half]);
     }
     return sums[0];
 }

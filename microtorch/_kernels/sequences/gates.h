@@ -90,7 +90,8 @@ KERNEL void NAME(rnn_relu_backward)(const GateUnits *step) {
 
 KERNEL void NAME(gru_backward)(const GateUnits *step) {
     EACH_UNIT {
-        AHEAD(gates, 3); AHEAD(slopes, 3); AHEAD(hidden_slopes, 3); AHEAD(extra, 1); AHEAD(previous, 1); AHEAD(output, 1);
+        AHEAD(gates, 3); AHEAD(slopes, 3); AHEAD(hidden_slopes, 3);
+        AHEAD(extra, 1); AHEAD(previous, 1); AHEAD(output, 1);
         const V grad = INCOMING, reset = GET(gates, 0), update = GET(gates, 1), fresh = GET(gates, 2);
         const V to_fresh = grad * (1 - update) * (1 - fresh * fresh);
         const V to_reset = to_fresh * GET(extra, 0) * reset * (1 - reset);

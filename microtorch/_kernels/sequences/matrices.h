@@ -92,7 +92,8 @@ KERNEL void NAME(write_turned)(StoredMatrix to, const char *from, ptrdiff_t pitc
     for (ptrdiff_t i = 0; i < rows; i += W)
         for (ptrdiff_t j = 0; j < columns; j += W) {
             V square[W];
-            UNROLL for (int k = 0; k < W; k++) square[k] = vload((const T *)(from + MIN(j + k, columns - 1) * pitch) + i);
+            UNROLL for (int k = 0; k < W; k++)
+                square[k] = vload((const T *)(from + MIN(j + k, columns - 1) * pitch) + i);
             vtranspose(square);
             for (int k = 0; k < MIN(W, rows - i); k++) NAME(put)(&to, i + k, j, square[k], columns - j);
         }

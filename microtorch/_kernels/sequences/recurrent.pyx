@@ -193,7 +193,9 @@ cdef void units_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     take_turn(loop, loop.turn, Interval(0, loop.batch), share_of(loop, task, loop.blocks), worker)
 
 
-cdef void load(const Recurrence* loop, const char* to, Matrix given, Py_ssize_t rows, Py_ssize_t columns) noexcept nogil:
+cdef void load(
+    const Recurrence* loop, const char* to, Matrix given, Py_ssize_t rows, Py_ssize_t columns
+) noexcept nogil:
     cdef Py_ssize_t size = loop.gemm.itemsize, i, j
     cdef char* row
     for i in range(rows):
@@ -304,7 +306,8 @@ cdef Job prepare(run, bint backward, cnp.ndarray weight, cnp.ndarray gates, cnp.
     loop.gemm, loop.backward = kernels_for(type), backward
     loop.kernel = kernels.backward[kind] if backward else kernels.forward[kind]
     loop.weight = matrix_of(weight, weight, loop.gate_count * size, size)
-    loop.given[0], loop.given[1] = matrix_of(hidden, weight, loop.batch, size), matrix_of(cell, weight, loop.batch, size)
+    loop.given[0] = matrix_of(hidden, weight, loop.batch, size)
+    loop.given[1] = matrix_of(cell, weight, loop.batch, size)
     loop.width = min(panel_width(loop.gemm), round_up(size, loop.gemm.lanes))
     loop.blocks, loop.origin.size, loop.origin.stride = ceil_div(size, loop.width), size, loop.width
     loop.origin.gates = data_of(gates, weight, rows, loop.gate_count * size)

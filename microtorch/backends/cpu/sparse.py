@@ -75,8 +75,7 @@ def _times_dense(rows: Rows, values: Array, transposed: bool, dense: Array) -> J
         job = _mapped(arithmetic.add, product.imag, product.imag, turned.real)
     elif transposed and dense.shape[1] == 1:
         job = with_dense.transposed_vector_product(rows, staging.contiguous(values), dense)
-        if len(job.result) > 1:
-            job = COPY.sum_of_one(staging.add(job), (0,), True)
+        job = job.then(COPY.sum_of_one(job.result, (0,), True)) or job  # a single row needs no sum, and gets none
         product = job.result.reshape(-1, 1)
     else:
         return sparse_product(rows, values, transposed, dense, None, 1, 1)
@@ -133,7 +132,8 @@ def sparse_solve(rows: Rows, values: Array, dense: Array, upper: bool, unit: boo
 
 
 def _mapped(formula: Formula, out: Array, *operands: Array) -> Job:
-    job = (chain := chain_of(formula)) and chain(*operands, out=out)
+    chain = chain_of(formula)
+    job = None if chain is None else chain(*operands, out=out)
     assert job is not None
     return job
 

@@ -21,4 +21,4 @@ class Staging(list[Job]):
 
     def then(self, job: Job | None) -> Job | None:
         """One job for all of these and then the given one, whose result it has."""
-        return reduce(Job.then, [*self, job]) if self and job is not None else job  # type: ignore[arg-type]
+        return reduce(Job.then, [*self, job]) if self and job is not None else job

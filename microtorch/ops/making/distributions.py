@@ -66,7 +66,7 @@ def normal(
         raise TypeError("normal: expected two numbers and a size, or a tensor for mean or std and no size")
     if not (options or isinstance(std, Tensor)):  # the usual cases, in the fewest steps
         if first is None:
-            return refill("normal", empty(size), generator, "normal", float(std), float(mean))  # type: ignore[arg-type]
+            return refill("normal", empty(size), generator, "normal", float(std), float(mean))
         if first.dtype.is_floating_point and not first.requires_grad:
             return refill("normal", empty_like(first), generator, "normal", float(std), -0.0).add_(mean)
     mean, std = (x.detach() if isinstance(x, Tensor) else x for x in (mean, std))

@@ -1,6 +1,7 @@
 """Scaled dot-product attention: fused, in memory linear in the lengths, and composed, where the weights are wanted."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -155,10 +156,10 @@ def scaled_dot_product_attention(
         if options.differentiable and length <= FEW_QUERIES and key.numel() >= MANY_KEYS and key.dtype.itemsize > 2:
             return _composed(query, key, value, mask, seeds, options)
         return _attend(query, key, value, mask, seeds, options)[0]
-    grouped = [x if x is None else _in_groups(x, batch[-1], key._shape[-3]) for x in (query, key, value, mask, seeds)]
-    if length == 1 and not is_causal:
-        # A group's lone queries make one block, for which its keys are read once.
-        query, key, value, mask, seeds = grouped
-        query, mask, seeds = (x if x is None else x.transpose(-3, -2) for x in (query, mask, seeds))
-        return _attend(query, key, value, mask, seeds, options)[0].transpose(-3, -2).flatten(-4, -3)
-    return _attend(*grouped, options)[0].flatten(-4, -3)
+    operands: list[Any] = [query, key, value, mask, seeds]
+    operands = [x if x is None else _in_groups(x, batch[-1], key._shape[-3]) for x in operands]
+    if length != 1 or is_causal or key._shape[-3] != value._shape[-3]:
+        return _attend(*operands, options)[0].flatten(-4, -3)
+    # The lone queries of a group become the rows of one matrix, for which its keys are read once.
+    operands = [x if x is None or place in (1, 2) else x.transpose(-3, -2) for place, x in enumerate(operands)]
+    return _attend(*operands, options)[0].transpose(-3, -2).flatten(-4, -3)
