@@ -40,7 +40,7 @@ class Virtual:
         raise NotImplementedError
 
     def _factors(self) -> list[Factor] | None:
-        """The operand as a product of indexed tensors, or of arrays if it is `rebuilt` over those. None if it is not."""
+        """The operand as a product of indexed tensors, or of arrays if it is `rebuilt` over those, if it is one."""
         return None
 
     def _view(self, backend: Backend) -> Array:

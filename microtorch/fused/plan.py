@@ -49,6 +49,7 @@ class Plan:
     """
 
     _op = "fused.Plan"
+    _may_round = False  # for a plan that was pickled without it
 
     def __init__(
         self,
@@ -69,8 +70,8 @@ class Plan:
         accumulation_mode: str = "strict",
     ) -> None:
         op = self._op
-        # A mode only permits less precision. Every kernel is strict, which all of them allow.
         checks.check_modes(op, rounding=rounding, math_mode=math_mode, accumulation_mode=accumulation_mode)
+        self._may_round = math_mode in ("bf16", "any")  # no kernel takes up what the other modes permit
         checks.check_kind(op, "src", src, True)
         checks.check_kind(op, "weights", weights, True)
         self._factors = checks.check_types(op, src, weights, quantize_src)
@@ -248,7 +249,7 @@ class Plan:
         for place in self._irregular:
             rest[place - FIRST_STEP] = self._regular(values[place], self._arguments[place].sizes, shape, src_data)
         steps = [(POST_OPS[name], alpha, beta) for name, alpha, beta in self._steps]
-        recipe = Recipe(a, b, shape, form, steps, seed, self._stochastic, round_src)
+        recipe = Recipe(a, b, shape, form, steps, seed, self._stochastic, round_src, self._may_round)
         result: Any
         if recording and self._steps not in ([], [ADD]):
             result, mask = recorded_product(recipe, src_data, weights_data, rest)

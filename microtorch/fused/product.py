@@ -32,11 +32,12 @@ class Recipe(NamedTuple):
     seed: int = 0
     stochastic: bool = False
     round_src: bool = False
+    may_round: bool = False
 
 
 def _multiply(backend: Backend, recipe: Recipe, src: Array, weights: Array, *operands: Array) -> Any:
-    a, b, shape, form, steps, seed, stochastic, round_src = recipe
-    finish = Finish(shape, form, steps, operands, seed, stochastic)
+    a, b, shape, form, steps, seed, stochastic, round_src, may_round = recipe
+    finish = Finish(shape, form, steps, operands, seed, stochastic, may_round)
     result, mask = backend.fused_matmul(a or plain(src), b or plain(weights), finish, round_src)
     return backend.pack_pairs(result) if form.bits == 4 else result, mask
 

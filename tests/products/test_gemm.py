@@ -1,5 +1,6 @@
 """Properties of the blocked driver, over shapes, strides, dtypes, thread counts and instruction sets."""
 
+import itertools
 import os
 import threading
 
@@ -9,6 +10,7 @@ from hypothesis import given, settings, strategies as st
 
 import microtorch
 from microtorch._kernels import memory, runtime
+from microtorch._kernels.products import dense
 from microtorch.backends import CPU, Backend
 
 REFERENCE = Backend(np, "cpu", None)
@@ -139,6 +141,16 @@ def test_products_of_many_blocks(instruction_set, shape, form):
     assert len({result.tobytes() for result in results}) == 1
 
 
+@pytest.mark.parametrize("shape", [(1, 3000, 70), (3, 1100, 201), (300, 700, 290), (70, 9, 1500)])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_large_products_of_16_bit_floats(instruction_set, shape, dtype):
+    rng, (m, k, n) = np.random.default_rng(0), shape
+    for layouts in itertools.product(LAYOUTS[:2], repeat=2):
+        a, b, c = map(operand, [rng] * 3, [(m, k), (k, n), (n,)], [dtype] * 3, [*layouts, "rows"])
+        magnitude = np.abs(wide(a)) @ np.abs(wide(b)) + np.abs(wide(c))
+        assert_product(CPU.matmul(a, b, addend=c), wide(a) @ wide(b) + wide(c), magnitude, dtype)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_half_value_widens_and_rounds_as_numpy_does(instruction_set, dtype):
     every = np.arange(2**16, dtype=np.uint16).view(dtype)[:, None]
@@ -146,6 +158,52 @@ def test_every_half_value_widens_and_rounds_as_numpy_does(instruction_set, dtype
         with np.errstate(all="ignore"):
             expected = (every.astype(np.float32) * np.float32(factor)).astype(dtype).astype(np.float32)
         np.testing.assert_array_equal(CPU.matmul(every, np.full((1, 1), factor)).astype(np.float32), expected)
+
+
+THIN = [
+    *[(m, k, n) for m in (1, 2, 3, 5, 8, 13) for k, n in [(3, 1), (9, 7), (21, 37), (70, 90)]],
+    (3000, 3, 1), (3000, 4, 3), (2500, 7, 34), (1500, 70, 5), (900, 30, 20), (200, 600, 9),  # tall
+    (1, 300, 4100), (3, 150, 2100), (7, 90, 2500), (2, 40, 5000),  # wide
+    (1, 40000, 1), (1, 20000, 3), (2, 9000, 2), (13, 5000, 20), (50, 1100, 30),  # deep
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_thin_products_scale_and_add_in_place_at_any_thread_count(instruction_set, dtype):
+    rng = np.random.default_rng(0)
+    for (m, k, n), form in itertools.product(THIN, ["CCC", "CFC", "FCF", "FFC"]):
+        a, b, c = (rng.standard_normal(s, dtype).copy(order) for s, order in zip([(m, k), (k, n), (m, n)], form))
+        results = []
+        for threads in (1, 3):
+            microtorch.set_num_threads(threads)
+            out = c.copy("K")[:, None]
+            results.append(CPU.contract(a[..., None], b, out, out, -0.5, 3)[:, 0])
+        assert_product(results[0], -0.5 * wide(a) @ wide(b) + 3 * wide(c), abs(a) @ abs(b) + 3 * abs(c), dtype)
+        assert results[0].tobytes() == results[1].tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
+@pytest.mark.parametrize("repeated", [(0,), (1,), (2,), (0, 1), (0, 1, 2)])
+def test_results_that_repeat_are_right(repeated, dtype):
+    """The gradient of a sum is such an operand. Its products are computed once and copied."""
+    rng, shape = np.random.default_rng(0), (3, 50, 40)
+    x = np.broadcast_to(operand(rng, [1 if d in repeated else n for d, n in enumerate(shape)], dtype), shape)
+    w, y = operand(rng, (40, 60), dtype), operand(rng, (3, 50, 60), dtype)
+    for a, b, batch in ((x, w, None), (w.T, x.mT, None), (x.mT, y, None), (x.mT, y, ()), (y.mT, x, (1,))):
+        expected, magnitude = (REFERENCE.matmul(f(wide(a)), f(wide(b)), batch=batch) for f in (np.asarray, np.abs))
+        result = CPU.matmul(a.mT, b, True, False, batch)
+        assert_product(result, expected, magnitude, dtype)
+        assert result.flags.c_contiguous
+
+
+@pytest.mark.parametrize("shape", [(4, 5, 3), (1, 9000, 40), (200, 300, 150), (64, 5000, 64)])
+def test_a_prepared_product_runs_again_on_new_values(shape):
+    rng, (m, k, n) = np.random.default_rng(0), shape
+    a, b = np.zeros((m, k), np.float32), np.zeros((k, n), np.float32)
+    job = dense.matmul(a, b)
+    for _ in range(2):
+        a[...], b[...] = rng.integers(-3, 4, a.shape), rng.integers(-3, 4, b.shape)
+        np.testing.assert_array_equal(job.run(), a @ b)
 
 
 def test_a_broadcast_gradient_needs_no_batch_sized_temporary():

@@ -225,7 +225,7 @@ cdef Job plan_with_epilogue(Job job, void* space, finish):
     None. An operand whose dtype the chain evaluator cannot widen is declined.
     """
     cdef Product* product = product_of(job)
-    shape, form, steps, operands, seed, stochastic = finish
+    shape, form, steps, operands, seed, stochastic, _ = finish
     cdef cnp.ndarray result = np.empty(shape, form.storage), mask = None
     cdef Epilogue* epilogue = <Epilogue*>space
     cdef int sums = product.accumulator, stored = real_type(result), d

@@ -1,5 +1,7 @@
 """Fused products of float operands, and how any fused product is described to the driver."""
 
+from importlib import import_module
+
 import numpy as np
 
 cimport numpy as cnp
@@ -9,7 +11,7 @@ from microtorch._kernels.arrays cimport (
 )
 from microtorch._kernels.fused.epilogue cimport MOST_RANK, epilogue_bytes, plan_with_epilogue
 from microtorch._kernels.jobs cimport Job
-from microtorch._kernels.products.dense cimport kernels_for, new_product_like
+from microtorch._kernels.products.dense cimport consider_pairs, has_pairs, kernels_for, new_product_like, take_pairs
 from microtorch._kernels.products.driver cimport A, B, Panels, PanelSource, Product, context_of, product_of
 from microtorch._kernels.products.micro cimport GemmKernels
 
@@ -82,21 +84,37 @@ def multiply(cnp.ndarray a not None, cnp.ndarray b not None, finish):
     if a.dtype != b.dtype or (<object>b).shape[b.ndim - 2:] != (k, shape[len(shape) - 1]):
         raise ValueError("the weights do not suit the source or the result")
     describe(product_of(job), shape, a, b, 2, k, stride_from_end(a, 1))
+    consider_pairs(product_of(job), finish.may_round)
     job.held = a, b
     return plan_with_epilogue(job, context_of(job), finish)
 
 
+cdef cnp.ndarray paired(weights):
+    """Matrices whose elements are each two steps of bfloat16, the earlier in the low half, typed as float32."""
+    halves = weights.astype(import_module("ml_dtypes").bfloat16).view(np.uint16).astype(np.uint32)
+    words = halves[..., ::2, :].copy()
+    words[..., :halves.shape[halves.ndim - 2] // 2, :] |= halves[..., 1::2, :] << 16
+    return words.view(np.float32)
+
+
 cdef class FloatPanels:
-    """Float32 or float64 weights, packed once for the instruction set in use."""
+    """Float32 or float64 weights, packed once for the instruction set in use.
+
+    With `in_pairs`, they are float32, and are rounded to bfloat16 for the tiles of products/pairs.h.
+    """
 
     cdef cnp.ndarray panels  # (*batch, panel, k, column)
     cdef const GemmKernels* kernels
-    cdef Py_ssize_t n
+    cdef Py_ssize_t k, n
+    cdef bint in_pairs
 
-    def __cinit__(self, cnp.ndarray weights not None):
+    def __cinit__(self, cnp.ndarray weights not None, bint in_pairs):
         if real_type(weights) < 0 or weights.ndim < 2:
             raise ValueError("expected matrices of float32 or float64")
-        self.kernels, self.n = kernels_for(real_type(weights)), extent_from_end(weights, 1)
+        self.kernels, self.in_pairs = kernels_for(real_type(weights)), in_pairs
+        self.k, self.n = extent_from_end(weights, 2), extent_from_end(weights, 1)
+        if in_pairs:
+            weights = paired(weights)
         cdef Py_ssize_t lanes = self.kernels.lanes, panel
         cdef Py_ssize_t width = min(lanes * self.kernels.vectors, round_up(max(self.n, 1), lanes))
         *batch, k, _ = (<object>weights).shape
@@ -111,10 +129,15 @@ cdef class FloatPanels:
         cdef Product* p = product_of(job)
         cdef tuple shape = finish[0]
         cdef Py_ssize_t k = extent_from_end(self.panels, 2), row = extent_from_end(self.panels, 1) * p.kernels.itemsize
-        if p.kernels != self.kernels or extent_from_end(a, 1) != k or shape[len(shape) - 1] != self.n:
+        if (
+            kernels_for(p.accumulator) != self.kernels or (self.in_pairs and not (has_pairs() and p.accumulator == F32))
+            or extent_from_end(a, 1) != self.k or shape[len(shape) - 1] != self.n
+        ):
             raise ValueError("the packed weights do not suit the source or the result")
-        describe(p, shape, a, self.panels, 3, k, stride_from_end(a, 1))
+        describe(p, shape, a, self.panels, 3, self.k, stride_from_end(a, 1))
+        if self.in_pairs:
+            take_pairs(p)
         cdef Packed* packed = <Packed*>context_of(job)
-        packed[0] = Packed(p, k * row, row)
+        packed[0] = Packed(p, k * row, row // 2 if self.in_pairs else row)
         p.sources[<int>B], job.held = PanelSource(read_packed, packed), (a, self)
         return plan_with_epilogue(job, packed + 1, finish)

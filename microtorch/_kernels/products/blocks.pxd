@@ -12,9 +12,10 @@ cdef enum:
     SWEPT_ROWS = 72  # the most rows in one call: a multiple of both heights of tile, 6 and 8
     PANEL_COLUMNS = 64  # of the widest tile
 
-cdef struct Matrix:  # element (i, j) is at data + i * down + j * across
-    char* data
-    Py_ssize_t down, across
+cdef extern from "products/matrix.h":
+    ctypedef struct Matrix:  # element (i, j) is at data + i * down + j * across
+        char* data
+        Py_ssize_t down, across
 
 
 cdef inline Matrix from_element(Matrix matrix, Py_ssize_t row, Py_ssize_t column) noexcept nogil:
@@ -64,11 +65,14 @@ cdef inline void multiply_panel(
     const GemmKernels* kernels, Matrix c, Matrix a, Matrix panel, Py_ssize_t rows, Py_ssize_t depth,
     Py_ssize_t columns, bint adds, double alpha=1,
 ) noexcept nogil:
-    """Set `c`, whose columns are adjacent, to `alpha * a @ panel`, or with `adds` add that to it."""
+    """Set `c`, whose columns are adjacent, to `alpha * a @ panel`, or with `adds` add that to it.
+
+    The panel may have any number of columns, which are adjacent and can be read to the end of their last vector.
+    """
     cdef Py_ssize_t a_rows[SWEPT_ROWS]
     cdef Py_ssize_t c_rows[SWEPT_ROWS]
     cdef Py_ssize_t steps[BLOCK_DEPTH]
-    cdef Py_ssize_t row, tall, step = 0, vectors = quotient(columns - 1, kernels.lanes)
+    cdef Py_ssize_t row, tall, step, vectors, column = 0, width = panel_width(kernels)
     cdef Py_ssize_t tallest = min(rows, <Py_ssize_t>(TILE_ROWS if kernels.sweep[0] == NULL else SWEPT_ROWS))
     cdef double[2] wide = [alpha, 1]
     cdef float[2] narrow = [<float>alpha, 1]
@@ -77,20 +81,26 @@ cdef inline void multiply_panel(
     count_in(a.across, min(depth, <Py_ssize_t>BLOCK_DEPTH), steps)
     cdef Tile tile
     tile.a_rows, tile.a_steps, tile.c_rows, tile.addend_rows = a_rows, steps, c_rows, c_rows
-    tile.columns, tile.b_step, tile.addend_repeats = columns, panel.down, False
+    tile.b_step, tile.addend_repeats = panel.down, False
     tile.alpha = <void*>narrow if kernels.itemsize == 4 else <void*>wide
     tile.beta = <const char*>tile.alpha + kernels.itemsize
-    while step == 0 or step < depth:  # once even for an empty sum
-        tile.depth, tile.b = min(depth - step, <Py_ssize_t>BLOCK_DEPTH), panel.data + step * panel.down
-        row = 0
-        while row < rows:
-            # A tile of a row or two has too few sums to hide their latency, so a short remainder is split evenly.
-            tall = rows - row if rows - row <= tallest else (rows - row) // 2 if rows - row <= tallest + 4 else tallest
-            tile.a, tile.c = from_element(a, row, step).data, c.data + row * c.down
-            tile.addend = tile.c if adds or step else NULL
-            if kernels.sweep[0] == NULL:
-                kernels.tile[tall - 1][vectors](&tile)
-            else:
-                kernels.sweep[vectors](&tile, tall, a.across == kernels.itemsize)
-            row += tall
-        step += BLOCK_DEPTH
+    while column < columns:
+        tile.columns, step = min(width, columns - column), 0
+        vectors = kernels.vectors - 1 if tile.columns == width else quotient(tile.columns - 1, kernels.lanes)
+        while step == 0 or step < depth:  # once even for an empty sum
+            tile.depth, tile.b = min(depth - step, <Py_ssize_t>BLOCK_DEPTH), panel.data + step * panel.down
+            row = 0
+            while row < rows:
+                # A row or two have too few sums to hide their latency, so a short remainder is split evenly.
+                tall = rows - row
+                tall = tall if tall <= tallest else tall // 2 if tall <= tallest + 4 else tallest
+                tile.a, tile.c = from_element(a, row, step).data, c.data + row * c.down
+                tile.addend = tile.c if adds or step else NULL
+                if kernels.sweep[0] == NULL:
+                    kernels.tile[tall - 1][vectors](&tile)
+                else:
+                    kernels.sweep[vectors](&tile, tall, a.across == kernels.itemsize)
+                row += tall
+            step += BLOCK_DEPTH
+        column += width
+        c.data, panel.data = c.data + width * kernels.itemsize, panel.data + width * kernels.itemsize

@@ -47,6 +47,7 @@ cdef struct Product:
     int accumulator  # the type of the sums: F32, F64, I32 or I64
     int storage  # the type of the operands: NATIVE, which is that of the sums, or a 16-bit float
     const GemmKernels* kernels
+    bint in_pairs  # each packed element holds two steps of K: see pairs.h
     Scalar alpha, beta, one
     PanelSource sources[2]  # for A and B. One whose `read` is null is not used
     Sink sink  # not used if its `write` is null

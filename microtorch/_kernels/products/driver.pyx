@@ -1,4 +1,4 @@
-"""The blocked driver that every dense product runs through.
+"""The blocked driver that every dense product runs through, unless it is thin.pyx's.
 
 A task owns a block of C. For each block of K it packs its columns of B into panels that stay in the level 2
 cache, then sweeps rows of A across them, a register tile at a time. A is read where it lies unless its layout
@@ -9,12 +9,14 @@ which they are multiplied, and "rows" and "columns" for their axes. A "band" is 
 """
 
 from microtorch._kernels.arrays cimport (
-    F32, F64, I32, OPERANDS, Axes, clear_axes, inner_extent, inner_stride, list_offsets, locate, quotient, round_up,
+    F32, F64, I32, OPERANDS, Axes, clear_axes, inner_stride, list_offsets, locate, quotient, round_up,
 )
 from microtorch._kernels.jobs cimport Job, new_job
+from microtorch._kernels.products.blocks cimport count_in
 from microtorch._kernels.products.micro cimport NATIVE, TILE_ROWS, GemmKernels, Staged, Tile
 from microtorch._kernels.products.plans cimport (
-    BAND_ROWS, MOST_COLUMNS, MOST_DEPTH, MOST_LANES, STAGED_ROWS, Blocking, make_plan, sink_stores,
+    BAND_ROWS, MOST_COLUMNS, MOST_DEPTH, MOST_LANES, STAGED_ROWS, Blocking, band_pitch, make_plan, packed_depth,
+    sink_stores,
 )
 from microtorch._kernels.runtime cimport run_tasks
 
@@ -71,15 +73,20 @@ cdef const char* pack_band(
     cdef const PanelSource* source = &plan.product.sources[plan.left]
     cdef Py_ssize_t i, lanes = kernels.lanes
     cdef char* scratch = block.scratch + plan.band_at
-    cdef Panels band = Panels(scratch, lanes * depth * kernels.itemsize)
+    cdef Panels band = Panels(scratch, lanes * packed_depth(plan, depth) * kernels.itemsize)
+    if plan.packs_rows:  # as one panel, whose lanes are the steps of K
+        lanes = band_pitch(plan)
+        kernels.pack[plan.product.storage](scratch, left, block.left_steps, depth, block.left_rows, rows, lanes)
+        count_in(lanes * kernels.itemsize, rows, block.band_rows)
+        count_in(kernels.itemsize, depth, block.band_steps)
+        return scratch
     if source.read != NULL:
         band = source.read(source.context, scratch, block.item, row, rows, step, depth, lanes)
     else:
         kernels.pack[plan.product.storage](scratch, left, block.left_rows, rows, block.left_steps, depth, lanes)
     for i in range(rows):
         block.band_rows[i] = quotient(i, lanes) * band.pitch + (i & (lanes - 1)) * kernels.itemsize
-    for i in range(depth):
-        block.band_steps[i] = i * lanes * kernels.itemsize
+    count_in(lanes * kernels.itemsize, depth, block.band_steps)
     return band.data
 
 
@@ -104,7 +111,7 @@ cdef Panels pack_panels(
         p.kernels.pack[p.storage](
             block.scratch, right, block.right_columns, count, block.right_steps, depth, plan.width
         )
-    return Panels(block.scratch, plan.width * length * p.kernels.itemsize)
+    return Panels(block.scratch, plan.width * packed_depth(plan, length) * p.kernels.itemsize)
 
 
 cdef inline bint reads_too_far(
@@ -161,14 +168,15 @@ cdef void multiply_block(
     cdef Py_ssize_t c_column = kernels.itemsize * p.sum_size if plan.staged else inner_stride(plan.columns, C)
     cdef Py_ssize_t addend_column = inner_stride(plan.columns, ADDEND) if first else c_column
     cdef Tile tile, corner
-    tile.depth, tile.context, tile.addend_repeats = depth, p.context, first and addend_column == 0
+    tile.depth, tile.context = packed_depth(plan, depth), p.context
+    tile.addend_repeats = first and addend_column == 0
     tile.alpha = &p.one if plan.staged else &p.alpha
     tile.beta = &p.beta if first else &p.one
     tile.a_steps = &block.band_steps[0] if plan.packs_left else &block.left_steps[0]
 
     cdef const char* left = block.data[plan.left]
     if plan.dots:
-        left += step * kernels.itemsize
+        left += step * inner_stride(&p.k, plan.left)
     elif p.sources[plan.left].read == NULL:
         left += address(&block.listed[<int>LEFT_STEPS], block.left_steps, &p.k, plan.left, step, depth)
     cdef const char* right = NULL
@@ -284,41 +292,6 @@ cdef void open_item(const Blocking* plan, Block* block, Py_ssize_t item, Py_ssiz
         block.sums += block.column * p.kernels.itemsize
 
 
-cdef inline bint is_one_sweep(const Blocking* plan, const Block* block) noexcept nogil:
-    """Whether an item is so small and so plain that one call of a kernel does all of it."""
-    return (
-        plan.sweeps and not (plan.packs_left or plan.packs_right or plan.staged) and plan.product.sink.write == NULL
-        and plan.product.k.size == plan.depth and block.rows <= BAND_ROWS and block.columns <= plan.width
-    )
-
-
-cdef Py_ssize_t sweep_items(const Blocking* plan, Block* block, Py_ssize_t item, Py_ssize_t stop) noexcept nogil:
-    """Multiply a run of one-sweep items, changing only four pointers between them. Return the first not done."""
-    cdef const Product* p = plan.product
-    cdef Py_ssize_t vectors = quotient(block.columns - 1, p.kernels.lanes), extent = inner_extent(&p.batch), end
-    cdef Py_ssize_t left_step = inner_stride(&p.batch, plan.left), right_step = inner_stride(&p.batch, plan.right)
-    cdef Py_ssize_t c_step = inner_stride(&p.batch, C), addend_step = inner_stride(&p.batch, ADDEND)
-    cdef Py_ssize_t left_at = address(&block.listed[<int>LEFT_STEPS], block.left_steps, &p.k, plan.left, 0, plan.depth)
-    left_at += address(&block.listed[<int>LEFT_ROWS], block.left_rows, plan.rows, plan.left, block.row, block.rows)
-    cdef Tile tile
-    tile.depth, tile.columns, tile.b_step = plan.depth, block.columns, inner_stride(&p.k, plan.right)
-    tile.a_rows, tile.a_steps = block.left_rows, block.left_steps
-    tile.alpha, tile.beta, tile.addend_repeats = &p.alpha, &p.beta, inner_stride(plan.columns, ADDEND) == 0
-    while item < stop:
-        open_item(plan, block, item, 0)
-        open_band(plan, block, &tile, 0, block.rows, True)
-        tile.a, tile.b = block.data[plan.left] + left_at, block.data[plan.right] + block.column * p.kernels.itemsize
-        end = min(stop, (quotient(item, extent) + 1) * extent)
-        while item < end:
-            if reads_too_far(plan, block, tile.b, plan.depth):
-                return item
-            p.kernels.sweep[vectors](&tile, block.rows, plan.left_adjacent)
-            item, tile.a, tile.b, tile.c = item + 1, tile.a + left_step, tile.b + right_step, tile.c + c_step
-            if tile.addend != NULL:
-                tile.addend += addend_step
-    return stop
-
-
 cdef void multiply_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     cdef const Blocking* plan = <Blocking*>state
     cdef Block block
@@ -328,8 +301,6 @@ cdef void multiply_task(void* state, Py_ssize_t task, int worker) noexcept nogil
     cdef Py_ssize_t part = quotient(task, plan.batch_blocks), item, step
     cdef Py_ssize_t first = (task - part * plan.batch_blocks) * plan.batch_block
     cdef Py_ssize_t end = min(first + plan.batch_block, plan.product.batch.size)
-    if is_one_sweep(plan, &block):
-        first = sweep_items(plan, &block, first, end)
     cdef Py_ssize_t start = part * plan.slice_depth, stop = min(start + plan.slice_depth, plan.product.k.size)
     for item in range(first, end):
         open_item(plan, &block, item, part)
@@ -389,7 +360,7 @@ cdef Job new_product(const GemmKernels* kernels, int accumulator, size_t context
     p.data[<int>A] = p.data[<int>B] = p.data[<int>C] = p.data[<int>ADDEND] = NULL
     p.sources[0].read = p.sources[1].read = NULL
     p.kernels, p.accumulator, p.storage, p.sink.write = kernels, accumulator, NATIVE, NULL
-    p.context, p.step_size, p.sum_size = NULL, 1, 1
+    p.context, p.step_size, p.sum_size, p.in_pairs = NULL, 1, 1, False
     if accumulator == F32:
         p.one.f32 = 1
     elif accumulator == F64:

@@ -26,6 +26,8 @@ cdef enum:  # the machine
 
 cdef enum:  # the sizes of blocks
     MOST_DEPTH = 512  # KC. A tile's six rows of A then take 12 KiB, which leaves level 1 room for B to pass through
+    LEAST_DEPTH = 192  # KC, at least, where it is cut to widen the blocks. Returning to C then costs a few percent
+    WIDE_BLOCK = 8 * LEVEL1_BYTES  # the packed B that any level 2 cache has room for
     DOT_DEPTH = 8192  # KC for dot products with one panel, which reuse nothing. Longer runs sum their lanes less often
     STREAM_DEPTH = 16  # KC when B is read once, straight from memory: as many rows as prefetchers can follow
     STREAMED_BYTES = 32 * LEVEL1_BYTES  # a B larger than this is not in the level 2 cache, so it comes from memory
@@ -71,6 +73,7 @@ cdef enum:
     DOT_PACKING = 10  # for each step of K, the overhead of packing B along K, besides one instruction for each element
     OPEN_ITEM = 100  # finding a batch item's operands, and calling a kernel
     PER_NANOSECOND = 3  # instructions: one for each cycle at 3 GHz
+    SWEPT_A_NANOSECOND = 7  # the unrolled tiles of float32 and float64 keep several units busy
     BRIEF = 400  # a product this cheap is over in the time that it would take to cost its transpose
 
 cdef extern from *:  # fractions, which a .pxd file can name only in this way
@@ -86,6 +89,7 @@ cdef struct Blocking:
     bint dots  # vectors run along K and not along the columns, which suits few columns
     bint staged  # sums gather in scratch space, because C is narrower than they are or its columns lie apart
     bint packs_left
+    bint packs_rows  # the left factor is packed row by row, and not in panels
     bint packs_right
     bint sweeps  # the kernels can run down many rows in one call
     bint left_adjacent  # the tiles find A's steps an element apart
@@ -113,10 +117,18 @@ cdef inline bint sink_stores(const Product* p) noexcept nogil:
 
 
 cdef inline bint adjacent(const Blocking* plan, const Axes* axes, int operand) noexcept nogil:
-    """Whether the tiles can read or write the innermost of these axes as vectors."""
-    return plan.product.storage == NATIVE and (
-        axes.rank == 0 or inner_stride(axes, operand) == plan.product.kernels.itemsize
-    )
+    """Whether an operand's elements lie side by side along the innermost of these axes."""
+    cdef const Product* p = plan.product
+    return axes.rank == 0 or inner_stride(axes, operand) == (p.kernels.itemsize if p.storage == NATIVE else 2)
+
+
+cdef inline Py_ssize_t packed_depth(const Blocking* plan, Py_ssize_t depth) noexcept nogil:
+    return (depth + 1) // 2 if plan.product.in_pairs else depth
+
+
+cdef inline Py_ssize_t band_pitch(const Blocking* plan) noexcept nogil:
+    """The elements in a packed row of the left factor. The odd line spreads the rows over the cache's sets."""
+    return round_up(plan.depth, 2 * MOST_LANES) + MOST_LANES
 
 
 cdef inline Py_ssize_t find_row(const Axes* columns, int* first) noexcept nogil:
@@ -142,6 +154,7 @@ cdef inline double cost_of_tiles(Blocking* plan) noexcept nogil:
     cdef Py_ssize_t row = find_row(plan.columns, &first), lanes = p.kernels.lanes
     plan.staged = (
         p.sum_size > 1
+        or p.storage != NATIVE
         or sink_stores(p)
         or not adjacent(plan, plan.columns, C)
         or not (adjacent(plan, plan.columns, ADDEND) or inner_stride(plan.columns, ADDEND) == 0)
@@ -156,7 +169,9 @@ cdef inline double cost_of_tiles(Blocking* plan) noexcept nogil:
         packing = COPY_VECTOR * k * max(1, min(n, lanes) / inner_extent(plan.columns))
     elif adjacent(plan, &p.k, plan.right):
         packing = TURN_VECTOR * round_up(p.k.size, lanes)
-    if plan.staged and adjacent(plan, plan.rows, C) and m > 2:
+    if plan.staged and p.storage != NATIVE and plan.columns.rank == 1 and adjacent(plan, plan.columns, C):
+        finishing *= 2
+    elif plan.staged and adjacent(plan, plan.rows, C) and m > 2:
         finishing += (TURN_VECTOR * lanes * vectors + STORE_TURNED * n) * ceil_div(plan.rows.size, lanes)
     elif plan.staged:
         finishing += STORE_SUMS * m * n
@@ -168,7 +183,7 @@ cdef inline double cost_of_dots(const Blocking* plan) noexcept nogil:
     cdef const Product* p = plan.product
     if not (
         plan.columns.size <= MOST_DOTS and plan.columns.rank <= 1 and p.k.rank == 1 and adjacent(plan, &p.k, plan.left)
-        and p.kernels.dots != NULL and not has_source(p)
+        and p.kernels.dots != NULL and not has_source(p) and (p.storage == NATIVE or adjacent(plan, &p.k, plan.right))
     ):
         return INFINITY
     cdef double m = round_up(plan.rows.size, DOT_ROWS), n = plan.columns.size
@@ -185,7 +200,7 @@ cdef inline double orient(Blocking* plan, const Product* p, bint transposed) noe
     cdef double tiles = cost_of_tiles(plan), dots = cost_of_dots(plan)
     plan.dots = dots < tiles
     if plan.dots:
-        plan.staged = sink_stores(p)
+        plan.staged = sink_stores(p) or p.storage != NATIVE
     return min(tiles, dots)
 
 
@@ -220,6 +235,12 @@ cdef inline bint is_left_scattered(const Blocking* plan) noexcept nogil:
     return plan.depth > KEPT_STEPS and (step >= FAR_APART or plan.rows.size * p.k.size * itemsize > SMALL_LEFT)
 
 
+cdef inline void choose_depth(Blocking* plan, Py_ssize_t most) noexcept nogil:
+    """Cut a slice into blocks of equal depth, so that the last is no sliver."""
+    cdef Py_ssize_t blocks = max(1, ceil_div(plan.slice_depth, most))
+    plan.depth = max(1, min(plan.product.k.size, round_up(ceil_div(plan.slice_depth, blocks), MOST_LANES)))
+
+
 cdef inline void choose_blocks(Blocking* plan) noexcept nogil:
     """Decide all that bears on the order of the sums: nothing here may depend on the thread count."""
     cdef const Product* p = plan.product
@@ -245,19 +266,26 @@ cdef inline void choose_blocks(Blocking* plan) noexcept nogil:
         plan.packs_right = not adjacent(plan, &p.k, plan.right)
         most = MOST_DEPTH if plan.packs_right else DOT_DEPTH if n <= plan.width else 2 * MOST_DEPTH
     else:
-        plan.packs_right = p.sources[plan.right].read != NULL or not (
+        plan.packs_right = p.sources[plan.right].read != NULL or p.storage != NATIVE or p.in_pairs or not (
             p.k.rank <= 1 and plan.columns.rank <= 1 and adjacent(plan, plan.columns, plan.right)
             and (m <= FEW_ROWS or is_near)
         )
         if not plan.packs_right and not is_near and right_step >= SPARSE_STEP:
             most = STREAM_DEPTH if m <= TILE_ROWS and right_step * k > STREAMED_BYTES else 2 * STREAM_DEPTH
-    cdef Py_ssize_t blocks = max(1, ceil_div(plan.slice_depth, most))  # of equal depth, so that the last is no sliver
-    plan.depth = max(1, min(k, round_up(ceil_div(plan.slice_depth, blocks), MOST_LANES)))
-    plan.packs_left = p.sources[plan.left].read != NULL or p.storage != NATIVE or is_left_scattered(plan)
+    choose_depth(plan, most)
+    plan.packs_left = not plan.dots and (
+        p.sources[plan.left].read != NULL or p.storage != NATIVE or p.in_pairs or is_left_scattered(plan)
+    )
+    plan.packs_rows = plan.packs_left and p.sources[plan.left].read == NULL and not p.in_pairs and p.k.rank == 1 and (
+        adjacent(plan, &p.k, plan.left) or (p.storage == NATIVE and plan.rows.rank == 1)
+    )
+    if plan.packs_left and p.step_size == 1:  # it is packed again for each block of columns, so make those wide
+        most = min(most, max(<Py_ssize_t>LEAST_DEPTH, quotient(WIDE_BLOCK, n * itemsize)) << p.in_pairs)
+        choose_depth(plan, most)
     plan.sweeps = p.kernels.sweep[0] != NULL and not plan.dots
     plan.right_end = p.data[plan.right] + itemsize + reach(&p.batch, plan.right)
     plan.right_end += reach(&p.k, plan.right) + reach(plan.columns, plan.right)
-    plan.left_adjacent = not plan.packs_left and p.k.rank == 1 and inner_stride(&p.k, plan.left) == itemsize
+    plan.left_adjacent = plan.packs_rows if plan.packs_left else p.k.rank == 1 and adjacent(plan, &p.k, plan.left)
 
 
 cdef inline void share_out(Blocking* plan, int threads) noexcept nogil:
@@ -266,7 +294,8 @@ cdef inline void share_out(Blocking* plan, int threads) noexcept nogil:
     cdef Py_ssize_t m = plan.rows.size, n = plan.columns.size, itemsize = p.kernels.itemsize
     cdef Py_ssize_t panels = ceil_div(n, plan.width), items = p.batch.size * plan.slices
     cdef Py_ssize_t room = cache_bytes() // 2  # for the packed B. The other half is for A and C as they pass
-    cdef Py_ssize_t fitting = min(<Py_ssize_t>MOST_COLUMNS, quotient(room, plan.depth * p.step_size * itemsize))
+    cdef Py_ssize_t column_bytes = packed_depth(plan, plan.depth) * p.step_size * itemsize
+    cdef Py_ssize_t fitting = min(<Py_ssize_t>MOST_COLUMNS, quotient(room, column_bytes))
     if p.step_size > 1:  # low-bit weights come packed, so narrow blocks are free, and even out the threads
         fitting = min(fitting, PACKED_PANELS * plan.width)
     cdef Py_ssize_t fewest_across = ceil_div(panels, max(1, quotient(fitting, plan.width)))
@@ -304,7 +333,7 @@ cdef inline void share_out(Blocking* plan, int threads) noexcept nogil:
     plan.band_at = round_up(plan.column_block, plan.width) * round_up(plan.depth, MOST_LANES) * itemsize
     if plan.dots and not plan.packs_right:
         plan.band_at = 0
-    plan.sums_at = plan.band_at + (BAND_ROWS * plan.depth * itemsize if plan.packs_left else 0)
+    plan.sums_at = plan.band_at + (BAND_ROWS * band_pitch(plan) * itemsize if plan.packs_left else 0)
     plan.scratch_bytes = round_up(plan.sums_at + (plan.row_block * plan.pitch if plan.staged else 0), LINE_BYTES)
 
 
@@ -319,6 +348,7 @@ cdef inline int make_plan(Blocking* plan, Product* p) noexcept nogil:
     if not plan.staged and plan.columns.rank > 1:
         peel_columns(p, <Axes*>plan.columns)
     choose_blocks(plan)
-    cdef int threads = threads_for(p.batch.size * (cost * p.step_size + OPEN_ITEM) / <double>PER_NANOSECOND)
+    cdef double rate = SWEPT_A_NANOSECOND if plan.sweeps else PER_NANOSECOND
+    cdef int threads = threads_for(p.batch.size * (cost * p.step_size + OPEN_ITEM) / rate)
     share_out(plan, threads)
     return threads

@@ -155,6 +155,7 @@ class Finish(NamedTuple):
     operands: Sequence[Array]
     seed: int = 0
     stochastic: bool = False
+    may_round: bool = False  # whether float factors may be rounded to bfloat16 before they are summed
 
 
 def integer_group(src: Coded, weights: Coded, round_src: bool) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from microtorch._kernels.fused import floats, lowbit
 from microtorch._kernels.jobs import Job
+from microtorch._kernels.products.dense import has_pairs
 from microtorch._kernels.runtime import get_instruction_set
 from microtorch.backends.common.arrays import Array
 from microtorch.backends.common.fused import SHORTEST_GROUP, Coded, Finish, Grouped, float_type, integer_group
@@ -41,7 +42,9 @@ def _prepare(src: Coded, weights: Coded, finish: Finish, round_src: bool) -> tup
         group = weights.group(-2) or max(1, weights.shape[-2])
         return _once(_records, weights, group, False, False).multiply(a, turned, finish), kept and a is src.codes
     if kept:
-        return _once(_panels, weights, dtype).multiply(a, finish), a is src.codes
+        exact = a.dtype == weights.codes.dtype and weights.format.name == "bfloat16" and not weights.scale
+        in_pairs = dtype is np.float32 and (exact or finish.may_round) and has_pairs()
+        return _once(_panels, weights, dtype, in_pairs).multiply(a, finish), a is src.codes
     if a.dtype == weights.codes.dtype and not weights.scale:
         return floats.multiply(a, weights.codes, finish), a is src.codes
     return floats.multiply(a.astype(dtype, copy=False), CPU.dequantize(weights, dtype), finish), False
@@ -77,8 +80,8 @@ def _records(x: Coded, group: int, integers: bool, with_sums: bool) -> "lowbit.R
     return lowbit.Records(x.codes, *layout, scale, zero, integers, with_sums)
 
 
-def _panels(x: Coded, dtype: Any) -> "floats.FloatPanels":
-    return floats.FloatPanels(CPU.dequantize(x, dtype))
+def _panels(x: Coded, dtype: Any, in_pairs: bool) -> "floats.FloatPanels":
+    return floats.FloatPanels(CPU.dequantize(x, dtype), in_pairs)
 
 
 def _once(pack: Callable[..., Any], weights: Coded, *settings: Any) -> Any:
