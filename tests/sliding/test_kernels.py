@@ -105,6 +105,7 @@ SCHEDULES = {  # samples, a group's inputs and outputs, and the geometry
     "long kernel": (1, 1, 9, geometry_of((9000,), 131, 3)),
     "patches": (2, 3, 40, geometry_of((50, 64), 16, 16)),
     "pointwise": (3, 300, 270, geometry_of((7, 9), 1)),
+    "pointwise, as a plain product": (3, 20, 30, geometry_of((8, 10), 1)),
     "pointwise, on single pixels": (70, 2, 40, geometry_of((1, 1), 1)),
     "strided, in blocks": (2, 270, 30, geometry_of((21, 20), 3, 2, 1)),
     "bands of nothing but padding": (1, 9, 9, geometry_of((2, 300), 2, (1, 2), (9, 0))),
@@ -125,6 +126,13 @@ def test_each_schedule_rounds_alike_at_any_thread_count(name):
             microtorch.set_num_threads(threads)
             results.append(getattr(CPU, method)(*arguments).tobytes())
         assert len(set(results)) == 1
+
+
+@pytest.mark.parametrize("dtype", DTYPES[2:])
+def test_pointwise_convolution_of_plain_planes(dtype):
+    draw, problem = np.random.default_rng(0).integers, SCHEDULES["pointwise, as a plain product"]
+    for name, arguments in three_products(lambda shape: draw(-2, 3, shape).astype(dtype), *problem).items():
+        assert_equal(getattr(sliding, name)(*arguments).run(), getattr(REFERENCE, name)(*arguments))
 
 
 def test_convolution_declines_arrays_that_do_not_match_their_geometry():

@@ -228,7 +228,8 @@ cdef inline Py_ssize_t margin(const Schedule* s, int a) noexcept nogil:
 cdef inline void plan_shares(Schedule* s, int threads) noexcept nogil:
     """For the input's gradient. A band is a region of the input, and takes the shares of every window that meets it."""
     cdef Steps* steps = &s.steps
-    cdef Py_ssize_t inputs = s.x.channels, outputs = s.y.channels, spacing = volume(steps.stride), pitch
+    cdef Py_ssize_t inputs = s.x.channels, outputs = s.y.channels, pitch
+    cdef Py_ssize_t spacing = max(volume(steps.stride), volume(s.x.extent) // volume(steps.windows))  # pixels a window
     cdef int a
     choose_lanes(s, inputs)
     s.narrow, s.depth, s.slices, s.partial_bytes = is_narrow(s), outputs, 1, 0

@@ -363,7 +363,8 @@ cdef void add_apart(const Schedule* s, Factors f) noexcept nogil:
 
 cdef inline Py_ssize_t overlapping_rows(const Schedule* s) noexcept nogil:
     cdef Py_ssize_t pixel = s.x_grid.pitch[LAST]
-    return ceil_div(min(s.panel_bytes, s.steps.size[LAST] * pixel), s.steps.stride[LAST] * pixel)
+    cdef Py_ssize_t width = min(s.panel_bytes, s.steps.size[LAST] * pixel)
+    return min(ceil_div(width, s.steps.stride[LAST] * pixel), s.steps.windows[LAST])
 
 
 cdef void input_task(void* running, Py_ssize_t task, int worker) noexcept nogil:

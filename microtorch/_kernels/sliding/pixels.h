@@ -71,7 +71,7 @@ INLINE int NAME(write)(int storage, const PixelRun r) {
             for (ptrdiff_t i = 0; i < r.count; i += W) {
                 if (c + W < r.channels && i * r.step % 64 == 0) { /* many short runs, which the processor would not foresee */
                     const char *ahead = r.array + (c + W) * r.channel_stride + i * r.step;
-                    UNROLL for (int j = 0; j < W; j++) __builtin_prefetch(ahead + j * r.channel_stride, 1);
+                    UNROLL for (int j = 0; j < W; j++) __builtin_prefetch(ahead + j * r.channel_stride, 1, 2);
                 }
                 zeros = vfma(NAME(write_square)(storage, r, c, W, MIN(i, r.count - W), W), (V){0}, zeros);
             }
