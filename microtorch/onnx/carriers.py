@@ -7,8 +7,8 @@ AS_GIVEN = [
     "Identity", "Not", "Or", "Reshape", "Shape", "Slice", "Split", "Transpose", "Xor",
 ]  # fmt: skip
 WITHOUT_FLOAT64 = [
-    "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Conv", "ConvTranspose", "Cosh", "Elu", "Erf", "Gelu",
-    "LeakyRelu", "Sinh", "Softplus", "Tan",
+    "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "AveragePool", "Conv", "ConvTranspose", "Cosh", "Elu", "Erf",
+    "Gelu", "LeakyRelu", "Resize", "Sinh", "Softplus", "Tan",
 ]  # fmt: skip
 WITHOUT_INTEGERS = [*WITHOUT_FLOAT64, "Ceil", "Floor", "MaxPool", "Round"]
 RESULT_TYPES = {

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from microtorch.core import dtypes
 from microtorch.fused.operands import stored
 from microtorch.onnx.building import Builder
 from microtorch.onnx.emitters import emitter, swapped
-from microtorch.onnx.tracing import Value
+from microtorch.onnx.tracing import FittedSize, Value
+from microtorch.ops.sliding.pooling import coverings
+from microtorch.ops.sliding.resizing import LINEAR_RANKS, taps_for
 from microtorch.quant import QuantizedLinear
 
 
@@ -53,20 +56,73 @@ def _transposed(g: Builder, y: Value, x: Value, weight: Value, bias: Value | Non
     return g.add("ConvTranspose", x, weight, bias, group=geometry.groups, output_padding=extras, **sliding)
 
 
+def _in_a_batch(g: Builder, y: Value, x: Value, rank: int, pool: Callable[[Any], str]) -> str:
+    return pool(x) if len(x.shape) == rank + 2 else g.reshape(pool(g.reshape(x, (1, *x.shape))), y.shape)
+
+
 @emitter("MaxPool")
 def _max_pool(g: Builder, y: Value, x: Value, slides: Any, _with_indices: bool) -> str:
-    extents = x.shape[-len(slides) :]
     if not all(isinstance(slide, Slide) for slide in slides):  # adaptive windows, of several lengths
         result = g.name_of(x)
         for axis, slide in enumerate(g.fixed(slides), len(x.shape) - len(slides)):
             places, _, _ = taps_of(slide, g.fixed(x.shape[axis])).spelt_out()
             result = g.reduce("ReduceMax", g.add("Gather", result, g.constant(places), axis=axis), [axis + 1], False)
         return result
-    batched = len(x.shape) == len(slides) + 2
-    result = g.add(
-        "MaxPool", x if batched else g.reshape(x, (1, *x.shape)), **_sliding(slides, _afters(slides, extents))
-    )
-    return result if batched else g.reshape(result, y.shape)
+    sliding = _sliding(slides, _afters(slides, x.shape[-len(slides) :]))
+    return _in_a_batch(g, y, x, len(slides), lambda images: g.add("MaxPool", images, **sliding))
+
+
+@emitter("AveragePool")
+def _average_pool(g: Builder, y: Value, x: Value, slides: Any, counts_padding: bool, divisor: int | None) -> str:
+    rank, paddings = len(slides), [slide.padding for slide in slides]
+    sliding = _sliding(slides, afters := _afters(slides, x.shape[-rank:]))
+    del sliding["dilations"]
+
+    def pool(images: Any) -> str:
+        if divisor is not None:
+            means = g.add("AveragePool", images, count_include_pad=1, **sliding)
+            return g.add("Mul", means, g.operand(math.prod(sliding["kernel_shape"]) / divisor, y.dtype))
+        if not counts_padding or afters == paddings:
+            return g.add("AveragePool", images, count_include_pad=int(counts_padding), **sliding)
+        # The padding counts, but not what a last window has beyond it.
+        overhangs = [0] * rank + [max(after - padding, 0) for after, padding in zip(afters, paddings)]
+        padded = g.add("Pad", images, g.integers([0, 0, *paddings, 0, 0, *map(min, afters, paddings)]))
+        return g.add("AveragePool", padded, count_include_pad=0, **sliding | {"pads": overhangs})
+
+    return _in_a_batch(g, y, x, rank, pool)
+
+
+@emitter("AdaptiveAveragePool")
+def _adaptive_average_pool(g: Builder, y: Value, x: Value, counts: Any) -> str:
+    return _weigh_taps(g, y, x, coverings(g.fixed(x.shape[-len(counts) :]), g.fixed(counts)))
+
+
+@emitter("Resize")
+def _resize(g: Builder, y: Value, x: Value, resizing: Any) -> str:
+    """Where the sizes are open, only repeating each element a whole number of times is sure to be the same in ONNX."""
+    extents = x.shape[2:]
+    factors = resizing.factors or list(map(_ratio, y.shape[2:], extents))
+    is_open = not all(isinstance(n, int) for n in extents)
+    if is_open and resizing.mode.startswith("nearest") and all(factor % 1 == 0 for factor in factors):
+        scales = g.constant(np.array([1, 1, *factors], np.float32))
+        return g.add("Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    axes = taps_for(g.fixed(extents), g.fixed(resizing))
+    if resizing.mode in LINEAR_RANKS:
+        return _weigh_taps(g, y, x, axes)
+    result = g.name_of(x)
+    for axis, taps in enumerate(axes, 2):
+        result = g.add("Gather", result, g.constant(taps.starts), axis=axis)
+    return result
+
+
+def _ratio(size: Any, extent: Any) -> float:
+    """NaN if it may change with the open sizes."""
+    if isinstance(size, int) and isinstance(extent, int):
+        return size / extent
+    if not (isinstance(size, FittedSize) and isinstance(extent, FittedSize) and size.axes == extent.axes):
+        return math.nan
+    ratio = size.factor / extent.factor
+    return float(ratio) if size.offset == ratio * extent.offset else math.nan
 
 
 @emitter("WeighTaps")
@@ -75,9 +131,6 @@ def _weigh_taps(g: Builder, y: Value, x: Value, axes: Any) -> str:
     result = g.name_of(x) if wide is y.dtype else g.cast(x, wide)
     for axis, taps in enumerate(g.fixed(axes), len(x.shape) - len(axes)):
         lined_up, (places, weights, exists) = (..., *[None] * (len(x.shape) - axis - 1)), taps.spelt_out()
-        if places.shape[1] == 1 and (weights == 1).all() and exists.all() and taps.divisors is None:
-            result = g.add("Gather", result, g.constant(places[:, 0]), axis=axis)
-            continue
         terms = g.add("Gather", result, g.constant(places), axis=axis)
         if (weights != 1).any():
             terms = g.add("Mul", terms, g.constant(weights.astype(wide._numpy)[lined_up]))

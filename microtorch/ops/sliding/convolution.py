@@ -5,10 +5,10 @@ whose gradients are the other two.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 
-from microtorch.backends.common.sliding import REMEMBERED, Geometry, Slide
+from microtorch.backends.common.sliding import Geometry, Slide
 from microtorch.core.primitive import Primitive
+from microtorch.core.remembering import remembered
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, check_tensors, integers_of
@@ -21,15 +21,7 @@ Sizes = int | Sequence[int]  # one for every spatial dimension, or one for each
 
 def sizes_of(op: str, name: str, value: Sizes, rank: int, least: int = 1) -> Shape:
     """One size for each of `rank` dimensions."""
-    if type(value) is int and value >= least:
-        return (value,) * rank
-    if type(value) is tuple and len(value) == rank:
-        for size in value:
-            if type(size) is not int or size < least:
-                break
-        else:
-            return value
-    sizes = integers_of(f"{op}: {name}", (value,))
+    sizes = (value,) if type(value) is int else integers_of(f"{op}: {name}", (value,))
     if len(sizes) not in (1, rank) or min(sizes) < least:
         raise RuntimeError(f"{op}: {name} must be one or {rank} integers of at least {least}, got {value}")
     return sizes * rank if len(sizes) == 1 else sizes
@@ -64,8 +56,7 @@ _for_weight: Primitive = Primitive(
 def _check_operands(
     op: str, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool
 ) -> None:
-    if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor))):
-        check_tensors(op, input=input, weight=weight, bias=bias)
+    check_tensors(op, input=input, weight=weight, **({} if bias is None else {"bias": bias}))
     if input.ndim not in (rank + 1, rank + 2):
         problem = f"expected {rank + 1}D (unbatched) or {rank + 2}D (batched) input"
     elif weight.ndim != rank + 2 or 0 in weight._shape:
@@ -111,23 +102,11 @@ def margins_of(op: str, padding: Sizes | str, sizes: Shape, strides: Shape, dila
     return [(total // 2, total - total // 2) for total in totals]
 
 
-@lru_cache(REMEMBERED, typed=True)
-def _geometry(
-    op: str, extents: Shape, sizes: Shape, strides: Shape, padding: Shape | str, dilations: Shape, groups: int
-) -> Geometry | None:
-    """None if the kernel does not fit."""
-    margins = margins_of(op, padding, sizes, strides, dilations)
-    slides = tuple(
-        Slide((n + before + after - (size - 1) * gap - 1) // step + 1, size, step, gap, before)
-        for n, size, step, gap, (before, after) in zip(extents, sizes, strides, dilations, margins)
-    )
-    return Geometry(extents, slides, groups) if min(slide.windows for slide in slides) > 0 else None
-
-
 def _define_convolution(rank: int) -> Callable[..., Tensor]:
     op = f"conv{rank}d"
 
     @composite(op)
+    @remembered
     def convolution(
         input: Tensor,
         weight: Tensor,
@@ -144,13 +123,17 @@ def _define_convolution(rank: int) -> Callable[..., Tensor]:
         _check_operands(op, rank, input, weight, bias, groups, False)
         extents, sizes = input._shape[-rank:], weight._shape[2:]
         strides, dilations = sizes_of(op, "stride", stride, rank), sizes_of(op, "dilation", dilation, rank)
-        margins = padding if isinstance(padding, str) else sizes_of(op, "padding", padding, rank, 0)
-        if (geometry := _geometry(op, extents, sizes, strides, margins, dilations, groups)) is None:
+        margins = margins_of(op, padding, sizes, strides, dilations)
+        slides = tuple(
+            Slide((n + before + after - (size - 1) * gap - 1) // step + 1, size, step, gap, before)
+            for n, size, step, gap, (before, after) in zip(extents, sizes, strides, dilations, margins)
+        )
+        if min(slide.windows for slide in slides) < 1:
             raise RuntimeError(
                 f"{op}: a kernel of size {sizes} and dilation {dilations} does not fit in {describe(input)} "
                 f"with padding {padding}"
             )
-        return _batched(_convolve, input, weight, bias, geometry)
+        return _batched(_convolve, input, weight, bias, Geometry(extents, slides, groups))
 
     convolution.__name__ = convolution.__qualname__ = op
     return convolution
@@ -160,6 +143,7 @@ def _define_transposed(rank: int) -> Callable[..., Tensor]:
     op = f"conv_transpose{rank}d"
 
     @composite(op)
+    @remembered
     def transposed(
         input: Tensor,
         weight: Tensor,

@@ -1,5 +1,6 @@
 """Max, average and adaptive pooling over the last dimensions of ([batch,] channels, *extents)."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,17 +9,74 @@ from typing import Any
 
 import numpy as np
 
+from microtorch.backends import Array, Backend
 from microtorch.backends.common.sliding import REMEMBERED, Slide, Taps, taps_of
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
+from microtorch.core.remembering import remembered
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.formulas import arithmetic
 from microtorch.ops.arguments import Shape, check_floating, check_real, check_tensors, is_empty
 from microtorch.ops.sliding.convolution import Sizes, sizes_of
 
 OutputSize = int | Sequence[int | None]  # None keeps an extent
 
-weigh_taps: Primitive = Primitive(
-    "WeighTaps", "weigh_taps(x, axes)", x=lambda grad, axes: weigh_taps(grad, tuple([a.transposed for a in axes]))
+
+@lru_cache(REMEMBERED)
+def _means(extents: Shape, slides: tuple[Slide, ...], counts_padding: bool, divisor: int | None) -> tuple[Taps, ...]:
+    """There are none where the one window is the whole plane, which a plain mean does faster."""
+    axes: list[Taps] = []
+    if divisor is None and all(slide == (1, n, slide.stride, 1, 0) for n, slide in zip(extents, slides)):
+        return ()
+    for extent, slide in zip(extents, slides):
+        starts, margin = np.arange(slide.windows) * slide.stride - slide.padding, slide.padding * counts_padding
+        counts = np.minimum(starts + slide.size, extent + margin) - np.maximum(starts, -margin)
+        if divisor is not None:
+            counts = np.full(slide.windows, 1 if axes else divisor)
+        axes.append(replace(taps_of(slide, extent), divisors=counts))
+    return tuple(axes)
+
+
+@lru_cache(REMEMBERED)
+def coverings(extents: Shape, counts: Shape) -> tuple[Taps, ...]:
+    """For the means of so many windows, which cover each axis evenly."""
+    axes = []
+    for extent, count in zip(extents, counts):
+        starts = np.arange(count) * extent // max(count, 1)
+        lengths = -(-np.arange(1, count + 1) * extent // max(count, 1)) - starts
+        axes.append(Taps.of_ones(extent, starts, lengths, lengths))
+    return tuple(axes)
+
+
+def spread_over(grad: Tensor, axes: tuple[Taps, ...]) -> Tensor:
+    """The gradient of weighted sums of taps."""
+    return _weigh_taps(grad, tuple([taps.transposed for taps in axes]))
+
+
+def _window_means(
+    backend: Backend, x: Array, slides: tuple[Slide, ...], counts_padding: bool, divisor: int | None
+) -> Array:
+    extents = x.shape[-len(slides) :]
+    if axes := _means(extents, slides, counts_padding, divisor):
+        return backend.weigh_taps(x, axes)
+    return backend.sum_of(arithmetic.copy, [x], tuple(range(x.ndim - len(slides), x.ndim)), True, math.prod(extents))
+
+
+def _means_gradient(
+    grad: Tensor, x_shape: Shape, slides: tuple[Slide, ...], counts_padding: bool, divisor: int | None
+) -> Tensor:
+    extents = x_shape[-len(slides) :]
+    axes = _means(extents, slides, counts_padding, divisor)
+    return spread_over(grad, axes) if axes else (grad / math.prod(extents)).expand(x_shape)
+
+
+# Taps are made inside the primitives, from the arrays' own shapes, so that an export sees only settings.
+_weigh_taps = Primitive("WeighTaps", "weigh_taps(x, axes)", x=spread_over)
+_average_pool = Primitive("AveragePool", _window_means, x=_means_gradient)
+_adaptive_average_pool = Primitive(
+    "AdaptiveAveragePool",
+    lambda backend, x, counts: backend.weigh_taps(x, coverings(x.shape[-len(counts) :], counts)),
+    x=lambda grad, x_shape, counts: spread_over(grad, coverings(x_shape[-len(counts) :], counts)),
 )
 _max_pool = Primitive(
     "MaxPool",
@@ -38,9 +96,8 @@ _pooled_at: Primitive = Primitive(
 
 
 def _check_input(op: str, rank: int, input: Tensor) -> None:
-    if not isinstance(input, Tensor) or input.dtype.is_complex:
-        check_tensors(op, input=input)
-        check_real(op, input)
+    check_tensors(op, input=input)
+    check_real(op, input)
     if input.ndim not in (rank + 1, rank + 2) or 0 in input._shape[-rank - 1 :]:
         raise RuntimeError(
             f"{op}: expected {rank + 1}D or {rank + 2}D input (only the batch may be empty), got {describe(input)}"
@@ -60,40 +117,17 @@ def _slides(
     _check_input(op, rank, input)
     sizes, paddings = sizes_of(op, "kernel_size", size, rank), sizes_of(op, "padding", padding, rank, 0)
     strides = sizes if stride is None or is_empty(stride) else sizes_of(op, "stride", stride, rank)
-    gaps = sizes_of(op, "dilation", dilation, rank)
-    slides = _fitted(op, input._shape[-rank:], sizes, strides, paddings, gaps, bool(ceil_mode))
-    if slides is None:
-        raise RuntimeError(f"{op}: kernel_size {size} with dilation {dilation} does not fit in {describe(input)}")
-    return slides
-
-
-@lru_cache(REMEMBERED)
-def _fitted(
-    op: str, extents: Shape, sizes: Shape, strides: Shape, paddings: Shape, gaps: Shape, ceil_mode: bool
-) -> tuple[Slide, ...] | None:
-    slides = []
-    for n, k, step, gap, pad in zip(extents, sizes, strides, gaps, paddings):
+    gaps, slides = sizes_of(op, "dilation", dilation, rank), []
+    for n, k, step, gap, pad in zip(input._shape[-rank:], sizes, strides, gaps, paddings):
         if pad > k // 2:
-            raise RuntimeError(f"{op}: padding {paddings} must be at most half of kernel_size {sizes}")
+            raise RuntimeError(f"{op}: padding {padding} must be at most half of kernel_size {size}")
         room = n + 2 * pad - (k - 1) * gap - 1
         # With ceil_mode a last window may overhang, if it starts before the input ends.
-        slides.append(Slide((min(room + step - 1, n + pad - 1) if ceil_mode else room) // step + 1, k, step, gap, pad))
-    return tuple(slides) if min(slide.windows for slide in slides) > 0 else None
-
-
-@lru_cache(REMEMBERED)
-def _means(extents: Shape, slides: tuple[Slide, ...], counts_padding: bool, divisor: int | None) -> tuple[Taps, ...]:
-    """There are none where the one window is the whole plane."""
-    axes: list[Taps] = []
-    if divisor is None and all(slide == (1, n, slide.stride, 1, 0) for n, slide in zip(extents, slides)):
-        return ()
-    for extent, slide in zip(extents, slides):
-        starts, margin = np.arange(slide.windows) * slide.stride - slide.padding, slide.padding * counts_padding
-        counts = np.minimum(starts + slide.size, extent + margin) - np.maximum(starts, -margin)
-        if divisor is not None:
-            counts = np.full(slide.windows, 1 if axes else divisor)
-        axes.append(replace(taps_of(slide, extent), divisors=counts))
-    return tuple(axes)
+        windows = (min(room + step - 1, n + pad - 1) if ceil_mode else room) // step + 1
+        if windows < 1:
+            raise RuntimeError(f"{op}: kernel_size {size} with dilation {dilation} does not fit in {describe(input)}")
+        slides.append(Slide(windows, k, step, gap, pad))
+    return tuple(slides)
 
 
 def _largest(input: Tensor, axes: tuple[Slide | Taps, ...], return_indices: bool) -> Any:
@@ -116,10 +150,10 @@ def _average(
     if divisor == 0:
         raise RuntimeError(f"{op}: divisor_override must not be zero")
     slides = _slides(op, rank, input, size, stride, padding, 1, ceil_mode)
-    axes = _means(input._shape[-rank:], slides, bool(count_include_pad), divisor)
-    return weigh_taps(input, axes) if axes else input.mean(tuple(range(-rank, 0)), True)
+    return _average_pool(input, slides, bool(count_include_pad), divisor)
 
 
+@remembered
 def avg_pool1d(
     input: Tensor,
     kernel_size: Sizes,
@@ -132,6 +166,7 @@ def avg_pool1d(
     return _average("avg_pool1d", 1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
 
 
+@remembered
 def avg_pool2d(
     input: Tensor,
     kernel_size: Sizes,
@@ -150,6 +185,7 @@ def avg_pool2d(
 def _define_max_pool(rank: int) -> Callable[..., Any]:
     op = f"max_pool{rank}d"
 
+    @remembered
     def max_pool(
         input: Tensor,
         kernel_size: Sizes,
@@ -175,8 +211,6 @@ def _define_max_pool(rank: int) -> Callable[..., Any]:
 def _adaptive_sizes(op: str, rank: int, input: Tensor, output_size: OutputSize) -> Shape:
     check_floating(op, input)
     _check_input(op, rank, input)
-    if type(output_size) is int and output_size >= 0:
-        return (output_size,) * rank
     given = output_size if isinstance(output_size, Sequence) else (output_size,) * rank
     sizes = tuple([n if size is None else operator.index(size) for n, size in zip(input._shape[-rank:], given)])
     if len(given) != rank or min(sizes) < 0:
@@ -184,29 +218,25 @@ def _adaptive_sizes(op: str, rank: int, input: Tensor, output_size: OutputSize) 
     return sizes
 
 
-@lru_cache(REMEMBERED)
-def _covering(extent: int, count: int) -> Taps:
-    """So many windows that cover an axis evenly, for their means."""
-    starts = np.arange(count) * extent // max(count, 1)
-    lengths = -(-np.arange(1, count + 1) * extent // max(count, 1)) - starts
-    return Taps.of_ones(extent, starts, lengths, lengths)
-
-
 def _covering_slide(extent: int, count: int) -> Slide | Taps:
-    """The same windows, as a slide if they tile the axis: that can be exported with its size left open."""
-    return Slide(count, extent // count, extent // count) if count and not extent % count else _covering(extent, count)
+    """The windows of adaptive pooling, as a slide if they tile the axis: ONNX has an operator for those."""
+    if count and not extent % count:
+        return Slide(count, extent // count, extent // count)
+    return coverings((operator.index(extent),), (count,))[0]
 
 
 def _define_adaptive(rank: int) -> tuple[Callable[..., Tensor], Callable[..., Any]]:
     last_axes, ones = tuple(range(-rank, 0)), (1,) * rank
 
+    @remembered
     def average(input: Tensor, output_size: OutputSize) -> Tensor:
         """Return the means of windows that cover the input evenly, `output_size` of them."""
         sizes = _adaptive_sizes(average.__name__, rank, input, output_size)
         if sizes == ones:
             return input.mean(last_axes, True)
-        return weigh_taps(input, tuple(map(_covering, input._shape[-rank:], sizes)))
+        return _adaptive_average_pool(input, tuple(map(operator.index, sizes)))
 
+    @remembered
     def largest(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
         """Return the maxima of windows that cover the input evenly, and on request their indices in the plane."""
         sizes = _adaptive_sizes(largest.__name__, rank, input, output_size)

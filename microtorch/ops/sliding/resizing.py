@@ -3,19 +3,21 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from microtorch.backends import Array, Backend
+from microtorch.backends.common.arrays import is_real_float
 from microtorch.backends.common.sliding import REMEMBERED, Taps
 from microtorch.core import dtypes
 from microtorch.core.attributes import memory_format
+from microtorch.core.primitive import Primitive
+from microtorch.core.remembering import remembered
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Shape, check_floating, check_tensors
-from microtorch.ops.making.creation import tensor
-from microtorch.ops.moving.gathering import index_select
 from microtorch.ops.sliding.convolution import Sizes, sizes_of
-from microtorch.ops.sliding.pooling import weigh_taps
+from microtorch.ops.sliding.pooling import spread_over
 
 LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
 SMALL_IMAGE = 128  # PyTorch resizes by other rules while the new height and width add up to no more than this
@@ -40,17 +42,39 @@ def _linear(extent: int, size: int, step: float, align_corners: bool) -> Taps:
     return Taps(extent, starts.astype(np.int64), 1 + (starts < extent - 1), 2 * np.arange(size), weights)
 
 
+class Resizing(NamedTuple):
+    sizes: Shape
+    factors: tuple[float, ...] | None  # None takes them from the sizes
+    mode: str
+    align_corners: bool
+    is_float64: bool
+
+
 @lru_cache(REMEMBERED)
-def _resizing(
-    extents: Shape, sizes: Shape, factors: tuple[float, ...] | None, mode: str, align_corners: bool, wide: bool
-) -> tuple[Taps, ...]:
+def taps_for(extents: Shape, resizing: Resizing) -> tuple[Taps, ...]:
+    sizes, factors, mode, align_corners, is_float64 = resizing
     steps = [n / size for n, size in zip(extents, sizes)] if factors is None else [1 / factor for factor in factors]
     if mode in LINEAR_RANKS:
         return tuple(_linear(*axis, align_corners) for axis in zip(extents, sizes, steps))
     small = len(sizes) == 2 and sum(sizes) <= SMALL_IMAGE
-    return tuple(_nearest(*axis, mode == "nearest-exact", small, wide) for axis in zip(extents, sizes, steps))
+    return tuple(_nearest(*axis, mode == "nearest-exact", small, is_float64) for axis in zip(extents, sizes, steps))
 
 
+def _resized(backend: Backend, x: Array, resizing: Resizing) -> Array:
+    axes = taps_for(x.shape[2:], resizing)
+    if is_real_float(x.dtype):
+        return backend.weigh_taps(x, axes)
+    for axis in reversed(range(len(axes))):  # the last is the slowest to resize, so it goes while the data is small
+        x = backend.take(x, 2 + axis, backend.xp.asarray(axes[axis].starts))
+    return x
+
+
+_resize = Primitive(
+    "Resize", _resized, x=lambda grad, x_shape, resizing: spread_over(grad, taps_for(x_shape[2:], resizing))
+)
+
+
+@remembered
 def interpolate(
     input: Tensor,
     size: Sizes | None = None,
@@ -85,14 +109,10 @@ def interpolate(
     if linear:
         check_floating("interpolate", input)
     factors = None if size is not None or recompute_scale_factor else tuple(map(float, values))
-    axes = _resizing(extents, sizes, factors, mode, bool(align_corners), input.dtype is dtypes.float64)
-    if input.dtype.is_floating_point:
-        return weigh_taps(input, axes)
-    for axis in reversed(range(rank)):  # the last is the slowest to resize, so it goes while the data is small
-        input = index_select(input, 2 + axis, tensor(axes[axis].starts, device=input.device))
-    return input.contiguous()
+    return _resize(input, Resizing(sizes, factors, mode, bool(align_corners), input.dtype is dtypes.float64))
 
 
+@remembered
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """Rearrange `(*, channels * r * r, height, width)` into `(*, channels, height * r, width * r)`."""
     check_tensors("pixel_shuffle", input=input)
