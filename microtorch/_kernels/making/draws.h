@@ -42,6 +42,11 @@ static inline double as_double(uint64_t word) { return (int64_t)(word >> 11) * 0
 typedef uint32_t FourWords __attribute__((vector_size(16), aligned(4)));
 typedef int32_t FourIntegers __attribute__((vector_size(16)));
 typedef float FourFloats __attribute__((vector_size(16), aligned(4)));
+#ifdef __clang__
+#define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define PICK(a, b, ...) __builtin_shuffle(a, b, (FourIntegers){__VA_ARGS__})
+#endif
 
 /* The functions below make from 1 to DRAW_BLOCK numbers. This one keeps the top `digits` bits of each word. */
 static void uniform_floats(Sfc64 *g, float *out, ptrdiff_t count, int digits, float scale, float shift) {
@@ -131,7 +136,7 @@ static inline ptrdiff_t easy_floats(const uint32_t *words, ptrdiff_t count, floa
         _Pragma("GCC unroll 4") for (int k = 0; k < 4; k++) memcpy(layers + k, float_layers + (words[i + k] & 511), 8);
         const FourFloats low = (FourFloats)(Pairs){layers[0], layers[1]};
         const FourFloats high = (FourFloats)(Pairs){layers[2], layers[3]};
-        const FourFloats widths = {low[0], low[2], high[0], high[2]}, limits = {low[1], low[3], high[1], high[3]};
+        const FourFloats widths = PICK(low, high, 0, 2, 4, 6), limits = PICK(low, high, 1, 3, 5, 7);
         const FourIntegers positions = (FourIntegers)(*(const FourWords *)(words + i) >> 9);
         const Pairs easy = (Pairs)(positions < (FourIntegers)limits);
         *(FourFloats *)(out + i) = __builtin_convertvector(positions, FourFloats) * widths * scale + shift;
