@@ -211,20 +211,6 @@ cdef inline Matrix visible(const QueryBlock* w, Matrix panel) noexcept nogil:
     return from_element(panel, 0, w.s.first)
 
 
-cdef void multiply(
-    const AttentionCall* call, Matrix c, Matrix a, Matrix b, Py_ssize_t rows, Py_ssize_t depth, Py_ssize_t columns,
-    bint adds, double alpha=1,
-) noexcept nogil:
-    """`multiply_panel`, for any number of columns."""
-    cdef Py_ssize_t column = 0, width = panel_width(call.gemm)
-    while column < columns:
-        multiply_panel(
-            call.gemm, from_element(c, 0, column), a, from_element(b, 0, column), rows, depth,
-            min(width, columns - column), adds, alpha,
-        )
-        column += width
-
-
 cdef inline void bring(
     const AttentionCall* call, const QueryBlock* w, Matrix* rows, int array, Py_ssize_t depth
 ) noexcept nogil:
@@ -262,7 +248,7 @@ cdef bint next_scores(const AttentionCall* call, QueryBlock* w) noexcept nogil:
     cdef bint masked = w.arrays[<int>MASK].data != NULL
     if masked:  # it is written where the scores will be, and the product adds to it
         call.maths.read_turned(scores.data, scores.down, moved(w.arrays[<int>MASK], s.first, s.key), columns, s.keys)
-    multiply(call, scores, w.keys, visible(w, w.queries), s.keys, call.depth, columns, masked, call.scale)
+    multiply_panel(call.gemm, scores, w.keys, visible(w, w.queries), s.keys, call.depth, columns, masked, call.scale)
     return True
 
 
@@ -271,8 +257,8 @@ cdef inline void gather(
     double alpha,
 ) noexcept nogil:
     """Add to each query's column of sums the current keys or values, weighted."""
-    multiply(
-        call, visible(w, sums), turned(rows), visible(w, weights), depth, w.s.keys, w.s.last - w.s.first,
+    multiply_panel(
+        call.gemm, visible(w, sums), turned(rows), visible(w, weights), depth, w.s.keys, w.s.last - w.s.first,
         w.s.key > 0, alpha,
     )
 
@@ -298,8 +284,8 @@ cdef void scatter(
     double alpha,
 ) noexcept nogil:
     """Add to each current key's row of sums the queries' rows, weighted."""
-    multiply(
-        call, from_element(sums, w.s.key, 0), visible(w, weights), from_element(rows, w.s.first, 0), w.s.keys,
+    multiply_panel(
+        call.gemm, from_element(sums, w.s.key, 0), visible(w, weights), from_element(rows, w.s.first, 0), w.s.keys,
         w.s.last - w.s.first, depth, True, alpha,
     )
 
@@ -328,8 +314,8 @@ cdef void backward_block(const AttentionCall* call, QueryBlock* w, Matrix key_gr
     if mask_grad.data != NULL and call.causal:
         zeroed(plain(mask_grad), w.s.last, call.keys)
     while next_scores(call, w):
-        multiply(
-            call, visible(w, slopes), w.values, visible(w, grads), w.s.keys, call.value_depth,
+        multiply_panel(
+            call.gemm, visible(w, slopes), w.values, visible(w, grads), w.s.keys, call.value_depth,
             w.s.last - w.s.first, False,
         )
         call.maths.differentiate(&w.s)
