@@ -2,7 +2,8 @@
 
 Most of a view's time goes in reading and checking its arguments, and a model passes the same ones at every step. So
 once an op has seen a signature a few times, the primitives that it calls are noted, and from then on they are called
-straight away. A signature is each tensor's dtype, shape, strides and need of history, and each other argument's value.
+straight away. A signature is the grad mode, each tensor's dtype, shape, strides and `requires_grad`, and each other
+argument's value.
 """
 
 import functools
@@ -21,7 +22,7 @@ from microtorch.core import attributes, dtypes
 from microtorch.core.seam import Transform
 
 from microtorch.core.primitive cimport Primitive
-from microtorch.core.tensor cimport TensorBase, is_tensor, put, thread_state
+from microtorch.core.tensor cimport TensorBase, ThreadState, is_tensor, put, thread_state
 
 cnp.import_array()
 
@@ -32,7 +33,7 @@ cdef enum:
 
 cdef struct Signature:
     Py_ssize_t length
-    bint is_recorded
+    bint is_tracked  # any tensor in it is
     char text[MOST_BYTES]
 
 cdef object HOST = CPU
@@ -65,8 +66,8 @@ cdef bint add_value(Signature* s, value, list tensors) except -1:
             return False
         tensors.append(value)
         x, word = <cnp.ndarray>(<TensorBase>value)._array, <Py_ssize_t><void*>(<TensorBase>value).dtype
-        s.is_recorded |= not thread_state().no_grad and (<TensorBase>value).needs_grad()
-        return add(s, b"R" if s.is_recorded else b"T", &word, 8) and add(s, b"n", x.shape, 8 * x.ndim) and (
+        s.is_tracked |= (<TensorBase>value).needs_grad()
+        return add(s, b"R" if (<TensorBase>value).tracked else b"T", &word, 8) and add(s, b"n", x.shape, 8 * x.ndim) and (
             cnp.PyArray_IS_C_CONTIGUOUS(x) or add(s, b"s", x.strides, 8 * x.ndim)
         )
     if isinstance(value, tuple) or type(value) is list or type(value) is slice:
@@ -88,7 +89,9 @@ cdef bint add_value(Signature* s, value, list tensors) except -1:
 
 cdef bint is_constant(value) except -1:
     parts = (value.start, value.stop, value.step) if type(value) is slice else value
-    return all([is_constant(x) for x in parts]) if isinstance(parts, tuple) else isinstance(value, CONSTANTS)
+    if isinstance(parts, tuple):
+        return all([is_constant(x) for x in parts])
+    return isinstance(value, CONSTANTS) or getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
 
 
 @cython.final
@@ -144,8 +147,8 @@ def _note(function, tuple arguments, dict keywords, list values, bytes signature
 def remembered(function):
     """Decorate an op that does all its work by primitives, and chooses them by its arguments' signature alone.
 
-    So its own code reads no element, no default and no shape that depends on values, and gives no warning. While any
-    transform is watching, that code runs at every call.
+    So its own code reads no element, no default and no shape that depends on values, gives no warning, and does not
+    switch the grad mode. While any transform is watching, that code runs at every call.
     """
 
     @cython.binding(True)  # so that it can be a method
@@ -153,15 +156,17 @@ def remembered(function):
         cdef Signature s
         cdef list tensors = []
         cdef void* address = <void*>function
-        s.length, s.is_recorded = 0, False
-        if thread_state().transforms == NULL and add(&s, b"@", &address, 8) and add_value(&s, arguments, tensors) and (
+        cdef ThreadState* state = thread_state()
+        s.length, s.is_tracked = 0, False
+        add(&s, b"N" if state.no_grad else b"G", &address, 8)
+        if state.transforms == NULL and add_value(&s, arguments, tensors) and (
             not keywords or add_value(&s, list(keywords.items()), tensors)
         ):
             entry = known.get(signature := s.text[:s.length], 0)
             if type(entry) is Routine:
                 return (<Routine>entry).run(tensors)
             if entry == SIGHTINGS:
-                return _note(function, arguments, keywords, tensors, signature, s.is_recorded)
+                return _note(function, arguments, keywords, tensors, signature, s.is_tracked and not state.no_grad)
             if len(known) >= MOST_KNOWN:
                 known.clear()
             known[signature] = None if entry is None else entry + 1

@@ -170,15 +170,15 @@ def _slice(g: Builder, y: Value, x: Value, index: tuple[Any, ...]) -> str:
 
 
 @emitter("Flip")
-def _flip(g: Builder, y: Value, x: Value, runs: Any) -> str:
+def _flip(g: Builder, y: Value, x: Value, axes: tuple[int, ...]) -> str:
     name = g.name_of(x)
-    for axis, ((_, _, step),) in enumerate(runs):
-        name = _sliced(g, name, axis, -1, -FAR, -1) if step < 0 else name
+    for axis in axes:
+        name = _sliced(g, name, axis, -1, -FAR, -1)
     return name
 
 
 @emitter("Splice")
-def _splice(g: Builder, y: Value, x: Value, runs: Any) -> str:
+def _splice(g: Builder, y: Value, x: Value, runs: Any, keeps_channels_last: bool) -> str:
     def positions(start: Any, count: Any, step: int) -> str:
         return g.add("Add", g.add("Mul", g.count_to(count), g.integers([step])), g.integers([start]))
 

@@ -40,7 +40,7 @@ def assert_job_gives(expected, prepare, *arguments):
         job = prepare(*arguments)
         for _ in range(2):
             assert_same(result := job.run(), expected)
-            assert result.flags.c_contiguous
+            assert result.flags.owndata
             result[...] = 1
 
 
@@ -67,6 +67,33 @@ def test_copies_and_joins(instruction_set, shape, dtype, seed):
     assert_job_gives(np.stack(alike, axis + 1), assembling.stack, axis + 1, *alike)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64", "complex128"])
+def test_short_rows_are_copied_filled_reversed_and_interleaved(instruction_set, dtype):
+    for n in [*range(1, 19), 31, 33, 64, 67, 257, 300]:
+        x = (np.arange(3 * n).reshape(3, n) % 251).astype(dtype)
+        for source in x, x[:, ::-1], x[:, :1], x[0, 0], x[:2].T, np.broadcast_to(x[0], (2, n)).T:
+            shape = source.shape if source.shape[1:] == (2,) else x.shape
+            for gap in (0, 1):
+                whole = np.ones((shape[0] + 1, shape[1] + gap), dtype)
+                expected = whole.copy()
+                expected[:-1, gap:] = source
+                CPU.assign(whole[:-1, gap:], np.asarray(source))
+                assert_same(whole, expected)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2), (0, 1, 3, 2), (3, 2, 1, 0)])
+def test_results_are_laid_out_as_pytorchs_are(torch, order):
+    x = np.random.default_rng(0).random((3, 4, 5, 6)).transpose(order)
+    modes = "constant", "reflect", "replicate", "circular"
+    for function in [
+        lambda t, x: x.flip(2), lambda t, x: x.roll(1, 2), lambda t, x: t.cat([x, x[:, :2]], 1),
+        lambda t, x: t.cat([x, x.contiguous()]),
+        *(lambda t, x, mode=mode: t.nn.functional.pad(x, (1, 2, 0, 1), mode) for mode in modes),
+    ]:  # fmt: skip
+        ours, theirs = (function(t, t.from_numpy(x)) for t in (microtorch, torch))
+        assert ours.stride() == theirs.stride() and ours.tolist() == theirs.tolist()
+
+
 def test_very_many_parts_are_all_copied():
     parts = [np.full(n % 7, n, np.int32) for n in range(20_000)]
     assert_job_gives(np.concatenate(parts), assembling.concatenate, parts, 0)
@@ -83,6 +110,7 @@ def test_margins_and_triangles(shape, dtype, seed):
     places = [np.concatenate([start + step * np.arange(count) for start, count, step in along]) for along in runs]
     assert_job_gives(x[np.ix_(*places)], assembling.splice, x, runs)
     assert_same(NUMPY.splice(x, runs), x[np.ix_(*places)])
+    assert_job_gives(np.flip(x, axes := tuple(np.flatnonzero(margins[:, 0]))), assembling.flip, x, axes)
     matrices, diagonal = x[None], int(rng.integers(-20, 20))
     assert_job_gives(np.tril(matrices, diagonal), moving.triangle, matrices, diagonal, True)
     assert_job_gives(np.triu(matrices, diagonal), moving.triangle, matrices, diagonal, False)

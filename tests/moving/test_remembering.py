@@ -73,8 +73,12 @@ def test_every_part_of_a_signature_counts():
         warmed(clone, *arguments)
         assert len(runs) == CALLS - 2, arguments
     runs.clear()
+    with microtorch.no_grad():
+        warmed(clone, a)
+    tracked = a.clone().requires_grad_()
+    warmed(clone, tracked, a), warmed(clone, tracked, tracked.clone())
     warmed(clone, a, first=1), warmed(clone, a, second=1)
-    assert len(runs) == 2 * (CALLS - 2)
+    assert len(runs) == 5 * (CALLS - 2)
 
 
 OUTSIDE = microtorch.ones(2)

@@ -27,34 +27,114 @@ KERNEL void NAME(transpose)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t colu
         }
 }
 
-/* Inlined with a constant size, so that each copy is one load and one store. */
-INLINE void NAME(move_each)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t columns, size_t size) {
-    const int fills = to.step == (ptrdiff_t)size && !from.step && size <= 16 && !(size & (size - 1));
-    for (ptrdiff_t i = 0; i < rows; i++, to.data += to.pitch, from.data += from.pitch) {
-        ptrdiff_t j = 0;
-        if (fills && columns * size >= VECTOR_BYTES) {
-            V copies;
-            for (size_t k = 0; k < VECTOR_BYTES; k += size) memcpy((char *)&copies + k, from.data, size);
-            for (; (columns - j) * size >= VECTOR_BYTES; j += VECTOR_BYTES / size) vstore(to.data + j * size, copies);
+/* For a source of two such columns, and a destination that has no gaps. There are at least W rows. */
+KERNEL void NAME(interleave)(char *to, Plane from, ptrdiff_t rows) {
+    for (ptrdiff_t i = 0; i < rows; i += W) {
+        const ptrdiff_t at = MIN(i, rows - W) * sizeof(T);
+        const V left = vload(from.data + at), right = vload(from.data + from.step + at);
+        vstore(to + 2 * at, ZIP_LOW(left, right));
+        vstore(to + 2 * at + VECTOR_BYTES, ZIP_HIGH(left, right));
+    }
+}
+
+typedef uint64_t NAME(Longs) __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE void NAME(move_chunk)(char *to, const char *from, ptrdiff_t at, int chunk, int repeats, NAME(Longs) copies) {
+    if (chunk == VECTOR_BYTES) vstore(to + at, repeats ? (V)copies : vload(from + at));
+    else if (repeats) memcpy(to + at, &copies, chunk);
+    else memmove(to + at, from + at, chunk);
+}
+
+/* Rows of adjacent bytes, in chunks of a constant size, of which the last may overlap the one before. With `repeats`,
+ * the size of an element, each row is its source's one element again and again. The C library's copy is no faster
+ * than this, and on some AMD processors it is ten times slower where the two addresses nearly agree in their low bits. */
+INLINE void NAME(move_chunks)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t bytes, int chunk, int repeats) {
+    const int loops = chunk == VECTOR_BYTES || (chunk == 16 && VECTOR_BYTES > 32); /* or else two chunks make a row */
+    for (; rows > 0; rows--, to.data += to.pitch, from.data += from.pitch) {
+        uint64_t word = 0;
+        memcpy(&word, from.data, repeats);
+        word *= repeats == 1 ? 0x0101010101010101 : repeats == 2 ? 0x0001000100010001 : repeats == 4 ? 0x100000001 : 1;
+        const NAME(Longs) copies = word + (NAME(Longs)){0};
+        NAME(move_chunk)(to.data, from.data, 0, chunk, repeats, copies);
+        ptrdiff_t j = chunk - (bytes > 8 * chunk ? (uintptr_t)to.data % chunk : 0); /* so that no store spans two lines */
+        for (; chunk == VECTOR_BYTES && j + 4 * chunk < bytes; j += 4 * chunk) {
+            UNROLL for (int k = 0; k < 4; k++) NAME(move_chunk)(to.data, from.data, j + k * chunk, chunk, repeats, copies);
         }
-        for (; j < columns; j++) memcpy(to.data + j * to.step, from.data + j * from.step, size);
+        for (; loops && j + chunk < bytes; j += chunk) NAME(move_chunk)(to.data, from.data, j, chunk, repeats, copies);
+        NAME(move_chunk)(to.data, from.data, bytes - chunk, chunk, repeats, copies);
+    }
+}
+
+/* There are at least 4 bytes in a row. */
+INLINE void NAME(move_rows)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t bytes, int repeats) {
+    if (bytes >= VECTOR_BYTES) NAME(move_chunks)(to, from, rows, bytes, VECTOR_BYTES, repeats);
+    else if (bytes >= 16) NAME(move_chunks)(to, from, rows, bytes, 16, repeats);
+    else if (bytes >= 8) NAME(move_chunks)(to, from, rows, bytes, 8, repeats);
+    else NAME(move_chunks)(to, from, rows, bytes, 4, repeats);
+}
+
+#define FROM_THE_END(i) (W - 1 - 2 * (i))
+#define NEXT_FROM_THE_END(i) (W - 2 - 2 * (i))
+
+/* The element at `from` and those before it, which are no wider than T. */
+INLINE V NAME(read_backwards)(const char *from, int size) {
+    V v = vload(from + size - VECTOR_BYTES);
+    v = SHUFFLE(v, v, EACH_PAIR(FROM_THE_END, NEXT_FROM_THE_END));
+#if BITS == 32
+    if (size < 4) v = (V)((NAME(Words))v << 16 | (NAME(Words))v >> 16);
+    if (size < 2) v = (V)(((NAME(Words))v & 0x00ff00ff) << 8 | ((NAME(Words))v >> 8 & 0x00ff00ff));
+#endif
+    return v;
+}
+
+/* For rows of at least one vector, whose source runs backwards. */
+INLINE void NAME(move_reversed)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t bytes, int size) {
+    for (; rows > 0; rows--, to.data += to.pitch, from.data += from.pitch) {
+        vstore(to.data, NAME(read_backwards)(from.data, size));
+        ptrdiff_t j = VECTOR_BYTES - ((uintptr_t)to.data % VECTOR_BYTES & -size);
+        _Pragma("GCC unroll 4") for (; j + VECTOR_BYTES < bytes; j += VECTOR_BYTES)
+            vstore(to.data + j, NAME(read_backwards)(from.data - j, size));
+        vstore(to.data + bytes - VECTOR_BYTES, NAME(read_backwards)(from.data - (bytes - VECTOR_BYTES), size));
+    }
+}
+
+/* Inlined with a constant size, so that each copy is one load and one store. */
+INLINE void NAME(move_each)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t columns, ptrdiff_t size) {
+    const ptrdiff_t bytes = columns * size;
+    const int is_word = size <= 8, fits = BITS == 32 ? size <= 4 : size == 8;
+    if (is_word && to.step == size && !from.step && columns > 1 && bytes >= 4) {
+        NAME(move_rows)(to, from, rows, bytes, size);
+    } else if (fits && to.step == size && from.step == -size && bytes >= VECTOR_BYTES) {
+        NAME(move_reversed)(to, from, rows, bytes, size);
+    } else {
+        if (columns < MIN(rows, 8)) { /* the longer loop goes inside */
+            const ptrdiff_t count = rows;
+            to = (Plane){to.data, to.step, to.pitch}, from = (Plane){from.data, from.step, from.pitch};
+            rows = columns, columns = count;
+        }
+        for (; rows > 0; rows--, to.data += to.pitch, from.data += from.pitch) {
+            _Pragma("GCC unroll 4") for (ptrdiff_t j = 0; j < columns; j++)
+                memmove(to.data + j * to.step, from.data + j * from.step, size);
+        }
     }
 }
 
 KERNEL void NAME(move)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t columns, ptrdiff_t size) {
     const Plane to_turned = {to.data, to.step, to.pitch}, from_turned = {from.data, from.step, from.pitch};
     const int turns = size == sizeof(T) && 2 * MIN(rows, columns) > W;
-    if (to.step == size && from.step == size && columns * size >= 32) {
-        for (ptrdiff_t i = 0; i < rows; i++) memmove(to.data + i * to.pitch, from.data + i * from.pitch, columns * size);
-    } else if (turns && to.step == size && from.pitch == size && from.step) {
-        NAME(transpose)(to, from, rows, columns);
-    } else if (columns < MIN(rows, 8)) { /* the longer loop goes inside */
-        NAME(move)(to_turned, from_turned, columns, rows, size);
-    } else if (size == 4) NAME(move_each)(to, from, rows, columns, 4);
+    const int pairs = size == sizeof(T) && columns == 2 && rows >= W;
+    if (columns == 1 && rows > 1) NAME(move)(to_turned, from_turned, columns, rows, size);
+    else if (to.step == size && from.step == size && columns * size >= 4) NAME(move_rows)(to, from, rows, columns * size, 0);
+    else if (turns && to.step == size && from.pitch == size && from.step) NAME(transpose)(to, from, rows, columns);
+    else if (pairs && to.step == size && to.pitch == 2 * size && from.pitch == size) NAME(interleave)(to.data, from, rows);
+    else if (size == 4) NAME(move_each)(to, from, rows, columns, 4);
     else if (size == 8) NAME(move_each)(to, from, rows, columns, 8);
     else if (size == 2) NAME(move_each)(to, from, rows, columns, 2);
     else if (size == 1) NAME(move_each)(to, from, rows, columns, 1);
-    else NAME(move_each)(to, from, rows, columns, size);
+    else if (size == 16) NAME(move_each)(to, from, rows, columns, 16);
+    else
+        for (; rows > 0; rows--, to.data += to.pitch, from.data += from.pitch)
+            for (ptrdiff_t j = 0; j < columns; j++) memmove(to.data + j * to.step, from.data + j * from.step, size);
 }
 
 /* Sets each vector of `to` to an expression of `x`, the same lanes of `from`. The two have elements of these types. */

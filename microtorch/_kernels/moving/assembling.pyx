@@ -5,15 +5,16 @@ block's tiles. Blocks that lie side by side, as an image and its margins do, thu
 """
 
 cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
 
-from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient
-from microtorch._kernels.elementwise.operands cimport empty
+from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient, round_up
+from microtorch._kernels.elementwise.operands cimport empty, result_for
 from microtorch._kernels.elementwise.walks cimport (
     FLOAT32, FLOAT64, Dimension, Tile, TileKernels, Walk, arrange, cut_into_tiles, locate_tile, size_of,
     start_walk, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport Job, new_job
-from microtorch._kernels.moving.views cimport holds_objects
+from microtorch._kernels.moving.views cimport PyArray_NewFromDescr, PyArray_Type, holds_objects
 from microtorch._kernels.runtime cimport run_tasks, threads_for
 
 cnp.import_array()
@@ -22,9 +23,11 @@ cdef enum:
     SOURCE, TARGET  # a block's operands
 
 cdef enum:
-    SLAB_BYTES = 1 << 16  # a slab stays in the level 2 cache while its blocks are copied
+    SLAB_BYTES = 1 << 15  # a slab stays in a core's nearest caches while its blocks are copied
     TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
-    MOST_SHARES = 1 << 12  # of blocks in slabs: each costs a few nanoseconds, even if it has no tile
+    MOST_SHARES = 1 << 10  # of blocks in slabs: each costs several nanoseconds, even if it has no tile
+    MOST_BLOCKS = 1 << 12  # in a splice, whose descriptions then take a few megabytes
+    LEAST_TILE = 1 << 11  # elements: fewer would not repay finding the tile
     TILES_A_SLAB = 4  # so that a block's share of a slab is close to an even one
 
 cdef double[2] ZERO = [0, 0]  # as wide as any element
@@ -36,20 +39,66 @@ cdef struct Assembly:
     Dimension* spare  # room for the axes of the blocks that are yet to be added
 
 
+cdef void copy_tiles(const Assembly* a, const Walk* block, Py_ssize_t number, Py_ssize_t stop) noexcept nogil:
+    """Where a tile is a whole plane, the next few lie at even steps, and so need not be located one by one."""
+    cdef int outer = block.rank - 3
+    cdef bint are_planes = outer >= 0 and block.row_axis == outer + 1 and block.column_axis == outer + 2
+    are_planes = are_planes and block.axes[outer + 1].blocks == block.axes[outer + 2].blocks == 1
+    cdef Py_ssize_t end
+    cdef Tile tile
+    while number < stop:
+        locate_tile(block, number, &tile)
+        end = min(stop, round_up(number + 1, block.axes[outer].extent)) if are_planes else number + 1
+        while True:
+            a.kernels.move(tile.planes[<int>TARGET], tile.planes[<int>SOURCE], tile.rows, tile.columns, a.itemsize)
+            number += 1
+            if number == end:
+                break
+            tile.planes[<int>TARGET].data += block.axes[outer].stride[<int>TARGET]
+            tile.planes[<int>SOURCE].data += block.axes[outer].stride[<int>SOURCE]
+
+
 cdef void slab_task(void* state, Py_ssize_t slab, int _worker) noexcept nogil:
     cdef const Assembly* a = <Assembly*>state
-    cdef Py_ssize_t i, tiles, lead, number
-    cdef Tile tile
+    cdef Py_ssize_t i, tiles, start
     for i in range(a.count):
-        tiles, lead = a.blocks[i].tiles, quotient((a.count - 1 - i) * a.slabs, a.count)  # it spreads small blocks out
-        for number in range(quotient(slab * tiles + lead, a.slabs), quotient((slab + 1) * tiles + lead, a.slabs)):
-            locate_tile(&a.blocks[i], number, &tile)
-            a.kernels.move(tile.planes[<int>TARGET], tile.planes[<int>SOURCE], tile.rows, tile.columns, a.itemsize)
+        tiles = a.blocks[i].tiles
+        start = slab * tiles + quotient((a.count - 1 - i) * a.slabs, a.count)  # which spreads the small blocks out
+        copy_tiles(a, &a.blocks[i], quotient(start, a.slabs), quotient(start + tiles, a.slabs))
 
 
 cdef bint run_assembly(void* state, char* _scratch, int threads) noexcept nogil:
     run_tasks(slab_task, state, (<Assembly*>state).slabs, threads)
     return True
+
+
+cdef bint has_channels_last(cnp.ndarray x) noexcept:
+    """Whether these are images or volumes whose second axis lies innermost, and whose others are in order."""
+    cdef int d
+    if not 4 <= x.ndim <= 5 or cnp.PyArray_IS_C_CONTIGUOUS(x) or x.shape[1] == 1 or x.strides[1] <= 0:
+        return False
+    cdef Py_ssize_t spanned = x.strides[1] * x.shape[1]
+    for d in range(x.ndim - 1, -1, -1):
+        if d != 1:
+            if x.strides[d] < spanned:
+                return False
+            spanned = x.strides[d] * x.shape[d]
+    return True
+
+
+cdef cnp.ndarray new_result(cnp.ndarray like, int rank, const Py_ssize_t* shape, bint channels_last):
+    """Images whose channels come last keep them so, as PyTorch's do, which spares transposing them."""
+    cdef Py_ssize_t strides[5]
+    cdef Py_ssize_t stride = cnp.PyArray_ITEMSIZE(like)
+    cdef int d
+    if not channels_last:
+        return empty(rank, shape, like.descr)
+    strides[1], stride = stride, stride * max(1, shape[1])
+    for d in range(rank - 1, -1, -1):
+        if d != 1:
+            strides[d], stride = stride, stride * max(1, shape[d])
+    Py_INCREF(like.descr)
+    return PyArray_NewFromDescr(&PyArray_Type, like.descr, rank, shape, strides, NULL, 0, NULL)
 
 
 cdef Job start_assembly(cnp.ndarray out, Py_ssize_t most_blocks, sources):
@@ -82,9 +131,18 @@ cdef void add_block(
         walk.axes[d].stride[<int>SOURCE], walk.axes[d].stride[<int>TARGET] = strides[d], out.strides[d]
         walk.data[<int>TARGET] += corner[d] * out.strides[d]
     arrange(walk, TARGET)
-    cdef Py_ssize_t capacity = walk.size if a.slabs == 1 else ceil_div(walk.size, TILES_A_SLAB * a.slabs)
-    cut_into_tiles(walk, max(capacity, 1024))  # fewer elements would not repay finding the tile
+    cut_into_tiles(walk, max(<Py_ssize_t>LEAST_TILE, ceil_div(walk.size, 1 if a.slabs == 1 else TILES_A_SLAB * a.slabs)))
     a.count, a.spare = a.count + 1, a.spare + out.ndim + 2
+
+
+cdef Job largest_first(Job job):
+    """It then draws the result's memory into the cache in order, which the narrow blocks beside it would not."""
+    cdef Assembly* a = <Assembly*>job.state
+    cdef Py_ssize_t i
+    for i in range(1, a.count):
+        if a.blocks[i].size > a.blocks[0].size:
+            a.blocks[0], a.blocks[i] = a.blocks[i], a.blocks[0]
+    return job
 
 
 cdef Job join(tuple parts, int axis, bint stacks):
@@ -96,6 +154,7 @@ cdef Job join(tuple parts, int axis, bint stacks):
     cdef Py_ssize_t strides[MOST_AXES]
     cdef Py_ssize_t total = 0
     cdef int rank = first.ndim + stacks, d
+    cdef bint channels_last = not stacks
     if not 0 <= axis < rank <= MOST_AXES or holds_objects(first):
         return None
     for part in parts:
@@ -105,11 +164,12 @@ cdef Job join(tuple parts, int axis, bint stacks):
             if part.shape[d] != first.shape[d] and (stacks or d != axis):
                 return None
         total += 1 if stacks else part.shape[axis]
+        channels_last = channels_last and has_channels_last(part)
         if total < 0:
             return None
     for d in range(rank):
         shape[d], corner[d] = total if d == axis else first.shape[d - (stacks and d > axis)], 0
-    cdef Job job = start_assembly(empty(rank, shape, first.descr), len(parts), parts)
+    cdef Job job = start_assembly(new_result(first, rank, shape, channels_last), len(parts), parts)
     for part in parts:
         for d in range(rank):
             strides[d] = 0 if stacks and d == axis else part.strides[d - (stacks and d > axis)]
@@ -144,7 +204,7 @@ def pad(cnp.ndarray x not None, tuple shape not None, tuple corner not None, cnp
         befores[d] = corner[d]
         if whole[d] < 0 or not 0 <= befores[d] <= whole[d] - x.shape[d]:
             return None
-    cdef Job job = start_assembly(empty(rank, whole, x.descr), 2 * rank + 1, (x, value))
+    cdef Job job = start_assembly(new_result(x, rank, whole, has_channels_last(x)), 2 * rank + 1, (x, value))
     cdef char* filling = <char*>ZERO if value is None else value.data
     for d in range(rank):  # the margins along an axis span all the later ones, and only the inside of the earlier ones
         after, whole[d] = whole[d] - befores[d] - x.shape[d], befores[d]
@@ -153,10 +213,27 @@ def pad(cnp.ndarray x not None, tuple shape not None, tuple corner not None, cnp
         add_block(job, whole, start, filling, repeats)
         whole[d], start[d] = x.shape[d], befores[d]
     add_block(job, whole, start, x.data, <Py_ssize_t*>x.strides)
+    return largest_first(job)
+
+
+def flip(cnp.ndarray x not None, tuple axes not None):
+    """Prepare a copy, laid out like `x`, in which these axes are reversed."""
+    cdef Py_ssize_t corner[MOST_AXES]
+    cdef Py_ssize_t strides[MOST_AXES]
+    cdef char* source = x.data
+    cdef int d
+    if holds_objects(x):
+        return None
+    for d in range(x.ndim):
+        corner[d], strides[d] = 0, x.strides[d]
+        if d in axes and x.shape[d]:
+            source, strides[d] = source + (x.shape[d] - 1) * strides[d], -strides[d]
+    cdef Job job = start_assembly(result_for((x,), x.descr), 1, x)
+    add_block(job, <Py_ssize_t*>x.shape, corner, source, strides)
     return job
 
 
-def splice(cnp.ndarray x not None, tuple runs not None):
+def splice(cnp.ndarray x not None, tuple runs not None, bint keeps_channels_last=False):
     """Prepare the array that has, along each axis, the listed runs of `x`: each a start, a count and a step."""
     cdef Py_ssize_t shape[MOST_AXES]
     cdef Py_ssize_t corner[MOST_AXES]
@@ -169,18 +246,18 @@ def splice(cnp.ndarray x not None, tuple runs not None):
     for d in range(x.ndim):
         shape[d] = 0
         for start, count, step in runs[d]:
-            if not (-1 <= step <= 1 and 0 <= count < 2 ** 48 and 0 <= start < x.shape[d]):
+            if not (-1 <= step <= 1 and 0 <= count and not count >> 48 and 0 <= start < x.shape[d]):
                 return None
             if not 0 <= start + max(count - 1, 0) * step < x.shape[d]:
                 return None
             (<list>checked[d]).append((start, count, step))
             shape[d] += count
         blocks *= len(checked[d])
-        if blocks > MOST_SHARES:
+        if blocks > MOST_BLOCKS:
             return None
-    cdef Job job = start_assembly(empty(x.ndim, shape, x.descr), blocks, x)
+    cdef Job job = start_assembly(new_result(x, x.ndim, shape, keeps_channels_last and has_channels_last(x)), blocks, x)
     add_runs(job, x, checked, 0, x.data, shape, corner, strides)
-    return job
+    return largest_first(job)
 
 
 cdef int add_runs(

@@ -94,18 +94,29 @@ static void add_floats(char *sums, char *terms, ptrdiff_t count) { act_on_run(AD
 
 ALWAYS uint64_t index_at(const char *place, int wide) { return wide ? *(int64_t *)place : *(int32_t *)place; }
 
-/* For a tile with an index for each element. */
-ALWAYS int by_element(IndexedTile t, int action, int size, int wide) {
-    for (; t.rows > 0; t.rows--, t.whole.data += t.whole.pitch, t.picked.data += t.picked.pitch, t.index.data += t.index.pitch) {
-        char *picked = t.picked.data, *index = t.index.data;
-        ptrdiff_t offset = 0;
-        _Pragma("GCC unroll 2") for (ptrdiff_t j = t.columns; j > 0; j--) {
-            uint64_t position = index_at(index, wide);
-            if (__builtin_expect(position >= t.extent, 0) && (position += t.wrap) >= t.extent) return 0;
-            if (action != CHECK) act_on_one(action, size, t.whole.data, offset + (ptrdiff_t)position * t.jump, picked);
-            picked += t.picked.step, index += t.index.step, offset += t.whole.step;
-        }
+ALWAYS int along_row(const IndexedTile *t, ptrdiff_t i, int action, int size, int wide, ptrdiff_t index_step,
+                     ptrdiff_t picked_step, ptrdiff_t step, ptrdiff_t jump) {
+    char *const whole = t->whole.data + i * t->whole.pitch, *const picked = t->picked.data + i * t->picked.pitch;
+    const char *const index = t->index.data + i * t->index.pitch;
+    const uint64_t extent = t->extent;
+    const ptrdiff_t columns = t->columns;
+    _Pragma("GCC unroll 4") for (ptrdiff_t j = 0; j < columns; j++) {
+        uint64_t position = index_at(index + j * index_step, wide);
+        if (__builtin_expect(position >= extent, 0) && (position += t->wrap) >= extent) return 0;
+        if (action != CHECK) act_on_one(action, size, whole, j * step + (ptrdiff_t)position * jump, picked + j * picked_step);
     }
+    return 1;
+}
+
+/* For a tile with an index for each element. The usual strides are constants, which halves the instructions. */
+ALWAYS int by_element(const IndexedTile *t, int action, int size) {
+    const ptrdiff_t index_step = t->index.step, picked_step = t->picked.step, step = t->whole.step, jump = t->jump;
+    const int usual = t->wide && index_step == 8 && picked_step == size && !step && jump == size;
+    for (ptrdiff_t i = 0; i < t->rows; i++)
+        if (!(usual     ? along_row(t, i, action, size, 1, 8, size, 0, size)
+              : t->wide ? along_row(t, i, action, size, 1, index_step, picked_step, step, jump)
+                        : along_row(t, i, action, size, 0, index_step, picked_step, step, jump)))
+            return 0;
     return 1;
 }
 
@@ -124,18 +135,43 @@ static ptrdiff_t list_rows(const IndexedTile *tile, ptrdiff_t first, char *(*sta
     return count;
 }
 
+/* Fetches rows of one to two chunks, for which a list would cost more than the copy. */
+ALWAYS int fetch_short_rows(IndexedTile t, ptrdiff_t bytes, int chunk) {
+    for (ptrdiff_t i = 0; i < t.rows; i++) {
+        uint64_t position = index_at(t.index.data + i * t.index.pitch, t.wide);
+        if (position >= t.extent && (position += t.wrap) >= t.extent) return 0;
+        const char *there = t.whole.data + i * t.whole.pitch + (ptrdiff_t)position * t.jump;
+        memcpy(t.picked.data + i * t.picked.pitch, there, chunk);
+        memcpy(t.picked.data + i * t.picked.pitch + bytes - chunk, there + bytes - chunk, chunk);
+    }
+    return 1;
+}
+
+static int fetch_short(const IndexedTile *t, ptrdiff_t bytes) {
+    if (bytes > 32) return fetch_short_rows(*t, bytes, 32);
+    if (bytes > 16) return fetch_short_rows(*t, bytes, 16);
+    return bytes > 8 ? fetch_short_rows(*t, bytes, 8) : fetch_short_rows(*t, bytes, 4);
+}
+
 /* For a tile with an index for each row. */
 ALWAYS int by_row(const IndexedTile *tile, int action, int size) {
     const ptrdiff_t columns = tile->columns, step = tile->whole.step, picked_step = tile->picked.step;
     const ptrdiff_t bytes = columns * size;
+    if (action == FETCH && step == size && picked_step == size && 4 <= bytes && bytes <= 64) return fetch_short(tile, bytes);
     char *starts[LISTED][2];
     for (ptrdiff_t first = 0; first < tile->rows; first += LISTED) {
         const ptrdiff_t count = list_rows(tile, first, starts);
         if (count < 0) return 0;
         for (ptrdiff_t i = 0; i < count; i++) {
             if (step != size || picked_step != size) {
-                char *there = starts[i][0], *picked = starts[i][1];
-                for (ptrdiff_t j = 0; j < columns; j++) act_on_one(action, size, there, j * step, picked + j * picked_step);
+                char *there = starts[i][0], *picked = starts[i][1], copies[16];
+                ptrdiff_t j = 0;
+                if (action != FETCH && step == size && !picked_step && bytes >= 64) { /* one value for the whole row */
+                    for (int at = 0; at < 16; at += size) memcpy(copies + at, picked, size);
+                    _Pragma("GCC unroll 4") for (; j * size + 16 <= bytes; j += 16 / size)
+                        act_on_16_bytes(action, size, there + j * size, copies);
+                }
+                for (; j < columns; j++) act_on_one(action, size, there, j * step, picked + j * picked_step);
                 continue;
             }
             if (bytes >= 64 && i + AHEAD < count)
@@ -170,7 +206,7 @@ static int check_adjacent(const IndexedTile *t) {
     static int indexed_##action##_##size(const IndexedTile *t) { \
         if (action == CHECK && t->wide && t->index.step == 8 && t->columns > 1) return check_adjacent(t); \
         if (action < LOCATE && t->index.step == 0) return by_row(t, action, size); \
-        return t->wide ? by_element(*t, action, size, 1) : by_element(*t, action, size, 0); \
+        return by_element(t, action, size); \
     }
 #define LIST_KERNEL(action, size) [action][size] = indexed_##action##_##size,
 

@@ -6,6 +6,13 @@ def checking(whole: np.ndarray, axis: int, index: np.ndarray, wraps: bool) -> Jo
 def take(x: np.ndarray, axis: int, index: np.ndarray, wraps: bool = False) -> Job | None: ...
 def gather(x: np.ndarray, axis: int, index: np.ndarray, wraps: bool = False) -> Job | None: ...
 def scatter(
-    whole: np.ndarray, axis: int, index: np.ndarray, values: np.ndarray, wraps: bool, slices: bool, adds: bool
+    whole: np.ndarray,
+    axis: int,
+    index: np.ndarray,
+    values: np.ndarray,
+    wraps: bool,
+    slices: bool,
+    adds: bool,
+    is_new: bool = False,
 ) -> Job | None: ...
 def locate(x: np.ndarray, indices: dict[int, np.ndarray], out: np.ndarray) -> Job | None: ...

@@ -107,6 +107,10 @@ cdef inline Py_ssize_t reach(const Axis* axis, Py_ssize_t jump) noexcept:
     return labs(axis.stride[<int>WHOLE] or jump)
 
 
+cdef inline bint lies_across(const Axis* rows, const Axis* columns, int operand) noexcept:
+    return 0 < labs(rows.stride[operand]) < labs(columns.stride[operand])
+
+
 cdef void follow_the_destination(Axis* axes, int rank, Py_ssize_t jump) noexcept:
     """Sort the axes into the order of its memory. Those along which terms may meet tie, and so keep their order."""
     cdef int d, place
@@ -168,7 +172,7 @@ cdef Job transfer(int action, cnp.ndarray whole, int axis, cnp.ndarray index, cn
     cdef Job job = new_job(run_transfer, sizeof(Transfer), (whole, index, picked))
     cdef Transfer* t = <Transfer*>job.state
     cdef Axis single = Axis(1, [0, 0, 0, 0])
-    cdef int d, i
+    cdef int d
     job.result, t.kernel = picked, indexed_kernels[action][itemsize]
     t.tile.jump, t.tile.extent, t.tile.wrap = whole.strides[axis], whole.shape[axis], whole.shape[axis] * wraps
     t.tile.low, t.tile.owned, t.tile.wide = 0, t.tile.extent, cnp.PyArray_ITEMSIZE(index) == 8
@@ -186,10 +190,12 @@ cdef Job transfer(int action, cnp.ndarray whole, int axis, cnp.ndarray index, cn
     t.tile.picked = Plane(picked.data, rows.stride[<int>PICKED], columns.stride[<int>PICKED])
     t.tile.index = Plane(index.data, rows.stride[<int>INDEX], columns.stride[<int>INDEX])
     t.strip = max(1, columns.extent)
-    if not scatters or rows.stride[<int>WHOLE] or columns.stride[<int>WHOLE]:  # or strips would reorder the terms
-        for i in range(3):
-            if 0 < (reach(rows, t.tile.jump) if i == WHOLE else labs(rows.stride[i])) < labs(columns.stride[i]):
-                t.strip = STRIP
+    # Where terms may meet along both axes, strips would reorder them.
+    if rows.extent > 1 and (not scatters or rows.stride[<int>WHOLE] or columns.stride[<int>WHOLE]):
+        if lies_across(rows, columns, PICKED) or 0 < reach(rows, t.tile.jump) < reach(columns, t.tile.jump):
+            t.strip = STRIP
+        if lies_across(rows, columns, INDEX):
+            t.strip = STRIP // 2  # a cache line of int64
     if t.axes.size:
         share_out(job, scatters, itemsize)
     else:
@@ -274,11 +280,12 @@ def gather(cnp.ndarray x not None, int axis, cnp.ndarray index not None, bint wr
 
 def scatter(
     cnp.ndarray whole not None, int axis, cnp.ndarray index not None, cnp.ndarray values not None, bint wraps,
-    bint slices, bint adds,
+    bint slices, bint adds, bint is_new=False,
 ):
-    """Prepare the reverse of `take` or `gather`, where `values` broadcast. A bad index changes nothing.
+    """Prepare the reverse of `take` or `gather`, where `values` broadcast. The result is `whole`.
 
-    The result is `whole`. 16-bit floats must add in float32, which is declined unless `add_half_rows` can do it.
+    A bad index changes nothing, unless `whole` `is_new`, which spares a pass over the index. 16-bit floats must add in
+    float32, which is declined unless `add_half_rows` can do it.
     """
     cdef Axis axes[MOST_AXES]
     cdef int rank = pair_up(whole, axis, index, slices, axes), number = cnp.PyArray_TYPE(whole), action = STORE
@@ -286,20 +293,21 @@ def scatter(
         return None
     if not cnp.PyArray_ISWRITEABLE(whole) or may_overlap(whole, values) or may_overlap(whole, index):
         return None
+    if holds_objects(whole) or not is_index(index):
+        return None
     if adds:
         action = ADD_INTEGER if cnp.PyTypeNum_ISINTEGER(number) else ADD_TRUTH if number == cnp.NPY_BOOL else (
             ADD_COMPLEX if cnp.PyTypeNum_ISCOMPLEX(number) else ADD_REAL
         )
-    cdef Job check = checking(whole, axis, index, wraps), job = None
-    if check is None or holds_objects(whole):
-        return None
+    cdef Job job
     if adds and storage_of(whole) in (FLOAT16, BFLOAT16):
         job = add_half_rows(whole, axis, index, values, axes, rank, wraps) if slices else None
     else:
         job = transfer(action, whole, axis, index, values, axes, rank, wraps)
-    if job is not None:
-        job.result = whole
-    return check.then(job)
+    if job is None:
+        return None
+    job.result = whole
+    return job if is_new and size_of(whole) else checking(whole, axis, index, wraps).then(job)
 
 
 def locate(cnp.ndarray x not None, dict indices not None, cnp.ndarray out not None):
@@ -386,7 +394,7 @@ cdef Job add_half_rows(
             (&outer if d < axis else &columns)[0] *= whole.shape[d]
     for d in range(rank):
         size *= axes[d].extent
-    if columns < STRIP or not 0 < size == size_of(values) or not size_of(whole) or not (
+    if columns < LINE // 4 or not 0 < size == size_of(values) or not size_of(whole) or not (
         cnp.PyArray_IS_C_CONTIGUOUS(whole) and cnp.PyArray_IS_C_CONTIGUOUS(values) and cnp.PyArray_IS_C_CONTIGUOUS(index)
     ):
         return None

@@ -19,6 +19,7 @@ cdef enum:
     LISTED = 512  # positions that are found before they are written out: they stay in the level 1 cache
     TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
 
+cdef int64_t MOST_REPEATS = 1 << 60  # more than any memory holds, and too few to overflow
 cdef uint64_t LOW_BITS = 0x7f7f7f7f7f7f7f7f, ONES = 0x0101010101010101
 
 cdef struct MaskSearch:
@@ -133,7 +134,7 @@ def repeated_indices(cnp.ndarray counts not None):
     cdef const int64_t* each = <int64_t*>private.data
     cdef Py_ssize_t i, j, total = 0
     for i in range(private.shape[0]):
-        if not 0 <= each[i] < 2 ** 60 - total:
+        if not 0 <= each[i] < MOST_REPEATS - total:
             return None
         total += each[i]
     cdef cnp.ndarray out = np.empty(total + 4, np.int64)
@@ -159,9 +160,10 @@ cdef void triangle_task(void* state, Py_ssize_t task, int _worker) noexcept nogi
     for i in range(first, min(first + t.share, t.all_rows)):
         edge = min(max(row + t.diagonal + t.lower, 0), t.columns) * t.itemsize
         kept, size = 0 if t.lower else edge, edge if t.lower else pitch - edge
-        if t.source != t.out:
+        if size and t.source != t.out:
             memcpy(t.out + i * pitch + kept, t.source + i * pitch + kept, size)
-        memset(t.out + i * pitch + (edge if t.lower else 0), 0, pitch - size)
+        if size < pitch:
+            memset(t.out + i * pitch + (edge if t.lower else 0), 0, pitch - size)
         row = row + 1 if row + 1 < t.rows else 0
 
 

@@ -1,6 +1,17 @@
 cimport numpy as cnp
+from cpython.object cimport PyTypeObject
 
 from microtorch._kernels.elementwise.operands cimport PyDataType_REFCHK
+
+
+cdef extern from "numpy/arrayobject.h":
+    PyTypeObject PyArray_Type
+    # These take over a reference to the dtype, and to the base.
+    cnp.ndarray PyArray_NewFromDescr(
+        PyTypeObject* kind, cnp.dtype dtype, int rank, const Py_ssize_t* shape, const Py_ssize_t* strides, char* data,
+        int flags, void* owner,
+    )
+    int PyArray_SetBaseObject(cnp.ndarray array, object base) except -1
 
 
 cdef inline bint holds_objects(cnp.ndarray array) noexcept:

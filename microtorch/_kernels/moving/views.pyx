@@ -1,22 +1,12 @@
 """Views of arrays, made without the Python code that NumPy has for them. Each declines what it finds wrong."""
 
 cimport numpy as cnp
-from cpython.object cimport PyTypeObject
 from cpython.ref cimport Py_INCREF
 
 from microtorch._kernels.arrays cimport MOST_AXES
 
 cnp.import_array()
 
-
-cdef extern from "numpy/arrayobject.h":
-    PyTypeObject PyArray_Type
-    # These take over a reference to the dtype, and to the base.
-    cnp.ndarray PyArray_NewFromDescr(
-        PyTypeObject* kind, cnp.dtype dtype, int rank, const Py_ssize_t* shape, const Py_ssize_t* strides, char* data,
-        int flags, void* owner,
-    )
-    int PyArray_SetBaseObject(cnp.ndarray array, object base) except -1
 
 cdef extern from "Python.h":
     ctypedef struct PySliceObject:

@@ -3,9 +3,3 @@
 # For each axis, the runs of slices that follow one another in the result. A run is the position of its first slice in
 # the source, a count, and a step of 1, -1 or, to repeat one slice, 0.
 Runs = tuple[tuple[tuple[int, int, int], ...], ...]
-
-
-def slice_of(start: int, count: int, step: int) -> slice:
-    """The slices that a run reads, each once."""
-    stop = start + (count * step if step else min(count, 1))
-    return slice(start, stop if stop >= 0 else None, step or 1)

@@ -16,8 +16,8 @@ METHODS = {  # by module
     "elementwise": "_elementwise _scale assign cast check_probabilities sum sum_of update",
     "fused": "fused_matmul spread_over_bytes",
     "making": "eye full ramp",
-    "moving": """address argwhere concatenate contiguous_copy diagonal expand gather pad pick put repeated_indices
-        reshape scatter scatter_add splice split stack strided take triangle unbind unfold view""",
+    "moving": """address argwhere concatenate contiguous_copy diagonal expand flip gather pad pick put
+        repeated_indices reshape scatter scatter_add splice split stack strided take triangle unbind unfold view""",
     "products.dense": "contract gemm matmul",
     "products.semirings": "_reduce_terms contract_factored",
     "reducing": "cross_entropy deviations normalize normalize_backward softmax softmax_backward top",

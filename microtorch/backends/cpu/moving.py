@@ -42,8 +42,10 @@ def argwhere(x: Array) -> Array | None:
     return masks.argwhere(mask if mask.flags.c_contiguous else CPU.contiguous_copy(mask))
 
 
-def scatter(x: Array, axis: int, index: Array, values: Array, wraps: bool, slices: bool, adds: bool) -> Job | None:
-    job = indexed.scatter(x, axis, index, values, wraps, slices, adds)
+def scatter(
+    x: Array, axis: int, index: Array, values: Array, wraps: bool, slices: bool, adds: bool, is_new: bool = False
+) -> Job | None:
+    job = indexed.scatter(x, axis, index, values, wraps, slices, adds, is_new)
     if job is not None or not (adds and is_half(x.dtype) and values.dtype == x.dtype and values.size):
         return job
     values = views.expand(values, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]) if slices else index.shape)
@@ -52,7 +54,7 @@ def scatter(x: Array, axis: int, index: Array, values: Array, wraps: bool, slice
     if not slices and index.shape[axis] == 1:  # no two terms meet
         fetching = indexed.gather(x, axis, index, wraps)
         sums = fetching and fetching.result
-        storing = fetching and indexed.scatter(x, axis, index, sums, wraps, False, False)
+        storing = fetching and indexed.scatter(x, axis, index, sums, wraps, False, False, is_new=True)
         return storing and _in_turn(fetching, chain_of(TABLE["add"])(sums, values, out=sums), storing)
     return None if SPARSE * values.size < x.size else _added_in_float32(x, axis, index, values, wraps, slices)
 
@@ -73,7 +75,7 @@ def _added_in_float32(x: Array, axis: int, index: Array, values: Array, wraps: b
     buffers, jobs = [np.empty(parts[0][i].size, FLOAT32) for i in (0, 2)], [indexed.checking(x, axis, index, wraps)]
     for part, places, terms in parts:
         sums, wide = (buffer[: like.size].reshape(like.shape) for buffer, like in zip(buffers, (part, terms)))
-        adding = indexed.scatter(sums, axis, places, wide, wraps, slices, True)
+        adding = indexed.scatter(sums, axis, places, wide, wraps, slices, True, is_new=True)
         jobs += [COPY(part, out=sums), COPY(terms, out=wide), adding, COPY(sums, out=part)]
     return _in_turn(*jobs)
 
@@ -164,7 +166,8 @@ def put(x: Array, values: Array, indices: tuple[Any, ...], adds: bool) -> Job | 
         mask = mask[(..., *[None] * (x.ndim - axis - mask.ndim))]
         return chain_of(TABLE["where"])(mask, values, x, out=x)
     one = _as_one_index(x, indices, by_axis)
-    return one and one.before(scatter(one.view, one.axis, one.positions, values, True, True, adds))
+    is_checked = mask.dtype.kind == "b" or bool(others)  # the positions are then our own
+    return one and one.before(scatter(one.view, one.axis, one.positions, values, True, True, adds, is_checked))
 
 
 def scatter_add(destination: Array, index: Any, values: Array) -> Job | None:
@@ -173,5 +176,6 @@ def scatter_add(destination: Array, index: Any, values: Array) -> Job | None:
 
 address, strided, reshape, view, expand = views.address, views.strided, views.view, views.view, views.expand
 diagonal, unfold, split, unbind = views.diagonal, views.unfold, views.split, views.unbind
-concatenate, stack, pad, splice = assembling.concatenate, assembling.stack, assembling.pad, assembling.splice
+concatenate, stack = assembling.concatenate, assembling.stack
+pad, flip, splice = assembling.pad, assembling.flip, assembling.splice
 take, gather, repeated_indices = indexed.take, indexed.gather, masks.repeated_indices

@@ -5,8 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from microtorch.backends.common.arrays import Array, Shape, along, widen
-from microtorch.backends.common.moving import Runs, slice_of
+from microtorch.backends.common.moving import Runs
 from microtorch.backends.reference.base import Arrays
+
+
+def _slice_of(start: int, count: int, step: int) -> slice:
+    """The slices that a run reads, each once."""
+    stop = start + (count * step if step else min(count, 1))
+    return slice(start, stop if stop >= 0 else None, step or 1)
 
 
 class Moving(Arrays):
@@ -42,7 +48,7 @@ class Moving(Arrays):
         return tuple([x[(*along(axis, i), ...)] for i in range(x.shape[axis])])
 
     def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
-        """Join arrays of one dtype into a contiguous one."""
+        """Join arrays of one dtype into a contiguous one. A device may leave the channels of images last."""
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
         return self.xp.concatenate(parts, axis, out=self.xp.empty(shape, parts[0].dtype))
@@ -58,11 +64,14 @@ class Moving(Arrays):
         self.assign(whole[(*[slice(start, start + n) for start, n in zip(corner, x.shape)], ...)], x)
         return whole
 
-    def splice(self, x: Array, runs: Runs) -> Array:
-        """A contiguous array that has these runs of the slices of `x`."""
+    def flip(self, x: Array, axes: Shape) -> Array:
+        return self.contiguous_copy(x[(*(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)), ...)])
+
+    def splice(self, x: Array, runs: Runs, keeps_channels_last: bool = False) -> Array:
+        """A new array that has these runs of the slices of `x`. A device may leave the channels of images last."""
         for axis, listed in enumerate(runs):
             before, after = x.shape[:axis], x.shape[axis + 1 :]
-            parts = [self.expand(x[along(axis, slice_of(*run))], (*before, run[1], *after)) for run in listed]
+            parts = [self.expand(x[along(axis, _slice_of(*run))], (*before, run[1], *after)) for run in listed]
             x = parts[0] if len(parts) == 1 else self.concatenate(parts, axis)
         return x if runs and len(runs[-1]) > 1 else self.contiguous_copy(x)
 
@@ -108,8 +117,21 @@ class Moving(Arrays):
         """For each element of `index`, the one of `x` in the same place but for that position along `axis`."""
         return self.xp.ascontiguousarray(x[self._places(x, axis, index, wraps)])
 
-    def scatter(self, x: Array, axis: int, index: Array, values: Array, wraps: bool, slices: bool, adds: bool) -> None:
-        """Assign or add `values` to what `take`, with `slices`, or else `gather`, would read."""
+    def scatter(
+        self,
+        x: Array,
+        axis: int,
+        index: Array,
+        values: Array,
+        wraps: bool,
+        slices: bool,
+        adds: bool,
+        is_new: bool = False,
+    ) -> None:
+        """Assign or add `values` to what `take`, with `slices`, or else `gather`, would read.
+
+        A bad index changes nothing, unless `x` `is_new`, and so is dropped with the error.
+        """
         index, values = (array.copy() if self.xp.may_share_memory(x, array) else array for array in (index, values))
         if slices:
             self.check_indices(index, x.shape[axis], wraps)

@@ -1,5 +1,6 @@
 """Diagonals and sliding windows: views whose steps combine two dimensions."""
 
+import math
 import operator
 
 from microtorch.backends import Array, Backend
@@ -21,8 +22,17 @@ def _embedded(backend: Backend, x: Array, offset: int, i: int, j: int, shape: Sh
     return whole
 
 
+def _windows_laid(backend: Backend, x: Array, axis: int, size: int, step: int, shape: Shape) -> Array:
+    """Zeros, but for windows that do not overlap."""
+    whole = backend.xp.empty(shape, x.dtype) if x.size == math.prod(shape) else backend.full(x.dtype, shape, 0)
+    backend.assign(backend.unfold(whole, axis, size, step), x)
+    return whole
+
+
 @remembered
 def _windows_gradient(grad: Tensor, axis: int, size: int, step: int, x_shape: Shape) -> Tensor:
+    if size <= step:
+        return _lay_windows(grad, axis, size, step, x_shape)
     index = arange(grad._shape[axis], device=grad.device)[:, None] * step + arange(size, device=grad.device)
     return spread_slices(grad.movedim(-1, axis + 1), axis, index, False, x_shape)
 
@@ -34,7 +44,10 @@ _diagonal: Primitive = Primitive(
     x=lambda grad, offset, i, j, x_shape: _embed(grad, offset, i, j, x_shape),
 )
 _embed: Primitive = Primitive("DiagEmbed", _embedded, x=lambda grad, offset, i, j: _diagonal(grad, offset, i, j))
-_unfold = Primitive(
+_lay_windows: Primitive = Primitive(
+    "LayWindows", _windows_laid, name="IndexAdd", x=lambda grad, axis, size, step: _unfold(grad, axis, size, step)
+)
+_unfold: Primitive = Primitive(
     "Unfold",
     "unfold(x, axis, size, step)",
     view=True,
@@ -71,7 +84,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
 
 
-@op()
+@op(remembered=True)
 @composite("trace")
 def trace(input: Tensor) -> Tensor:
     """Return the sum of a matrix's diagonal."""

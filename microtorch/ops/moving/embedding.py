@@ -23,7 +23,7 @@ def _rows(backend: Backend, weight: Array, indices: Array, padding: int, by_freq
 def _summed_by_row(backend: Backend, values: Array, indices: Array, rows: int, padding: int) -> Array:
     """A table whose every row is the sum of the values with that index. Row `padding`, unless -1, is zero."""
     table = backend.full(values.dtype, (rows, values.shape[-1]), 0)
-    backend.scatter(table, 0, indices, values, False, True, True)
+    backend.scatter(table, 0, indices, values, False, True, True, True)
     if padding >= 0:
         backend.assign(table[padding], backend.full(values.dtype, (), 0))
     return table

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.common.arrays import along
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.remembering import remembered
@@ -24,8 +23,8 @@ from microtorch.ops.binding import method, op
 from microtorch.ops.elementwise.arithmetic import scaled
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.moving.broadcasting import broadcast_tensors
-from microtorch.ops.moving.indexing import PUT, pick, take_slices, unslice
-from microtorch.ops.moving.mutation import Alteration, filling, is_recorded
+from microtorch.ops.moving.indexing import pick, take_slices, unslice
+from microtorch.ops.moving.mutation import Alteration, filling
 
 __all__ = [
     "gather", "index_add", "index_copy", "index_fill", "index_select", "masked_fill", "masked_scatter", "masked_select",
@@ -33,25 +32,30 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _scattering(slices: bool, adds: bool) -> Callable[..., None]:
-    def change(backend: Backend, x: Array, values: Array, axis: int, index: Array) -> None:
-        backend.scatter(x, axis, index, values, False, slices, adds)
+def _scattering(slices: bool, adds: bool, wraps: bool = False) -> Callable[..., None]:
+    def change(backend: Backend, x: Array, values: Array, axis: int, index: Array, *, is_new: bool = False) -> None:
+        backend.scatter(x, axis, index, values, wraps, slices, adds, is_new)
 
     return change
 
 
+def _filling_gradient(grad: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+    """An index that is repeated names its slice only once."""
+    axis, index = arguments
+    named = grad.new_zeros(grad._shape[axis], dtype=dtypes.bool_).index_fill(0, index, True)
+    return where(named[(..., *[None] * (grad.ndim - axis - 1))], grad, 0)
+
+
 def _elements_spread(backend: Backend, values: Array, axis: int, index: Array, wraps: bool, shape: Shape) -> Array:
     whole = backend.full(values.dtype, shape, 0)
-    backend.scatter(whole, axis, index, values, wraps, False, True)
+    backend.scatter(whole, axis, index, values, wraps, False, True, True)
     return whole
 
 
 def _filled_in_order(backend: Backend, x: Array, mask: Array, source: Array) -> Array:
-    places = backend.argwhere(mask.reshape(-1))[:, 0]
-    if len(places) > len(source):
-        raise ValueError(f"the mask names {len(places)} elements, but the source has only {len(source)}")
-    whole = backend.contiguous_copy(x)
-    backend.scatter(whole.reshape(-1), 0, places, source[: len(places)], False, True, False)
+    if (count := int(backend.xp.count_nonzero(mask))) > len(source):
+        raise ValueError(f"the mask names {count} elements, but the source has only {len(source)}")
+    backend.put(whole := backend.contiguous_copy(x), source[:count], (mask,), False)
     return whole
 
 
@@ -67,7 +71,9 @@ def _one_hot_rows(backend: Backend, classes: Array, num_classes: int) -> Array:
     if least < 0 or most >= count or count < 1:
         raise ValueError(f"classes {least} to {most} do not suit num_classes={num_classes}")
     rows = backend.full(classes.dtype, (*classes.shape, count), 0)
-    backend.scatter(rows, classes.ndim, classes[..., None], backend.full(classes.dtype, (), 1), False, False, False)
+    backend.scatter(
+        rows, classes.ndim, classes[..., None], backend.full(classes.dtype, (), 1), False, False, False, True
+    )
     return rows
 
 
@@ -102,6 +108,20 @@ INDEX_ADD = Alteration(
     x=lambda grad: grad,
     values=lambda grad, arguments: take_slices(grad, *arguments, False),
 )
+INDEX_COPY: Alteration = Alteration(
+    "IndexCopy",
+    _scattering(slices=True, adds=False, wraps=True),
+    "IndexPut",
+    x=lambda grad, arguments: INDEX_COPY.on_a_copy(grad, filling("index_copy", grad, 0), *arguments),
+    values=lambda grad, arguments: take_slices(grad, *arguments, True),
+)
+INDEX_FILL: Alteration = Alteration(
+    "IndexFill",
+    _scattering(slices=True, adds=False, wraps=True),
+    "Where",
+    x=lambda grad, arguments: INDEX_COPY.on_a_copy(grad, filling("index_fill", grad, 0), *arguments),
+    values=_filling_gradient,
+)
 _masked_scatter = Primitive(
     "MaskedScatter",
     _filled_in_order,
@@ -135,7 +155,9 @@ def _aligned(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[Tensor, i
 
 
 def _updated(op: str, alteration: Alteration, input: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
-    """Apply a scatter or an `index_add`: in place if `op` ends in "_"."""
+    """Apply a change by index: in place if `op` ends in "_"."""
+    if alteration in (INDEX_COPY, INDEX_FILL) and index.is_cpu:  # as in `x[index]`, it may come from the host
+        index = index.to(input.device)
     if op.endswith("_"):
         alteration.in_place(op, _with_a_dimension(input), values, axis, index)
         return input
@@ -261,38 +283,32 @@ def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
 @composite("index_copy")
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Write `source` to the slices along `dim` that `index` names."""
-    axis, index, values = _slices("index_copy", input, dim, index, source)
-    return _shaped(PUT.on_a_copy(_with_a_dimension(input), values, *along(axis, index.to(input.device))), input._shape)
+    return _updated("index_copy", INDEX_COPY, input, *_slices("index_copy", input, dim, index, source))
 
 
 @method
 @remembered
 def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """`index_copy`, in place."""
-    axis, index, values = _slices("index_copy", self, dim, index, source)
-    _with_a_dimension(self)[along(axis, index)] = values
-    return self
+    return _updated("index_copy_", INDEX_COPY, self, *_slices("index_copy_", self, dim, index, source))
+
+
+def _filled(op: str, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    axis, index = axis_of(op, dim, input.ndim), _slice_index(op, index)
+    return _updated(op, INDEX_FILL, input, axis, index, filling(op, input, value))
 
 
 @op(remembered=True)
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """Set the slices along `dim` that `index` names to one number."""
-    axis, x = axis_of("index_fill", dim, input.ndim), _with_a_dimension(input)
-    named = x.new_zeros(x._shape[axis], dtype=dtypes.bool_)
-    named[_slice_index("index_fill", index)] = True
-    mask = named[(..., *[None] * (x.ndim - axis - 1))]
-    return _shaped(where(mask, filling("index_fill", input, value), x), input._shape)
+    return _filled("index_fill", input, dim, index, value)
 
 
 @method
 @remembered
 def index_fill_(self: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """`index_fill`, in place."""
-    if is_recorded(self, value):  # an assignment would give `value` a repeated index's gradient twice
-        return self._change("index_fill_", index_fill, (dim, index, value), {})
-    places = along(axis_of("index_fill_", dim, self.ndim), _slice_index("index_fill_", index))
-    _with_a_dimension(self)[places] = filling("index_fill_", self, value)
-    return self
+    return _filled("index_fill_", self, dim, index, value)
 
 
 def _check_mask(op: str, mask: Tensor) -> None:

@@ -18,7 +18,7 @@ from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.arguments import Operand, Shape, check_tensors
 from microtorch.ops.binding import method, op
 from microtorch.ops.making.creation import tensor
-from microtorch.ops.moving.mutation import Alteration, filling, write
+from microtorch.ops.moving.mutation import PLAIN_NUMBERS, Alteration, filling, write
 
 __all__ = ["index_put"]
 
@@ -43,15 +43,15 @@ def _unsliced(backend: Backend, x: Array, index: tuple[Any, ...], shape: Shape) 
 
 def _slices_spread(backend: Backend, values: Array, axis: int, index: Array, wraps: bool, shape: Shape) -> Array:
     whole = backend.full(values.dtype, shape, 0)
-    backend.scatter(whole, axis, index, values, wraps, True, True)
+    backend.scatter(whole, axis, index, values, wraps, True, True, True)
     return whole
 
 
-def _accumulate(backend: Backend, x: Array, values: Array, *indices: Any) -> None:
+def _accumulate(backend: Backend, x: Array, values: Array, *indices: Any, is_new: bool = False) -> None:
     backend.put(x, values, indices, True)
 
 
-def _assign(backend: Backend, x: Array, values: Array, *indices: Any) -> None:
+def _assign(backend: Backend, x: Array, values: Array, *indices: Any, is_new: bool = False) -> None:
     backend.put(x, values, indices, False)
 
 
@@ -173,7 +173,7 @@ def _gathered(source: Tensor, index: Any) -> Tensor:
 
 def _values_for(destination: Tensor, value: Any) -> Tensor:
     """What is assigned, as a tensor without leading dimensions of size 1."""
-    if type(value) is float or type(value) is int:
+    if type(value) in PLAIN_NUMBERS:
         return filling("setitem", destination, value)
     values = value if isinstance(value, Tensor) else tensor(value, dtype=destination.dtype, device=destination.device)
     while values._shape and values._shape[0] == 1:

@@ -1,5 +1,6 @@
 """Joining tensors, and cutting them into views. Each is the other's gradient, in one node."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -56,13 +57,19 @@ def _of_one_dtype(op: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         raise TypeError(f"{op}: expected a list or tuple of tensors, got {type_name(tensors)}")
     if not tensors:
         raise (ValueError if op == "cat" else RuntimeError)(f"{op}: expected at least one tensor")
-    dtype, mixed = None, False
+    dtype = getattr(tensors[0], "dtype", None)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor) or tensor.dtype is not dtype:
+            return _promoted(op, tensors)
+    return tensors
+
+
+def _promoted(op: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     for i, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{op}: expected a Tensor at position {i}, got {type_name(tensor)}")
-        if tensor.dtype is not dtype:
-            dtype, mixed = (tensor.dtype, False) if dtype is None else (dtypes.promote_types(dtype, tensor.dtype), True)
-    return [tensor.to(dtype) for tensor in tensors] if mixed else tensors
+    dtype = functools.reduce(dtypes.promote_types, [tensor.dtype for tensor in tensors])
+    return [tensor.to(dtype) for tensor in tensors]
 
 
 @op(is_method=False, remembered=True)
@@ -76,9 +83,10 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise RuntimeError("cat: a tensor without dimensions cannot be concatenated; use stack()")
     axis = axis_of("cat", dim, first.ndim)
     before, after = first._shape[:axis], first._shape[axis + 1 :]
-    parts = list(tensors)
+    parts, suitable = list(tensors), first._shape
     for i, part in enumerate(parts):
-        shape = part._shape
+        if (shape := part._shape) is suitable:  # tensors of one shape mostly share its tuple
+            continue
         if shape == (0,):
             parts[i] = part.view(*before, 0, *after)
         elif len(shape) <= axis or shape[:axis] != before or shape[axis + 1 :] != after:
@@ -94,7 +102,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     tensors = _of_one_dtype("stack", tensors)
     shape = tensors[0]._shape
     for i, part in enumerate(tensors):
-        if part._shape != shape:
+        if part._shape is not shape and part._shape != shape:
             raise RuntimeError(f"stack: expected one shape, got {describe(tensors[0])} and {describe(part)} at {i}")
     return _stack(axis_of("stack", dim, len(shape) + 1), *tensors)
 

@@ -22,6 +22,7 @@ from microtorch.ops.binding import method
 from microtorch.ops.making.creation import full_of
 
 STRIDED = layout.strided  # looking a member up takes as long as a small op
+PLAIN_NUMBERS = (float, int, bool)
 
 
 class Window(NamedTuple):
@@ -204,12 +205,13 @@ def _history(destination: Tensor, values: Tensor, history_is_whole: bool) -> Ten
 class Alteration:
     """A change to some of a tensor's elements, `change(backend, x, values, *arguments)`, and its gradient rules.
 
-    In place, it touches only those elements, whether or not history is recorded.
+    In place, it touches only those elements, whether or not history is recorded. On a copy, `change` is also told
+    that `x` `is_new`, so that it may meet a bad index part of the way through.
     """
 
     def __init__(self, key: str, change: Callable[..., Any], name: str | None = None, **rules: Any) -> None:
         def changed(backend: Backend, x: Array, values: Array, *arguments: Any) -> Array:
-            change(backend, whole := backend.copy(x), values, *arguments)
+            change(backend, whole := backend.copy(x), values, *arguments, is_new=True)
             return whole
 
         def noted(backend: Backend, x: Array, values: Array, *arguments: Any) -> Array:
@@ -272,7 +274,7 @@ def _copy_to(self: Tensor, out: Tensor, op: str) -> Tensor:
 
 def filling(op: str, like: Tensor, value: Operand) -> Tensor:
     """A number to fill a tensor with, in its dtype and on its device."""
-    if type(value) is float or type(value) is int:
+    if type(value) in PLAIN_NUMBERS:
         return full_of(op, like._backend, like.dtype._numpy, (), value)
     if not isinstance(value, Tensor):
         return like.new_full((), value)

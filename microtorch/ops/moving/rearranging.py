@@ -1,13 +1,12 @@
 """Copies with the elements moved, repeated, padded or cut to a triangle."""
 
-import itertools
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.common.moving import Runs, slice_of
+from microtorch.backends.common.moving import Runs
 from microtorch.core.attributes import memory_format
 from microtorch.core.primitive import Primitive
 from microtorch.core.remembering import remembered
@@ -23,25 +22,20 @@ __all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "tile", "tri
 
 
 def _folded(backend: Backend, x: Array, runs: Runs, shape: Shape) -> Array:
-    """The reverse of `splice`: each block is added to the place that it came from."""
-    places = [[(run, slice(end - run[1], end)) for run, end in zip(along, _ends(along))] for along in runs]
-    whole, blocks = None, []
-    for choice in itertools.product(*places):
-        origin, block = [run for run, _ in choice], x[tuple([place for _, place in choice])]
-        if whole is None and origin == [(0, n, 1) for n in shape]:
-            whole = backend.contiguous_copy(block)
-        elif block.size:
-            blocks.append((origin, block))
-    whole = backend.full(x.dtype, shape, 0) if whole is None else whole
-    for origin, block in blocks:
-        repeated = tuple([axis for axis, (_, count, step) in enumerate(origin) if count > 1 and not step])
-        part = whole[tuple([slice_of(*run) for run in origin])]
-        backend.add(part, backend.sum(block, repeated, True) if repeated else block, out=part)
-    return whole
-
-
-def _ends(runs: Sequence[tuple[int, int, int]]) -> list[int]:
-    return list(itertools.accumulate([count for _, count, _ in runs]))
+    """The reverse of `splice`: each element is added to the place that it came from."""
+    first = next((axis for axis, n in enumerate(shape) if runs[axis] != ((0, n, 1),)), len(shape) - 1)
+    channels_last = x.ndim > 3 and first > 1 and x.strides[1] == x.itemsize
+    if channels_last:  # they stay so, and are added as whole rows
+        first, whole = 2, backend.full(x.dtype, (shape[0], math.prod(shape[2:]), shape[1]), 0).swapaxes(1, 2)
+    else:
+        whole = backend.full(x.dtype, (*shape[:first], math.prod(shape[first:])), 0)
+    xp, dtype = backend.xp, "int32" if whole.shape[-1] < 2**31 else "int64"
+    places = xp.zeros((), dtype)
+    for n, along in zip(shape[first:], runs[first:]):
+        origins = xp.concatenate([start + step * xp.arange(count, dtype=dtype) for start, count, step in along])
+        places = backend.add(n * places[..., None], origins)
+    backend.scatter(whole, first, places, x, False, True, True, True)
+    return backend.view(whole, shape)
 
 
 def _each_repeated(backend: Backend, x: Array, axis: int, count: int) -> Array:
@@ -56,11 +50,14 @@ def _inside(corner: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
     return (*[slice(start, start + n) for start, n in zip(corner, shape)], ...)
 
 
-_flip: Primitive = Primitive("Flip", "splice(x, runs)", x=lambda grad, runs: _flip(grad, runs))
+_flip: Primitive = Primitive("Flip", "flip(x, axes)", x=lambda grad, axes: _flip(grad, axes))
 _splice: Primitive = Primitive(
-    "Splice", "splice(x, runs)", name="IndexSelect", x=lambda grad, runs, x_shape: _fold(grad, runs, x_shape)
+    "Splice",
+    "splice(x, runs, keeps_channels_last)",
+    name="IndexSelect",
+    x=lambda grad, runs, x_shape: _fold(grad, runs, x_shape),
 )
-_fold: Primitive = Primitive("Unsplice", _folded, name="IndexAdd", x=lambda grad, runs: _splice(grad, runs))
+_fold: Primitive = Primitive("Unsplice", _folded, name="IndexAdd", x=lambda grad, runs: _splice(grad, runs, False))
 _pad = Primitive(
     "Pad", "pad(x, shape, corner, value)", x=lambda grad, corner, x_shape: slice_view(grad, _inside(corner, x_shape))
 )
@@ -80,8 +77,7 @@ _triangle: Primitive = Primitive(
 def flip(input: Tensor, *axes: Any, dims: Sequence[int] | None = None) -> Tensor:
     """Return a copy with the order along these dimensions reversed."""
     given = integers_of("flip", axes, dims)
-    flipped = axes_of("flip", given, input.ndim) if given else ()
-    return _flip(input, tuple(((n - 1, n, -1) if i in flipped else (0, n, 1),) for i, n in enumerate(input._shape)))
+    return _flip(input, axes_of("flip", given, input.ndim) if given else ())
 
 
 @op(remembered=True)
@@ -231,4 +227,4 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
                 f"pad: margins {before, after} do not suit dimension {axis} of {describe(input)} ({mode})"
             )
         runs.append(_runs(mode, n, before, after))
-    return _splice(input, tuple(runs))
+    return _splice(input, tuple(runs), mode != "circular" and first == 2)
