@@ -172,6 +172,18 @@ def test_copies_keep_every_bit(instruction_set, dtype):
         assert CPU.copy(view, out=np.empty(view.shape, dtype)).tobytes() == view.tobytes()
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    "formula", [arithmetic.neg, arithmetic.div, arithmetic.clamp_min, arithmetic.addcmul], ids=repr
+)
+def test_cheap_formulas_on_16_bit_floats_round_float32s_results_once(instruction_set, formula, dtype):
+    x = np.arange(1 << 16).astype("u2").view(dtype)[:-16].reshape(80, 819)  # every number, and rows with a tail
+    for second in (x[::-1], x[7], x[:, 5:6], 0.1, np.array(1e5, "f")):
+        operands = [x, second, x[30], 0.3][: len(formula.parameters)]
+        wide = CPU.elementwise(formula)(*[each.astype("f") if hasattr(each, "dtype") else each for each in operands])
+        np.testing.assert_array_equal(CPU.elementwise(formula)(*operands).astype("f"), wide.astype(dtype).astype("f"))
+
+
 def test_a_result_may_overlap_its_operands():
     x = np.arange(100_000.0)
     CPU.add(x[:-1], x[1:], out=x[1:])

@@ -31,6 +31,7 @@ cdef enum:
     MOST_SLOTS = 96  # a chain's operands, constants and buffers together
     UNBUFFERED_TILE = 1 << 13  # elements: enough to hide the cost of finding a tile, and few enough to share out
     TASKS_A_THREAD = 8  # so that a quick thread can relieve a slow one, and one task's arrays may fit the level 2 cache
+    LONG_ROW = 64  # elements, beside which its last, short vector costs little
     MOST_SLICES = 16  # where a sum has fewer tiles of results than this, its terms are shared out as well
     WORTH_A_SLICE = 1 << 15  # terms, which take a few microseconds
 
@@ -47,7 +48,8 @@ cdef struct Evaluation:  # one evaluation of a chain. The walk's last operand is
     const FormulaCall* calls
     int call_count, known, slot_count  # `known` slots hold operands and constants
     Need need
-    bint sums
+    bint sums, on_halves
+    unsigned wide  # the operands of a kernel on 16-bit floats that are float32 numbers
     double divisor
     Py_ssize_t pieces, tasks, slices, buffer_bytes, worker_bytes
     double numbers[MOST_SLOTS]  # by slot, each in the kernels' type
@@ -72,18 +74,18 @@ cdef Plane evaluate(const Evaluation* p, Tile* tile, char* scratch) noexcept nog
     cdef int inputs = p.walk.operands - 1, i, c
     cdef Py_ssize_t size = p.kernels.itemsize, rows = tile.rows, columns = tile.columns
     cdef char* buffers = scratch + 2 * p.buffer_bytes
-    for i in range(inputs):
-        slots[i] = fetch(&p.walk, tile, i, p.kernels, p.need, buffers + i * p.buffer_bytes, scratch)
-    if not p.call_count:
-        return slots[0]
-    for i in range(inputs, p.known):
-        slots[i] = Plane(<char*>&p.numbers[i], 0, 0)
-    for i in range(p.known, p.slot_count):
-        slots[i] = Plane(buffers + (inputs + i - p.known) * p.buffer_bytes, columns * size, size)
     cdef Plane out = tile.planes[inputs]
     cdef bint in_place = not p.sums and p.walk.storage[inputs] == p.kernels.storage and out.step == size and (
         p.need == ROWS or rows == 1 or out.pitch == columns * size
     )
+    if not p.call_count:  # a cast can widen straight into its result
+        return fetch(&p.walk, tile, 0, p.kernels, p.need, out.data if in_place else buffers, scratch)
+    for i in range(inputs):
+        slots[i] = fetch(&p.walk, tile, i, p.kernels, p.need, buffers + i * p.buffer_bytes, scratch)
+    for i in range(inputs, p.known):
+        slots[i] = Plane(<char*>&p.numbers[i], 0, 0)
+    for i in range(p.known, p.slot_count):
+        slots[i] = Plane(buffers + (inputs + i - p.known) * p.buffer_bytes, columns * size, size)
     if p.need != ROWS:
         rows, columns = 1, rows * columns
     for c in range(p.call_count):
@@ -93,6 +95,33 @@ cdef Plane evaluate(const Evaluation* p, Tile* tile, char* scratch) noexcept nog
             planes[p.calls[c].arity] = out
         p.formulas[p.calls[c].formula].run(rows, columns, planes)
     return planes[p.calls[p.call_count - 1].arity]
+
+
+cdef void evaluate_on_halves(const Evaluation* p, const Tile* tile) noexcept nogil:
+    """A chain of one call, on 16-bit floats where they lie."""
+    cdef const FormulaCall* call = p.calls
+    cdef Plane planes[MOST_OPERANDS]
+    cdef int out = p.walk.operands - 1, i
+    for i in range(call.arity):
+        planes[i] = tile.planes[call.slots[i]] if call.slots[i] < out else Plane(<char*>&p.numbers[call.slots[i]], 0, 0)
+    planes[call.arity] = tile.planes[out]
+    p.formulas[call.formula].run_on_halves(tile.rows, tile.columns, planes, p.walk.storage[out], p.wide)
+
+
+cdef bint suits_halves(Evaluation* p) noexcept:
+    """Whether `evaluate_on_halves` can do this evaluation. If so, note which operands are wide."""
+    cdef const Dimension* columns = &p.walk.axes[p.walk.rank - 1]
+    cdef int out = p.walk.operands - 1, i, slot
+    if p.sums or p.call_count != 1 or p.formulas[p.calls.formula].run_on_halves == NULL or columns.extent < LONG_ROW:
+        return False
+    p.wide = 0
+    for i in range(p.calls.arity):
+        slot = p.calls.slots[i]
+        if slot >= out or (p.walk.storage[slot] == FLOAT32 and columns.stride[slot] == 0):
+            p.wide |= 1 << i
+        elif p.walk.storage[slot] != p.walk.storage[out] or columns.stride[slot] not in (0, 2):
+            return False
+    return is_float(p.walk.storage[out]) and p.walk.itemsize[out] == 2 and columns.stride[out] == 2
 
 
 cdef void map_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
@@ -108,6 +137,9 @@ cdef void map_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
         locate_tile(&p.walk, number, &tile)
         if p.buffer_bytes == 0 and not p.call_count:  # a copy that converts nothing
             p.kernels.move(tile.planes[out], tile.planes[0], tile.rows, tile.columns, p.walk.itemsize[0])
+            continue
+        if p.on_halves:
+            evaluate_on_halves(p, &tile)
             continue
         values = evaluate(p, &tile, scratch)
         if values.data != tile.planes[out].data:
@@ -366,6 +398,8 @@ cdef class Chain(Preparer):
         else:
             for i in range(p.walk.operands):
                 direct = direct and is_direct(&p.walk, i, p.kernels, p.need)
+        p.on_halves = suits_halves(p)
+        direct |= p.on_halves
         # Less room for each buffer keeps a long chain's in the level 1 cache.
         p.buffer_bytes = 0 if direct or copies else BUFFER_BYTES if buffers <= 6 else BUFFER_BYTES // 2
         p.worker_bytes = (buffers + 2) * p.buffer_bytes

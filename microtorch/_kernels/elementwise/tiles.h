@@ -141,7 +141,7 @@ KERNEL void NAME(move)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t columns, 
 #define CONVERT(To, From, expression) { \
         typedef From Source __attribute__((vector_size(W * sizeof(From)))); \
         typedef To Result __attribute__((vector_size(W * sizeof(To)))); \
-        for (; count >= W; count -= W, from += sizeof(Source), to += sizeof(Result)) \
+        _Pragma("GCC unroll 4") for (; count >= W; count -= W, from += sizeof(Source), to += sizeof(Result)) \
             CONVERT_PART(W, expression) \
         if (count > 0) CONVERT_PART(count, expression) \
         return; \

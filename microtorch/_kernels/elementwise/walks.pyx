@@ -241,6 +241,11 @@ cdef void locate_tile(const Walk* walk, Py_ssize_t number, Tile* tile) noexcept 
     cdef const Dimension* axis
     cdef Py_ssize_t start, rest, step
     cdef int summed, d, i
+    if walk.flat and columns.extent > 1:
+        tile.rows, tile.columns = 1, min(columns.block, columns.extent - number * columns.block)
+        for i in range(walk.operands):
+            tile.planes[i] = Plane(walk.data[i] + number * columns.block * columns.stride[i], 0, columns.stride[i])
+        return
     tile.rows, tile.columns = rows.block, columns.block
     for i in range(walk.operands):  # any step serves for a single column
         step = columns.stride[i] if columns.extent > 1 else walk.itemsize[i]

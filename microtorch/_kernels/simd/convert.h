@@ -31,15 +31,20 @@ INLINE V vwiden(int storage, VH stored) {
 #endif
 }
 
+/* The bfloat16 is in the upper half of each lane. */
+INLINE VU NAME(rounded_to_bfloat16)(V value) {
+    const VU bits = (VU)value;
+    return (VU)vselect(value != value, (V)((VU){0} + 0x7fc00000), (V)(bits + 0x7fff + (bits >> 16 & 1)));
+}
+
 /* Rounds to nearest, ties to even. */
 INLINE VH vnarrow(int storage, V value) {
-    VU bits = (VU)value;
     if (storage == BFLOAT16) {
-        V rounded = vselect(value != value, (V)((VU){0} + 0x7fc0), (V)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+        const VU rounded = NAME(rounded_to_bfloat16)(value) >> 16;
 #if VECTOR_BYTES == 32
         return (VH)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)rounded), _mm256_extracti128_si256((__m256i)rounded, 1));
 #else
-        return __builtin_convertvector((VU)rounded, VH);
+        return __builtin_convertvector(rounded, VH);
 #endif
     }
 #if VECTOR_BYTES == 64
@@ -47,7 +52,7 @@ INLINE VH vnarrow(int storage, V value) {
 #elif VECTOR_BYTES == 32
     return (VH)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
 #else
-    VU size = bits & 0x7fffffff, half = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    VU bits = (VU)value, size = bits & 0x7fffffff, half = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
     half = (VU)vselect((V)size < 0x1p-14f, (V)((VU)((V)size + 0.5f) & 0x7ff), (V)half);
     half = (VU)vselect((V)size >= 65536.f, (V)((VU){0} + 0x7c00), (V)half);
     half = (VU)vselect(value != value, (V)((VU){0} + 0x7e00), (V)half);

@@ -63,7 +63,7 @@ def zero_gradient(grad: Tensor) -> Tensor:
     return _zeros(grad)
 
 
-_zeros = Primitive("Zeros", lambda backend, x: backend.xp.zeros(x.shape, x.dtype), x=zero_gradient)
+_zeros = Primitive("Zeros", lambda backend, x: backend.full(x.dtype, x.shape, 0), x=zero_gradient)
 
 
 def conjugate(x: Any) -> Any:
