@@ -268,6 +268,9 @@ def test_an_activation_in_the_table_is_a_post_op(name, dtype, device):
 
 def test_an_epilogue_gives_the_bits_of_the_formula_alone(instruction_set):
     a, b = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(9, 5), (5, 70)])
-    finish = Finish((9, 70), plain(a).format, [(activations.mish, 0, 0)], [None])
-    fused, _ = CPU.fused_matmul(plain(a), plain(b), finish, False)
-    assert fused.tobytes() == run(CPU, "mish", CPU.matmul(a, b)).tobytes()
+
+    def product(*steps):
+        finish = Finish((9, 70), plain(a).format, list(steps), [None] * len(steps))
+        return CPU.fused_matmul(plain(a), plain(b), finish, False)[0]
+
+    assert product((activations.mish, 0, 0)).tobytes() == run(CPU, "mish", product()).tobytes()
