@@ -14,7 +14,7 @@ __all__ = ["matrix_norm", "norm", "vector_norm"]
 publish(__name__)
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def matrix_norm(
     A: Tensor,
     ord: float | str = "fro",
@@ -39,7 +39,7 @@ def matrix_norm(
     return result if keepdim else result.squeeze(axes)
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def norm(
     input: Tensor,
     ord: float | str | None = None,

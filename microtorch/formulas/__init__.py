@@ -4,7 +4,7 @@ One formula gives a function's reference form, its CPU kernel, its CUDA kernel, 
 place in a product's epilogue. The build reads this package to write the CPU's kernels, so it imports no other.
 """
 
-from microtorch.formulas import activations, arithmetic, elementary, losses, post_ops
+from microtorch.formulas import activations, arithmetic, elementary, losses, normalization, post_ops
 from microtorch.formulas.formula import TABLE, Formula
 
-__all__ = ["TABLE", "Formula", "activations", "arithmetic", "elementary", "losses", "post_ops"]
+__all__ = ["TABLE", "Formula", "activations", "arithmetic", "elementary", "losses", "normalization", "post_ops"]

@@ -67,7 +67,6 @@ EMITTERS.update(
     Logsigmoid=lambda g, y, x: g.add("Neg", g.add("Softplus", g.add("Neg", x))),
     TanhOfSoftplus=lambda g, y, x: g.add("Tanh", g.add("Softplus", x)),
     Relu=lambda g, y, x: g.add("Relu", x) if y.dtype.is_floating_point else g.add("Max", x, g.operand(0, y.dtype)),
-    Root=lambda g, y, x, p: g.add("Pow", x, g.operand(1 / p, y.dtype)),
     Silu=lambda g, y, x: g.add("Mul", x, g.add("Sigmoid", x)),
     LeakyRelu=lambda g, y, x, slope: g.add("LeakyRelu", x, alpha=slope),
     Elu=lambda g, y, x, alpha: g.add("Elu", x, alpha=alpha),
@@ -82,34 +81,84 @@ EMITTERS.update(
     Embedding=lambda g, y, weight, indices, *_: g.add("Gather", weight, indices),
     IndexSelect=lambda g, y, x, axis, index, wraps: g.add("Gather", x, index, axis=axis),
     Gather=lambda g, y, x, axis, index, wraps: g.add("GatherElements", x, index, axis=axis),
-    Cumsum=lambda g, y, x, axis: g.add("CumSum", x, g.operand(axis, dtypes.int64)),
+    Cumsum=lambda g, y, x, axis, _, back: g.add("CumSum", x, g.operand(axis, dtypes.int64), reverse=int(back)),
     Sum=lambda g, y, x, axes, keep: g.reduce("ReduceSum", x, axes, keep),
     Mean=lambda g, y, x, axes, keep: g.reduce("ReduceMean", x, axes, keep),
-    Norm=lambda g, y, x, axes, keep: g.reduce("ReduceL2", x, axes, keep) if axes else g.add("Abs", x),
-    Amax=lambda g, y, x, axes, keep: g.reduce("ReduceMax", x, axes, keep),
-    Amin=lambda g, y, x, axes, keep: g.reduce("ReduceMin", x, axes, keep),
-    any=lambda g, y, x, axes, keep: _truth(g, "ReduceMax", x, axes, keep),
-    all=lambda g, y, x, axes, keep: _truth(g, "ReduceMin", x, axes, keep),
-    argmax=lambda g, y, x, axis, keep: _position(g, "ArgMax", y, x, axis),
-    argmin=lambda g, y, x, axis, keep: _position(g, "ArgMin", y, x, axis),
+    Amax=lambda g, y, x, axes, keep, _: g.reduce("ReduceMax", x, axes, keep),
+    Amin=lambda g, y, x, axes, keep, _: g.reduce("ReduceMin", x, axes, keep),
+    Nansum=lambda g, y, x, axes, keep, _: g.reduce(
+        "ReduceSum", g.add("Where", g.add("Equal", x, x), x, g.operand(0, y.dtype)), axes, keep
+    ),
 )
 
 
-def _truth(g: Builder, op: str, x: Value, axes: Any, keep: bool) -> str:
-    return g.cast(g.reduce(op, g.cast(g.cast(x, dtypes.bool_), dtypes.int32), axes, keep), dtypes.bool_)
+def in_dtype(g: Builder, x: Value, dtype: dtypes.dtype) -> str:
+    return g.name_of(x) if x.dtype is dtype else g.cast(x, dtype)
 
 
-def _position(g: Builder, op: str, y: Value, x: Value, axis: int | None) -> str:
-    return g.reshape(g.add(op, g.reshape(x, [-1]) if axis is None else x, axis=axis or 0), y.shape)
+@emitter("reduce")
+def _reduce(g: Builder, y: Value, x: Value, axes: Any, keep: bool, how: str) -> str:
+    terms = in_dtype(g, x, dtypes.int64 if how in ("sum", "prod") else dtypes.bool_)
+    if how in ("any", "all"):
+        truths = g.reduce("ReduceMax" if how == "any" else "ReduceMin", g.cast(terms, dtypes.int32), axes, keep)
+        return g.cast(truths, dtypes.bool_)
+    terms = g.cast(terms, dtypes.int64) if how == "count" else terms
+    return g.reduce("ReduceProd" if how == "prod" else "ReduceSum", terms, axes, keep)
+
+
+@emitter("extreme")
+def _extreme(g: Builder, y: Value, x: Value, axes: Any, keep: bool, largest: bool) -> list[str]:
+    lines, axis = (x, axes[0]) if len(axes) == 1 else (g.reshape(x, [-1]), 0)
+    places = g.add("ArgMax" if largest else "ArgMin", lines, axis=axis)
+    return [g.reshape(g.add("GatherElements", lines, places, axis=axis), y.shape), g.reshape(places, y.shape)]
 
 
 @emitter("Variance")
-def _variance(g: Builder, y: Value, x: Value, axes: Any, centred: Any, count: Any, root: bool) -> list[str]:
-    mean = g.reduce("ReduceMean", x, centred, True)
-    deviation = g.add("Sub", x, mean)
-    squares = g.reduce("ReduceSum", g.add("Mul", deviation, deviation), axes, True)
-    variance = g.add("Div", squares, g.operand(count, y.dtype))
-    return [g.add("Sqrt", variance) if root else variance, mean]
+def _variance(g: Builder, y: Value, x: Value, axes: Any, keep: bool, divisor: Any, root: bool) -> list[str]:
+    wide = in_dtype(g, x, y.dtype)
+    mean = g.reduce("ReduceMean", wide, axes, True)
+    deviation = g.add("Sub", wide, mean)
+    squares = g.reduce("ReduceSum", g.add("Mul", deviation, deviation), axes, keep)
+    variance = g.add("Div", squares, g.operand(divisor, y.dtype))
+    return [g.add("Sqrt", variance) if root else variance, mean if keep else g.reshape(mean, y.shape)]
+
+
+def _norm(g: Builder, x: str, dtype: dtypes.dtype, axes: Any, keep: bool, order: float) -> str:
+    if order == 2 and axes:
+        return g.reduce("ReduceL2", x, axes, keep)
+    sizes = g.cast(g.cast(x, dtypes.bool_), dtype) if order == 0 else g.add("Abs", x)
+    if order in (0, 1):
+        return g.reduce("ReduceSum", sizes, axes, keep)
+    extreme = "ReduceMax" if order > 0 else "ReduceMin"
+    if math.isinf(order):
+        return g.reduce(extreme, sizes, axes, keep)
+    unit, limits = g.reduce(extreme, sizes, axes, True), dtypes.finfo(dtype)  # keeps the powers in range
+    unit = g.add("Min", g.add("Max", unit, g.operand(limits.tiny, dtype)), g.operand(limits.max, dtype))
+    powers = g.reduce("ReduceSum", g.add("Pow", g.add("Div", sizes, unit), g.operand(order, dtype)), axes, True)
+    norm = g.add("Mul", g.add("Pow", powers, g.operand(1 / order, dtype)), unit)
+    return norm if keep else g.reduce("ReduceSum", norm, axes, False)
+
+
+EMITTERS["Norm"] = lambda g, y, x, *settings: _norm(g, in_dtype(g, x, y.dtype), y.dtype, *settings)
+
+
+@emitter("Cdist")
+def _cdist(g: Builder, y: Value, a: Value, b: Value, order: float) -> str:
+    rows = g.reshape(a, (*a.shape[:-1], 1, a.shape[-1])), g.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
+    return _norm(g, g.add("Sub", *rows), y.dtype, [len(y.shape)], False, order)
+
+
+@emitter("Logsumexp")
+def _logsumexp(g: Builder, y: Value, x: Value, axis: int, keep: bool) -> str:
+    """Runtimes differ on infinities, so the shift is spelled out, and kept finite."""
+    dtype = dtypes.promote_types(y.dtype, dtypes.float32)
+    wide, most = in_dtype(g, x, dtype), dtypes.finfo(dtype).max
+    shift = g.add("Max", g.reduce("ReduceMax", wide, [axis], True), g.operand(-most, dtype))
+    shift = g.add("Min", shift, g.operand(most, dtype))
+    total = g.reduce("ReduceSum", g.add("Exp", g.add("Sub", wide, shift)), [axis], True)
+    result = g.add("Add", g.add("Log", total), shift)
+    result = result if keep else g.reshape(result, y.shape)
+    return result if dtype is y.dtype else g.cast(result, y.dtype)
 
 
 @emitter("Write")

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from microtorch.backends import CPU
+from microtorch.backends.common.reducing import channel_shape
 from microtorch.backends.common.sliding import Slide, taps_of
 from microtorch.core import dtypes
 from microtorch.fused.operands import stored
 from microtorch.onnx.building import Builder
-from microtorch.onnx.emitters import emitter, swapped
+from microtorch.onnx.emitters import emitter, in_dtype, swapped
 from microtorch.onnx.tracing import FittedSize, Value
 from microtorch.ops.sliding.pooling import coverings
 from microtorch.ops.sliding.resizing import LINEAR_RANKS, taps_for
@@ -155,6 +156,19 @@ def _normalization(g: Builder, y: Value, x: Value, weight: Value | None, bias: V
     for op, values in (("Mul", weight), ("Add", bias)):
         result = result if values is None else g.add(op, result, g.reshape(values, grouping.affine_shape))
     return g.reshape(result, y.shape)
+
+
+@emitter("FixedNormalization")
+def _fixed_normalization(
+    g: Builder, y: Value, x: Value, mean: Value, variance: Value, weight: Value | None, bias: Value | None, eps: float
+) -> str:
+    dtype, shape = dtypes.promote_types(y.dtype, dtypes.float32), channel_shape(x.shape)[1:]
+    spread = g.add("Sqrt", g.add("Add", in_dtype(g, variance, dtype), g.operand(eps, dtype)))
+    scale = g.add("Div", g.operand(1, dtype) if weight is None else in_dtype(g, weight, dtype), spread)
+    result = g.add("Sub", in_dtype(g, x, dtype), g.reshape(in_dtype(g, mean, dtype), shape))
+    result = g.add("Mul", result, g.reshape(scale, shape))
+    result = result if bias is None else g.add("Add", result, g.reshape(in_dtype(g, bias, dtype), shape))
+    return result if dtype is y.dtype else g.cast(result, y.dtype)
 
 
 @emitter("Attention")

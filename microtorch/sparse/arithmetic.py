@@ -105,9 +105,11 @@ def sum(input: Tensor, dim: Dims = None, dtype: dtypes.dtype | None = None) -> T
 
 
 @rule_for("Norm")
-def _whole_norm(x: Tensor, axes: Shape, keepdim: bool) -> Tensor:
-    if keepdim or len(axes) < x.ndim:
-        raise NotImplementedError(f"norm: only the norm of all of {describe(x)} is implemented; call to_dense() first")
+def _whole_norm(x: Tensor, axes: Shape, keepdim: bool, order: float) -> Tensor:
+    if keepdim or len(axes) < x.ndim or order != 2:
+        raise NotImplementedError(
+            f"norm: only the 2-norm of all of {describe(x)} is implemented; call to_dense()"
+        )
     return flat_values(x).norm()
 
 

@@ -58,22 +58,28 @@ class OnHost(Cuda):
         self.launches, self.waits = [], 0
 
     def build(self, compiler, folder):
-        kernels = every_kernel()
+        self._compiler, self._folder, self._entries = compiler, folder, {}
+        self._compile(every_kernel())
+        return self
+
+    def _compile(self, kernels):
         entries = [
             f'extern "C" void entry_{i}(const void *job) {{ ((const scope_{i}::Job *)job)->run(); }}\n'
             for i in range(len(kernels))
         ]
-        source, library = folder / "kernels.cpp", folder / "kernels.so"
+        source, library = (self._folder / f"kernels{len(self._entries)}.{suffix}" for suffix in ("cpp", "so"))
         source.write_text(f'#include "shim.h"\n{source_of(kernels)}\n{"".join(entries)}')
         flags = ["-std=c++17", "-O0", "-U_FORTIFY_SOURCE", "-shared", "-fPIC", f"-I{Path(__file__).parent}"]
-        subprocess.run([compiler, *flags, source, "-o", library], check=True)
-        self._library = ctypes.CDLL(str(library))
-        self._entries = {kernel: getattr(self._library, f"entry_{i}") for i, kernel in enumerate(kernels)}
-        return self
+        subprocess.run([self._compiler, *flags, source, "-o", library], check=True)
+        loaded = ctypes.CDLL(str(library))
+        self._entries |= {kernel: (loaded, getattr(loaded, f"entry_{i}")) for i, kernel in enumerate(kernels)}
 
     def launch(self, kernel, blocks, arguments):
         self.launches.append((self.launch, kernel, blocks, arguments))
-        assert not self._library.launch(self._entries[kernel], blocks, arguments), "threads disagree on a barrier"
+        if kernel not in self._entries:  # that of a formula outside the table
+            self._compile([kernel])
+        library, entry = self._entries[kernel]
+        assert not library.launch(entry, blocks, arguments), "threads disagree on a barrier"
 
     def call_blas(self, *arguments):
         self.launches.append((self.call_blas, *arguments))

@@ -4,11 +4,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import strategies as st
 from scipy import special
 
 import microtorch
-from microtorch.backends import CPU, Backend
+from microtorch.backends import CPU
 from microtorch.formulas import TABLE
 
 seeds = st.integers(0, 2**32)
@@ -31,19 +31,6 @@ def test_an_expanded_index_moves_whole_slices(dim):
     microtorch.testing.assert_close(*(microtorch.autograd.grad(y, x, x.detach()) for y in results), rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="index 2"):
         x.narrow(dim, 0, 2).contiguous().gather(dim, index)
-
-
-@given(st.sampled_from([1, 5, 300]), st.sampled_from([1, 7, 900]), st.sampled_from(["float32", "float64"]), seeds)
-def test_the_top_few_are_the_start_of_a_stable_sort(rows, length, dtype, seed):
-    rng = np.random.default_rng(seed)
-    x = rng.choice([np.nan, np.inf, -np.inf, *range(200)], (rows, length)).astype(dtype)
-    k = int(rng.integers(min(length, 70) + 1))
-    for largest in (True, False):
-        expected = CPU.argsort(x, 1, largest)[:, :k]
-        if k <= 64:
-            assert_at_each_thread_count(lambda: CPU.top(x, 1, k, largest), expected)  # noqa: B023
-        found = Backend(np, "cpu", None).top(x.T, 0, k, largest).T
-        np.testing.assert_array_equal(*(np.take_along_axis(x, index, 1) for index in (found, expected)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -12,6 +12,7 @@ import microtorch
 from microtorch.core import remembering
 from microtorch.core.seam import Transform
 
+FAMILIES = ("moving", "views", "reductions", "ordering", "normalization", "losses")
 CALLS = 7  # the last two of which are remembered
 
 
@@ -32,15 +33,15 @@ def outcome(row, sample, seed, tracks):
     seen = [type(result)]
     for part in result if isinstance(result, tuple | list) else [result]:
         shared = [(part is y, part._base is y, np.shares_memory(part._array, y._array)) for y in inputs]
-        seen += [part.dtype, part.shape, part.stride(), part.tolist(), part._version, str(part.grad_fn), shared]
+        seen += [part.dtype, part.shape, part.stride(), repr(part.tolist()), part._version, str(part.grad_fn), shared]
         if part.requires_grad:
             variables = [y for y in inputs if y.requires_grad]
             grads = microtorch.autograd.grad(part, variables, part.detach(), True, materialize_grads=True)
-            seen.append([grad.tolist() for grad in grads])
+            seen.append([repr(grad.tolist()) for grad in grads])
     return seen
 
 
-@pytest.mark.parametrize("row", [row for row in all_rows() if row.family in ("moving", "views")], ids=str)
+@pytest.mark.parametrize("row", [row for row in all_rows() if row.family in FAMILIES], ids=str)
 def test_remembered_calls_are_as_first_ones(row):
     for sample in [*row.samples, *(bad for bad, _, _ in row.bad)]:
         for tracks in {False, row.order > 0}:

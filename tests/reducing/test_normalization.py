@@ -11,9 +11,9 @@ from microtorch.nn import functional as F
 
 REFERENCE = Backend(np, "cpu", None)
 GROUPINGS = [
-    *(Grouping((70, 1, 1, run), (1, 1, 1, run), 1e-5, centred=run != 16) for run in (4, 16, 37, 1100)),
-    *(Grouping((3, 2, 5, run), (1, 2, 5, 1), 1e-5) for run in (5, 1100)),
-    *(Grouping((5, 3, 1, run), (1, 3, 1, 1), 1e-5, across=True) for run in (1, 5, 1100)),
+    *(Grouping((70, 1, 1, run), 1e-5, False, centred=run != 16) for run in (4, 16, 37, 1100)),
+    *(Grouping((3, 2, 5, run), 1e-5, True) for run in (5, 1100)),
+    *(Grouping((5, 3, 1, run), 1e-5, True, across=True) for run in (1, 5, 1100)),
 ]
 
 
@@ -21,13 +21,13 @@ GROUPINGS = [
 def test_kernels_match_the_reference_with_the_same_bits_on_any_threads(dtype, tolerance, instruction_set):
     rng = np.random.default_rng(0)
     for grouping in GROUPINGS:
-        arrays = [
-            rng.normal(1, size=shape).astype(dtype) for shape in [grouping.shape] * 2 + [grouping.affine_shape] * 2
-        ]
+        samples, groups, planes, run = grouping.shape
+        shapes = [(samples, groups * planes, run)] * 2 + [groups * planes if grouping.by_channel else run] * 2
+        arrays = [rng.normal(1, size=shape).astype(dtype) for shape in shapes]
 
         def results(backend, grad, x, weight, bias, grouping=grouping):
-            gradients = backend.normalize_backward(grad, x, weight, grouping)
-            return [*backend.normalize(x, weight, bias, grouping)[::2], *gradients]
+            result, *statistics = backend.normalize(x, weight, bias, grouping)
+            return [result, *statistics[:2], *backend.normalize_backward(grad, x, weight, grouping, *statistics)]
 
         microtorch.set_num_threads(1)
         found = results(CPU, *arrays)

@@ -50,9 +50,8 @@ def test_softmax_and_cross_entropy(instruction_set, rows, classes, dtype, flag, 
     np.testing.assert_allclose(y, REFERENCE.softmax(x.astype(float), 1, flag), *tolerances)
     expected = REFERENCE.softmax_backward(grad.astype(float), y.astype(float), 1, flag)
     np.testing.assert_allclose(CPU.softmax_backward(grad, y, 1, flag), expected, *tolerances)
-    for got, wanted in zip(
-        CPU.cross_entropy(x, labels, -100, flag), REFERENCE.cross_entropy(x.astype(float), labels, -100, flag)
-    ):
+    settings = labels, None, -100, "mean" if flag else "none", 0
+    for got, wanted in zip(CPU.cross_entropy(x, *settings), REFERENCE.cross_entropy(x.astype(float), *settings)):
         np.testing.assert_allclose(got, wanted, *tolerances)
 
 

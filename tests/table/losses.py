@@ -56,5 +56,11 @@ ROWS = [
             (call(x(3, 4), x(3)), RuntimeError, "int64.*float64"),
             (call(x(3, 4), LABELS, x(3, grad=False)), RuntimeError, "weight"),
         ],
+        large=[
+            call(x(500, 1000), np.arange(500)),
+            call(x(500, 1000), np.arange(500), x(1000, low=0.5, grad=False), label_smoothing=0.1),
+            call(x(4, 12, 100, 100), np.arange(40_000).reshape(4, 100, 100) % 12),
+            call(x(500, 1000), x(500, 1000, low=0, high=1, grad=False)),
+        ],
     ),
 ]

@@ -46,6 +46,17 @@ def cosine_similarity(a, b, dim=1):
 
 
 MEAN, VARIANCE = x(3, grad=False), x(3, low=0.5, grad=False)
+IMAGES, SMALL_PLANES, OF_32, OF_256 = x(16, 32, 32, 32), x(32, 256, 7, 7), [x(32)] * 2, [x(256)] * 2
+LARGE = {
+    "layer_norm": [call(x(8, 128, 384), (384,), x(384), x(384)), call(x(10_000, 48), (48,), x(48), x(48))],
+    "group_norm": [call(IMAGES, 8, *OF_32), call(SMALL_PLANES, 32, *OF_256), call(x(2000, 256), 8, *OF_256)],
+    "batch_norm": [
+        call(IMAGES, None, None, *OF_32, True),
+        call(SMALL_PLANES, None, None, *OF_256, True),
+        call(x(2000, 256), None, None, *OF_256, True),
+        call(IMAGES, x(32, grad=False), x(32, low=0.5, grad=False), *OF_32),
+    ],
+}
 
 ROWS = [
     Row(
@@ -114,3 +125,5 @@ ROWS = [
         bad=[(call(x(3)), IndexError, "got 1")],
     ),
 ]
+for row in ROWS:
+    row.large = LARGE.get(row.name.removeprefix("nn.functional."), ())

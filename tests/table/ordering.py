@@ -42,6 +42,19 @@ def unique_consecutive(a, return_counts):
     return a.ravel()[starts], np.diff(starts, append=a.size)
 
 
+MATRIX, SORTED = x(300, 900), np.linspace(-2, 2, 900, dtype="float32")
+LABELS = np.random.default_rng(0).integers(1000, size=300_000)
+LARGE = {
+    "sort": [call(MATRIX), call(MATRIX, 0), call(x(200_000)), call(x(20_000, 12))],
+    "topk": [call(MATRIX, 5), call(MATRIX, 100), call(MATRIX, 3, 0), call(x(4, 50_000), 50)],
+    "median": [call(MATRIX), call(MATRIX, 0), call(MATRIX, 1)],
+    "searchsorted": [call(SORTED, MATRIX), call(np.tile(SORTED, (300, 1)), MATRIX)],
+    "bucketize": [call(MATRIX, SORTED[::100])],
+    "bincount": [call(LABELS), call(LABELS, x(300_000))],
+    "isin": [call(LABELS, LABELS[:3]), call(LABELS, LABELS[:500])],
+    "unique": [call(LABELS), call(MATRIX, return_inverse=True), call(LABELS.reshape(-1, 30)[:5000, :3], dim=0)],
+}
+
 ROWS = [
     Row("argsort", argsort, SORTS, EXACT, [(call(x(2), 1), IndexError, "got 1")], order=0),
     Row(
@@ -110,3 +123,5 @@ ROWS = [
     ),
     Row("unique_consecutive", unique_consecutive, [call(TIES, return_counts=True)], order=0),
 ]
+for row in ROWS:
+    row.large = LARGE.get(str(row), ())

@@ -1,16 +1,16 @@
-"""Which elements are normalised together, and what is measured of them."""
+"""Which elements are normalised together, and the shapes of reductions."""
 
 from typing import NamedTuple
 
-from microtorch.backends.common.arrays import Array, Shape
+from microtorch.backends.common.arrays import Shape
 
 
 class Grouping(NamedTuple):
     """Which elements are standardised together. The input is seen as `shape`: (samples, groups, planes, run)."""
 
     shape: Shape
-    affine_shape: Shape  # of weight and bias: (1, groups, planes, 1) or (1, 1, 1, run)
     eps: float
+    by_channel: bool  # there is a weight for each plane of each group; otherwise for each element of a run
     across: bool = False  # a group takes in every sample
     centred: bool = True
 
@@ -18,11 +18,17 @@ class Grouping(NamedTuple):
     def axes(self) -> Shape:
         return (0, 2, 3) if self.across else (2, 3)
 
+    @property
+    def affine_shape(self) -> Shape:
+        """Of the weight and the bias."""
+        return (1, *self.shape[1:3], 1) if self.by_channel else (1, 1, 1, self.shape[3])
 
-class Deviations(NamedTuple):
-    """How the groups of `x * factor` lie about their means, or about zero. The reduced axes are kept, at size 1."""
 
-    factor: Array  # a power of two for each group, so that multiplying by it rounds nothing
-    mean: Array
-    values: Array
-    squares: Array  # the sum of the squared deviations
+def kept_shape(shape: Shape, axes: Shape) -> Shape:
+    """That of a reduction which keeps its axes."""
+    return tuple([1 if axis in axes else n for axis, n in enumerate(shape)])
+
+
+def channel_shape(shape: Shape) -> Shape:
+    """That of one value for each channel of `(batch, channels, *)`."""
+    return (1, shape[1]) + (1,) * (len(shape) - 2)

@@ -20,7 +20,9 @@ METHODS = {  # by module
         repeated_indices reshape scatter scatter_add splice split stack strided take triangle unbind unfold view""",
     "products.dense": "contract gemm matmul",
     "products.semirings": "_reduce_terms contract_factored",
-    "reducing": "cross_entropy deviations normalize normalize_backward softmax softmax_backward top",
+    "reducing": """cross_entropy cumprod_backward distances distances_backward extreme gradient_sums isin logsumexp
+        logsumexp_backward nll_loss norm normalize normalize_backward normalize_by prod_backward reduce runs scan search
+        select softmax softmax_backward tally top variance""",
     "sampling": "draw_choices draw_integers draw_reals draw_trials dropout_mask permutation redraw",
     "sequences": "attend attend_backward run_steps run_steps_backward",
     "sliding": "convolve convolve_transposed convolve_weight max_pool unpool weigh_taps",

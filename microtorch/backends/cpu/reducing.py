@@ -1,80 +1,193 @@
-"""Normalisation on the CPU's fused kernels, and statistics that are rescaled only where they must be."""
+"""Reductions, scans, order and normalisation on the CPU. Those that take several passes are several jobs in a row."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from microtorch._kernels.reducing import normalization, ranking, softmax as rows_kernels
-from microtorch.backends.common.arrays import Array, Shape, widen
-from microtorch.backends.common.reducing import Deviations, Grouping
-from microtorch.backends.cpu import CPU
-from microtorch.backends.reference import Backend
+from microtorch._kernels.jobs import Job
+from microtorch._kernels.reducing import distances as pairs, folds, normalization, ranking, scans, softmax as classes
+from microtorch.backends.common.arrays import FLOAT32, Array, Shape
+from microtorch.backends.common.reducing import Grouping, channel_shape
+from microtorch.backends.cpu import elementwise
+from microtorch.formulas import Formula
+from microtorch.formulas.normalization import standardized, standardized_slope
 
-SHORTEST_RUN = 4  # the kernels' vectors lie along a run, and below this most of their lanes are idle
+INT64 = np.dtype(np.int64)
 
-
-def _is_in_range(found: Deviations, axes: Shape) -> bool:
-    """Whether no square overflowed, and none that underflowed would have counted."""
-    limits, squares = np.finfo(found.squares.dtype), found.squares
-    least = limits.tiny / limits.eps * (found.values.size // squares.size)
-    if not squares.max() < np.inf:
-        return False
-    if squares.min() >= least:
-        return True
-    small_groups = np.moveaxis(found.values, axes, range(-len(axes), 0))[(squares < least).squeeze(axes)]
-    return not small_groups.any()  # groups of zeros are common, and exact
+extreme, gradient_sums, norm = folds.extreme, folds.gradient_sums, folds.norm
+reduce, variance = folds.reduce, folds.variance
+cumprod_backward, prod_backward, scan = scans.cumprod_backward, scans.prod_backward, scans.scan
+logsumexp, logsumexp_backward = classes.logsumexp, classes.logsumexp_backward
+softmax, softmax_backward, select, top = classes.softmax, classes.softmax_backward, ranking.select, ranking.top
 
 
-def deviations(x: Array, axes: Shape, centred: Shape | None, least: float = 0) -> Deviations:
-    # Rescaling takes three more passes. A GPU would have to stop to learn that it can do without them.
-    plain = CPU._deviations_of_scaled(x, np.ones((), x.dtype), axes, centred)
-    return plain if not x.size or _is_in_range(plain, axes) else Backend.deviations(CPU, x, axes, centred, least)
+class _Declined(Exception):
+    pass
 
 
-def normalize(x: Array, weight: Array, bias: Array, grouping: Grouping) -> tuple[Array, Array, Array]:
-    found = _run_kernel(normalization.forward, [x], [weight, bias], grouping)
-    return Backend.normalize(CPU, x, weight, bias, grouping) if found is None else found
+class _Jobs:
+    """Jobs that will run in order. Each method adds any that it needs, and returns the arrays that they will fill."""
+
+    first: Job | None = None
+
+    def add(self, job: Job | None) -> Any:
+        if job is None:
+            raise _Declined
+        self.first = job if self.first is None else self.first.then(job)
+        return job.result
+
+    def dense(self, x: Array, dtype: np.dtype) -> Array:
+        """The array, if there is one, in C order and this dtype."""
+        if x is None or (x.dtype == dtype and x.flags.c_contiguous):
+            return x
+        self.add(elementwise.assign(out := np.empty(x.shape, dtype), x))
+        return out
+
+    def rows(self, x: Array, length: int) -> Array:
+        """The array with its last axes made one of this length."""
+        return x if x.shape[-1] == length else self.dense(x, x.dtype).reshape(-1, length)
+
+    def total(self, x: Array) -> Array:
+        """The sums along axis 0."""
+        return x[0] if len(x) == 1 else self.add(elementwise.sum(x, (0,), False))
+
+    def by_channel(self, formula: Formula, x: Array, *operands: Array) -> Array:
+        """A formula's values in the dtype of `x`. As in PyTorch, images whose channels come last stay so."""
+        is_last = x.ndim > 3 and x.strides[1] == x.itemsize and 0 not in x.strides
+        chain = elementwise.chain_of(formula)
+        return self.add(chain and chain(x, *operands, out=np.empty_like(x, order="K" if is_last else "C")))
 
 
-def normalize_backward(grad: Array, x: Array, weight: Array, grouping: Grouping) -> tuple[Array, Array, Array]:
-    found = _run_kernel(normalization.backward, [grad, x], [weight], grouping)
-    if found is None:
-        return Backend.normalize_backward(CPU, grad, x, weight, grouping)
-    slope, parts = found
-    return slope, CPU.sum(parts[0], (0,), False), CPU.sum(parts[1], (0,), False)
+def _as_one_job(function: Callable[..., Any]) -> Callable[..., Job | None]:
+    """Decorate a function that adds jobs to its first argument and returns their result."""
+
+    def prepare(*arguments: Any) -> Job | None:
+        jobs = _Jobs()
+        try:
+            result = function(jobs, *arguments)
+        except _Declined:
+            return None
+        assert jobs.first is not None
+        jobs.first.result = result
+        return jobs.first
+
+    return prepare
 
 
-def _run_kernel(kernel: Callable[..., Any], data: list[Array], affine: list[Array], grouping: Grouping) -> Any:
-    """The kernel's results, or None if it does not apply. Where a batch's runs are short, its samples serve."""
-    samples, _, _, run = grouping.shape
-    turned = grouping.across and run < SHORTEST_RUN
-    if not data[0].size or (samples if turned else run) < SHORTEST_RUN:
-        return None
-    data = [CPU.contiguous_copy(array.swapaxes(0, 3)) for array in data] if turned else data
-    found = kernel(*data, *affine, grouping.across, grouping.centred, grouping.eps)
-    return (CPU.contiguous_copy(found[0].swapaxes(0, 3)), *found[1:]) if found and turned else found
+def _working(x: Array) -> np.dtype:
+    return x.dtype if x.itemsize == 8 else FLOAT32
 
 
-def softmax(x: Array, axis: int, log: bool) -> Array:
-    return rows_kernels.softmax(x, log) if rows_kernels.supports(x, axis) else Backend.softmax(CPU, x, axis, log)
+def _cell_axes(x: Array, grouping: Grouping) -> Shape:
+    return (0, *range(2, x.ndim)) if grouping.across else tuple(range(2, x.ndim))
 
 
-def softmax_backward(grad: Array, result: Array, axis: int, log: bool) -> Array:
-    if rows_kernels.supports(result, axis):
-        return rows_kernels.softmax(result, log, grad)
-    return Backend.softmax_backward(CPU, grad, result, axis, log)
+def _cell_shape(x: Array, grouping: Grouping) -> Shape:
+    return channel_shape(x.shape) if grouping.across else (len(x), *channel_shape(x.shape)[1:])
 
 
-def cross_entropy(logits: Array, labels: Array, ignore_index: int, mean: bool) -> tuple[Array, Array]:
-    if rows_kernels.supports(logits, 1) or rows_kernels.supports(logits := widen(logits), 1):
-        return rows_kernels.cross_entropy(logits, labels, ignore_index, mean)
-    return Backend.cross_entropy(CPU, logits, labels, ignore_index, mean)
+def _group_size(grouping: Grouping) -> int:
+    samples, _, planes, run = grouping.shape
+    return run * (samples if grouping.across else planes)
 
 
-def top(x: Array, axis: int, k: int, largest: bool) -> Array:
-    if x.dtype.char not in "fd" or not 0 < k <= ranking.MOST_KEPT or not x.size:
-        return Backend.top(CPU, x, axis, k, largest)
-    rows = np.ascontiguousarray(x.swapaxes(axis, -1))
-    chosen = ranking.top(rows.reshape(-1, rows.shape[-1]), k, largest)
-    return np.ascontiguousarray(chosen.reshape(*rows.shape[:-1], k).swapaxes(axis, -1))
+@_as_one_job
+def normalize(jobs: _Jobs, x: Array, weight: Array, bias: Array, grouping: Grouping) -> tuple[Array, ...]:
+    working, (_, _, planes, run), eps = _working(x), grouping.shape, grouping.eps
+    weight, bias = jobs.dense(weight, working), jobs.dense(bias, working)
+    if not x.size:
+        raise _Declined
+    if not grouping.by_channel:
+        result = jobs.add(normalization.normalize_lines(jobs.rows(x, run), weight, bias, eps, grouping.centred))
+        return (result.reshape(x.shape),)
+    if planes > 1 and x.strides[1] == x.itemsize:  # vectors then lie across channels, which are measured one by one
+        groups = jobs.add(normalization.pool(*jobs.add(variance(x, _cell_axes(x, grouping), True, run, False)), planes))
+    else:
+        split, axes = x.reshape(*grouping.shape[:3], *x.shape[2:]), (*_cell_axes(x, grouping), x.ndim)
+        groups = [each.ravel() for each in jobs.add(variance(split, axes, False, _group_size(grouping), False))]
+    job = normalization.coefficients(*groups, weight, bias, _cell_shape(x, grouping), planes, eps)
+    centre, factor, shift, _ = jobs.add(job)
+    return jobs.by_channel(standardized, x, centre, factor, shift), *groups
+
+
+@_as_one_job
+def normalize_backward(
+    jobs: _Jobs, grad: Array, x: Array, weight: Array, grouping: Grouping, *groups: Array
+) -> tuple[Array, Array, Array]:
+    (_, _, planes, run), eps, weight = grouping.shape, grouping.eps, jobs.dense(weight, _working(x))
+    if not x.size:
+        raise _Declined
+    if not grouping.by_channel:
+        rows = jobs.rows(grad, run), jobs.rows(x, run)
+        result, parts = jobs.add(normalization.normalize_lines_backward(*rows, weight, eps, grouping.centred))
+        return result.reshape(x.shape), jobs.total(parts[:, 0]), jobs.total(parts[:, 1])
+    shape, count = _cell_shape(x, grouping), _group_size(grouping)
+    centre, factor, _, scale = jobs.add(normalization.coefficients(*groups, weight, None, shape, planes, eps))
+    sums, products = jobs.add(gradient_sums(grad, x, centre, _cell_axes(x, grouping)))
+    slope, shift, parts = jobs.add(normalization.slopes(sums, products, factor, scale, groups[2], planes, count))
+    result = jobs.by_channel(standardized_slope, x, grad, centre, factor, slope, shift)
+    return result, jobs.total(parts).ravel(), jobs.total(sums).ravel()
+
+
+@_as_one_job
+def normalize_by(
+    jobs: _Jobs, x: Array, mean: Array, variance: Array, weight: Array, bias: Array, eps: float
+) -> tuple[Array, Array, Array]:
+    mean, variance, weight, bias = [jobs.dense(each, _working(x)) for each in (mean, variance, weight, bias)]
+    job = normalization.coefficients(variance, mean, None, weight, bias, channel_shape(x.shape), 1, eps)
+    centre, factor, shift, scale = jobs.add(job)
+    return jobs.by_channel(standardized, x, centre, factor, shift), centre, scale
+
+
+def _with_labels(kernel: Callable[..., Job | None]) -> Callable[..., Job | None]:
+    @_as_one_job
+    def converting(jobs: _Jobs, scores: Array, labels: Array, weight: Array, *settings: Any) -> Any:
+        return jobs.add(kernel(scores, jobs.dense(labels, INT64), jobs.dense(weight, _working(scores)), *settings))
+
+    return lambda *arguments: kernel(*arguments) or converting(*arguments)
+
+
+cross_entropy, nll_loss = _with_labels(classes.cross_entropy), _with_labels(classes.nll_loss)
+
+
+@_as_one_job
+def distances(jobs: _Jobs, a: Array, b: Array, order: float) -> Array:
+    if a.shape[1] > b.shape[1] < 8:  # the kernel's vectors hold rows of its second operand, so that should have many
+        turned = jobs.add(pairs.distances(jobs.dense(b, b.dtype), a, order))
+        return jobs.dense(turned.swapaxes(1, 2), a.dtype)
+    return jobs.add(pairs.distances(jobs.dense(a, a.dtype), b, order))
+
+
+@_as_one_job
+def distances_backward(jobs: _Jobs, grad: Array, a: Array, b: Array, result: Array, order: float) -> Array:
+    return jobs.add(pairs.distances_backward(grad, a, jobs.dense(b, b.dtype), result, order))
+
+
+def _searchable(x: Array) -> np.dtype:
+    """Float32 holds every number of the narrower types."""
+    return x.dtype if x.itemsize >= 4 else FLOAT32
+
+
+@_as_one_job
+def _search_copies(jobs: _Jobs, rows: Array, values: Array, right: bool) -> Array:
+    return jobs.add(ranking.search(jobs.dense(rows, _searchable(rows)), jobs.dense(values, _searchable(values)), right))
+
+
+def search(rows: Array, values: Array, right: bool) -> Job | None:
+    return ranking.search(rows, values, right) or _search_copies(rows, values, right)
+
+
+@_as_one_job
+def isin(jobs: _Jobs, values: Array, among: Array) -> Array:
+    ordered, _ = jobs.add(top(jobs.dense(among, _searchable(among)).ravel(), 0, among.size, False))
+    return jobs.add(ranking.search(ordered, jobs.dense(values, _searchable(values)), False, True))
+
+
+@_as_one_job
+def tally(jobs: _Jobs, labels: Array, weights: Array, size: int) -> Array:
+    weights = None if weights is None else jobs.dense(weights, weights.dtype)
+    return jobs.add(ranking.tally(jobs.dense(labels, INT64), weights, size))
+
+
+runs = ranking.runs

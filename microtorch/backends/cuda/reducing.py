@@ -81,10 +81,22 @@ class Reductions(Faults):
             return super().softmax_backward(grad, result, axis, log)
         return self._along("SoftmaxBackward", type, axis, log, grad, result)
 
-    def cross_entropy(self, logits: Array, labels: Array, ignore_index: int, mean: bool) -> tuple[Array, Array]:
-        type, xp, address = float_type(logits.dtype), self.xp, self.address
-        if type is None or labels.dtype != np.int64 or labels.shape != logits.shape[:1]:
-            return super().cross_entropy(logits, labels, ignore_index, mean)
+    def cross_entropy(
+        self, logits: Array, labels: Array, weight: Array, ignore_index: int, reduction: str, smoothing: float
+    ) -> tuple[Array, Array]:
+        type, xp = float_type(logits.dtype), self.xp
+        if type is None or weight is not None or smoothing or labels.dtype != np.int64 or not logits.size:
+            return super().cross_entropy(logits, labels, weight, ignore_index, reduction, smoothing)
+        rows = xp.moveaxis(logits, 1, -1)
+        flat = rows.reshape(labels.size, -1), labels.ravel()
+        losses, slope = self._cross_entropy_of_rows(type, *flat, ignore_index, reduction == "mean")
+        loss = losses.reshape(labels.shape) if reduction == "none" else self.sum(losses, (0,), False)
+        return loss.astype(logits.dtype, copy=False), xp.moveaxis(slope.reshape(rows.shape), -1, 1)
+
+    def _cross_entropy_of_rows(
+        self, type: str, logits: Array, labels: Array, ignore_index: int, mean: bool
+    ) -> tuple[Array, Array]:
+        xp, address = self.xp, self.address
         logits, labels, counted = self.dense(logits), self.dense(labels), xp.empty((), np.int64) if mean else None
         self.check_range(LABEL, labels, 0, logits.shape[1] - 1, ignore_index, counted)
         dtype = FLOAT32 if is_half(logits.dtype) else logits.dtype

@@ -1,21 +1,21 @@
 """Finding and counting values."""
 
+import math
 from typing import Any
 
-from microtorch.backends.common.arrays import widen
+from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Operand, axis_of
+from microtorch.ops.arguments import Operand, axis_of, check_real
 from microtorch.ops.binding import op
-from microtorch.ops.making.creation import arange, as_tensor
-from microtorch.ops.moving.joining import cat
+from microtorch.ops.making.creation import as_tensor
 
-__all__ = ["argwhere", "bincount", "count_nonzero", "isin", "nonzero", "unique", "unique_consecutive"]
+__all__ = ["argwhere", "bincount", "isin", "nonzero", "unique", "unique_consecutive"]
 
 _argwhere = Primitive("nonzero", "argwhere(x)", inspects=True)
-_isin = Primitive("isin", lambda backend, a, b: backend.xp.isin(widen(a), widen(b)))
+_isin = Primitive("isin", "isin(values, among)")
 
 
 @op()
@@ -30,56 +30,79 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return _argwhere(input if input.ndim else input.view(1)).unbind(1) if as_tuple else _argwhere(input)
 
 
-@op()
-def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
-    """Count the elements that are not zero, along `dim` or in all."""
-    return input.bool().sum(dim)
+def _counts(backend: Backend, labels: Array, weights: Array, minlength: int) -> Array:
+    most = int(backend.reduce(labels, (0,), False, "max")) if labels.size else -1
+    counts = backend.tally(labels, weights, max(minlength, most + 1))
+    return counts if weights is None or not labels.size else counts.astype(weights.dtype, copy=False)
 
 
-@op()
+_bincount = Primitive(
+    "Bincount", _counts, name="bincount", inspects=True, weights=lambda grad, labels: grad[labels.long()]
+)
+
+
+@op(remembered=True)
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """Count each of 0, 1, 2... in a vector, or add up their weights."""
     if input.dtype._category != dtypes.INTEGER:
         raise NotImplementedError(f"bincount: expected integers, got {describe(input)}")
-    if input.ndim != 1 or minlength < 0 or (len(input) and input.min() < 0):
-        raise RuntimeError(f"bincount: expected a vector and a minlength with nothing negative, got {describe(input)}")
+    if input.ndim != 1 or minlength < 0:
+        raise RuntimeError(f"bincount: expected a vector and no negative minlength, got {describe(input)}, {minlength}")
     if weights is not None and weights._shape != input._shape:
         raise RuntimeError(f"bincount: expected a weight for each of {describe(input)}, got {describe(weights)}")
-    if weights is None or not len(input):
-        weights = input.new_ones((), dtype=dtypes.int64).expand(input._shape)
-    elif weights.dtype is not dtypes.float32:
-        weights = weights.double()
-    bins = max(minlength, int(input.max()) + 1 if len(input) else 0)
-    return weights.new_zeros(bins).index_add(0, input.long(), weights)
+    return _bincount(
+        input, weights if weights is None or weights.dtype is dtypes.float32 else weights.double(), minlength
+    )
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     """Return where `elements` are among `test_elements` or, with `invert`, are not."""
-    operands = promote("isin", elements, test_elements)
-    like = next(x for x in operands if isinstance(x, Tensor))
-    found = _isin(*(x if isinstance(x, Tensor) else as_tensor(x, like.dtype, like.device) for x in operands))
+    if isinstance(elements, Tensor) and isinstance(test_elements, Tensor) and elements.dtype is test_elements.dtype:
+        found = _isin(elements, test_elements)
+    else:
+        operands = promote("isin", elements, test_elements)
+        like = next(x for x in operands if isinstance(x, Tensor))
+        found = _isin(*(x if isinstance(x, Tensor) else as_tensor(x, like.dtype, like.device) for x in operands))
     return ~found if invert else found
+
+
+def _distinct_slices(backend: Backend, x: Array, axis: int, sort: bool, wants_inverse: bool) -> tuple[Array, ...]:
+    """What `backend.runs` gives, for the slices along an axis."""
+    xp, count = backend.xp, x.shape[axis]
+    columns = xp.moveaxis(x, axis, -1).reshape(math.prod(x.shape[:axis] + x.shape[axis + 1 :]), count)
+    order = xp.arange(count)
+    for column in columns[::-1] if sort else ():  # stable sorts, from the least significant column
+        order = order[backend.top(column[order], 0, count, False)[1]]
+    columns = columns.take(order, 1) if sort else columns
+    numbers = xp.zeros(count, "int64")
+    numbers[1:] = xp.cumsum(backend.reduce(columns[:, 1:] != columns[:, :-1], (0,), False, "any"))
+    _, starts, inverse = backend.runs(numbers, order, wants_inverse)
+    return x.take(order[starts[:-1]], axis), starts, inverse
+
+
+def _distinct(
+    backend: Backend, x: Array, axis: int | None, sort: bool, wants_inverse: bool, wants_counts: bool
+) -> tuple[Array, ...]:
+    if axis is not None:
+        values, starts, inverse = _distinct_slices(backend, x, axis, sort, wants_inverse)
+    else:
+        items, order = backend.top(x.ravel(), 0, x.size, False) if sort else (x.ravel(), None)
+        values, starts, inverse = backend.runs(items, order, wants_inverse)
+        inverse = inverse.reshape(x.shape) if wants_inverse else None
+    return values, *[inverse][: bool(wants_inverse)], *([backend.sub(starts[1:], starts[:-1])] if wants_counts else ())
+
+
+_unique = Primitive("unique", _distinct, labelled=True, inspects=True)
 
 
 def _runs(op: str, input: Tensor, dim: int | None, sort: bool, return_inverse: bool, return_counts: bool) -> Any:
     """Merge the equal neighbours among the elements or the slices along `dim`."""
-    items = input.detach().flatten() if dim is None else input.detach().movedim(axis_of(op, dim, input.ndim), 0)
-    count = len(items)
-    keys, order = items.unsqueeze(1).flatten(1), arange(count, device=input.device)
-    if sort:
-        for column in keys.unbind(1)[::-1]:  # stable sorts, from the least significant column
-            order = order[column[order].argsort()]
-        keys = keys[order]
-    is_first = cat([keys.new_ones(min(count, 1), dtype=dtypes.bool_), (keys[1:] != keys[:-1]).any(1)])
-    starts = _argwhere(is_first).flatten()
-    results = [items[order[starts]].movedim(0, dim or 0)]
-    if return_inverse:
-        inverse = order.scatter(0, order, is_first.cumsum(0) - 1)
-        results.append(inverse.view(input._shape) if dim is None else inverse)
-    if return_counts:
-        results.append(starts.diff(append=starts.new_full((1,), count)))
-    return tuple(results) if results[1:] else results[0]
+    if sort and input.dtype.is_complex:
+        check_real(op, input)
+    axis = None if dim is None else axis_of(op, dim, input.ndim)
+    results = _unique(op, input, axis if input.ndim else None, sort, return_inverse, return_counts)
+    return results if results[1:] else results[0]
 
 
 @op()

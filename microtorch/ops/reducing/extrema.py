@@ -2,17 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from microtorch.backends import Array, Backend
-from microtorch.backends.common.arrays import narrow, widen
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Shape, axes_of, check_real, is_empty
+from microtorch.formulas import statistics
+from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_real, is_empty, widened
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.bounds import maximum, minimum
-from microtorch.ops.elementwise.comparison import where
-from microtorch.ops.reducing.reductions import position, spread
+from microtorch.ops.elementwise.primitives import primitive_of, sum_of
+from microtorch.ops.moving.mutation import is_recorded
+from microtorch.ops.reducing.reductions import kept
 
-__all__ = ["amax", "amin", "max", "min"]
+__all__ = ["amax", "amin", "argmax", "argmin", "max", "min"]
 
 
 class ValuesAndIndices(NamedTuple):
@@ -20,64 +20,89 @@ class ValuesAndIndices(NamedTuple):
     indices: Tensor
 
 
-def _extreme(backend: Backend, x: Array, axes: Shape, keepdim: bool, largest: bool) -> Array:
-    return narrow(backend.xp.asarray((widen(x).max if largest else widen(x).min)(axes, keepdims=keepdim)), x)
+def shared_among_ties(grad: Tensor, x: Tensor, axes: Shape, result: Tensor) -> Tensor:
+    """The gradient of a reduction whose result is one of the elements."""
+    x, extreme = x.detach(), kept(result.detach(), axes, x._shape)
+    wide = widened(extreme).reshape(extreme._shape or (1,) * x.ndim)  # makes the count float32 at least
+    share = kept(grad, axes, x._shape) / sum_of(statistics.ties)(axes, True, 1, x, wide)
+    return primitive_of(statistics.tied_share)(x, extreme, share.to(x.dtype))
 
 
-def _extreme_gradient(grad: Tensor, x: Tensor, axes: Shape, result: Tensor) -> Tensor:
-    chosen = (x == spread(result, axes, x._shape)) | x.isnan()
-    return where(chosen, spread(grad / chosen.sum(axes).view(grad._shape), axes, x._shape), 0)
+_amax = Primitive("Amax", "reduce(x, axes, keepdim, how)", x=shared_among_ties)
+_amin = Primitive("Amin", "reduce(x, axes, keepdim, how)", x=shared_among_ties)
+_extreme = Primitive("extreme", "extreme(x, axes, keepdim, largest)", labelled=True)
 
 
-_amax = Primitive("Amax", lambda backend, x, axes, keep: _extreme(backend, x, axes, keep, True), x=_extreme_gradient)
-_amin = Primitive("Amin", lambda backend, x, axes, keep: _extreme(backend, x, axes, keep, False), x=_extreme_gradient)
-
-
-def _reduce(primitive: Primitive, op: str, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    check_real(op, input)
-    axes = axes_of(op, dim, input.ndim)
-    if not all(input._shape[axis] for axis in axes):
+def _reduce(op: str, largest: bool, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    shape = input._shape
+    if input.dtype.is_complex:
+        check_real(op, input)
+    axes = axes_of(op, dim, len(shape))
+    if 0 in shape and not all(shape[axis] for axis in axes):
         kind = RuntimeError if dim is None or is_empty(dim) else IndexError
         raise kind(f"{op}: cannot reduce an empty dimension of {describe(input)}")
-    return primitive(input, axes, keepdim)
+    return _amax(input, axes, keepdim, "max") if largest else _amin(input, axes, keepdim, "min")
 
 
-@op()
+@op(remembered=True)
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Return the largest element along `dim`, or of all. Ties share the gradient."""
-    return _reduce(_amax, "amax", input, dim, keepdim)
+    return _reduce("amax", True, input, dim, keepdim)
 
 
-@op()
+@op(remembered=True)
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Return the smallest element along `dim`, or of all. Ties share the gradient."""
-    return _reduce(_amin, "amin", input, dim, keepdim)
+    return _reduce("amin", False, input, dim, keepdim)
 
 
-def picked(input: Tensor, dim: int, indices: Tensor, keepdim: bool) -> ValuesAndIndices:
-    """The result of a reduction that chose these indices, which still have the dimension."""
-    values = input.gather(dim, indices)
-    return ValuesAndIndices(values, indices) if keepdim else ValuesAndIndices(values.squeeze(dim), indices.squeeze(dim))
+def picked(input: Tensor, dim: int, values: Tensor, indices: Tensor) -> ValuesAndIndices:
+    """The result of an op that chose these elements along `dim`. For a history, they are gathered again."""
+    if input.requires_grad and is_recorded(input):
+        drops = indices.ndim < input.ndim
+        values = input.gather(dim, indices.unsqueeze(dim)).squeeze(dim) if drops else input.gather(dim, indices)
+    return ValuesAndIndices(values, indices)
 
 
-def _max_or_min(op: str, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
-    largest = op == "max"
+def _located(op: str, largest: bool, input: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    shape = input._shape
+    if input.dtype.is_complex:
+        check_real(op, input)
+    axes = tuple(range(len(shape))) if dim is None else (axis_of(op, dim, len(shape)),)[: len(shape)]
+    if 0 in shape and not all(shape[axis] for axis in axes):
+        raise IndexError(f"{op}: cannot reduce an empty dimension of {describe(input)}")
+    return _extreme(op, input, axes, keepdim, largest)
+
+
+@op(remembered=True)
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """Return the index of the first largest element along `dim`, or in the flattened tensor."""
+    return _located("argmax", True, input, dim, keepdim)[1]
+
+
+@op(remembered=True)
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """Return the index of the first smallest element along `dim`, or in the flattened tensor."""
+    return _located("argmin", False, input, dim, keepdim)[1]
+
+
+def _max_or_min(op: str, largest: bool, input: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
+    if dim is None and other is None:
+        return _reduce(op, largest, input, None, keepdim)
     if other is not None and dim is not None:
         raise TypeError(f"{op}: give dim or other, not both")
     if other is not None or isinstance(dim, Tensor):
         return (maximum if largest else minimum)(input, dim if other is None else other)
-    if dim is None:
-        return _reduce(_amax if largest else _amin, op, input, None, keepdim)
-    return picked(input, dim, position(op, largest, input, dim, True), keepdim)
+    return picked(input, dim, *_located(op, largest, input, dim, keepdim))
 
 
-@op()
+@op(remembered=True)
 def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """Return the largest element; or, along `dim`, the values and indices; or, given a tensor, `maximum`."""
-    return _max_or_min("max", input, dim, keepdim, other)
+    return _max_or_min("max", True, input, dim, keepdim, other)
 
 
-@op()
+@op(remembered=True)
 def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """Return the smallest element; or, along `dim`, the values and indices; or, given a tensor, `minimum`."""
-    return _max_or_min("min", input, dim, keepdim, other)
+    return _max_or_min("min", False, input, dim, keepdim, other)

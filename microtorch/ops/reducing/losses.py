@@ -1,13 +1,19 @@
 """Losses over classes, and the reductions that all losses share."""
 
-from microtorch.backends import Array, Backend
+import math
+
+from microtorch.backends.common.reducing import channel_shape
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
+from microtorch.core.remembering import remembered
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import check_floating, check_tensors, narrowed, widened
+from microtorch.formulas import arithmetic
+from microtorch.ops.arguments import Shape, check_floating, check_tensors, narrowed, widened
 from microtorch.ops.elementwise.comparison import where
-from microtorch.ops.making.creation import arange
+from microtorch.ops.elementwise.primitives import sum_of
+from microtorch.ops.moving.mutation import is_recorded
+from microtorch.ops.recomputation import composed_gradients
 
 
 def reduction_of(op: str, size_average: bool | None, reduce: bool | None, reduction: str, *others: str) -> str:
@@ -23,27 +29,39 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
 
 
-def _fused(backend: Backend, logits: Array, labels: Array, ignore_index: int, reduction: str) -> tuple[Array, Array]:
-    losses, slope = backend.cross_entropy(logits, labels, ignore_index, reduction == "mean")
-    loss = losses if reduction == "none" else backend.sum(losses, (0,), False)
-    return loss.astype(logits.dtype, copy=False), slope
-
-
-_cross_entropy = Primitive("CrossEntropy", _fused, inspects=True)
+# The results after the loss are what its gradient is made from.
+_cross_entropy = Primitive(
+    "CrossEntropy", "cross_entropy(logits, labels, weight, ignore_index, reduction, smoothing)", inspects=True
+)
+_nll_loss = Primitive("NllLoss", "nll_loss(logs, labels, weight, ignore_index, reduction)", inspects=True)
 _check_range = Primitive("CheckLabels", "check_labels(labels, classes, ignore_index)", labelled=True, inspects=True)
 
 
 @_cross_entropy.gradient("logits")
 def _(
-    grad: Tensor, result: tuple[Tensor, Tensor], logits: Tensor, labels: Tensor, ignore_index: int, reduction: str
-) -> Tensor:
-    slope = result[1]
-    if is_grad_enabled():  # the kernel's slope has no history, so it gives way to its formula
-        counts = (labels != ignore_index).unsqueeze(1)
-        chosen = labels.unsqueeze(1) == arange(logits.shape[1], device=logits.device)
-        slope = widened(logits).softmax(1) - chosen.to(slope.dtype)
-        slope = where(counts, slope / counts.sum() if reduction == "mean" else slope, 0)
-    return slope * (grad.unsqueeze(1) if reduction == "none" else grad)
+    grad: Tensor,
+    extras: tuple[Tensor],
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+) -> Tensor | None:
+    if not is_grad_enabled():
+        return extras[0] * (grad.unsqueeze(1) if reduction == "none" else grad)
+
+    def composed(x: Tensor) -> list[Tensor]:  # the kernel's gradient has no history
+        return [_picked_loss(widened(x).log_softmax(1), labels, weight, ignore_index, reduction, smoothing)]
+
+    return composed_gradients(composed, [logits], [widened(grad)], [True])[0]
+
+
+@_nll_loss.gradient("logs")
+def _(grad: Tensor, extras: tuple[Tensor, Tensor], logs_shape: Shape) -> Tensor:
+    places, slopes = extras
+    zeros = grad.new_zeros(logs_shape)
+    return zeros.scatter_(1, places, (slopes * grad).to(grad.dtype).unsqueeze(1)) if zeros.numel() else zeros
 
 
 def _check_labels(op: str, input: Tensor, target: Tensor, weight: Tensor | None) -> None:
@@ -66,38 +84,58 @@ def _check_class_weights(op: str, input: Tensor, weight: Tensor | None) -> None:
         raise RuntimeError(f"{op}: expected a weight for each class of {describe(input)}, got {describe(weight)}")
 
 
-def _as_rows(input: Tensor) -> Tensor:
-    """A matrix with a row for each position and a column for each class."""
-    if input.ndim <= 2:
-        return input if input.ndim == 2 else input.unsqueeze(0)
-    return input.permute(0, *range(2, input.ndim), 1).flatten(0, -2)
-
-
 def _picked_loss(
-    op: str,
-    logs: Tensor,
-    labels: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    smoothing: float = 0,
+    logs: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
 ) -> Tensor:
-    """The negative log-likelihood of each row's label, mixed with that of a uniform one by `smoothing`.
+    """The negative log-likelihood of each label, mixed with that of a uniform one by `smoothing`, out of other ops.
 
-    It is in float32 at least, since the sums of many losses and of their weights overflow 16-bit floats.
+    `logs` is in float32 at least, since the sums of many losses and of their weights overflow 16-bit floats.
     """
-    _check_range(op, labels, logs.shape[1], ignore_index)
-    counts = labels != ignore_index
+    counts, weight = labels != ignore_index, widened(weight)
     labels = where(counts, labels, 0)
-    picked, weight = widened(logs[arange(len(labels), device=logs.device), labels]), widened(weight)
-    weights = counts.to(picked.dtype) if weight is None else weight[labels] * counts
-    losses = -picked * weights
+    weights = counts.to(logs.dtype) if weight is None else weight[labels] * counts
+    losses = -logs.gather(1, labels.unsqueeze(1)).squeeze(1) * weights
     if smoothing:
-        losses = (1 - smoothing) * losses - smoothing * (logs if weight is None else logs * weight).mean(1)
+        weighted = logs if weight is None else logs * weight.view(channel_shape(logs._shape))
+        losses = (1 - smoothing) * losses - smoothing * weighted.mean(1)
     losses = where(counts, losses, 0)
     return losses.sum() / weights.sum() if reduction == "mean" else reduced(losses, reduction)
 
 
+def _labelled_loss(
+    op: str, input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
+) -> Tensor:
+    """Either loss, from scores with two or three axes."""
+    _check_labels(op, input, target, weight)
+    scores, labels, rank = input, target if target.dtype is dtypes.int64 else target.long(), input.ndim
+    if rank not in (2, 3):
+        scores, labels = (scores.unsqueeze(0), labels.view(1)) if rank == 1 else (scores.flatten(2), labels.flatten(1))
+    if weight is not None and is_recorded(weight):
+        _check_range(op, labels, scores._shape[1], ignore_index)
+        logs = widened(scores) if op == "nll_loss" else widened(scores).log_softmax(1)
+        loss = _picked_loss(logs, labels, weight, ignore_index, reduction, smoothing)
+    elif op == "nll_loss":
+        loss = _nll_loss(scores, labels, weight, ignore_index, reduction)[0]
+    else:
+        loss = _cross_entropy(scores, labels, weight, ignore_index, reduction, smoothing)[0]
+    if reduction == "none" and rank not in (2, 3):
+        loss = loss.view(target._shape if rank > 1 else ())
+    return narrowed(loss, input)
+
+
+def _soft_loss(input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, smoothing: float) -> Tensor:
+    axis, shape, shares = min(input.ndim - 1, 1), input._shape, widened(target)
+    if smoothing:
+        shares = (1 - smoothing) * shares + smoothing / shape[axis]
+    if weight is not None:
+        shares = shares * weight.view(shape[axis], *[1] * (len(shape) - axis - 1))
+    axes = (axis,) if reduction == "none" else tuple(range(len(shape)))
+    count = math.prod(shape[:axis] + shape[axis + 1 :]) if reduction == "mean" else 1
+    loss = sum_of(arithmetic.mul)(axes, False, -count, widened(input).log_softmax(axis), shares)
+    return loss.to(dtypes.promote_types(input.dtype, target.dtype))
+
+
+@remembered
 @composite("cross_entropy")
 def cross_entropy(
     input: Tensor,
@@ -115,33 +153,19 @@ def cross_entropy(
         check_tensors("cross_entropy", target=target)
     reduction = reduction_of("cross_entropy", size_average, reduce, reduction)
     shape = input._shape
-    fuses = weight is None and not label_smoothing and 0 not in shape
-    if fuses and len(shape) == 2 and target._shape == shape[:1] and target.dtype is dtypes.int64:
-        return _cross_entropy(input, target, ignore_index, reduction)[0]
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"cross_entropy: label_smoothing must be between 0 and 1, got {label_smoothing}")
-
-    if target._shape == shape and shape and target.dtype.is_floating_point:
-        _check_class_weights("cross_entropy", input, weight)
-        if ignore_index >= 0:
-            raise RuntimeError(f"cross_entropy: ignore_index={ignore_index} needs labels, not probabilities")
-        logs, shares = widened(_as_rows(input)).log_softmax(1), widened(_as_rows(target))
-        if label_smoothing:
-            shares = (1 - label_smoothing) * shares + label_smoothing / logs.shape[1]
-        loss = reduced(-(logs * (shares if weight is None else shares * weight)).sum(1), reduction)
-        loss = loss.to(dtypes.promote_types(input.dtype, target.dtype))
-    else:
-        _check_labels("cross_entropy", input, target, weight)
-        rows, labels = _as_rows(input), target.long().flatten()
-        if fuses:
-            loss = _cross_entropy(rows, labels, ignore_index, reduction)[0]
-        else:
-            logs = widened(rows).log_softmax(1)
-            loss = _picked_loss("cross_entropy", logs, labels, weight, ignore_index, reduction, label_smoothing)
-            loss = narrowed(loss, input)
-    return loss.view(shape[:1] + shape[2:] if len(shape) > 1 else ()) if reduction == "none" else loss
+    if weight is None and len(shape) == 2 and target._shape == shape[:1] and target.dtype is dtypes.int64:
+        return _cross_entropy(input, target, None, ignore_index, reduction, label_smoothing)[0]
+    if not (target._shape == shape and shape and target.dtype.is_floating_point):
+        return _labelled_loss("cross_entropy", input, target, weight, ignore_index, reduction, label_smoothing)
+    _check_class_weights("cross_entropy", input, weight)
+    if ignore_index >= 0:
+        raise RuntimeError(f"cross_entropy: ignore_index={ignore_index} needs labels, not probabilities")
+    return _soft_loss(input, target, weight, reduction, label_smoothing)
 
 
+@remembered
 @composite("nll_loss")
 def nll_loss(
     input: Tensor,
@@ -154,8 +178,7 @@ def nll_loss(
 ) -> Tensor:
     """Return minus the log-probability, from `input` `(N, C, ...)`, of each label in `target` `(N, ...)`."""
     check_floating("nll_loss", input)
-    check_tensors("nll_loss", target=target)
+    if not isinstance(target, Tensor):
+        check_tensors("nll_loss", target=target)
     reduction = reduction_of("nll_loss", size_average, reduce, reduction)
-    _check_labels("nll_loss", input, target, weight)
-    loss = _picked_loss("nll_loss", _as_rows(input), target.long().flatten(), weight, ignore_index, reduction)
-    return narrowed(loss.view(target._shape if input.ndim > 1 else ()) if reduction == "none" else loss, input)
+    return _labelled_loss("nll_loss", input, target, weight, ignore_index, reduction, 0)

@@ -4,55 +4,75 @@ import math
 from collections.abc import Sequence
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.common.arrays import narrow, widen
-from microtorch.backends.common.reducing import Grouping
+from microtorch.backends.common.reducing import Grouping, channel_shape
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
+from microtorch.core.remembering import remembered
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import Dims, Shape, check_floating, check_tensors, integers_of, narrowed, widened
+from microtorch.formulas import arithmetic, statistics
+from microtorch.ops.arguments import Dims, Shape, axes_of, check_floating, check_tensors, integers_of, narrowed, widened
 from microtorch.ops.binding import op
+from microtorch.ops.elementwise.primitives import primitive_of, sum_of
 from microtorch.ops.moving.broadcasting import broadcast_tensors
-from microtorch.ops.reducing.statistics import std_mean
+from microtorch.ops.moving.mutation import is_recorded
+from microtorch.ops.reducing.statistics import std_mean, wide_norm
 
 
-def _affine(backend: Backend, values: Array, default: int, x: Array, grouping: Grouping) -> Array:
-    if values is None:
-        return backend.xp.full(grouping.affine_shape, default, x.dtype)
-    return widen(values).reshape(grouping.affine_shape)
+def _track(
+    backend: Backend, means: Array, variances: Array, mean: Array, variance: Array, momentum: float, count: int
+) -> None:
+    average = backend.elementwise(statistics.moving_average)
+    average(means, mean, 1 - momentum, momentum, out=means)
+    average(variances, variance, 1 - momentum, momentum * count / (count - 1), out=variances)
 
 
-def _forward(backend: Backend, x: Array, weight: Array, bias: Array, grouping: Grouping) -> tuple[Array, Array, Array]:
-    wide = widen(x).reshape(grouping.shape)
-    weight, bias = _affine(backend, weight, 1, wide, grouping), _affine(backend, bias, 0, wide, grouping)
-    result, mean, variance = backend.normalize(wide, weight, bias, grouping)
-    return narrow(result.reshape(x.shape), x), mean, variance
-
-
-def _backward(
-    backend: Backend, g: Array, x: Array, weight: Array, shape: Shape, grouping: Grouping
-) -> tuple[Array, Array, Array]:
-    g, wide = widen(g).reshape(grouping.shape), widen(x).reshape(grouping.shape)
-    weight = _affine(backend, weight, 1, wide, grouping)
-    slope, weight_grad, bias_grad = backend.normalize_backward(g, wide, weight, grouping)
-    return slope.reshape(x.shape), weight_grad.reshape(shape), bias_grad.reshape(shape)
-
-
-_normalize = Primitive("Normalization", _forward)  # also gives the means and the variances, which take no gradient
-_normalize_backward = Primitive("NormalizationBackward", _backward)
+_normalize = Primitive("Normalization", "normalize(x, weight, bias, grouping)")
+_normalize_backward = Primitive("NormalizationBackward", "normalize_backward(grad, x, weight, grouping, *statistics)")
+_normalize_by = Primitive(
+    "FixedNormalization", "normalize_by(x, mean, variance, weight, bias, eps)", name="Normalization"
+)
+_gradient_sums = Primitive("GradientSums", "gradient_sums(grad, x, centre, axes)")
+_track_statistics = Primitive("track_statistics", _track, writes=lambda *arguments: arguments[:2], labelled=True)
 
 
 @_normalize.gradient("x", "weight", "bias")
-def _gradients(
-    grad: Tensor, x: Tensor, weight: Tensor | None, weight_shape: Shape, bias_shape: Shape, grouping: Grouping
+def _(
+    grad: Tensor,
+    extras: tuple[Tensor, ...],
+    x: Tensor,
+    weight: Tensor | None,
+    weight_shape: Shape | None,
+    bias_shape: Shape | None,
+    grouping: Grouping,
 ) -> list[Tensor | None]:
-    shape = weight_shape or bias_shape or grouping.affine_shape
-    found = (_composed_backward if is_grad_enabled() else _normalize_backward)(grad, x, weight, shape, grouping)
-    return [found[0], found[1] if weight_shape else None, found[2] if bias_shape else None]
+    if is_grad_enabled():
+        slope, *others = _composed_backward(grad, x, weight, grouping)
+    else:
+        slope, *others = _normalize_backward(grad, x, weight, grouping, *extras)
+    return [slope] + [
+        None if shape is None else each if each._shape == shape else each.reshape(shape)
+        for each, shape in zip(others, (weight_shape, bias_shape))
+    ]
+
+
+@_normalize_by.gradient("x")
+def _(grad: Tensor, extras: tuple[Tensor, Tensor], weight: Tensor | None) -> Tensor:
+    return grad * (extras[1] if weight is None else extras[1] * weight.view(extras[1]._shape))
+
+
+@_normalize_by.gradient("weight", "bias")
+def _(grad: Tensor, extras: tuple[Tensor, Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    (centre, scale), axes = extras, (0, *range(2, x.ndim))
+    if is_grad_enabled():
+        sums, products = widened(grad).sum(axes, True), (grad * (x - centre)).sum(axes, True)
+    else:
+        sums, products = _gradient_sums(grad, x, centre, axes)
+    return (products * scale).flatten(), sums.flatten()
 
 
 def _composed_backward(
-    grad: Tensor, x: Tensor, weight: Tensor | None, shape: Shape, grouping: Grouping
+    grad: Tensor, x: Tensor, weight: Tensor | None, grouping: Grouping
 ) -> tuple[Tensor, Tensor, Tensor]:
     def centred(values: Tensor) -> Tensor:
         return values - values.mean(grouping.axes, True) if grouping.centred else values
@@ -70,7 +90,7 @@ def _composed_backward(
     standard, weighted = deviation / spread, grad if weight is None else grad * weight.reshape(grouping.affine_shape)
     slope = (centred(weighted) - standard * (weighted * standard).mean(grouping.axes, True)) / (spread * unit)
     weight_grad, bias_grad = (part.sum_to_size(grouping.affine_shape) for part in (grad * standard, grad))
-    return slope.reshape(x.shape), weight_grad.reshape(shape), bias_grad.reshape(shape)
+    return slope.reshape(x.shape), weight_grad, bias_grad
 
 
 def _check_parameters(op: str, input: Tensor, shape: Shape, **parameters: Tensor | None) -> None:
@@ -78,9 +98,10 @@ def _check_parameters(op: str, input: Tensor, shape: Shape, **parameters: Tensor
     for name, value in parameters.items():
         if value is None:
             continue
-        check_tensors(op, **{name: value})
-        mixed = input.dtype.itemsize == 2 and value.dtype is dtypes.float32
-        if value._shape != shape or not (value.dtype is input.dtype or mixed):
+        if not isinstance(value, Tensor):
+            check_tensors(op, **{name: value})
+        fits = value.dtype is input.dtype or (input.dtype.itemsize == 2 and value.dtype is dtypes.float32)
+        if value._shape != shape or not fits:
             raise RuntimeError(
                 f"{op}: for {describe(input)}, expected {name} of shape {shape} and that dtype, got {describe(value)}"
             )
@@ -94,9 +115,10 @@ def _over_last(
         raise RuntimeError(f"{op}: normalized_shape {shape} must be the last dimensions of {describe(input)}")
     _check_parameters(op, input, shape, weight=weight, bias=bias)
     rows, run = math.prod(input._shape[: -len(shape)]), math.prod(shape)
-    return _normalize(input, weight, bias, Grouping((rows, 1, 1, run), (1, 1, 1, run), float(eps), False, centred))[0]
+    return _normalize(input, weight, bias, Grouping((rows, 1, 1, run), float(eps), False, False, centred))[0]
 
 
+@remembered
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -109,6 +131,7 @@ def layer_norm(
     return _over_last("layer_norm", input, normalized_shape, weight, bias, eps, True)
 
 
+@remembered
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -118,7 +141,7 @@ def rms_norm(
     """
     check_floating("rms_norm", input)
     if eps is None:
-        eps = dtypes.finfo(dtypes.promote_types(input.dtype, dtypes.float32)).eps
+        eps = 2.0**-52 if input.dtype is dtypes.float64 else 2.0**-23
     if input.dtype is dtypes.float32:  # of the norms, only this one takes a weight narrower than its input
         weight = widened(weight)
     return _over_last("rms_norm", input, normalized_shape, weight, None, eps, False)
@@ -131,6 +154,7 @@ def _channel_sizes(op: str, input: Tensor) -> tuple[int, int, int]:
     return input._shape[0], input._shape[1], math.prod(input._shape[2:])
 
 
+@remembered
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -140,8 +164,17 @@ def group_norm(
         raise RuntimeError(f"group_norm: the channels of {describe(input)} do not divide into {num_groups} groups")
     _check_parameters("group_norm", input, (channels,), weight=weight, bias=bias)
     planes = channels // num_groups
-    grouping = Grouping((samples, num_groups, planes, run), (1, num_groups, planes, 1), float(eps))
-    return _normalize(input, weight, bias, grouping)[0]
+    if input.ndim > 2:
+        return _normalize(input, weight, bias, Grouping((samples, num_groups, planes, run), float(eps), True))[0]
+    # Here each element has a weight of its own, so the groups are normalised as rows, and weighted afterwards.
+    rows = widened(input).reshape(samples, num_groups, planes)
+    result = _normalize(rows, None, None, Grouping((samples * num_groups, 1, 1, planes), float(eps), False))[0]
+    result = result.view(samples, channels)
+    if weight is not None or bias is not None:
+        result = primitive_of(arithmetic.add_product)(
+            0 if bias is None else bias, result, 1 if weight is None else weight
+        )
+    return narrowed(result, input)
 
 
 def batch_norm(
@@ -171,36 +204,42 @@ def batch_norm(
     if not training:
         if running_mean is None or running_var is None:
             raise RuntimeError("batch_norm: running_mean and running_var are needed outside training")
-        scale = (1 if weight is None else weight) / (widened(running_var) + eps).sqrt()
-        shape = (channels,) + (1,) * (input.ndim - 2)
-        # Folding the mean into the bias would save a pass, but a large mean would then swamp the result.
+        if not is_recorded(running_mean, running_var):
+            return _normalize_by(input, running_mean, running_var, weight, bias, float(eps))[0]
+        shape, scale = (
+            channel_shape(input._shape),
+            (1 if weight is None else weight) / (widened(running_var) + eps).sqrt(),
+        )
         result = (widened(input) - running_mean.view(shape)) * scale.view(shape)
         return narrowed(result if bias is None else result + bias.view(shape), input)
     count = samples * run
     if count == 1:
         raise ValueError(f"batch_norm: expected more than 1 value per channel when training, got {describe(input)}")
-    grouping = Grouping((samples, channels, 1, run), (1, channels, 1, 1), float(eps), across=True)
-    result, mean, variance = _normalize(input, weight, bias, grouping)
-    if running_mean is not None and running_var is not None and count:
-        new_mean = widened(running_mean) * (1 - momentum) + mean * momentum
-        new_var = widened(running_var) * (1 - momentum) + variance * (momentum * count / (count - 1))
-        running_mean.copy_(new_mean)
-        running_var.copy_(new_var)
+    if running_mean is not None and is_recorded(running_mean, running_var):
+        raise RuntimeError("batch_norm: the running statistics change in training, so they cannot require grad")
+    result, variance, mean, _ = _normalize(
+        input, weight, bias, Grouping((samples, channels, 1, run), float(eps), True, True)
+    )
+    if running_mean is not None and count:
+        _track_statistics("batch_norm", running_mean, running_var, mean, variance, float(momentum), count)
     return result
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
     """Divide each vector along `dim` by its norm of order `p`, or by `eps` if that is larger."""
-    wide = widened(input)
-    return narrowed(wide / wide.norm(p, dim, True).clamp_min(eps), input)
+    return narrowed(input / wide_norm(input, float(p), dim, True).clamp_min(eps), input)
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """Return the cosine of the angle between each pair of vectors along `dim`. A norm below `eps` counts as `eps`."""
-    check_tensors("cosine_similarity", x2=x2)
-    x1, x2 = promote("cosine_similarity", x1, x2)
+    if not isinstance(x2, Tensor) or x2.dtype is not x1.dtype:
+        check_tensors("cosine_similarity", x2=x2)
+        x1, x2 = promote("cosine_similarity", x1, x2)
     check_floating("cosine_similarity", x1)
-    first, second = (normalize(x, 2, dim, eps) for x in broadcast_tensors(widened(x1), widened(x2)))
-    return narrowed((first * second).sum(dim), x1)
+    if x1._shape != x2._shape:
+        x1, x2 = broadcast_tensors(x1, x2)
+    first, second = wide_norm(x1, 2, dim, True).clamp_min(eps), wide_norm(x2, 2, dim, True).clamp_min(eps)
+    axes = axes_of("cosine_similarity", dim, x1.ndim)
+    return narrowed(sum_of(statistics.cosine_term)(axes, False, 1, x1, first, x2, second), x1)

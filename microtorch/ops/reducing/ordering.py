@@ -1,84 +1,94 @@
-"""Sorting, and what follows from an order. Each op finds indices, and its values are a gather."""
+"""Sorting, and what follows from an order."""
 
 import math
 import operator
 from typing import Any
 
+from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Operand, axis_of, check_floating, check_real, check_tensors
+from microtorch.ops.arguments import Operand, Shape, axis_of, check_floating, check_real, check_tensors
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.making.creation import as_tensor
-from microtorch.ops.reducing.extrema import ValuesAndIndices, picked
+from microtorch.ops.reducing.extrema import ValuesAndIndices, picked, shared_among_ties
 
 __all__ = ["argsort", "bucketize", "kthvalue", "median", "quantile", "searchsorted", "sort", "topk"]
 
-_argsort = Primitive("argsort", "argsort(x, axis, descending)")
-_top = Primitive("topk", "top(x, axis, k, largest)")
+
+def _middle(backend: Backend, x: Array, axes: Shape) -> Array:
+    return backend.select(x.ravel("K"), 0, (x.size - 1) // 2, False, True)[0]
+
+
+_top = Primitive("top", "top(x, axis, k, largest)", labelled=True)
+_select = Primitive("select_rank", "select(x, axis, rank, keepdim, nan_wins)", labelled=True)
+_median = Primitive("Median", _middle, x=shared_among_ties)
 _search = Primitive("searchsorted", "search(rows, values, right)")
 
 
-def _order(op: str, input: Tensor, dim: int, descending: bool = False) -> Tensor:
-    check_real(op, input)
+def _axis_and_length(op: str, input: Tensor, dim: int) -> tuple[int, int]:
+    if input.dtype.is_complex:
+        check_real(op, input)
     axis = axis_of(op, dim, input.ndim)
-    return _argsort(input, axis, descending) if input.ndim else input.new_zeros((), dtype=dtypes.int64)
+    return axis, (input._shape or (1,))[axis]
 
 
-@op()
+def _first_ranks(op: str, input: Tensor, dim: int, k: int | None, largest: bool) -> tuple[Tensor, Tensor]:
+    """The first `k` of a sort, or all."""
+    axis, length = _axis_and_length(op, input, dim)
+    if k is not None and not 0 <= k <= length:
+        raise RuntimeError(f"{op}: k={k} is out of range for dimension {dim} of {describe(input)}")
+    if not input.ndim:
+        return _select(op, input.view(1), 0, 0, False, False)
+    return _top(op, input, axis, length if k is None else k, largest)
+
+
+@op(remembered=True)
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> Tensor:
     """Return the indices that sort along `dim`, with NaN as the largest number. The sort is always stable."""
-    return _order("argsort", input, dim, descending)
+    return _first_ranks("argsort", input, dim, None, descending)[1]
 
 
 @op()
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> ValuesAndIndices:
     """Return the values in the order of `argsort`, and their indices."""
-    return picked(input, dim, _order("sort", input, dim, descending), True)
+    return picked(input, dim, *_first_ranks("sort", input, dim, None, descending))
 
 
 @op()
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
     """Return the `k` largest or smallest values along `dim`, always sorted, and their indices."""
-    check_real("topk", input)
-    axis, k = axis_of("topk", dim, input.ndim), operator.index(k)
-    if not 0 <= k <= (input._shape or (1,))[axis]:
-        raise RuntimeError(f"topk: k={k} is out of range for dimension {dim} of {describe(input)}")
-    return picked(input, dim, _top(input, axis, k, largest), True) if input.ndim else sort(input)
+    return picked(input, dim, *_first_ranks("topk", input, dim, operator.index(k), largest))
 
 
-def _ranked(op: str, input: Tensor, dim: int) -> tuple[Tensor, int]:
-    order = _order(op, input, dim)
-    if not (count := (input._shape or (1,))[dim]):
+def _at_rank(op: str, input: Tensor, dim: int, k: int | None, keepdim: bool) -> ValuesAndIndices:
+    """The `k`th smallest or, for None, the median."""
+    axis, length = _axis_and_length(op, input, dim)
+    if not length:
         raise IndexError(f"{op}: cannot reduce an empty dimension of {describe(input)}")
-    return order, count
+    if k is not None and not 1 <= k <= length:
+        raise RuntimeError(f"{op}: k={k} is out of range for dimension {dim} of {describe(input)}")
+    lines, keepdim = (input, keepdim) if input.ndim else (input.view(1), False)
+    return picked(input, dim, *_select(op, lines, axis, (length - 1) // 2 if k is None else k - 1, keepdim, k is None))
 
 
 @op()
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """Return the `k`th smallest value along `dim`, counting from 1, and its index."""
-    order, count = _ranked("kthvalue", input, dim)
-    if not 1 <= k <= count:
-        raise RuntimeError(f"kthvalue: k={k} is out of range for dimension {dim} of {describe(input)}")
-    return picked(input, dim, order.narrow(dim, k - 1, 1) if input.ndim else order, keepdim)
+    return _at_rank("kthvalue", input, dim, operator.index(k), keepdim)
 
 
-@op()
+@op(remembered=True)
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """Return the lower middle value, or NaN if there is one: of all, or along `dim` with its index."""
-    if dim is None:
-        if not input.numel():
-            return input.sum() * math.nan
-        middle = median(input.detach().flatten(), 0).values
-        return input[(input == middle) | input.isnan()].amax()  # ties share the gradient
-    order, count = _ranked("median", input, dim)
-    if input.ndim:
-        missing = input.isnan()
-        order = where(missing.any(dim, True), missing.argmax(dim, True), order.narrow(dim, (count - 1) // 2, 1))
-    return picked(input, dim, order, keepdim)
+    if dim is not None:
+        return _at_rank("median", input, dim, None, keepdim)
+    if input.dtype.is_complex:
+        check_real("median", input)
+    return _median(input, tuple(range(input.ndim))) if input.numel() else input.sum() * math.nan
 
 
 @op()
@@ -91,7 +101,8 @@ def quantile(
     if interpolation not in ("linear", "lower", "higher", "nearest", "midpoint"):
         raise RuntimeError(f"quantile: unknown interpolation {interpolation!r}")
     shares = as_tensor(q, dtypes.promote_types(input.dtype, dtypes.float32), input.device)
-    if shares.ndim > 1 or not input.numel() or not ((shares >= 0) & (shares <= 1)).all():
+    are_shares = ((shares >= 0) & (shares <= 1)).all() if isinstance(q, Tensor) or shares.ndim else 0 <= q <= 1
+    if shares.ndim > 1 or not input.numel() or not are_shares:
         raise RuntimeError(f"quantile: expected shares in [0, 1] and some elements, got {q} and {describe(input)}")
     axis = None if dim is None else axis_of("quantile", dim, input.ndim)
     rows = sort(input.flatten() if axis is None or not input.ndim else input.movedim(axis, -1)).values
@@ -104,11 +115,11 @@ def quantile(
     else:
         rounded = {"lower": ranks.floor, "higher": ranks.ceil, "nearest": ranks.round}[interpolation]()
         result = rows.gather(-1, rounded.long())
-    reduced = input.detach().sum(dim, keepdim)._shape
-    return result.movedim(-1, 0).reshape(*shares._shape, *reduced)
+    reduced = [1 if axis in (None, i) else n for i, n in enumerate(input._shape) if keepdim or axis not in (None, i)]
+    return result.movedim(-1, 0).reshape([*shares._shape, *reduced])
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def searchsorted(
     sorted_sequence: Tensor,
     input: Operand,
@@ -121,19 +132,22 @@ def searchsorted(
     """Return where each value would go in its sorted row: before its equals or, with `right`, after them."""
     if side not in (None, "left", "right") or (right and side == "left"):
         raise RuntimeError(f"searchsorted: side={side!r} is unknown, or contradicts right={right}")
-    check_real("searchsorted", sorted_sequence, input)
-    rows, values = promote("searchsorted", sorted_sequence, input)
-    values = as_tensor(values, rows.dtype, None if isinstance(values, Tensor) else rows.device)
+    rows, values = sorted_sequence, input
+    if not isinstance(values, Tensor) or values.dtype is not rows.dtype or rows.dtype.is_complex:
+        check_real("searchsorted", rows, values)
+        rows, values = promote("searchsorted", rows, values)
+        values = as_tensor(values, rows.dtype, None if isinstance(values, Tensor) else rows.device)
     if rows.ndim != 1 and (not rows.ndim or not values.ndim or rows._shape[:-1] != values._shape[:-1]):
         raise RuntimeError(f"searchsorted: cannot search {describe(rows)} for {describe(values)}")
     places = _search(rows if sorter is None else rows.gather(-1, sorter), values, right or side == "right")
     return places.int() if out_int32 else places
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
     """Return the bucket of each value, among sorted boundaries."""
-    check_tensors("bucketize", boundaries=boundaries)
+    if not isinstance(boundaries, Tensor):
+        check_tensors("bucketize", boundaries=boundaries)
     if boundaries.ndim != 1:
         raise RuntimeError(f"bucketize: the boundaries must be a vector, got {describe(boundaries)}")
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)

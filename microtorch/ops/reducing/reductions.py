@@ -4,23 +4,33 @@ import functools
 import math
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.common.arrays import widen
+from microtorch.backends.common.reducing import kept_shape
 from microtorch.core import dtypes
+from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.formulas import arithmetic
-from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_real, integers_of, is_empty
+from microtorch.formulas import arithmetic, statistics
+from microtorch.ops.arguments import Dims, Shape, axes_of, integers_of, is_empty, widened
 from microtorch.ops.binding import method, op
+from microtorch.ops.elementwise.primitives import primitive_of
 from microtorch.ops.moving.views import expand_to
 
-__all__ = ["all", "any", "argmax", "argmin", "mean", "sum"]
+__all__ = ["all", "any", "count_nonzero", "mean", "nanmean", "nansum", "sum"]
+
+
+def kept(values: Tensor, axes: Shape, shape: Shape) -> Tensor:
+    """A reduction's result, or its gradient, in a shape that broadcasts to the input's."""
+    return values.reshape(kept_shape(shape, axes)) if 0 < values.ndim < len(shape) else values
 
 
 def spread(grad: Tensor, axes: Shape, shape: Shape) -> Tensor:
     """Repeat a reduction's result, or its gradient, along the axes that were reduced."""
-    if 0 < grad.ndim < len(shape):
-        grad = grad.reshape([1 if axis in axes else n for axis, n in enumerate(shape)])
-    return expand_to(grad, shape)
+    return expand_to(kept(grad, axes, shape), shape)
+
+
+def check_inexact(op: str, input: Tensor) -> None:
+    if input.dtype._category < dtypes.FLOATING:
+        raise RuntimeError(f"{op}: expected a floating-point or complex tensor, got {describe(input)}")
 
 
 def accumulating(input: Tensor, dtype: dtypes.dtype | None) -> Tensor:
@@ -45,25 +55,56 @@ _sum = Primitive(
 _mean = Primitive(
     "Mean", _average, x=lambda grad, axes, x_shape: spread(grad / math.prod(x_shape[i] for i in axes), axes, x_shape)
 )
-_any = Primitive("any", lambda backend, x, axes, keepdim: backend.xp.any(widen(x), axes, keepdims=keepdim))
-_all = Primitive("all", lambda backend, x, axes, keepdim: backend.xp.all(widen(x), axes, keepdims=keepdim))
-_argmax = Primitive("argmax", lambda backend, x, axis, keepdim: widen(x).argmax(axis, keepdims=keepdim))
-_argmin = Primitive("argmin", lambda backend, x, axis, keepdim: widen(x).argmin(axis, keepdims=keepdim))
+_nansum = Primitive(
+    "Nansum",
+    "reduce(x, axes, keepdim, how)",
+    x=lambda grad, x, axes: primitive_of(statistics.where_number)(x, kept(grad, axes, x._shape)),
+)
+reduce_exactly = Primitive("reduce", "reduce(x, axes, keepdim, how)", labelled=True)  # where there is no gradient
 
 
-@op()
+@op(remembered=True)
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
     """Sum along `dim`, or over everything. Integers and booleans add up as int64."""
-    return _sum(accumulating(input, dtype), axes_of("sum", dim, input.ndim), keepdim)
+    axes = axes_of("sum", dim, input.ndim)
+    if input.dtype._category < dtypes.FLOATING and dtype in (None, dtypes.int64) and input.layout is layout.strided:
+        return reduce_exactly("sum", input, axes, keepdim, "sum")
+    return _sum(accumulating(input, dtype), axes, keepdim)
 
 
-@op()
+@op(remembered=True)
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
     """Average along `dim`, or over everything."""
     input = input if dtype is None else input.to(dtype)
-    if input.dtype._category < dtypes.FLOATING:
-        raise RuntimeError(f"mean: expected a floating-point or complex tensor, got {describe(input)}")
+    check_inexact("mean", input)
     return _mean(input, axes_of("mean", dim, input.ndim), keepdim)
+
+
+@op(remembered=True)
+def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    """`sum`, leaving out NaN."""
+    if input.dtype.is_floating_point and (dtype is None or dtype.is_floating_point):
+        return _nansum(
+            input if dtype is None else input.to(dtype), axes_of("nansum", dim, input.ndim), keepdim, "nansum"
+        )
+    return sum(input.masked_fill(input.isnan(), 0), dim, keepdim, dtype=dtype)
+
+
+@op(remembered=True)
+def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    """`mean`, leaving out NaN."""
+    check_inexact("nanmean", input)
+    total = nansum(widened(input), dim, keepdim, dtype=dtype)
+    count = reduce_exactly("nanmean", input == input, axes_of("nanmean", dim, input.ndim), keepdim, "count")
+    return (total / count).to(dtype or input.dtype)
+
+
+@op(remembered=True)
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """Count the elements that are not zero, along `dim` or in all."""
+    if input.layout is not layout.strided:
+        return input.bool().sum(dim)
+    return reduce_exactly("count_nonzero", input, axes_of("count_nonzero", dim, input.ndim), False, "count")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -82,39 +123,18 @@ def sum_to_size(self: Tensor, *size: int | Shape) -> Tensor:
     return total if total._shape == shape else total.reshape(shape)
 
 
-def _truth(primitive: Primitive, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    result = primitive(input, () if is_empty(dim) else axes_of(primitive.name, dim, input.ndim), keepdim)
+def _truth(op: str, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    result = reduce_exactly(op, input, () if is_empty(dim) else axes_of(op, dim, input.ndim), keepdim, op)
     return result.to(dtypes.uint8) if input.dtype is dtypes.uint8 else result
 
 
-@op()
+@op(remembered=True)
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Return whether any element is non-zero, along `dim` or over everything."""
-    return _truth(_any, input, dim, keepdim)
+    return _truth("any", input, dim, keepdim)
 
 
-@op()
+@op(remembered=True)
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Return whether every element is non-zero, along `dim` or over everything."""
-    return _truth(_all, input, dim, keepdim)
-
-
-def position(op: str, largest: bool, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    """`argmax` or `argmin`."""
-    check_real(op, input)
-    axis = None if dim is None else axis_of(op, dim, input.ndim)
-    if not (input.numel() if axis is None or not input.ndim else input._shape[axis]):
-        raise IndexError(f"{op}: cannot reduce an empty dimension of {describe(input)}")
-    return (_argmax if largest else _argmin)(input, axis if input.ndim else None, keepdim)
-
-
-@op()
-def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """Return the index of the first largest element along `dim`, or in the flattened tensor."""
-    return position("argmax", True, input, dim, keepdim)
-
-
-@op()
-def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """Return the index of the first smallest element along `dim`, or in the flattened tensor."""
-    return position("argmin", False, input, dim, keepdim)
+    return _truth("all", input, dim, keepdim)

@@ -1,32 +1,26 @@
 """Running sums and products, whole products, and differences."""
 
-from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import axis_of
+from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.ops.arguments import Shape, axis_of
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.primitives import conjugate
 from microtorch.ops.moving.joining import cat
-from microtorch.ops.reducing.reductions import accumulating, spread
+from microtorch.ops.reducing.reductions import accumulating, reduce_exactly
 
 __all__ = ["cumprod", "cumsum", "diff", "prod"]
 
 
-def _scanned(backend: Backend, name: str, x: Array, axis: int) -> Array:
-    """Floats accumulate in double precision, as they do in a sum."""
-    wide = x.dtype if x.dtype.kind in "biu" else "complex128" if x.dtype.kind == "c" else "float64"
-    wide_x = x.astype(wide, copy=False)
-    return backend.xp.asarray(getattr(wide_x, name)(axis, dtype=wide)).astype(x.dtype, copy=False)
-
-
 _cumsum: Primitive = Primitive(
     "Cumsum",
-    lambda backend, x, axis: _scanned(backend, "cumsum", x, axis),
-    x=lambda grad, axis: _cumsum(grad.flip(axis), axis).flip(axis),
+    "scan(x, axis, multiplies, backwards)",
+    x=lambda grad, axis, backwards: _cumsum(grad, axis, False, not backwards),
 )
-_cumprod = Primitive("Cumprod", lambda backend, x, axis: _scanned(backend, "cumprod", x, axis))
-_prod = Primitive("Prod", lambda backend, x, axis: _scanned(backend, "prod", x, axis))
+_cumprod = Primitive("Cumprod", "scan(x, axis, multiplies, backwards)")
+_cumprod_backward = Primitive("CumprodBackward", "cumprod_backward(grad, x, axis)")
+_prod = Primitive("Prod", "reduce(x, axes, keepdim, how)")
+_prod_backward = Primitive("ProdBackward", "prod_backward(grad, x, axis)")
 
 
 def _shifted(x: Tensor, axis: int, step: int, fill: int) -> Tensor:
@@ -38,13 +32,15 @@ def _shifted(x: Tensor, axis: int, step: int, fill: int) -> Tensor:
 
 
 def _products_before(x: Tensor, axis: int) -> Tensor:
-    return _cumprod(_shifted(x, axis, 1, 1), axis)
+    return _cumprod(_shifted(x, axis, 1, 1), axis, True, False)
 
 
-# Neither gradient divides by an element, which may be zero.
+# The backend's gradients have no history, so for a second backward pass they give way to ops.
 @_cumprod.gradient("x")
 def _(grad: Tensor, x: Tensor, axis: int) -> Tensor:
     x = conjugate(x)
+    if not is_grad_enabled():
+        return _cumprod_backward(grad, x, axis)
     factor, step = _shifted(x, axis, -1, 0), 1
     while step < x._shape[axis]:  # solves r[i] = grad[i] + x[i + 1] * r[i + 1], doubling the reach each time
         grad, factor = grad + factor * _shifted(grad, axis, -step, 0), factor * _shifted(factor, axis, -step, 0)
@@ -53,47 +49,51 @@ def _(grad: Tensor, x: Tensor, axis: int) -> Tensor:
 
 
 @_prod.gradient("x")
-def _(grad: Tensor, x: Tensor, axis: int) -> Tensor:
-    others = _products_before(x, axis) * _products_before(x.flip(axis), axis).flip(axis)
-    return spread(grad, (axis,), x._shape) * conjugate(others)
+def _(grad: Tensor, x: Tensor, axes: Shape) -> Tensor:
+    lines, axis = (conjugate(x), axes[0]) if len(axes) == 1 else (conjugate(x).flatten(), 0)
+    grad = grad if grad.ndim == lines.ndim else grad.unsqueeze(axis) if len(axes) == 1 else grad.reshape(1)
+    if not is_grad_enabled():
+        return _prod_backward(grad, lines, axis).view(x._shape)
+    others = _products_before(lines, axis) * _products_before(lines.flip(axis), axis).flip(axis)
+    return (grad * others).reshape(x._shape)
 
 
-def _scan(primitive: Primitive, input: Tensor, dim: int, dtype: dtypes.dtype | None) -> Tensor:
-    x, axis = accumulating(input, dtype), axis_of(primitive.name.lower(), dim, input.ndim)
-    return primitive(x, axis) if x.ndim else x.clone()
-
-
-@op(in_place=True)
+@op(in_place=True, remembered=True)
 def cumsum(input: Tensor, dim: int, *, dtype: dtypes.dtype | None = None) -> Tensor:
     """Return the running sums along `dim`. Integers and booleans add up as int64."""
-    return _scan(_cumsum, input, dim, dtype)
+    x, axis = accumulating(input, dtype), axis_of("cumsum", dim, input.ndim)
+    return _cumsum(x, axis, False, False) if x.ndim else x.clone()
 
 
-@op(in_place=True)
+@op(in_place=True, remembered=True)
 def cumprod(input: Tensor, dim: int, *, dtype: dtypes.dtype | None = None) -> Tensor:
     """Return the running products along `dim`."""
-    return _scan(_cumprod, input, dim, dtype)
+    x, axis = accumulating(input, dtype), axis_of("cumprod", dim, input.ndim)
+    return _cumprod(x, axis, True, False) if x.ndim else x.clone()
 
 
-@op()
+@op(remembered=True)
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
     """Multiply along `dim`, or over everything."""
-    if dim is None:
-        result = _scan(_prod, input.flatten(), 0, dtype)
-        return result.view([1] * input.ndim) if keepdim else result
-    result = _scan(_prod, input, dim, dtype)
-    return result.unsqueeze(dim) if keepdim and input.ndim else result
+    x, rank = input if dtype is None else input.to(dtype), input.ndim
+    axes = tuple(range(rank)) if dim is None else (axis_of("prod", dim, rank),)[:rank]
+    if x.dtype._category >= dtypes.FLOATING:
+        return _prod(x, axes, keepdim, "prod")
+    return reduce_exactly("prod", x, axes, keepdim, "prod").to(dtype or dtypes.int64)
 
 
-@op()
+@op(remembered=True)
 def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
     """Subtract each element along `dim` from the next, `n` times over."""
     if n < 0 or not input.ndim:
         raise RuntimeError(f"diff: cannot take differences of order {n} of {describe(input)}")
-    x = cat([part for part in (prepend, input, append) if part is not None] if n else [input], dim)
-    for _ in range(min(n, x.size(dim))):
-        later, earlier = x.narrow(dim, 1, x.size(dim) - 1), x.narrow(dim, 0, x.size(dim) - 1)
+    parts = [part for part in (prepend, input, append) if part is not None] if n else [input]
+    axis = axis_of("diff", dim, input.ndim)
+    x = input if len(parts) == 1 and n and input._shape[axis] else cat(parts, axis)
+    before = (slice(None),) * axis
+    for _ in range(min(n, x._shape[axis])):
+        later, earlier = x[(*before, slice(1, None))], x[(*before, slice(-1))]
         x = later != earlier if x.dtype is dtypes.bool_ else later - earlier
     return x

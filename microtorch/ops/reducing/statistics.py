@@ -1,27 +1,34 @@
-"""Variances, norms and `logsumexp`."""
+"""Variances, norms and distances."""
 
 import math
 from typing import Any
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
+from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.seam import composite
-from microtorch.core.tensor import Tensor, describe
+from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.formulas import statistics
 from microtorch.ops.arguments import Dims, Shape, axes_of, check_tensors, narrowed, widened
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.elementwise.complex_parts import view_as_complex, view_as_real
+from microtorch.ops.elementwise.primitives import primitive_of
 from microtorch.ops.moving.broadcasting import broadcast_shapes
-from microtorch.ops.moving.joining import cat
-from microtorch.ops.moving.mutation import is_recorded
 from microtorch.ops.recomputation import Optionals, composed_gradients
-from microtorch.ops.reducing.reductions import _mean, spread
+from microtorch.ops.reducing.extrema import shared_among_ties
+from microtorch.ops.reducing.reductions import check_inexact, kept, spread
 
-__all__ = ["cdist", "dist", "logsumexp", "nanmean", "nansum", "norm", "std", "std_mean", "var", "var_mean"]
+__all__ = ["cdist", "dist", "norm", "std", "std_mean", "var", "var_mean"]
 
-DIFFERENCES_AT_ONCE = 1 << 20
+LOST_SQUARE = 2.0**-48  # of the largest: such a singular value is below float32's rounding
+COMPUTE_MODES = (None, "use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
+
+# Their results are in float32 at least.
+_variance = Primitive("Variance", "variance(x, axes, keepdim, divisor, root)", outputs=2)
+_norm = Primitive("Norm", "norm(x, axes, keepdim, order)")
 
 
 def _away_from_zero(norm: Tensor) -> Tensor:
@@ -29,79 +36,55 @@ def _away_from_zero(norm: Tensor) -> Tensor:
     return where(norm == 0, math.inf, norm)
 
 
-def _euclidean(backend: Backend, x: Array, axes: Shape, keepdim: bool) -> Array:
-    factor, _, _, squares = backend.deviations(x, axes, None)
-    norm = backend.div(backend.sqrt(squares), factor)
-    return norm if keepdim else norm.squeeze(axes)
+@_variance.gradient("x")
+def _(grad: Optionals, x: Tensor, result: tuple[Tensor, ...], axes: Shape, divisor: float, root: bool) -> Tensor:
+    (of_spread, of_mean), shape = grad, x._shape
+    slopes = [] if of_mean is None else [spread(of_mean / math.prod(shape[i] for i in axes), axes, shape)]
+    if of_spread is not None:
+        factor, mean, rest = (kept(each, axes, shape) for each in (of_spread / (divisor / (2 - root)), *result[1:]))
+        if root:
+            deviation = kept(_away_from_zero(result[0]), axes, shape)
+            slopes.append(primitive_of(statistics.deviation_slope)(x, mean, rest, deviation, factor))
+        else:
+            slopes.append(primitive_of(statistics.variance_slope)(x, mean, rest, factor))
+    return sum(slopes[1:], slopes[0])
 
 
-def _euclidean_gradient(grad: Tensor, x: Tensor, result: Tensor, axes: Shape) -> Tensor:
-    return x / spread(_away_from_zero(result), axes, x._shape) * spread(grad, axes, x._shape)
-
-
-def _measured(backend: Backend, x: Array, axes: Shape, centred: Shape, count: float, root: bool) -> tuple[Array, Array]:
-    """The squared deviations from the mean along `centred`, summed along `axes` and over `count`, and that mean."""
-    factor, mean, _, squares = backend.deviations(x, axes, centred)
-    variance = backend.div(squares, count)
-    scaled = backend.sqrt(variance) if root else backend.div(variance, factor)
-    return backend.div(scaled, factor), backend.div(mean, factor)
-
-
-_euclidean_norm = Primitive("Norm", _euclidean, x=_euclidean_gradient)
-_variance_and_mean = Primitive("Variance", _measured, outputs=2)
-_root = Primitive(
-    "Root",
-    lambda backend, x, p: backend.pow(x, 1 / p),
-    x=lambda grad, result, p: grad / (p * (_away_from_zero(result) if p > 1 else result) ** (p - 1)),
-)
-
-
-@_variance_and_mean.gradient("x")
-def _(grad: Optionals, x: Tensor, result: tuple[Tensor, Tensor], centred: Shape, count: float, root: bool) -> Tensor:
-    (of_variance, of_mean), (variance, mean) = grad, result
-    slopes = [] if of_mean is None else [spread(of_mean / math.prod(x._shape[i] for i in centred), centred, x._shape)]
-    if of_variance is None:
-        return slopes[0]
-    deviation = x - mean.detach()
-    deviation = deviation / _away_from_zero(variance) if root else deviation
-    deviation = deviation - _mean(deviation, centred, True)  # takes away the mean's rounding error too
-    return sum(slopes, deviation * (of_variance * (1 if root else 2) / count))
-
-
-def _check_inexact(op: str, input: Tensor) -> None:
-    if input.dtype._category < dtypes.FLOATING:
-        raise RuntimeError(f"{op}: expected a floating-point or complex tensor, got {describe(input)}")
-
-
-def _as_real(x: Tensor, axes: Shape) -> tuple[Tensor, Shape]:
-    """A complex tensor as pairs of real numbers, and the axes to reduce with that of the pairs among them."""
-    return (view_as_real(x), (*axes, x.ndim)) if x.dtype.is_complex else (x, axes)
-
-
-def _reduced_shape(shape: Shape, axes: Shape, keepdim: bool) -> Shape:
-    return tuple(1 if axis in axes else n for axis, n in enumerate(shape) if keepdim or axis not in axes)
+@_norm.gradient("x")
+def _(grad: Tensor, x: Tensor, result: Tensor, axes: Shape, order: float) -> Tensor:
+    if math.isinf(order):
+        return shared_among_ties(grad, x.abs(), axes, result) * x.sgn()
+    if order in (0, 1):
+        return x.sgn() * kept(grad * order, axes, x._shape).to(x.dtype)
+    if order == 2:
+        norm, grad = kept(_away_from_zero(result), axes, x._shape), kept(grad, axes, x._shape)
+        return primitive_of(statistics.euclidean_slope)(x, norm, grad)
+    norm, grad = (kept(where(result == 0, flat, each), axes, x._shape) for flat, each in ((1, result), (0, grad)))
+    return primitive_of(statistics.power_slope)(x, norm, grad, order - 1)
 
 
 def _moments(
     op: str, input: Tensor, dim: Any, unbiased: bool | None, keepdim: bool, correction: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The variance, or for "std" ops its root, and the mean."""
-    _check_inexact(op, input)
+    """The variance, or for "std" ops its root, and the mean. Only the first is narrowed to a 16-bit input's dtype."""
+    check_inexact(op, input)
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
     elif unbiased is not None:
         raise TypeError(f"{op}: give unbiased or correction, not both")
-    axes = axes_of(op, dim, input.ndim)
-    count, shape = math.prod(input._shape[axis] for axis in axes), _reduced_shape(input._shape, axes, keepdim)
-    parts = _as_real(widened(input), axes)
-    variance, mean = _variance_and_mean(*parts, axes, max(count - correction, 0), op.startswith("std"))
-    mean = view_as_complex(mean.contiguous()) if input.dtype.is_complex else mean
-    return variance.view(shape).to(input.dtype.to_real()), mean.view(shape).to(input.dtype)
+    shape, root = input._shape, op[0] == "s"
+    axes = axes_of(op, dim, len(shape))
+    divisor = max(math.prod([shape[axis] for axis in axes]) - correction, 0)
+    if not input.dtype.is_complex:
+        variance, mean, _ = _variance(input, axes, keepdim, divisor, root)
+        return narrowed(variance, input), mean
+    parts, mean, _ = _variance(view_as_real(input), axes, keepdim, divisor, root)
+    return vector_norm(parts, 2, -1) if root else parts.sum(-1), view_as_complex(mean.contiguous())
 
 
-@op()
+@op(remembered=True)
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -114,7 +97,7 @@ def var(
     return _moments("var", input, dim, unbiased, keepdim, correction)[0]
 
 
-@op()
+@op(remembered=True)
 def std(
     input: Tensor,
     dim: Dims = None,
@@ -127,7 +110,7 @@ def std(
     return _moments("std", input, dim, unbiased, keepdim, correction)[0]
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def var_mean(
     input: Tensor,
     dim: Dims = None,
@@ -137,10 +120,11 @@ def var_mean(
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return `var` and `mean`."""
-    return _moments("var_mean", input, dim, unbiased, keepdim, correction)
+    variance, mean = _moments("var_mean", input, dim, unbiased, keepdim, correction)
+    return variance, narrowed(mean, input)
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def std_mean(
     input: Tensor,
     dim: Dims = None,
@@ -150,46 +134,41 @@ def std_mean(
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return `std` and `mean`."""
-    return _moments("std_mean", input, dim, unbiased, keepdim, correction)
+    deviation, mean = _moments("std_mean", input, dim, unbiased, keepdim, correction)
+    return deviation, narrowed(mean, input)
 
 
-def _norm_of_order(sizes: Tensor, order: float, axes: Shape, keepdim: bool) -> Tensor:
-    """In units of the element with the largest power, the powers neither overflow nor all vanish."""
-    unit = sizes.new_ones(())
-    if sizes.numel():
-        unit = sizes.detach().amax(axes, True) if order > 0 else sizes.detach().amin(axes, True)
-        unit = where((unit > 0) & (unit < math.inf), unit, 1)
-    zero = sizes == 0
-    powers = where(zero, 0 if order > 0 else math.inf, where(zero, 1, sizes / unit) ** order)
-    return (_root(powers.sum(axes, True), order) * unit).view(_reduced_shape(sizes._shape, axes, keepdim))
+def wide_norm(x: Tensor, order: float, dim: Dims, keepdim: bool) -> Tensor:
+    """`vector_norm`, in float32 at least."""
+    shape = x._shape
+    axes = axes_of("norm", dim, len(shape))
+    if 0 in shape and (order < 0 or order == math.inf) and not all(shape[axis] for axis in axes):
+        raise RuntimeError(f"norm: order {order} has no value on an empty dimension of {describe(x)}")
+    if x.dtype.is_floating_point:
+        is_sparse_sum = order == 1 and x.layout is not layout.strided
+        return widened(x).abs().sum(axes, keepdim) if is_sparse_sum else _norm(x, axes, keepdim, order)
+    check_inexact("norm", x)
+    if order != 2:
+        return _norm(x.abs(), axes, keepdim, order)
+    result = _norm(view_as_real(x), (*axes, len(shape)), keepdim, 2)
+    return result.squeeze(-1) if keepdim else result
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
     """Return `sum(abs(x) ** ord) ** (1 / ord)` along `dim`, or over everything. Order 0 counts what is not zero."""
-    if dtype is not None and not dtypes.can_cast(x.dtype, dtype):
-        raise RuntimeError(f"norm: {describe(x)} can't be cast to {dtype}")
-    x = x if dtype is None else x.to(dtype)
-    _check_inexact("norm", x)
-    wide, axes = widened(x), axes_of("norm", dim, x.ndim)
-    if (ord < 0 or ord == math.inf) and not all(x._shape[axis] for axis in axes):
-        raise RuntimeError(f"norm: order {ord} has no value on an empty dimension of {describe(x)}")
-    if ord == 2:
-        result = _euclidean_norm(*_as_real(wide, axes), keepdim)
-        result = result.squeeze(-1) if keepdim and x.dtype.is_complex else result
-    elif ord in (0, 1):
-        result = (wide.abs() if ord else wide.abs().sign() + wide.isnan()).sum(axes, keepdim)
-    elif math.isinf(ord):
-        result = wide.abs().amax(axes, keepdim) if ord > 0 else wide.abs().amin(axes, keepdim)
-    else:
-        result = _norm_of_order(wide.abs(), ord, axes, keepdim)
-    return result.to(x.dtype.to_real())
+    if dtype is not None:
+        if not dtypes.can_cast(x.dtype, dtype):
+            raise RuntimeError(f"norm: {describe(x)} can't be cast to {dtype}")
+        x = x.to(dtype)
+    result = wide_norm(x, float(ord), dim, keepdim)
+    return result.to(x.dtype) if x.dtype.itemsize == 2 else result
 
 
 def _polar_factor(x: Tensor) -> Tensor:
-    """`U @ Vh` of the singular value decomposition, by Newton-Schulz steps, which need nothing but products."""
+    """`U @ Vh` of the singular value decomposition, by Newton-Schulz steps, whose products have gradients."""
     if x._shape[-2] < x._shape[-1]:  # keeps `x.mT @ x` small
         return _polar_factor(x.mT).mT
     for order in (1, 2):  # the first keeps the second's squares in range
@@ -202,25 +181,57 @@ def _polar_factor(x: Tensor) -> Tensor:
     return x
 
 
-def _nuclear_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    return grad[..., None, None] * _polar_factor(x)
+def _decomposed(backend: Backend, x: Array, factors: bool, is_narrow: bool) -> Array:
+    """Each matrix's sum of singular values or, with `factors`, its `U @ Vh`. One that is not finite gives NaN.
+
+    The matrices are in double precision. `is_narrow` says that they were not, so half their digits can be spent on
+    taking the eigenvalues of `x.H @ x` instead, which is several times quicker.
+    """
+    xp = backend.xp
+    if x.shape[-2] < x.shape[-1]:
+        found = _decomposed(backend, x.swapaxes(-1, -2), factors, is_narrow)
+        return found.swapaxes(-1, -2) if factors else found
+    is_finite = xp.isfinite(x).all((-2, -1), keepdims=factors)
+    x = x if is_finite.all() else xp.nan_to_num(x, posinf=0, neginf=0)
+    if is_narrow:
+        gram = backend.matmul(x.conj(), x, True)
+        squares, right = xp.linalg.eigh(gram) if factors else (xp.linalg.eigvalsh(gram), None)
+        values = xp.sqrt(xp.where(squares > squares[..., -1:] * LOST_SQUARE, squares, 0))
+        if factors:
+            inverses = xp.where(values > 0, 1 / values, 0)[..., None, :]
+            return xp.where(
+                is_finite, backend.matmul(x, backend.matmul(right * inverses, right.conj(), False, True)), math.nan
+            )
+    elif factors:
+        left, values, right = xp.linalg.svd(x, False)
+        return xp.where(is_finite, backend.matmul(left * (values > 0)[..., None, :], right), math.nan)
+    else:
+        values = xp.linalg.svd(x, False, False)
+    return xp.where(is_finite, values.sum(-1), math.nan)
 
 
-_nuclear = Primitive("NuclearNorm", lambda backend, x, value: value.copy(), x=_nuclear_gradient)
+_nuclear = Primitive(
+    "NuclearNorm",
+    _decomposed,
+    x=lambda grad, x, is_narrow: (
+        grad[..., None, None] * (_polar_factor(x) if is_grad_enabled() else _polar(x, True, is_narrow))
+    ),
+)
+_polar = Primitive("NuclearNormBackward", _decomposed)
 
 
 def nuclear_norm(input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     """The sum of the singular values."""
-    _check_inexact("norm", input)
+    check_inexact("norm", input)
     if len(axes := axes_of("norm", dim, input.ndim)) != 2:
         raise RuntimeError(f"norm: 'nuc' needs two dimensions, got dim={dim} of {describe(input)}")
-    x = input.movedim(axes, (-2, -1)).to(dtypes.promote_types(input.dtype, dtypes.float64))
-    value = (_polar_factor(x.detach()).conj() * x.detach()).real.sum((-2, -1))
-    result = _nuclear(x, value).to(input.dtype.to_real())
+    x = input if axes[0] == input.ndim - 2 else input.movedim(axes, (-2, -1))
+    wide = dtypes.promote_types(input.dtype, dtypes.float64)
+    result = _nuclear(x.to(wide), False, wide is not input.dtype).to(input.dtype.to_real())
     return result.unsqueeze(axes[0]).unsqueeze(axes[1]) if keepdim else result
 
 
-@op()
+@op(remembered=True)
 def norm(
     input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
@@ -238,54 +249,58 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return vector_norm(input - other, p)
 
 
-@op()
-def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
-    """`sum`, leaving out NaN."""
-    return input.masked_fill(input.isnan(), 0).sum(dim, keepdim, dtype=dtype)
+def _stacked(x: Array) -> Array:
+    return x if x.ndim == 3 else x[None]
 
 
-@op()
-def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None) -> Tensor:
-    """`mean`, leaving out NaN."""
-    _check_inexact("nanmean", input)
-    total = nansum(widened(input), dim, keepdim, dtype=dtype)
-    return (total / (~input.isnan()).sum(dim, keepdim)).to(dtype or input.dtype)
+def _distances(backend: Backend, x1: Array, x2: Array, p: float) -> Array:
+    result = backend.distances(_stacked(x1), _stacked(x2), p)
+    return result if 3 in (x1.ndim, x2.ndim) else result[0]
 
 
-def _distances(x1: Tensor, x2: Tensor, p: float) -> Tensor:
-    return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+def _pulls(backend: Backend, grad: Array, own: Array, others: Array, result: Array, p: float) -> Array:
+    return backend.distances_backward(*map(_stacked, (grad, own, others, result)), p)
 
 
-# This gives distances a history that keeps the rows, and not their far larger differences.
-_cdist = Primitive("Cdist", lambda backend, x1, x2, p, distances: distances)
+_cdist = Primitive("Cdist", _distances)  # of matrices, or of batches with one axis
+_cdist_backward = Primitive("CdistBackward", _pulls)
 
 
 @_cdist.gradient("x1", "x2")
-def _(grad: Tensor, x1: Tensor, x2: Tensor, p: float, needs: list[bool]) -> Optionals:
-    return composed_gradients(lambda a, b: [_distances(a, b, p)], (x1, x2), [grad], needs)
+def _(grad: Tensor, x1: Tensor, x2: Tensor, result: Tensor, p: float, needs: list[bool]) -> Optionals:
+    if is_grad_enabled():
+        return composed_gradients(lambda a, b: [_from_differences(a, b, p)], (x1, x2), [grad], needs)
+    return [
+        _cdist_backward(grad, x1, x2, result, p) if needs[0] else None,
+        _cdist_backward(grad.mT, x2, x1, result.mT, p) if needs[1] else None,
+    ]
 
 
-@op(is_method=False)
+def _from_differences(x1: Tensor, x2: Tensor, p: float) -> Tensor:
+    return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+
+
+@op(is_method=False, remembered=True)
 @composite("cdist")
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
-    """Return the distance from each row of `x1` to each row of `x2`, always from their differences."""
+    """Return the distance from each row of `x1` to each row of `x2`.
+
+    In every `compute_mode` it comes from their differences, which is as quick here as a product and loses no digits.
+    """
     check_tensors("cdist", x2=x2)
     if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1] or p < 0:
         raise RuntimeError(f"cdist: expected rows of one length and p >= 0, got {describe(x1)}, {describe(x2)} and {p}")
-    each_row = math.prod(broadcast_shapes(x1._shape[:-2], x2._shape[:-2]) + x2._shape[-2:])
-    blocks = x1.split(max(DIFFERENCES_AT_ONCE // max(each_row, 1), 1), -2)
-    if not is_recorded(x1, x2):
-        return cat([_distances(block, x2, p) for block in blocks], -2)
-    return cat([_cdist(block, x2, p, _distances(block.detach(), x2.detach(), p)) for block in blocks], -2)
-
-
-@op()
-def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    """Return `log(sum(exp(input)))` along `dim`, without overflow."""
-    (input,) = promote("logsumexp", input, floating=True)
-    x, axes = widened(input), axes_of("logsumexp", dim, input.ndim)
-    if not x.numel():
-        return input.exp().sum(axes, keepdim).log()
-    shift = x.detach().real.amax(axes, True).nan_to_num(0, 0, 0)
-    total = (x - shift).exp().sum(axes, keepdim)
-    return narrowed(total.log() + shift.view(total._shape), input)
+    if compute_mode not in COMPUTE_MODES:
+        raise ValueError(f"cdist: compute_mode must be one of {COMPUTE_MODES}, not {compute_mode!r}")
+    if x1.dtype is not x2.dtype:
+        x1, x2 = promote("cdist", x1, x2)
+    if not x1.dtype.is_floating_point:
+        return _from_differences(x1, x2, p)
+    if x1.ndim == x2.ndim == 2:
+        return narrowed(_cdist(widened(x1), widened(x2), float(p)), x1)
+    batch = broadcast_shapes(x1._shape[:-2], x2._shape[:-2])
+    stacks = [
+        x if x.ndim == 2 else x.expand(*batch, -1, -1).reshape(math.prod(batch), *x._shape[-2:])
+        for x in (widened(x1), widened(x2))
+    ]
+    return narrowed(_cdist(*stacks, float(p)).view(*batch, x1._shape[-2], x2._shape[-2]), x1)
