@@ -2,6 +2,7 @@
 
 from microtorch.backends import Array, Backend
 from microtorch.backends.common.arrays import narrow, widen
+from microtorch.backends.common.semirings import REUSED
 from microtorch.contraction.layout import as_matmul, lay_out
 from microtorch.contraction.spec import among
 from microtorch.core.primitive import Primitive
@@ -67,7 +68,11 @@ def _multiplied(backend: Backend, a: Array, b: Array, inputs: Inputs, output: st
     elif layout.summed:  # the products are no more than an operand's elements
         stored = narrow(backend.sum(backend.mul(widen(a), widen(b)), layout.summed, True), a)
     else:
-        stored = backend.mul(a, b, out=layout.allocate(backend, a.dtype))
+        stored = layout.allocate(backend, a.dtype)
+        a, b = (
+            x if x.flags.c_contiguous or REUSED * x.size > stored.size else backend.contiguous_copy(x) for x in (a, b)
+        )
+        backend.mul(a, b, out=stored)
     return layout.result.of(stored)
 
 

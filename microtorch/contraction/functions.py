@@ -11,12 +11,14 @@ from microtorch.contraction.execution import accumulated, check_sign, execute, r
 from microtorch.contraction.operands import Contractible, check_operand
 from microtorch.contraction.plan import Schedule, plan_for
 from microtorch.contraction.spec import LETTERS, distinct, split_arguments
+from microtorch.core.remembering import remembered
 from microtorch.core.seam import Operation, composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import axis_of, broadcasts_to, check_tensors
 from microtorch.ops.binding import op
 
 
+@remembered
 def einsum(*args: Any) -> Tensor:
     """Sum the products of the operands' elements over the labels that the output lacks.
 
@@ -116,7 +118,7 @@ def _einsum(op: str, spec: str, operands: Sequence[Any]) -> Tensor:
     return values[-1]
 
 
-@op(is_method=False)
+@op(is_method=False, remembered=True)
 @composite("tensordot")
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Any] | Tensor = 2) -> Tensor:
     """Contract the last `dims` dimensions of `a` with the first of `b`, or the dimensions in two lists."""

@@ -182,6 +182,27 @@ def test_thin_products_scale_and_add_in_place_at_any_thread_count(instruction_se
         assert results[0].tobytes() == results[1].tobytes()
 
 
+@settings(max_examples=80)
+@given(
+    st.tuples(*[st.integers(1, 8)] * 3),
+    st.sampled_from([(32,), (5, 9), (1100,)]),
+    st.sampled_from([*FLOATS, "int32", "int64"]),
+    st.tuples(*[st.sampled_from(LAYOUTS)] * 3),
+    seeds,
+)
+def test_long_batches_of_tiny_matrices(instruction_set, sides, batch, dtype, layouts, seed):
+    rng, (m, k, n) = np.random.default_rng(seed), sides
+    a, b, c = map(operand, [rng] * 3, [(*batch, m, k), (*batch, k, n), (*batch, m, 1)], [dtype] * 3, layouts)
+    magnitude = 2 * np.abs(wide(a)) @ np.abs(wide(b)) + np.abs(wide(c))
+    assert_product(CPU.matmul(a, b, addend=c, alpha=2), 2 * wide(a) @ wide(b) + wide(c), magnitude, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int32", "int64"])
+def test_a_long_dot_product(instruction_set, dtype):
+    a, b = (operand(np.random.default_rng(seed), (1, 70001), dtype) for seed in (0, 1))
+    assert_product(CPU.matmul(a, b.T), wide(a) @ wide(b).T, np.abs(wide(a)) @ np.abs(wide(b)).T, dtype)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
 @pytest.mark.parametrize("repeated", [(0,), (1,), (2,), (0, 1), (0, 1, 2)])
 def test_results_that_repeat_are_right(repeated, dtype):
@@ -351,8 +372,8 @@ def test_nothing_is_read_past_an_operand(instruction_set, run_python):
             array[...] = np.random.default_rng(0).integers(-3, 4, array.shape)
             return array
 
-        sizes = itertools.product((1, 3), (1, 9, 50), (1, 19, 600), (1, 3, 17, 70), (0, 1), (0, 1), (0, 1))
-        for batch, m, k, n, gap, a_turned, b_turned in sizes:
+        sizes = itertools.product((1, 3, 33), (1, 9, 50), (1, 3, 19, 600), (1, 3, 17, 70), (0, 1), (0, 1), (0, 1))
+        for batch, m, k, n, gap, a_turned, b_turned in (size for size in sizes if size[0] * size[2] < 5000):
             a, b = at_the_end(pages[0], batch, m, k, gap, a_turned), at_the_end(pages[1], batch, k, n, gap, b_turned)
             assert (CPU.matmul(a, b) == a @ b).all(), (a.strides, b.strides)
     """

@@ -46,6 +46,16 @@ ROWS = [
             refused("at least one operand", "i", kind=ValueError),
             refused("operand 1 must be a Tensor", "i,i", x(2), 3.0, kind=TypeError),
         ],
+        large=[
+            call("bqhd,bkhd->bhqk", x(8, 90, 6, 32), x(8, 90, 6, 32)),
+            call("bhqk,bkhd->bqhd", x(8, 6, 90, 90), x(8, 90, 6, 32)),
+            call("bi,bj->bij", x(200, 50), x(200, 60)),
+            call("bd,bd->b", x(8000, 64), x(8000, 64)),
+            call("bnd,bd->bn", x(128, 50, 64), x(128, 64)),
+            call("bchw,oc->bohw", x(8, 48, 30, 30), x(64, 48)),
+            call("bi,oij,bj->bo", x(128, 40), x(30, 40, 50), x(128, 50)),
+            call("bii->b", x(500, 32, 32)),
+        ],
     ),
     Row(
         "tensordot",
@@ -65,5 +75,6 @@ ROWS = [
             refused("distinct", x(2, 2), x(2, 2), dims=([0], [0, 1])),
             refused("out of range", x(2, 2), x(2, 2), dims=([2], [0]), kind=IndexError),
         ],
+        large=[call(x(60, 30, 40), x(30, 40, 200)), call(x(30, 50, 40), x(40, 70, 30), dims=([0, 2], [2, 0]))],
     ),
 ]

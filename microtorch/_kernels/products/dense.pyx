@@ -10,6 +10,7 @@ from microtorch._kernels.arrays cimport (
     stride_from_end,
 )
 from microtorch._kernels.jobs cimport Job
+from microtorch._kernels.products.batches cimport plan_if_many
 from microtorch._kernels.products.driver cimport (
     ADDEND, A, B, C, Product, Scalar, new_product, plan_product, product_of,
 )
@@ -134,6 +135,8 @@ cdef int add_broadcast_axis(
         raise ValueError(f"sizes {in_a} and {in_b} do not broadcast at dimension {-back}")
     cdef Py_ssize_t a_stride = stride_from_end(a, back), b_stride = stride_from_end(b, back)
     cdef Axes* group = &p.k if in_c == 1 else &p.m if b_stride == 0 else &p.n if a_stride == 0 else &p.batch
+    if group == &p.m and in_a == 1 and in_b != 1:  # B is expanded along an axis that A lacks
+        group = &p.n
     add(group, extent, a_stride, b_stride, c, addend, c_back if in_c != 1 else 0)
     return 0
 
@@ -156,14 +159,13 @@ cdef void add_matrices(
 
 
 cdef inline Job planned(Job job):
-    if plan_if_thin(job):
+    if (product_of(job).batch.size > 1 and plan_if_many(job)) or plan_if_thin(job):
         return job
     consider_pairs(product_of(job), False)
     return plan_product(job)
 
 
-cdef inline bint has_repeats(const Axes* axes) noexcept:
-    """Whether the results are all the same along one of these axes, as they are for the gradient of a sum."""
+cdef inline bint has_idle_axis(const Axes* axes) noexcept:
     cdef int d
     for d in range(axes.rank):
         if axes.axis[d].stride[<int>A] == 0 and axes.axis[d].stride[<int>B] == 0:
@@ -171,22 +173,26 @@ cdef inline bint has_repeats(const Axes* axes) noexcept:
     return False
 
 
+cdef inline bint repeats(const Product* p) noexcept:
+    """Whether a sizeable product's results are all the same along some axis, as in the gradient of a sum."""
+    return <double>p.batch.size * p.m.size * p.n.size * p.k.size >= WORTH_SHRINKING and p.data[<int>ADDEND] == NULL and (
+        has_idle_axis(&p.m) or has_idle_axis(&p.n)
+    )
+
+
 cdef cnp.ndarray first_along(cnp.ndarray array, int back):
     return array if back > array.ndim else array[(..., slice(1), *[slice(None)] * (back - 1))]
 
 
-cdef Job multiply_once(cnp.ndarray a, cnp.ndarray b, cnp.ndarray c, alpha):
-    """Prepare `c = alpha * a @ b` by computing each result that repeats only once, and copying it."""
-    cdef list shape = list((<object>c).shape)
+cdef Job contract_once(cnp.ndarray a, cnp.ndarray b, cnp.ndarray out, alpha):
+    """`contract`, by computing each result that repeats only once, and copying it."""
+    cdef cnp.ndarray once = out
     cdef int back
-    for back in range(1, c.ndim + 1):
-        if (back == 1 or stride_from_end(a, back) == 0) and (back == 2 or stride_from_end(b, back) == 0) and (
-            extent_from_end(c, back) > 1
-        ):
-            a, b = a if back == 1 else first_along(a, back), b if back == 2 else first_along(b, back)
-            shape[c.ndim - back] = 1
-    cdef Job job = multiply(a, b, False, False, tuple(shape[:c.ndim - 2]), None, alpha, ONE)
-    return job.then(COPY(job.result, out=c))
+    for back in range(1, out.ndim + 1):
+        if extent_from_end(out, back) > 1 and stride_from_end(a, back) == 0 and stride_from_end(b, back) == 0:
+            a, b, once = first_along(a, back), first_along(b, back), first_along(once, back)
+    once = new_array(once.ndim, <Py_ssize_t*>once.shape, once)
+    return (<Job>contract(a, b, once, None, alpha)).then(COPY(once, out=out))
 
 
 cdef Job multiply(
@@ -232,11 +238,13 @@ cdef Job multiply(
         add(&p.m, m, stride_from_end(a, a_rows), 0, c, addend, c_rows)
         add(&p.n, n, 0, stride_from_end(b, b_columns), c, addend, c_columns)
         add(&p.k, k, stride_from_end(a, 3 - a_rows), stride_from_end(b, 3 - b_columns), c, addend, 0)
-    if <double>p.batch.size * p.m.size * p.n.size * p.k.size >= WORTH_SHRINKING and addend is None and not lacking and (
-        has_repeats(&p.m) or has_repeats(&p.n)
-    ):
-        return multiply_once(a.mT if trans_a else a, b.mT if trans_b else b, c, alpha)
-    return planned(job)
+    if lacking or not repeats(p):
+        return planned(job)
+    a, b = a.mT if trans_a else a, b.mT if trans_b else b
+    job = contract_once(a[..., None], b[..., None, :, :], c[..., None, :], alpha)
+    if job is not None:
+        job.result = c
+    return job
 
 
 def matmul(
@@ -278,4 +286,4 @@ def contract(
     cdef int back
     for back in range(max(a.ndim, b.ndim, out.ndim), 0, -1):
         add_broadcast_axis(p, a, b, out, addend, back, back)
-    return planned(job)
+    return contract_once(a, b, out, alpha) if repeats(p) else planned(job)

@@ -170,6 +170,8 @@ cdef void multiply_block(
     cdef Tile tile, corner
     tile.depth, tile.context = packed_depth(plan, depth), p.context
     tile.addend_repeats = first and addend_column == 0
+    if plan.dots:  # a lone dot product is summed in another order, so the shape says which it is, and not the task
+        tile.context = plan if p.m.size == p.n.size == 1 else NULL
     tile.alpha = &p.one if plan.staged else &p.alpha
     tile.beta = &p.beta if first else &p.one
     tile.a_steps = &block.band_steps[0] if plan.packs_left else &block.left_steps[0]

@@ -187,6 +187,15 @@ INLINE void NAME(dots_of)(const int storage, const Tile t, ptrdiff_t rows, const
             } \
         }
         ptrdiff_t k = 0;
+        if (columns == 1 && t.context) { /* the product is a lone dot, which cannot fill eight sums */
+            V part[4] = {{0}};
+            for (; k + 4 * W <= t.depth; k += 4 * W)
+                UNROLL for (int s = 0; s < 4; s++) {
+                    const ptrdiff_t at = (k + s * W) * size;
+                    part[s] = vfma(vread(storage, a[0] + at, W), vread(storage, t.b + at, W), part[s]);
+                }
+            sum[0] = (part[0] + part[1]) + (part[2] + part[3]);
+        }
         for (; k + W <= t.depth; k += W) ADD_DOTS(W)
         if (k < t.depth) ADD_DOTS(MIN(t.depth - k, W - 1))
         T sums[16];

@@ -165,12 +165,13 @@ KERNEL void NAME(along_columns)(const ThinProduct *p) {
         NAME(cover)(p, row, MIN(p->rows - row, THIN_BAND), 0, p->columns);
 }
 
-/* The dot products of some rows with `wide` columns, eight at a time. Those of column j go to sums[j]. */
-INLINE void NAME(dots)(const ThinProduct *p, T sums[][THIN_BAND + W], ptrdiff_t row, ptrdiff_t rows, ptrdiff_t column,
-                       const int wide) {
+/* The dot products of some rows with `wide` columns, eight at a time. Those of column j go to sums[j], which
+ * already holds the first `done`. */
+INLINE void NAME(dots)(const ThinProduct *p, T sums[][THIN_BAND + W], ptrdiff_t row, ptrdiff_t done, ptrdiff_t rows,
+                       ptrdiff_t column, const int wide) {
     const int tall = 8 / wide;
     const ptrdiff_t depth = p->depth, down = p->left.down, across = p->right.across;
-    for (ptrdiff_t done = 0; done < rows; done += tall) {
+    for (; done < rows; done += tall) {
         const char *a[8], *b = p->right.data + column * across;
         V sum[8];
         EACH_ROW a[i] = p->left.data + (row + done + i) * down;
@@ -194,6 +195,28 @@ INLINE void NAME(dots)(const ThinProduct *p, T sums[][THIN_BAND + W], ptrdiff_t 
     }
 }
 
+/* The same where a row has four steps at most. Turning W rows then takes fewer shuffles than summing their lanes, and
+ * needs no masks while more rows follow in memory. Returns how many rows it has done. */
+INLINE ptrdiff_t NAME(short_dots)(const ThinProduct *p, T sums[][THIN_BAND + W], ptrdiff_t row, ptrdiff_t rows,
+                                  ptrdiff_t column, int wide) {
+    const ptrdiff_t depth = p->depth, down = p->left.down, across = p->right.across;
+    ptrdiff_t lanes[W], done = 0;
+    if (depth > 4 || down < (ptrdiff_t)sizeof(T)) return 0;
+    UNROLL for (int i = 0; i < W; i++) lanes[i] = i * down;
+    for (; done + W <= MIN(rows, p->rows - row - (W + 4)); done += W) {
+        V steps[W + 4];
+        UNROLL for (int k = 0; k < 4; k += STRIP)
+            NAME(turn_strip)(steps + k, p->left.data + (row + done) * down + k * sizeof(T), lanes, STRIP);
+        for (int j = 0; j < wide; j++) {
+            const T *b = (const T *)(p->right.data + (column + j) * across);
+            V sum = splat(0);
+            UNROLL for (int k = 0; k < 4; k++) if (k < depth) sum = vfma(steps[k], splat(b[k]), sum);
+            vstore(sums[j] + done, sum);
+        }
+    }
+    return done;
+}
+
 KERNEL T NAME(dot)(const T *a, const T *b, ptrdiff_t depth) {
     V sum[4] = {{0}};
     ptrdiff_t k = 0;
@@ -209,8 +232,9 @@ KERNEL void NAME(along_depth)(const ThinProduct *p) {
         for (ptrdiff_t column = 0; column < p->columns; column += 2) {
             const ptrdiff_t rows = MIN(p->rows - row, THIN_BAND), wide = MIN(p->columns - column, 2);
             const ptrdiff_t lone = wide == 1 && rows % 8 <= 3 ? rows % 8 : 0; /* too few to be worth eight sums */
-            if (wide == 2) NAME(dots)(p, sums, row, rows, column, 2);
-            else NAME(dots)(p, sums, row, rows - lone, column, 1);
+            const ptrdiff_t done = VECTOR_BYTES == 32 ? NAME(short_dots)(p, sums, row, rows, column, wide) / 8 * 8 : 0;
+            if (wide == 2) NAME(dots)(p, sums, row, done, rows, column, 2);
+            else NAME(dots)(p, sums, row, done, rows - lone, column, 1);
             for (ptrdiff_t i = rows - lone; i < rows; i++)
                 sums[0][i] = NAME(dot)((const T *)(p->left.data + (row + i) * p->left.down),
                                        (const T *)(p->right.data + column * p->right.across), p->depth);
