@@ -95,7 +95,7 @@ def _average_pool(g: Builder, y: Value, x: Value, slides: Any, counts_padding: b
 
 @emitter("AdaptiveAveragePool")
 def _adaptive_average_pool(g: Builder, y: Value, x: Value, counts: Any) -> str:
-    return _weigh_taps(g, y, x, coverings(g.fixed(x.shape[-len(counts) :]), g.fixed(counts)))
+    return _weigh_taps(g, y, x, coverings[g.fixed(x.shape[-len(counts) :]), g.fixed(counts)])
 
 
 @emitter("Resize")
@@ -107,7 +107,7 @@ def _resize(g: Builder, y: Value, x: Value, resizing: Any) -> str:
     if is_open and resizing.mode.startswith("nearest") and all(factor % 1 == 0 for factor in factors):
         scales = g.constant(np.array([1, 1, *factors], np.float32))
         return g.add("Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    axes = taps_for(g.fixed(extents), g.fixed(resizing))
+    axes = taps_for[g.fixed(extents), g.fixed(resizing)]
     if resizing.mode in LINEAR_RANKS:
         return _weigh_taps(g, y, x, axes)
     result = g.name_of(x)

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 import microtorch
 from microtorch._kernels.sliding import pooling
 from microtorch.backends import CPU, Backend
-from microtorch.backends.common.sliding import Geometry, Slide, Taps, taps_of
+from microtorch.backends.common.sliding import Geometry, Slide, Taps, TapsCache, taps_of
 from microtorch.backends.cpu import sliding
 
 REFERENCE = Backend(np, "cpu", None)
@@ -100,6 +100,8 @@ SCHEDULES = {  # samples, a group's inputs and outputs, and the geometry
     "few outputs, in parts of planes": (1, 5, 2, geometry_of((70, 1100), (7, 2), (1, 2), (2, 3))),
     "few outputs, dilated": (3, 2, 1, geometry_of((41, 30), (5, 3), (4, 2), 1, (2, 3), 2)),
     "few outputs, on few rows": (2, 3, 2, geometry_of((3, 2500), (2, 70), (1, 2), 1)),
+    "taps far apart": (2, 17, 9, geometry_of((33, 35), 3, (2, 1), (36, 12), (36, 12))),
+    "taps far apart along a row": (2, 9, 9, geometry_of((4000,), 3, 1, 700, 1200)),
     "one long filter": (2, 1, 1, geometry_of((5000,), 301, 1, 7)),
     "stem": (2, 3, 20, geometry_of((61, 75), 7, 2, 3)),
     "long kernel": (1, 1, 9, geometry_of((9000,), 131, 3)),
@@ -169,7 +171,7 @@ def test_max_pooling_of_any_geometry_layout_and_dtype(seed, instruction_set):
     x = laid_out(rng, rng.choice([-np.inf, np.nan, 0, 1, 2], shape, p=[0.5, 0.05, 0.15, 0.15, 0.15]).astype(dtype))
     (values, indices), expected = sliding.max_pool(x, slides, True).run(), REFERENCE.max_pool(x, slides, True)
     assert_equal(values, expected[0])
-    assert_equal(sliding.max_pool(x, slides, False).run()[0], expected[0])
+    assert_equal(sliding.max_pool(x, slides, False).run(), expected[0])
     np.testing.assert_array_equal(indices, expected[1])
     arguments = whole_numbers(rng, values.shape, dtype), indices, shape[-len(slides) :]
     assert_equal(sliding.unpool(*arguments).run(), REFERENCE.unpool(*arguments))
@@ -215,3 +217,11 @@ def test_the_mean_of_ones_is_exactly_one(size, each_backend):
 def test_an_infinity_reaches_only_its_own_means(each_backend):
     x = microtorch.tensor([[1, 1, 1, 1, math.inf, 1, 1]], device=each_backend)
     assert microtorch.nn.functional.adaptive_avg_pool1d(x, 5).tolist() == [[1, 1, math.inf, math.inf, 1]]
+
+
+def test_the_taps_of_long_axes_do_not_pile_up():
+    cache = TapsCache(lambda extent: (taps_of(Slide(1, 2), extent),))
+    assert cache[(5,)] is cache[(5,)]
+    for extent in range(10**6, 10**6 + 9):
+        assert cache[(extent,)][0].extent == extent
+    assert len(cache) <= 2

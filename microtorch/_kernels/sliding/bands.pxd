@@ -61,6 +61,7 @@ cdef struct Schedule:
     bint by_bands  # consecutive tasks share a band, and not a block
 
     Grid x_grid, y_grid
+    Py_ssize_t tap_gap[AXES]  # in `x_grid`. Where that is less than the dilation, what lies between taps is left out
     Grid taps  # of one panel of the weight
     Grid rows  # of X and Y in a whole band
     Py_ssize_t depth  # of the sum for one output: with Winograd's method, in one piece of the kernel
@@ -129,8 +130,8 @@ cdef inline Py_ssize_t band_rows(
 cdef inline void cut_blocks(Schedule* s, Py_ssize_t channels, Py_ssize_t others, int threads) noexcept nogil:
     """Cut the channels into blocks, each of which will have `others` tasks."""
     cdef Py_ssize_t most = cache_bytes() // 4 // s.w_panel * s.panel
-    if s.bands > 1:
-        most = max(most, <Py_ssize_t>FEWEST_BLOCK)
+    if s.bands > 1:  # dilated windows share fewer pixels, so there are more to stage again
+        most = max(most, FEWEST_BLOCK * min(volume(s.steps.dilation), 2))
     s.blocks = ceil_div(channels, max(s.panel, min(most, <Py_ssize_t>MOST_BLOCK)))
     if threads > 1 and s.blocks * s.sets * others < TASKS_A_THREAD * threads:
         while s.blocks * s.sets * others % threads and s.blocks < threads * TASKS_A_THREAD:
@@ -159,7 +160,7 @@ cdef inline void share_scratch(Schedule* s, Py_ssize_t weight_bytes) noexcept no
 cdef inline void plan_windows(Schedule* s, int threads) noexcept nogil:
     """For the output and the weight's gradient, which both read the windows of the input."""
     cdef Steps* steps = &s.steps
-    cdef Py_ssize_t inputs = s.x.channels, outputs = s.y.channels, scale = 1
+    cdef Py_ssize_t inputs = s.x.channels, outputs = s.y.channels, scale = 1, under_a_tap
     cdef int a
     choose_lanes(s, outputs)
     s.taps.count = steps.size
@@ -199,7 +200,9 @@ cdef inline void plan_windows(Schedule* s, int threads) noexcept nogil:
     cut_blocks(s, outputs, s.slices if s.unknown == WEIGHT else s.bands, threads)
 
     for a in range(AXES):
-        s.rows.count[a], s.x_grid.count[a] = s.band[a], reach(steps, a, s.band[a])
+        under_a_tap = (s.band[a] - 1) * steps.stride[a] + 1
+        s.tap_gap[a] = steps.dilation[a] if s.winograd or s.planar else min(steps.dilation[a], under_a_tap)
+        s.rows.count[a], s.x_grid.count[a] = s.band[a], under_a_tap + (steps.size[a] - 1) * s.tap_gap[a]
         s.y_grid.count[a] = s.band[a] * (scale if a >= 2 else 1)
     lay_out(&s.x_grid, s.channel_bytes if s.planar else x_pixel)
     s.x_grid.channel = uncrowded(s.x_grid.size) if s.planar else s.channel_bytes
@@ -257,7 +260,7 @@ cdef inline void plan_shares(Schedule* s, int threads) noexcept nogil:
         else:
             s.x_grid.count[a] = s.band[a] + 2 * margin(s, a)
             s.y_grid.count[a] = min(steps.windows[a], (s.band[a] + reach(steps, a, 1) - 2) // steps.stride[a] + 1)
-        s.rows.count[a] = 1 if a < s.cut else s.y_grid.count[a]
+        s.rows.count[a], s.tap_gap[a] = 1 if a < s.cut else s.y_grid.count[a], steps.dilation[a]
     lay_out(&s.x_grid, inputs * s.channel_bytes if s.narrow else uncrowded(vector_bytes(s, min(s.block, inputs))))
     lay_out(&s.y_grid, y_pixel)
     share_scratch(s, s.block // s.panel * s.w_panel)

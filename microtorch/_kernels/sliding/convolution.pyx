@@ -18,7 +18,7 @@ from microtorch._kernels.sliding.bands cimport (
     plan_shares, plan_windows, reach, vector_bytes,
 )
 from microtorch._kernels.sliding.staging cimport (
-    AXES, LAST, Channels, Grid, Image, Region, SquareKernel, SquareRun, TapChain, clear_padding,
+    AXES, LAST, Channels, Grid, Image, Region, SquareKernel, SquareRun, TapChain, clear_padding, clipped,
     convolution_kernels, list_places,
     move, read_planes, volume,
 )
@@ -163,19 +163,39 @@ cdef void pack_block(const Running* r, char* own, Channels block) noexcept nogil
         move(&s.mover, False, &s.bias, &pixel, block, own + s.bias_at, s.taps.pitch, NULL)
 
 
-cdef void stage_windows(const Running* r, char* own, const Region* band, Channels block) noexcept nogil:
-    """Put the pixels under a band's windows in a worker's buffer, and with Winograd's method their components too."""
-    cdef const Schedule* s = r.s
-    cdef Region region
+cdef void stage_pixels(const Schedule* s, char* own, const Region* band, Channels block) noexcept nogil:
+    """Put the pixels under a band's windows in a worker's buffer: as one region, or as one for each far-flung tap."""
+    cdef Region region, part
+    cdef Py_ssize_t parts[AXES]
+    cdef Py_ssize_t number, rest
+    cdef char* buffer = own + s.x_at
     cdef int a
     for a in range(AXES):
+        parts[a] = s.steps.size[a] if s.tap_gap[a] < s.steps.dilation[a] else 1
         region.start[a] = band.start[a] * s.steps.stride[a] - s.steps.padding[a]
         region.count[a] = reach(&s.steps, a, band.count[a])
-    clear_padding(&s.x, &region, own + s.x_at, &s.x_grid, &(<Held*>own).x_dirty)
+    if volume(parts) == 1:
+        clear_padding(&s.x, &region, buffer, &s.x_grid, &(<Held*>own).x_dirty)
+    elif volume(clipped(&region, &s.x).count) < volume(region.count):
+        memset(buffer, 0, s.x_grid.size)
     if s.planar:
-        read_planes(&s.mover, &s.x, &region, block, own + s.x_at, &s.x_grid)
-    else:
-        move(&s.mover, False, &s.x, &region, all_of(&s.x, block), own + s.x_at, s.x_grid.pitch, NULL)
+        read_planes(&s.mover, &s.x, &region, block, buffer, &s.x_grid)
+        return
+    for number in range(volume(parts)):
+        part, rest, buffer = region, number, own + s.x_at
+        for a in range(AXES):
+            if parts[a] > 1:
+                part.start[a] += rest % parts[a] * s.steps.dilation[a]
+                part.count[a] -= (parts[a] - 1) * s.steps.dilation[a]
+                buffer += rest % parts[a] * s.tap_gap[a] * s.x_grid.pitch[a]
+                rest //= parts[a]
+        move(&s.mover, False, &s.x, &part, all_of(&s.x, block), buffer, s.x_grid.pitch, NULL)
+
+
+cdef void stage_windows(const Running* r, char* own, const Region* band, Channels block) noexcept nogil:
+    """Stage a band's part of X, and with Winograd's method its components too."""
+    cdef const Schedule* s = r.s
+    stage_pixels(s, own, band, block)
     if not s.winograd:
         return
     cdef SquareRun run = SquareRun(
@@ -446,7 +466,7 @@ cdef void list_tables(Running* r, Py_ssize_t* tables) noexcept nogil:
     for a in range(AXES):
         x_pitch[a] = s.x_grid.pitch[a] * s.steps.stride[a]
         y_pitch[a] = s.y_grid.pitch[a] * (2 if s.winograd and a >= 2 else 1)
-        taps.pitch[a] = s.x_grid.pitch[a] * s.steps.dilation[a] if a else s.x_grid.channel
+        taps.pitch[a] = s.x_grid.pitch[a] * s.tap_gap[a] if a else s.x_grid.channel
     list_places(s.rows.count, x_pitch, r.x_squares if s.winograd else r.x_rows)
     list_places(s.rows.count, y_pitch, r.y_squares if s.winograd else r.y_rows)
     count_off(r.w_rows, s.depth, s.panel_bytes)

@@ -23,6 +23,7 @@ typedef struct {
     const char *x;
     ptrdiff_t samples, channels, stride[5], itemsize;
     int storage, by_channels;
+    int is_of_rows; /* only the last axis has taps */
     char *out;
     char *indices; /* integers as wide as T */
 } PooledArrays;
@@ -261,7 +262,12 @@ INLINE void NAME(pool)(const int largest, const int plain, const PooledArrays ar
         T divisors[W];
         ptrdiff_t count = 0, pitch = sizeof(V);
         if (p->by_channels) r.lanes = p->channels - at.channel, r.whole = r.lanes < W ? 0 : r.count;
-        do {
+        if (plain && p->is_of_rows && !p->by_channels) { /* short rows cannot afford the general loop */
+            for (; count < W && at.sample < p->samples; count++) {
+                rows[count] = plane_of(p, at) + low, divisors[count] = 1;
+                if (++at.channel == p->channels) at.channel = 0, at.sample++;
+            }
+        } else do {
             rows[count] = NAME(combine_rows)(largest, plain, p, r, plane_of(p, at) + low, at, lines + count * line);
             divisors[count++] = NAME(divisor_of)(&p->axes[0], at.depth) * NAME(divisor_of)(&p->axes[1], at.row);
             if (p->by_channels) break;
@@ -300,24 +306,33 @@ KERNEL void NAME(largest)(const PooledArrays *p, const PooledPart *part) {
 }
 
 /* Brings one row of each window to bear. As in PyTorch, the first of equals is kept, or the last NaN. */
-INLINE void NAME(compare_columns)(const int is_first, const TapAxis across, const PooledPart part, V *bests, VI *wheres,
-                                  const V *cells, VI row_indices) {
+INLINE void NAME(compare_runs)(const int is_first, const int length, const TapAxis across, const PooledPart part, V *bests,
+                               VI *wheres, const V *cells, VI row_indices) {
     for (ptrdiff_t j = 0; j < part.columns; j++) {
         const TapRun run = across.runs[part.column + j];
         const V *tap = cells + (run.start - part.low);
         VI index = row_indices + run.start, where = is_first ? index : wheres[j];
-        if (!run.length) {
+        if (!length && !run.length) {
             bests[j] = splat(-INFINITY), wheres[j] = (VI){0} - 1;
             continue;
         }
         V best = is_first ? *tap : bests[j];
         if (is_first) tap += across.gap, index += (INDEX)across.gap;
-        for (int k = is_first; k < run.length; k++, tap += across.gap, index += (INDEX)across.gap) {
+        for (int k = is_first; k < (length ? length : run.length); k++, tap += across.gap, index += (INDEX)across.gap) {
             const VI better = (*tap > best) | (*tap != *tap);
             best = vblend(better, *tap, best), where = (VI)vblend(better, (V)index, (V)where);
         }
         bests[j] = best, wheres[j] = where;
     }
+}
+
+KERNEL void NAME(compare_columns)(int is_first, const TapAxis *across, const PooledPart *part, V *bests, VI *wheres,
+                                  const V *cells, VI row_indices) {
+#define COMPARE_RUNS(is_first, length) NAME(compare_runs)(is_first, length, *across, *part, bests, wheres, cells, row_indices)
+    if (across->length == 2 && is_first) COMPARE_RUNS(1, 2);
+    else if (across->length == 2) COMPARE_RUNS(0, 2);
+    else if (is_first) COMPARE_RUNS(1, 0);
+    else COMPARE_RUNS(0, 0);
 }
 
 /* The input has no depth. A row of the result that has fewer taps than another in its bundle repeats its last. */
@@ -358,8 +373,7 @@ KERNEL void NAME(locate)(const PooledArrays *arrays, const PooledPart *whole) {
                 }
                 NAME(turn_rows)(cells, given, W * line);
             }
-            if (tap) NAME(compare_columns)(0, p->axes[2], part, bests, wheres, cells, indices);
-            else NAME(compare_columns)(1, p->axes[2], part, bests, wheres, cells, indices);
+            NAME(compare_columns)(tap == 0, &arrays->axes[2], whole, bests, wheres, cells, indices);
             indices += (tap < lasts) & (INDEX)(down.gap * p->axes[2].extent);
             UNROLL for (int j = 0; j < W; j++) rows[j] += tap + 1 < lengths[j] ? down.gap * p->stride[3] : 0;
         }

@@ -3,6 +3,8 @@ import numpy as np
 from microtorch._kernels.jobs import Job
 
 class TapTable:
+    extent: int
+    windows: int
     def __init__(self, taps: object) -> None: ...
 
 def weigh(x: np.ndarray, tables: tuple[TapTable, ...]) -> Job | None: ...

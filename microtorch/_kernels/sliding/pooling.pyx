@@ -33,7 +33,7 @@ cdef extern from "sliding/pooling.h" nogil:
         const char* x
         Py_ssize_t samples, channels, itemsize
         Py_ssize_t stride[5]
-        int storage, by_channels
+        int storage, by_channels, is_of_rows
         char* out
         char* indices
 
@@ -75,6 +75,7 @@ cdef PooledPart columns_from(const TapAxis* across, Py_ssize_t column, Py_ssize_
 cdef class TapTable:
     """A checked copy of a `Taps`, with its weights in both precisions."""
 
+    cdef readonly Py_ssize_t extent, windows
     cdef TapAxis axes[2]  # for float32 and float64
     cdef Py_ssize_t columns, span  # of a part along this axis, and the most that one reads
     cdef double taps  # for a result, on average
@@ -91,7 +92,7 @@ cdef class TapTable:
         ):
             raise ValueError(f"the taps do not lie within {extent} elements and {len(weights)} weights")
         cdef Py_ssize_t length = lengths[0] if lengths.min() == lengths.max() else 0
-        self.held, self.taps = [], lengths.mean()
+        self.extent, self.windows, self.held, self.taps = extent, count, [], lengths.mean()
         cdef const TapRun* table = <TapRun*>self.keep(runs, np.int32)
         for wide, dtype in enumerate([np.float32, np.float64]):
             self.axes[wide] = TapAxis(extent, count, gap, length, table, self.keep(weights, dtype), NULL)
@@ -137,15 +138,15 @@ cdef bint run_pooling(void* state, char* scratch, int threads) noexcept nogil:
     return True
 
 
-cdef Job start(cnp.ndarray x, tuple counts):
+cdef Job start(cnp.ndarray x, int rank, const Py_ssize_t* counts):
     """A job whose result is like `x` but for its last extents. Its axes have no taps yet."""
-    cdef int storage = storage_of(x), rank = len(counts), others = x.ndim - rank, a
-    if not is_float(storage) or not 0 < rank <= 3 or not 0 < others <= 2 or not cnp.PyArray_SIZE(x) or min(counts) < 1:
+    cdef int storage = storage_of(x), others = x.ndim - rank, a
+    if not is_float(storage) or not 0 < rank <= 3 or not 0 < others <= 2 or not cnp.PyArray_SIZE(x):
         return None
     cdef Job job = new_job(run_pooling, sizeof(PoolingPass), None)
     cdef PooledArrays* p = &(<PoolingPass*>job.state).arrays
     cdef Py_ssize_t shape[5]
-    p.x, p.indices, p.itemsize = x.data, NULL, cnp.PyArray_ITEMSIZE(x)
+    p.x, p.indices, p.itemsize, p.is_of_rows = x.data, NULL, cnp.PyArray_ITEMSIZE(x), rank == 1
     p.storage = NATIVE if storage >= FLOAT32 else storage
     p.samples, p.stride[0] = x.shape[0] if others == 2 else 1, x.strides[0]
     p.channels, p.stride[1] = x.shape[others - 1], x.strides[others - 1]
@@ -169,11 +170,11 @@ cdef inline const PoolingKernels* kernels_like(cnp.ndarray x) noexcept:
 
 cdef Job start_with_taps(cnp.ndarray x, tuple tables):
     cdef TapTable table = None
-    cdef list counts = []
-    for item in tables:
-        table = <TapTable?>item
-        counts.append(table.axes[0].count)
-    cdef Job job = start(x, tuple(counts))
+    cdef Py_ssize_t counts[3]
+    cdef int a
+    for a in range(min(len(tables), 3)):
+        counts[a] = (<TapTable?>tables[a]).axes[0].count
+    cdef Job job = start(x, len(tables), counts)
     if job is None:
         return None
     cdef PoolingPass* p = <PoolingPass*>job.state
@@ -181,7 +182,6 @@ cdef Job start_with_taps(cnp.ndarray x, tuple tables):
     cdef bint wide = storage_of(x) == FLOAT64
     cdef Py_ssize_t vector_bytes = 16 << instruction_set(), lanes = vector_bytes // (8 if wide else 4)
     cdef double taps = 1
-    cdef int a
     for a in range(3 - len(tables), 3):
         table = tables[a - 3 + len(tables)]
         if table.axes[0].extent != arrays.axes[a].extent:
@@ -209,30 +209,33 @@ def weigh(cnp.ndarray x not None, tuple tables not None):
 
 
 def largest(cnp.ndarray x not None, tuple tables not None, bint with_indices):
-    """Prepare the largest of each box of taps along the last one or two axes, and its index in the plane or None."""
+    """Prepare the largest of each box of taps along the last one or two axes, and if wanted its index in the plane."""
     cdef Job job = start_with_taps(x, tables) if len(tables) <= 2 else None
     if job is None:
         return None
     cdef PoolingPass* p = <PoolingPass*>job.state
     if p.arrays.axes[1].extent * p.arrays.axes[2].extent >> 31:
         return None
-    cdef cnp.ndarray out = job.result, indices = None
-    if with_indices:
-        indices = cnp.PyArray_EMPTY(out.ndim, out.shape, cnp.NPY_INT64 if p.arrays.itemsize == 8 else cnp.NPY_INT32, 0)
-        p.arrays.indices = indices.data
     p.kernel = kernels_like(x).locate if with_indices else kernels_like(x).largest
-    job.result, job.held = (out, indices), (job.held, indices)
+    if not with_indices:
+        return job
+    cdef cnp.ndarray out = job.result
+    cdef int index_type = cnp.NPY_INT64 if p.arrays.itemsize == 8 else cnp.NPY_INT32
+    cdef cnp.ndarray indices = cnp.PyArray_EMPTY(out.ndim, out.shape, index_type, False)
+    p.arrays.indices, job.result, job.held = indices.data, (out, indices), (job.held, indices)
     return job
 
 
 def unpool(cnp.ndarray values not None, cnp.ndarray indices not None, extents):
     """Prepare planes of zeros with each value added at its index, which is as `largest` gave it."""
     if not (
-        len(extents) <= 2 and cnp.PyArray_SAMESHAPE(values, indices) and cnp.PyArray_IS_C_CONTIGUOUS(indices)
+        0 < len(extents) <= 2 and cnp.PyArray_SAMESHAPE(values, indices) and cnp.PyArray_IS_C_CONTIGUOUS(indices)
         and cnp.PyArray_ISSIGNED(indices) and cnp.PyArray_ITEMSIZE(indices) == max(4, cnp.PyArray_ITEMSIZE(values))
     ):
         return None
-    cdef Job job = start(values, tuple(extents))
+    cdef Py_ssize_t counts[2]
+    counts = [extents[0], extents[len(extents) - 1]]
+    cdef Job job = start(values, len(extents), counts) if min(counts[0], counts[1]) > 0 else None
     if job is None:
         return None
     cdef PoolingPass* p = <PoolingPass*>job.state

@@ -1,16 +1,17 @@
 """How a window slides over planes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from microtorch.backends.common.arrays import Shape
 
 Margins = Sequence[tuple[int, int]]
-REMEMBERED = 128  # geometries of each kind: more than a model has layers that differ
+MOST_CACHED = 256  # entries: more than a model has layers that differ
+MOST_CACHED_PLACES = 1 << 20  # elements and windows, which take some tens of bytes each
 
 
 class Slide(NamedTuple):
@@ -93,7 +94,6 @@ class Taps:
         return other
 
 
-@lru_cache(REMEMBERED)
 def taps_of(axis: Slide | Taps, extent: int) -> Taps:
     """The windows of a slide, less their padding."""
     if isinstance(axis, Taps):
@@ -103,3 +103,21 @@ def taps_of(axis: Slide | Taps, extent: int) -> Taps:
     lengths = np.maximum(np.minimum(-((starts - extent) // axis.dilation), axis.size) - skipped, 0)
     starts = np.where(lengths, starts + skipped * axis.dilation, 0)
     return Taps.of_ones(extent, starts, lengths, gap=min(axis.dilation, extent))
+
+
+class TapsCache(dict[tuple[Any, ...], tuple[Any, ...]]):
+    """`cache[arguments]` is `make(*arguments)`: an item for each axis, which has an `extent` and `windows`.
+
+    Their size goes with the length of the axes, so that is bounded as well as their number.
+    """
+
+    def __init__(self, make: Callable[..., tuple[Any, ...]]) -> None:
+        self.make, self.places = make, 0
+
+    def __missing__(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        if len(self) >= MOST_CACHED or self.places > MOST_CACHED_PLACES:
+            self.clear()
+            self.places = 0
+        self[arguments] = axes = self.make(*arguments)
+        self.places += sum(axis.extent + axis.windows for axis in axes)
+        return axes

@@ -1,15 +1,14 @@
 """Convolution, pooling and resizing on the CPU's kernels."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 
 from microtorch._kernels.jobs import Job
 from microtorch._kernels.products import dense
 from microtorch._kernels.sliding import convolution, pooling
-from microtorch.backends.common.arrays import Array
-from microtorch.backends.common.sliding import REMEMBERED, Geometry, Slide, Taps, taps_of
+from microtorch.backends.common.arrays import Array, Shape
+from microtorch.backends.common.sliding import Geometry, Slide, Taps, TapsCache, taps_of
 
 WHOLE_TILES = 16  # pixels: planes of a multiple of this leave no ragged tile in a GEMM
 
@@ -50,21 +49,20 @@ def convolve_weight(x: Array, grad: Array, geometry: Geometry) -> Job | None:
     return convolution.convolve_weight(x, grad, geometry)
 
 
-@lru_cache(REMEMBERED)
-def _tables(axes: tuple[Slide | Taps, ...], extents: tuple[int, ...]) -> tuple[pooling.TapTable, ...]:
+@TapsCache
+def _tables(axes: tuple[Slide | Taps, ...], extents: Shape) -> tuple[pooling.TapTable, ...]:
+    """There are none if an axis is empty, or too long for a table's 32-bit places."""
+    if not all(0 < n < 1 << 30 for n in (*extents, *(axis.windows for axis in axes))):
+        return ()
     return tuple(pooling.TapTable(taps_of(axis, extent)) for axis, extent in zip(axes, extents, strict=True))
 
 
-def _is_supported(x: Array, axes: tuple[Slide | Taps, ...]) -> bool:
-    return x.size > 0 and max(x.shape) < 1 << 30 and all(axis.windows for axis in axes)
-
-
 def weigh_taps(x: Array, axes: tuple[Taps, ...]) -> Job | None:
-    return pooling.weigh(x, _tables(axes, x.shape[-len(axes) :])) if _is_supported(x, axes) else None
+    return pooling.weigh(x, _tables[axes, x.shape[-len(axes) :]])
 
 
 def max_pool(x: Array, axes: tuple[Slide | Taps, ...], with_indices: bool) -> Job | None:
-    return pooling.largest(x, _tables(axes, x.shape[-len(axes) :]), with_indices) if _is_supported(x, axes) else None
+    return pooling.largest(x, _tables[axes, x.shape[-len(axes) :]], with_indices)
 
 
 unpool = pooling.unpool

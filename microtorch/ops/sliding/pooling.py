@@ -4,13 +4,12 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.common.sliding import REMEMBERED, Slide, Taps, taps_of
+from microtorch.backends.common.sliding import Slide, Taps, TapsCache, taps_of
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.remembering import remembered
@@ -22,7 +21,7 @@ from microtorch.ops.sliding.convolution import Sizes, sizes_of
 OutputSize = int | Sequence[int | None]  # None keeps an extent
 
 
-@lru_cache(REMEMBERED)
+@TapsCache
 def _means(extents: Shape, slides: tuple[Slide, ...], counts_padding: bool, divisor: int | None) -> tuple[Taps, ...]:
     """There are none where the one window is the whole plane, which a plain mean does faster."""
     axes: list[Taps] = []
@@ -37,7 +36,7 @@ def _means(extents: Shape, slides: tuple[Slide, ...], counts_padding: bool, divi
     return tuple(axes)
 
 
-@lru_cache(REMEMBERED)
+@TapsCache
 def coverings(extents: Shape, counts: Shape) -> tuple[Taps, ...]:
     """For the means of so many windows, which cover each axis evenly."""
     axes = []
@@ -57,7 +56,7 @@ def _window_means(
     backend: Backend, x: Array, slides: tuple[Slide, ...], counts_padding: bool, divisor: int | None
 ) -> Array:
     extents = x.shape[-len(slides) :]
-    if axes := _means(extents, slides, counts_padding, divisor):
+    if axes := _means[extents, slides, counts_padding, divisor]:
         return backend.weigh_taps(x, axes)
     return backend.sum_of(arithmetic.copy, [x], tuple(range(x.ndim - len(slides), x.ndim)), True, math.prod(extents))
 
@@ -66,7 +65,7 @@ def _means_gradient(
     grad: Tensor, x_shape: Shape, slides: tuple[Slide, ...], counts_padding: bool, divisor: int | None
 ) -> Tensor:
     extents = x_shape[-len(slides) :]
-    axes = _means(extents, slides, counts_padding, divisor)
+    axes = _means[extents, slides, counts_padding, divisor]
     return spread_over(grad, axes) if axes else (grad / math.prod(extents)).expand(x_shape)
 
 
@@ -75,8 +74,8 @@ _weigh_taps = Primitive("WeighTaps", "weigh_taps(x, axes)", x=spread_over)
 _average_pool = Primitive("AveragePool", _window_means, x=_means_gradient)
 _adaptive_average_pool = Primitive(
     "AdaptiveAveragePool",
-    lambda backend, x, counts: backend.weigh_taps(x, coverings(x.shape[-len(counts) :], counts)),
-    x=lambda grad, x_shape, counts: spread_over(grad, coverings(x_shape[-len(counts) :], counts)),
+    lambda backend, x, counts: backend.weigh_taps(x, coverings[x.shape[-len(counts) :], counts]),
+    x=lambda grad, x_shape, counts: spread_over(grad, coverings[x_shape[-len(counts) :], counts]),
 )
 _max_pool = Primitive(
     "MaxPool",
@@ -131,7 +130,9 @@ def _slides(
 
 
 def _largest(input: Tensor, axes: tuple[Slide | Taps, ...], return_indices: bool) -> Any:
-    values, indices = _max_pool(input, axes, bool(return_indices or (input.requires_grad and is_grad_enabled())))
+    if not return_indices and not (input.requires_grad and is_grad_enabled()):
+        return _max_pool(input, axes, False)
+    values, indices = _max_pool(input, axes, True)
     return (values, indices.long()) if return_indices else values
 
 
@@ -222,7 +223,7 @@ def _covering_slide(extent: int, count: int) -> Slide | Taps:
     """The windows of adaptive pooling, as a slide if they tile the axis: ONNX has an operator for those."""
     if count and not extent % count:
         return Slide(count, extent // count, extent // count)
-    return coverings((operator.index(extent),), (count,))[0]
+    return coverings[(operator.index(extent),), (operator.index(count),)][0]
 
 
 def _define_adaptive(rank: int) -> tuple[Callable[..., Tensor], Callable[..., Any]]:

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from microtorch.backends import Array, Backend
 from microtorch.backends.common.arrays import is_real_float
-from microtorch.backends.common.sliding import REMEMBERED, Taps
+from microtorch.backends.common.sliding import Taps, TapsCache
 from microtorch.core import dtypes
 from microtorch.core.attributes import memory_format
 from microtorch.core.primitive import Primitive
@@ -50,7 +49,7 @@ class Resizing(NamedTuple):
     is_float64: bool
 
 
-@lru_cache(REMEMBERED)
+@TapsCache
 def taps_for(extents: Shape, resizing: Resizing) -> tuple[Taps, ...]:
     sizes, factors, mode, align_corners, is_float64 = resizing
     steps = [n / size for n, size in zip(extents, sizes)] if factors is None else [1 / factor for factor in factors]
@@ -61,7 +60,7 @@ def taps_for(extents: Shape, resizing: Resizing) -> tuple[Taps, ...]:
 
 
 def _resized(backend: Backend, x: Array, resizing: Resizing) -> Array:
-    axes = taps_for(x.shape[2:], resizing)
+    axes = taps_for[x.shape[2:], resizing]
     if is_real_float(x.dtype):
         return backend.weigh_taps(x, axes)
     for axis in reversed(range(len(axes))):  # the last is the slowest to resize, so it goes while the data is small
@@ -70,7 +69,7 @@ def _resized(backend: Backend, x: Array, resizing: Resizing) -> Array:
 
 
 _resize = Primitive(
-    "Resize", _resized, x=lambda grad, x_shape, resizing: spread_over(grad, taps_for(x_shape[2:], resizing))
+    "Resize", _resized, x=lambda grad, x_shape, resizing: spread_over(grad, taps_for[x_shape[2:], resizing])
 )
 
 

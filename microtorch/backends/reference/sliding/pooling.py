@@ -25,8 +25,8 @@ class Pooling(Arrays):
                 divisors = divisors * xp.asarray(taps.divisors).astype(result.dtype)[lined_up]
         return self.contiguous_copy(narrow(result / divisors, x))
 
-    def max_pool(self, x: Array, axes: tuple[Slide | Taps, ...], with_indices: bool) -> tuple[Array, Array]:
-        """The largest element of each window, and its index or None: the first of equals, or the last NaN."""
+    def max_pool(self, x: Array, axes: tuple[Slide | Taps, ...], with_indices: bool) -> Array | tuple[Array, Array]:
+        """The largest element of each window, and if wanted its index: the first of equals, or the last NaN."""
         xp, others, extents = self.xp, x.shape[: -len(axes)], x.shape[-len(axes) :]
         tables = [[xp.asarray(part) for part in taps_of(axis, n).spelt_out()] for axis, n in zip(axes, extents)]
         values = widen(x).reshape(*others, math.prod(extents))
@@ -40,7 +40,7 @@ class Pooling(Arrays):
             value = xp.take(values, place, -1)
             better = ((value > best) | (value != value) | (indices < 0)) & inside
             best, indices = xp.where(better, value, best), xp.where(better, place, indices)
-        return narrow(best, x), indices if with_indices else None
+        return (narrow(best, x), indices) if with_indices else narrow(best, x)
 
     def unpool(self, values: Array, indices: Array, extents: Shape) -> Array:
         """Add each value at its index, in zeros whose last axes have these extents."""
