@@ -1,4 +1,4 @@
-"""The CPU's kernels for convolution and pooling beside the reference backend, in every layout, dtype and schedule."""
+"""The CPU's kernels for convolution and pooling beside the reference backend, in every layout, dtype and scheme."""
 
 import math
 from dataclasses import replace
@@ -85,7 +85,7 @@ def test_convolutions_of_any_geometry_layout_and_dtype(seed, instruction_set):
     check_products(rng, DTYPES[seed % len(DTYPES)], int(rng.integers(1, 5)), inputs, outputs, geometry)
 
 
-SCHEDULES = {  # samples, a group's inputs and outputs, and the geometry
+SCHEMES = {  # samples, a group's inputs and outputs, and the geometry
     "Winograd": (9, 16, 40, geometry_of((14, 14), 3, 1, 1)),
     "Winograd, with ragged squares and channels": (2, 19, 17, geometry_of((13, 71), 3, 1, (0, 3))),
     "Winograd, in parts of rows": (1, 17, 16, geometry_of((4, 701), 3, 1, 1)),
@@ -114,15 +114,15 @@ SCHEDULES = {  # samples, a group's inputs and outputs, and the geometry
 }
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_each_schedule_is_exact_on_whole_numbers(name, instruction_set):
-    check_products(np.random.default_rng(len(name)), np.float32, *SCHEDULES[name])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_each_scheme_is_exact_on_whole_numbers(name, instruction_set):
+    check_products(np.random.default_rng(len(name)), np.float32, *SCHEMES[name])
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_each_schedule_rounds_alike_at_any_thread_count(name):
+@pytest.mark.parametrize("name", SCHEMES)
+def test_each_scheme_rounds_alike_at_any_thread_count(name):
     rng = np.random.default_rng(0)
-    for method, arguments in three_products(lambda shape: rng.random(shape, np.float32), *SCHEDULES[name]).items():
+    for method, arguments in three_products(lambda shape: rng.random(shape, np.float32), *SCHEMES[name]).items():
         results = []
         for threads in (1, 2, 7):
             microtorch.set_num_threads(threads)
@@ -132,7 +132,7 @@ def test_each_schedule_rounds_alike_at_any_thread_count(name):
 
 @pytest.mark.parametrize("dtype", DTYPES[2:])
 def test_pointwise_convolution_of_plain_planes(dtype):
-    draw, problem = np.random.default_rng(0).integers, SCHEDULES["pointwise, as a plain product"]
+    draw, problem = np.random.default_rng(0).integers, SCHEMES["pointwise, as a plain product"]
     for name, arguments in three_products(lambda shape: draw(-2, 3, shape).astype(dtype), *problem).items():
         assert_equal(getattr(sliding, name)(*arguments).run(), getattr(REFERENCE, name)(*arguments))
 

@@ -12,7 +12,7 @@ from microtorch._kernels.sliding.staging cimport (
     AXES, LAST, LINE, ConvolutionKernels, Grid, Image, Mover, Region, lay_out, uncrowded, volume,
 )
 
-cdef enum Unknown:  # which of the three matrices is to be computed
+cdef enum Sought:  # which of the three matrices is to be computed
     OUTPUT, INPUT, WEIGHT
 
 cdef enum:
@@ -36,12 +36,12 @@ cdef struct Held:  # what a worker's buffers hold from its last task. It comes f
     Py_ssize_t band, block
     Region x_dirty, y_dirty
 
-cdef struct Schedule:
+cdef struct Scheme:
     const ConvolutionKernels* kernels
     const GemmKernels* gemm
     Mover mover
     int storage
-    Unknown unknown
+    Sought sought
     Image x, w, y, bias  # the bias's data may be null
     Steps steps  # with Winograd's method, a window is a square of 2 by 2 positions
     Py_ssize_t groups
@@ -79,18 +79,18 @@ cdef inline Py_ssize_t reach(const Steps* steps, int a, Py_ssize_t windows) noex
     return (windows - 1) * steps.stride[a] + (steps.size[a] - 1) * steps.dilation[a] + 1
 
 
-cdef inline Py_ssize_t vector_bytes(const Schedule* s, Py_ssize_t channels) noexcept nogil:
+cdef inline Py_ssize_t vector_bytes(const Scheme* s, Py_ssize_t channels) noexcept nogil:
     """Of the whole vectors that hold so many channels."""
     return round_up(channels * s.channel_bytes, s.gemm.lanes * s.gemm.itemsize)
 
 
-cdef inline bint groups_fill_vectors(const Schedule* s, Py_ssize_t channels) noexcept nogil:
+cdef inline bint groups_fill_vectors(const Scheme* s, Py_ssize_t channels) noexcept nogil:
     """Whether more lanes are used if each takes a group than if each takes one of a group's channels."""
     cdef Py_ssize_t lanes = s.gemm.lanes
     return s.groups * lanes > channels * round_up(s.groups, lanes)
 
 
-cdef inline void choose_lanes(Schedule* s, Py_ssize_t channels) noexcept nogil:
+cdef inline void choose_lanes(Scheme* s, Py_ssize_t channels) noexcept nogil:
     cdef Py_ssize_t lanes = s.gemm.lanes, itemsize = s.gemm.itemsize
     if groups_fill_vectors(s, channels):
         s.set_groups, s.channel_bytes, s.panel = lanes, lanes * itemsize, 1
@@ -100,7 +100,7 @@ cdef inline void choose_lanes(Schedule* s, Py_ssize_t channels) noexcept nogil:
     s.sets, s.panel_bytes = ceil_div(s.groups, s.set_groups), s.panel * s.channel_bytes
 
 
-cdef inline void cut_bands(Schedule* s, const Py_ssize_t* extent, Py_ssize_t most) noexcept nogil:
+cdef inline void cut_bands(Scheme* s, const Py_ssize_t* extent, Py_ssize_t most) noexcept nogil:
     """Cut a region into bands of even size, with at most so many positions."""
     cdef int a
     s.cut = 0
@@ -115,7 +115,7 @@ cdef inline void cut_bands(Schedule* s, const Py_ssize_t* extent, Py_ssize_t mos
 
 
 cdef inline Py_ssize_t band_rows(
-    const Schedule* s, Py_ssize_t total, Py_ssize_t row_bytes, Py_ssize_t weight_bytes, int threads
+    const Scheme* s, Py_ssize_t total, Py_ssize_t row_bytes, Py_ssize_t weight_bytes, int threads
 ) noexcept nogil:
     """How many rows a band should have, of `total`, if each takes so much room."""
     cdef Py_ssize_t fewest = FEWEST_ROWS * (1 if s.winograd and weight_bytes <= cache_bytes() else 2)
@@ -127,7 +127,7 @@ cdef inline Py_ssize_t band_rows(
     return max(most, fewest)
 
 
-cdef inline void cut_blocks(Schedule* s, Py_ssize_t channels, Py_ssize_t others, int threads) noexcept nogil:
+cdef inline void cut_blocks(Scheme* s, Py_ssize_t channels, Py_ssize_t others, int threads) noexcept nogil:
     """Cut the channels into blocks, each of which will have `others` tasks."""
     cdef Py_ssize_t most = cache_bytes() // 4 // s.w_panel * s.panel
     if s.bands > 1:  # dilated windows share fewer pixels, so there are more to stage again
@@ -145,7 +145,7 @@ cdef inline Py_ssize_t take(Py_ssize_t* used, Py_ssize_t size) noexcept nogil:
     return used[0] - round_up(size, LINE)
 
 
-cdef inline void share_scratch(Schedule* s, Py_ssize_t weight_bytes) noexcept nogil:
+cdef inline void share_scratch(Scheme* s, Py_ssize_t weight_bytes) noexcept nogil:
     cdef Py_ssize_t used = round_up(sizeof(Held), LINE), rows = volume(s.rows.count)
     s.x_at, s.y_at = take(&used, s.x_grid.size), take(&used, s.y_grid.size)
     s.w_at, s.bias_at = take(&used, weight_bytes), take(&used, vector_bytes(s, s.block))
@@ -157,7 +157,7 @@ cdef inline void share_scratch(Schedule* s, Py_ssize_t weight_bytes) noexcept no
     s.table_bytes = round_up((4 * rows + 3 * s.depth) * sizeof(Py_ssize_t), LINE)
 
 
-cdef inline void plan_windows(Schedule* s, int threads) noexcept nogil:
+cdef inline void plan_windows(Scheme* s, int threads) noexcept nogil:
     """For the output and the weight's gradient, which both read the windows of the input."""
     cdef Steps* steps = &s.steps
     cdef Py_ssize_t inputs = s.x.channels, outputs = s.y.channels, scale = 1, under_a_tap
@@ -187,17 +187,17 @@ cdef inline void plan_windows(Schedule* s, int threads) noexcept nogil:
         row_bytes = COMPONENTS * (s.pieces[0] * s.pieces[1] * s.x_square + y_bytes)
 
     cdef Py_ssize_t total = volume(steps.windows), weight_bytes = ceil_div(outputs, s.panel) * s.w_panel
-    cdef int cutters = SUMMING_THREADS if s.unknown == WEIGHT else threads
+    cdef int cutters = SUMMING_THREADS if s.sought == WEIGHT else threads
     cut_bands(s, steps.windows, band_rows(s, total, row_bytes, weight_bytes, cutters))
     s.slices = 1
-    if s.unknown == WEIGHT:
+    if s.sought == WEIGHT:
         cut_blocks(s, outputs, 1, 1)
         while (
             s.slices * s.blocks * s.sets < TASKS_A_THREAD * SUMMING_THREADS and 2 * s.slices <= s.bands
             and 2 * s.slices * SLICE_ROWS <= total * scale
         ):
             s.slices *= 2
-    cut_blocks(s, outputs, s.slices if s.unknown == WEIGHT else s.bands, threads)
+    cut_blocks(s, outputs, s.slices if s.sought == WEIGHT else s.bands, threads)
 
     for a in range(AXES):
         under_a_tap = (s.band[a] - 1) * steps.stride[a] + 1
@@ -216,19 +216,19 @@ cdef inline void plan_windows(Schedule* s, int threads) noexcept nogil:
     s.partial_bytes = s.slices * s.sets * s.blocks * (s.block // s.panel) * s.taps.size if s.slices > 1 else 0
 
 
-cdef inline bint is_narrow(const Schedule* s) noexcept nogil:
+cdef inline bint is_narrow(const Scheme* s) noexcept nogil:
     return (
         s.x.channels < s.gemm.lanes and s.steps.size[LAST] > 1 and s.steps.dilation[LAST] == 1
         and not groups_fill_vectors(s, s.x.channels)
     )
 
 
-cdef inline Py_ssize_t margin(const Schedule* s, int a) noexcept nogil:
+cdef inline Py_ssize_t margin(const Scheme* s, int a) noexcept nogil:
     """Pixels on each side of a band of the input's gradient, for the shares that a vector adds to its neighbours."""
     return s.steps.size[a] - 1 if s.narrow and a == LAST else 0
 
 
-cdef inline void plan_shares(Schedule* s, int threads) noexcept nogil:
+cdef inline void plan_shares(Scheme* s, int threads) noexcept nogil:
     """For the input's gradient. A band is a region of the input, and takes the shares of every window that meets it."""
     cdef Steps* steps = &s.steps
     cdef Py_ssize_t inputs = s.x.channels, outputs = s.y.channels, pitch
@@ -267,7 +267,7 @@ cdef inline void plan_shares(Schedule* s, int threads) noexcept nogil:
     s.by_bands = s.block // s.panel * s.w_panel < s.y_grid.size
 
 
-cdef inline Region band_of(const Schedule* s, Py_ssize_t number, const Py_ssize_t* extent) noexcept nogil:
+cdef inline Region band_of(const Scheme* s, Py_ssize_t number, const Py_ssize_t* extent) noexcept nogil:
     cdef Region band
     cdef int a
     for a in range(LAST, -1, -1):

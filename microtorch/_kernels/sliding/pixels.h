@@ -23,7 +23,8 @@ INLINE int NAME(read)(int storage, const PixelRun r) {
         char *to = r.buffer + c * sizeof(T);
         ptrdiff_t lanes[W];
         const char *from[W];
-        UNROLL for (int j = 0; j < W; j++) lanes[j] = MIN(c + j, r.channels - 1) * r.channel_stride, from[j] = r.array + lanes[j];
+        UNROLL for (int j = 0; j < W; j++) lanes[j] = MIN(c + j, r.channels - 1) * r.channel_stride;
+        UNROLL for (int j = 0; j < W; j++) from[j] = r.array + lanes[j];
         if (r.step != size) {
             V v = vgather(storage, r.array, lanes, W);
             for (ptrdiff_t i = 0; i < r.count; i++) {
@@ -69,7 +70,7 @@ INLINE int NAME(write)(int storage, const PixelRun r) {
                 zeros = vfma(NAME(write_square)(storage, r, c, r.channels - c, MIN(i, r.count - W), W), (V){0}, zeros);
         } else {
             for (ptrdiff_t i = 0; i < r.count; i += W) {
-                if (c + W < r.channels && i * r.step % 64 == 0) { /* many short runs, which the processor would not foresee */
+                if (c + W < r.channels && i * r.step % 64 == 0) { /* the processor cannot foresee many short runs */
                     const char *ahead = r.array + (c + W) * r.channel_stride + i * r.step;
                     UNROLL for (int j = 0; j < W; j++) __builtin_prefetch(ahead + j * r.channel_stride, 1, 2);
                 }

@@ -132,7 +132,8 @@ typedef struct {
 } NAME(Reading);
 
 INLINE V NAME(combine_vectors)(const int largest, const int plain, const int taps, const PooledArrays *p,
-                               const NAME(Reading) r, const V *earlier, const char *from, const T *weights, ptrdiff_t n) {
+                               const NAME(Reading) r, const V *earlier, const char *from, const T *weights,
+                               ptrdiff_t n) {
     V total = NAME(read)(plain, p, from, r.step, n);
     total = earlier ? NAME(combine)(largest, *earlier, total, weights[0]) : largest ? total : total * weights[0];
     UNROLL for (int k = 1; k < taps; k++)
@@ -145,25 +146,33 @@ INLINE void NAME(combine_some)(const int largest, const int plain, const int tap
                                const NAME(Reading) r, V *to, const char *from, const T *given, T scale, int is_first) {
     T weights[MOST_ROWS_AT_ONCE];
     UNROLL for (int k = 0; k < taps; k++) weights[k] = largest ? 1 : given[k] * scale;
+    const ptrdiff_t n = MIN(r.lanes, W - 1);
     ptrdiff_t i = 0;
+    UNROLL for (int storage = FLOAT16; storage <= BFLOAT16; storage++) /* a loop for each, with no test inside */
+        for (; !plain && p->storage == storage && r.step == 2 && i < r.whole; i++, from += r.apart) {
+            const V tap = vread(storage, from, W);
+            to[i] = !is_first ? NAME(combine)(largest, to[i], tap, weights[0]) : largest ? tap : tap * weights[0];
+        }
     for (; i < r.whole; i++, from += r.apart)
         to[i] = NAME(combine_vectors)(largest, plain, taps, p, r, is_first ? NULL : to + i, from, weights, W);
     for (; i < r.count; i++, from += r.apart)
-        to[i] = NAME(combine_vectors)(largest, plain, taps, p, r, is_first ? NULL : to + i, from, weights, MIN(r.lanes, W - 1));
+        to[i] = NAME(combine_vectors)(largest, plain, taps, p, r, is_first ? NULL : to + i, from, weights, n);
 }
 
-/* Combines the rows of the input that one row of the result reads. Returns where that lies: in `to`, or in the input. */
+/* Combines the rows of the input that one row of the result reads. Returns them: in `to`, or in the input. */
 INLINE const char *NAME(combine_rows)(const int largest, const int plain, const PooledArrays *p, const NAME(Reading) r,
                                       const char *corner, RowPlace at, V *to) {
     const TapRun planes = p->axes[0].runs[at.depth], rows = p->axes[1].runs[at.row];
-    const T *scales = (const T *)p->axes[0].weights + planes.offset, *weights = (const T *)p->axes[1].weights + rows.offset;
+    const T *scales = (const T *)p->axes[0].weights + planes.offset;
+    const T *weights = (const T *)p->axes[1].weights + rows.offset;
     corner += planes.start * p->stride[2] + rows.start * p->stride[3];
     if (plain && planes.length == 1 && rows.length == 1 && *scales * *weights == 1) return corner;
     if (!planes.length || !rows.length)
         for (ptrdiff_t i = 0; i < r.count; i++) to[i] = splat(largest ? -INFINITY : 0);
     for (int i = 0; i < planes.length; i++, corner += r.depth_step)
         for (int j = 0; j < rows.length; j += plain ? MOST_ROWS_AT_ONCE : 1) {
-#define COMBINE(taps) NAME(combine_some)(largest, plain, taps, p, r, to, corner + j * r.row, weights + j, scales[i], !(i | j))
+#define COMBINE(taps) \
+    NAME(combine_some)(largest, plain, taps, p, r, to, corner + j * r.row, weights + j, scales[i], !(i | j))
             if (!plain || rows.length - j == 1) COMBINE(1);
             else if (rows.length - j == 2) COMBINE(2);
             else if (rows.length - j == 3) COMBINE(3);
@@ -206,7 +215,9 @@ KERNEL void NAME(write_rows)(const PooledArrays *p, const PooledPart *part, int 
     }
 }
 
-INLINE T NAME(divisor_of)(const TapAxis *axis, ptrdiff_t i) { return axis->divisors ? ((const T *)axis->divisors)[i] : 1; }
+INLINE T NAME(divisor_of)(const TapAxis *axis, ptrdiff_t i) {
+    return axis->divisors ? ((const T *)axis->divisors)[i] : 1;
+}
 
 /* Column i of the input is the vector at `cells + i * pitch`. `length` is that of every run, or 0 if they differ. */
 INLINE void NAME(combine_runs)(const int largest, const int length, const TapAxis across, ptrdiff_t columns, V *results,
@@ -251,8 +262,8 @@ INLINE void NAME(pool)(const int largest, const int plain, const PooledArrays ar
     const PooledArrays *p = &arrays;
     const ptrdiff_t line = (part.span + W - 1) / W, low = part.low * p->stride[4];
     V *cells = (V *)part.scratch, *lines = cells + W * line, *results = lines + W * line;
-    NAME(Reading) r = {p->stride[4], W * p->stride[4], part.span / W, line, part.span % W, p->axes[1].gap * p->stride[3],
-                       p->axes[0].gap * p->stride[2]};
+    NAME(Reading) r = {p->stride[4], W * p->stride[4], part.span / W, line, part.span % W,
+                       p->axes[1].gap * p->stride[3], p->axes[0].gap * p->stride[2]};
     if (p->by_channels) r.step = p->stride[1], r.apart = p->stride[4], r.count = part.span;
     memset(results, 0, W * sizeof(V));
     RowPlace at = place_of(p, part.first, W);
@@ -306,8 +317,8 @@ KERNEL void NAME(largest)(const PooledArrays *p, const PooledPart *part) {
 }
 
 /* Brings one row of each window to bear. As in PyTorch, the first of equals is kept, or the last NaN. */
-INLINE void NAME(compare_runs)(const int is_first, const int length, const TapAxis across, const PooledPart part, V *bests,
-                               VI *wheres, const V *cells, VI row_indices) {
+INLINE void NAME(compare_runs)(const int is_first, const int length, const TapAxis across, const PooledPart part,
+                               V *bests, VI *wheres, const V *cells, VI row_indices) {
     for (ptrdiff_t j = 0; j < part.columns; j++) {
         const TapRun run = across.runs[part.column + j];
         const V *tap = cells + (run.start - part.low);
@@ -328,7 +339,8 @@ INLINE void NAME(compare_runs)(const int is_first, const int length, const TapAx
 
 KERNEL void NAME(compare_columns)(int is_first, const TapAxis *across, const PooledPart *part, V *bests, VI *wheres,
                                   const V *cells, VI row_indices) {
-#define COMPARE_RUNS(is_first, length) NAME(compare_runs)(is_first, length, *across, *part, bests, wheres, cells, row_indices)
+#define COMPARE_RUNS(is_first, length) \
+    NAME(compare_runs)(is_first, length, *across, *part, bests, wheres, cells, row_indices)
     if (across->length == 2 && is_first) COMPARE_RUNS(1, 2);
     else if (across->length == 2) COMPARE_RUNS(0, 2);
     else if (is_first) COMPARE_RUNS(1, 0);
@@ -362,13 +374,15 @@ KERNEL void NAME(locate)(const PooledArrays *arrays, const PooledPart *whole) {
         VI indices = (VI)vload(starts) * (INDEX)p->axes[2].extent;
         for (INDEX tap = 0; tap < longest; tap++) {
             if (p->by_channels) {
-                for (ptrdiff_t i = 0; i < part.span; i++) cells[i] = vread(p->storage, rows[0] + i * p->stride[4], count);
+                for (ptrdiff_t i = 0; i < part.span; i++)
+                    cells[i] = vread(p->storage, rows[0] + i * p->stride[4], count);
             } else if (NAME(is_plain)(p)) {
                 NAME(turn_rows)(cells, rows, part.span);
             } else {
                 for (int j = 0; j < W; j++) {
                     for (ptrdiff_t i = 0; i < line; i++)
-                        lines[j * line + i] = NAME(read)(0, p, rows[j] + i * W * p->stride[4], p->stride[4], part.span - i * W);
+                        lines[j * line + i] =
+                            NAME(read)(0, p, rows[j] + i * W * p->stride[4], p->stride[4], part.span - i * W);
                     given[j] = (const char *)(lines + j * line);
                 }
                 NAME(turn_rows)(cells, given, W * line);

@@ -1,12 +1,12 @@
-"""Pooling and resizing of floating-point arrays of any strides, with up to three spatial axes after one or two others."""
+"""Pooling and resizing of floating-point arrays of any strides, along up to three axes after one or two others."""
 
 cimport cython
 cimport numpy as cnp
-from cpython.ref cimport Py_INCREF
 
 import numpy as np
 
-from microtorch._kernels.arrays cimport ceil_div
+from microtorch._kernels.arrays cimport ceil_div, round_up
+from microtorch._kernels.elementwise.operands cimport empty
 from microtorch._kernels.elementwise.walks cimport FLOAT32, FLOAT64, is_float, storage_of
 from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.products.micro cimport NATIVE
@@ -14,9 +14,6 @@ from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
 
 cnp.import_array()
 
-
-cdef extern from "numpy/arrayobject.h":
-    cnp.ndarray PyArray_Empty(int rank, const Py_ssize_t* shape, cnp.dtype dtype, bint by_columns)  # takes the dtype
 
 cdef extern from "sliding/pooling.h" nogil:
     ctypedef struct TapRun:
@@ -158,8 +155,7 @@ cdef Job start(cnp.ndarray x, int rank, const Py_ssize_t* counts):
         if a >= 3 - rank:
             p.axes[a].extent, p.stride[2 + a] = x.shape[x.ndim - 3 + a], x.strides[x.ndim - 3 + a]
             p.axes[a].count = shape[x.ndim - 3 + a] = counts[a - 3 + rank]
-    Py_INCREF(x.descr)
-    cdef cnp.ndarray out = PyArray_Empty(x.ndim, shape, x.descr, False)
+    cdef cnp.ndarray out = empty(x.ndim, shape, x.descr)
     p.out, job.result = out.data, out
     return job
 
@@ -189,7 +185,7 @@ cdef Job start_with_taps(cnp.ndarray x, tuple tables):
         arrays.axes[a], taps = table.axes[wide], taps * max(table.taps, 1)
     arrays.by_channels = arrays.stride[1] == arrays.itemsize != arrays.stride[4] and 2 * arrays.channels >= lanes
     cdef Py_ssize_t rows = arrays.samples * arrays.axes[0].count * arrays.axes[1].count
-    p.bundles = rows * ceil_div(arrays.channels, lanes) if arrays.by_channels else ceil_div(rows * arrays.channels, lanes)
+    p.bundles = ceil_div(rows * (round_up(arrays.channels, lanes) if arrays.by_channels else arrays.channels), lanes)
     p.columns, p.worker_bytes = table.columns, 2 * (table.span + table.columns + 2 * lanes) * vector_bytes
     # A bundle takes about a nanosecond for each column that it reads or writes, and for each tap.
     job.threads = threads_for(p.bundles * (30 + table.axes[0].extent + table.axes[0].count * (1 + taps)))

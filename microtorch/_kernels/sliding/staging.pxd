@@ -56,7 +56,8 @@ cdef enum:
     LINE = 64  # bytes in a cache line, and in the widest vector
     LISTED_PIXELS = 512  # whose places are listed at a time, on the stack
 
-cdef struct Image:  # an array of pixels. In a weight, the taps are the pixels, and one kind of channel is the first axis
+# An array of pixels. In a weight the taps are the pixels, and one of its two kinds of channel is the first axis.
+cdef struct Image:
     char* data
     Py_ssize_t extent[AXES]
     Py_ssize_t stride[AXES]
@@ -178,7 +179,8 @@ cdef inline void read_planes(
     cdef Region inside = clipped(region, image), turned_region = region[0]
     cdef Image turned = image[0]
     cdef Grid planes = grid[0]
-    turned.extent[LAST], turned.stride[LAST], turned.channel_stride = image.channels, image.channel_stride, mover.itemsize
+    turned.extent[LAST], turned.stride[LAST] = image.channels, image.channel_stride
+    turned.channel_stride = mover.itemsize
     turned_region.start[LAST], turned_region.count[LAST], planes.pitch[LAST] = 0, image.channels, grid.channel
     channels.first, channels.count = inside.start[LAST], inside.count[LAST]
     buffer += (inside.start[LAST] - region.start[LAST]) * grid.pitch[LAST]
@@ -189,7 +191,7 @@ cdef inline void read_planes(
 cdef inline void clear_padding(
     const Image* image, const Region* region, char* buffer, const Grid* grid, Region* dirty
 ) noexcept nogil:
-    """Have zeros where a region is outside the image. `dirty` is the part of the buffer that is not known to be zero."""
+    """Have zeros where a region is outside the image. `dirty` is the part of the buffer that may not be zero."""
     cdef Region inside = clipped(region, image)
     cdef bint covers = True
     cdef int a

@@ -18,18 +18,21 @@ INLINE void NAME(copy_part)(int storage, const int stride, char *even, char *odd
 }
 
 INLINE void NAME(copy_plane)(int storage, const int stride, const Stencil *s, const char *from, char *to) {
-    const ptrdiff_t size = storage == NATIVE ? sizeof(T) : 2, columns = s->x_columns, x_row = s->x_row, row = s->buffer_row;
+    const ptrdiff_t size = storage == NATIVE ? sizeof(T) : 2;
+    const ptrdiff_t columns = s->x_columns, x_row = s->x_row, row = s->buffer_row;
     char *even = to + s->even_at, *odd = to + s->odd_at;
     for (ptrdiff_t i = s->x_rows; i > 0; i--, from += x_row, even += row, odd += row) {
         ptrdiff_t j = 0;
-#define COPY_PART(n) NAME(copy_part)(storage, stride, even + j * sizeof(T), odd + j * sizeof(T), from + stride * j * size, n)
+#define COPY_PART(n) \
+    NAME(copy_part)(storage, stride, even + j * sizeof(T), odd + j * sizeof(T), from + stride * j * size, n)
         for (; stride * (j + W) <= columns; j += W) COPY_PART(stride * W);
         if (stride * j < columns) COPY_PART(MIN(columns - stride * j, stride * W - 1));
     }
 }
 
 /* Each vector that is loaded serves every tap of the chain, for a different one of the strip's results. */
-INLINE void NAME(add_chain)(const int tall, const int length, V *sums, const char *from, ptrdiff_t pitch, const T *weights) {
+INLINE void NAME(add_chain)(const int tall, const int length, V *sums, const char *from, ptrdiff_t pitch,
+                            const T *weights) {
     V taps[LONGEST_CHAIN];
     UNROLL for (int k = 0; k < length; k++) taps[k] = splat(weights[k]);
     UNROLL for (int i = 0; i < tall + length - 1; i++, from += pitch) {

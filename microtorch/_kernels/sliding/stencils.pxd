@@ -7,7 +7,7 @@
 from libc.string cimport memset
 
 from microtorch._kernels.arrays cimport ceil_div, round_up
-from microtorch._kernels.sliding.bands cimport TASKS_A_THREAD, Schedule, reach
+from microtorch._kernels.sliding.bands cimport TASKS_A_THREAD, Scheme, reach
 from microtorch._kernels.sliding.staging cimport (
     AXES, LAST, LINE, LONGEST_CHAIN, TALLEST_STRIP, Region, Stencil, TapChain, clipped, uncrowded, volume,
 )
@@ -17,14 +17,16 @@ cdef enum:
     STENCIL_COLUMNS = 256  # of a part, unless it has few rows: enough that its margins count for little
 
 
-cdef inline bint runs_along_rows(const Schedule* s) noexcept nogil:
+cdef inline bint runs_along_rows(const Scheme* s) noexcept nogil:
     return s.steps.windows[2] < TALLEST_STRIP - 1
 
 
-cdef inline bint suits_stencil(const Schedule* s) noexcept nogil:
+cdef inline bint suits_stencil(const Scheme* s) noexcept nogil:
     cdef Py_ssize_t lanes = s.gemm.lanes
     # Rows that are shorter than a vector are better served by a group in each lane, if there are enough groups.
-    cdef Py_ssize_t shortest = TALLEST_STRIP * lanes if runs_along_rows(s) else lanes if s.groups >= lanes else lanes // 2
+    cdef Py_ssize_t shortest = lanes if s.groups >= lanes else lanes // 2
+    if runs_along_rows(s):
+        shortest = TALLEST_STRIP * lanes
     return (
         2 * s.y.channels <= lanes and s.x.stride[LAST] == s.mover.itemsize and s.steps.stride[LAST] <= 2
         and s.x.extent[1] == s.steps.windows[1] == s.steps.size[1] == 1 and s.steps.padding[1] == 0
@@ -32,7 +34,7 @@ cdef inline bint suits_stencil(const Schedule* s) noexcept nogil:
     )
 
 
-cdef inline void plan_stencil(Schedule* s, int threads) noexcept nogil:
+cdef inline void plan_stencil(Scheme* s, int threads) noexcept nogil:
     """A band is one part of the plane, whatever the sample and group, and a block is a run of samples and groups."""
     cdef Py_ssize_t rows = s.steps.windows[2], columns = s.steps.windows[LAST], itemsize = s.gemm.itemsize
     cdef Py_ssize_t planes = s.x.extent[0] * s.groups, stride = s.steps.stride[LAST]
@@ -47,7 +49,8 @@ cdef inline void plan_stencil(Schedule* s, int threads) noexcept nogil:
     s.blocks = ceil_div(planes, s.block)
 
     # A row holds each of its phases in turn, with room to read and write a vector past the end.
-    s.x_grid.pitch[LAST] = round_up((ceil_div(reach(&s.steps, LAST, s.band[LAST]), stride) + s.gemm.lanes) * itemsize, 16)
+    cdef Py_ssize_t phase = ceil_div(reach(&s.steps, LAST, s.band[LAST]), stride)
+    s.x_grid.pitch[LAST] = round_up(phase + s.gemm.lanes, s.gemm.lanes) * itemsize
     s.x_grid.pitch[2] = uncrowded(stride * s.x_grid.pitch[LAST])
     s.x_grid.channel = uncrowded(reach(&s.steps, 2, s.band[2]) * s.x_grid.pitch[2])
     s.x_grid.size = round_up(s.x.channels * s.x_grid.channel, LINE)
@@ -58,14 +61,15 @@ cdef inline void plan_stencil(Schedule* s, int threads) noexcept nogil:
     s.table_bytes = round_up(s.depth * sizeof(TapChain) + s.y.channels * (s.depth + 1) * sizeof(Py_ssize_t), LINE)
 
 
-cdef inline Py_ssize_t list_chains(const Schedule* s, TapChain* chains, Py_ssize_t* offsets) noexcept nogil:
+cdef inline Py_ssize_t list_chains(const Scheme* s, TapChain* chains, Py_ssize_t* offsets) noexcept nogil:
     """Fill in the chains, and return how many there are. List the offsets of a group's weights, in their order, and
     then those of its biases.
     """
     cdef int along = LAST if runs_along_rows(s) else 2, other = 2 + LAST - along, a
-    cdef Py_ssize_t distance = s.steps.stride[along] * (s.gemm.lanes if along == LAST else 1), size = s.steps.size[along]
+    cdef Py_ssize_t distance = s.steps.stride[along] * (s.gemm.lanes if along == LAST else 1)
+    cdef Py_ssize_t size = s.steps.size[along]
     cdef Py_ssize_t skip = size if distance % s.steps.dilation[along] else distance // s.steps.dilation[along]
-    cdef Py_ssize_t count = 0, listed = 0, c, i, first, left, column, k, o
+    cdef Py_ssize_t count = 0, listed = 0, c, i, first, left, column, place, k, o
     cdef Py_ssize_t tap[AXES]
     for c in range(s.x.channels):
         for i in range(s.steps.size[other]):
@@ -82,7 +86,8 @@ cdef inline Py_ssize_t list_chains(const Schedule* s, TapChain* chains, Py_ssize
                     for k in range(chains[count].length):
                         offsets[listed + k] = c * s.w.stride[0]
                         for a in range(2, AXES):
-                            offsets[listed + k] += (s.steps.size[a] - 1 - tap[a] if s.flipped else tap[a]) * s.w.stride[a]
+                            place = s.steps.size[a] - 1 - tap[a] if s.flipped else tap[a]
+                            offsets[listed + k] += place * s.w.stride[a]
                         tap[along] += skip
                     listed, left, count = listed + chains[count].length, left - chains[count].length, count + 1
     for o in range(s.y.channels):
@@ -93,7 +98,7 @@ cdef inline Py_ssize_t list_chains(const Schedule* s, TapChain* chains, Py_ssize
 
 
 cdef inline bint apply_to_block(
-    const Schedule* s, Py_ssize_t task, char* own, const TapChain* chains, Py_ssize_t chain_count,
+    const Scheme* s, Py_ssize_t task, char* own, const TapChain* chains, Py_ssize_t chain_count,
     const Py_ssize_t* offsets,
 ) noexcept nogil:
     """Compute one part of a run of planes. Return whether any of their weights is not finite."""
@@ -129,7 +134,9 @@ cdef inline bint apply_to_block(
         if s.groups > 1 or plane == first:
             spoilt |= s.kernels.gather(s.storage, own + s.w_at, s.w.data + group * s.w.group_stride, offsets, weights)
             if bias != NULL:
-                s.kernels.gather(s.storage, bias, s.bias.data + group * s.bias.group_stride, offsets + weights, s.y.channels)
+                s.kernels.gather(
+                    s.storage, bias, s.bias.data + group * s.bias.group_stride, offsets + weights, s.y.channels
+                )
         s.kernels.apply_stencil(
             &stencil, x + sample * s.x.stride[0] + group * s.x.group_stride,
             y + sample * s.y.stride[0] + group * s.y.group_stride, own + s.w_at, bias,
