@@ -12,7 +12,7 @@ import microtorch
 from microtorch.core import remembering
 from microtorch.core.seam import Transform
 
-FAMILIES = ("moving", "views", "reductions", "ordering", "normalization", "losses")
+FAMILIES = ("moving", "views", "reductions", "ordering", "normalization", "losses", "products", "contraction")
 CALLS = 7  # the last two of which are remembered
 
 

@@ -378,3 +378,10 @@ def test_nothing_is_read_past_an_operand(instruction_set, run_python):
             assert (CPU.matmul(a, b) == a @ b).all(), (a.strides, b.strides)
     """
     run_python(code, env={**os.environ, "MICROTORCH_ISA": instruction_set})
+
+
+def test_a_coefficient_or_axis_in_a_tensor_is_read_at_every_call():
+    x = microtorch.ones(2, 2)
+    for i in range(12):
+        assert microtorch.addmm(x, x, x, alpha=microtorch.tensor(float(i)))[0, 0] == 1 + 2 * i
+        assert microtorch.tensordot(x, x, microtorch.tensor(i % 3)).ndim == 4 - 2 * (i % 3)

@@ -10,10 +10,10 @@
 typedef struct {
     int bits, mantissa, is_integer, has_infinity, has_nan;
     double least_binade, last_binade, lowest, highest;
-} Format;
+} ResultFormat;
 
 /* Takes planes as a formula's kernel does: the values, then for stochastic rounding noise in [0, 1), then the result. */
-typedef void (*FormatKernel)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes, const Format *format);
+typedef void (*FormatKernel)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes, const ResultFormat *format);
 
 typedef struct {
     FormatKernel round_nearest, round_stochastic; /* to the values of `format` */
@@ -30,7 +30,7 @@ static const EpilogueKernels *const epilogue_kernels[][2] = VARIANTS(&kernels);
 #include "simd/elementary.h"
 
 /* Within a binade a format's values are evenly spaced, so x is scaled until they are the whole numbers, and rounded. */
-INLINE V NAME(round_to)(const Format *f, V x, int stochastic, V noise) {
+INLINE V NAME(round_to)(const ResultFormat *f, V x, int stochastic, V noise) {
     V binade = vmin(splat(f->last_binade), vmax(splat(f->least_binade), (V)((VI)x & (VI)splat(INFINITY))));
     const T steps = 1 << f->mantissa;
     V exact = x / binade * steps, whole = vround(exact);
@@ -45,9 +45,9 @@ INLINE V NAME(round_to)(const Format *f, V x, int stochastic, V noise) {
 }
 
 #define DEFINE_ROUNDING(name, stochastic) \
-    KERNEL void NAME(name)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes, const Format *format) { \
+    KERNEL void NAME(name)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes, const ResultFormat *format) { \
         const Plane from = planes[0], noise = planes[stochastic], to = planes[stochastic + 1]; \
-        const Format f = *format; \
+        const ResultFormat f = *format; \
         for (ptrdiff_t i = 0; i < rows; i++) \
             for (ptrdiff_t j = 0, n = columns; n > 0; j += VECTOR_BYTES, n -= W) { \
                 V x = vload_n(from.data + i * from.pitch + j, n), chance = vload_n(noise.data + i * noise.pitch + j, n); \
@@ -61,7 +61,7 @@ DEFINE_ROUNDING(round_stochastic, 1)
 #define COPY_LANES(to, from, n, size) ((n) >= W ? memcpy(to, from, W * (size)) : memcpy(to, from, (n) * (size)))
 
 #define DEFINE_WIDENING(name, Sum) \
-    KERNEL void NAME(name)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes, const Format *unused) { \
+    KERNEL void NAME(name)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes, const ResultFormat *unused) { \
         const Plane from = planes[0], to = planes[1]; \
         for (ptrdiff_t i = 0; i < rows; i++) \
             for (ptrdiff_t j = 0; j < columns; j += W) { \
@@ -74,7 +74,7 @@ DEFINE_WIDENING(from_int32, int32_t)
 DEFINE_WIDENING(from_float32, float)
 
 /* The bits of x, which is one of the values of a float format of 32 bits or fewer. */
-INLINE VI NAME(float_bits)(const Format *f, V x) {
+INLINE VI NAME(float_bits)(const ResultFormat *f, V x) {
     const int dropped = (BITS == 32 ? 23 : 52) - f->mantissa;
     const VI least = (VI)splat(f->least_binade), ones = (VI){0} + (int32_t)((1u << (f->bits - 1)) - 1);
     V size = vabs(x), subnormal = vmin(splat(1), size / (V)least) * (T)(1 << f->mantissa);
@@ -84,9 +84,9 @@ INLINE VI NAME(float_bits)(const Format *f, V x) {
     return (VI)vselect(x != x, (V)ones, (V)(code | (((VI)x < 0) & (ones + 1))));
 }
 
-KERNEL void NAME(encode)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes, const Format *format) {
+KERNEL void NAME(encode)(ptrdiff_t rows, ptrdiff_t columns, const Plane *planes, const ResultFormat *format) {
     const Plane from = planes[0], to = planes[1];
-    const Format f = *format;
+    const ResultFormat f = *format;
     for (ptrdiff_t i = 0; i < rows; i++)
         for (ptrdiff_t j = 0, n = columns; n > 0; j += W, n -= W) {
             V x = vload_n((const T *)(from.data + i * from.pitch) + j, n);

@@ -21,11 +21,11 @@ cnp.import_array()
 
 
 cdef extern from "fused/epilogue.h" nogil:
-    ctypedef struct Format:
+    ctypedef struct ResultFormat:
         int bits, mantissa, is_integer, has_infinity, has_nan
         double least_binade, last_binade, lowest, highest
 
-    ctypedef void (*FormatKernel)(Py_ssize_t, Py_ssize_t, const Plane*, const Format*) noexcept nogil
+    ctypedef void (*FormatKernel)(Py_ssize_t, Py_ssize_t, const Plane*, const ResultFormat*) noexcept nogil
 
     ctypedef struct EpilogueKernels:
         FormatKernel round_nearest, round_stochastic, from_int32, from_float32, encode
@@ -57,7 +57,7 @@ cdef struct Epilogue:
     int first, count, rank  # `first` is 1 where the tiles add the bias themselves, and otherwise 0
     Py_ssize_t shape[MOST_RANK]
     Py_ssize_t item_rows, itemsize, result_itemsize  # itemsize is that of the type computed in
-    Format format
+    ResultFormat format
     uint64_t seed
     char* result
     char* mask
@@ -230,12 +230,12 @@ cdef Job plan_with_epilogue(Job job, void* space, finish):
     cdef Epilogue* epilogue = <Epilogue*>space
     cdef int sums = product.accumulator, stored = real_type(result), d
     if stored < 0:
-        epilogue.format = Format(
+        epilogue.format = ResultFormat(
             form.bits, form.mantissa, form.is_integer, form.has_infinity, form.has_nan, form.least_binade,
             form.last_binade, form.lowest, form.highest,
         )
     else:
-        epilogue.format = Format(32 if stored == F32 else 64, 23, 0, 1, 1, 2.0 ** -126, 2.0 ** 127, 0, form.highest)
+        epilogue.format = ResultFormat(32 if stored == F32 else 64, 23, 0, 1, 1, 2.0 ** -126, 2.0 ** 127, 0, form.highest)
     if epilogue.format.is_integer and epilogue.format.bits == 32:
         stored = I32
     cdef int work = F64 if sums == F64 or stored == F64 or stored == I32 else F32

@@ -7,6 +7,7 @@ As in the driver, "left" and "right" are the factors of the product or of its tr
 Tasks are cut by the shapes alone, so results are the same bit for bit at any thread count.
 """
 
+from libc.math cimport INFINITY
 from libc.stdlib cimport labs
 
 from microtorch._kernels.arrays cimport (
@@ -118,6 +119,8 @@ cdef inline double orient(ThinPlan* plan, const Product* p, bint transposed) noe
     plan.dots, plan.copies = False, t.right.across != size
     if plan.copies:
         cost += cost_of_copy(k, n, vectors, t.right.down == size)
+        if m <= 2 and k * n * size > SMALL_RIGHT:  # so large a copy would be the driver's, and so few rows cannot repay it
+            cost = INFINITY
     if t.left.across != size or (t.right.down != size and k * n * size > SMALL_RIGHT):
         return cost
     vectors = ceil_div(t.depth, lanes)
