@@ -10,9 +10,11 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+import models
+import run
 from harness import OURS
-from run import CASES
 
+CASES = [*run.CASES, *models.CASES]
 STEPS = 20
 
 

@@ -1,6 +1,6 @@
-"""Write the table and the chart of docs/performance.md, measuring this machine's limits and each row's memory.
+"""Write a benchmark's table in docs/performance.md. For run.py, also measure limits and memory, and draw the chart.
 
-Usage: python run.py --rounds 5 | python report.py
+Usage: python run.py --rounds 5 | python report.py run. Likewise for models and operations.
 """
 
 import os
@@ -8,11 +8,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from importlib import import_module
+from itertools import groupby
 from pathlib import Path
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from floors import FLOORS
-from harness import OURS
+from harness import OURS, Case
 from matplotlib.figure import Figure
 from memory import peaks
 
@@ -29,14 +32,14 @@ class Row(NamedTuple):
     seconds: float
 
 
-def read_rows(text: str) -> list[Row]:
+def read_rows(text: str, cases: list[Case]) -> list[Row]:
     rows = []
     for name, target, timings in re.findall(r"^(\S+) +target (\S+) +\w+ +[\d.]+x \| us: (.*)$", text, re.MULTILINE):
         times = {library: float(us.replace(",", "")) * 1e-6 for library, us in re.findall(r"(\w+) (\S+)", timings)}
         ours = times.pop(OURS)
         peer = min(times, key=times.__getitem__)
         rows.append(Row(name, float(target), PEERS.get(peer, peer.replace("_", "-")), times[peer] / ours, ours))
-    if missing := FLOORS.keys() - {row.name for row in rows}:
+    if missing := {case.name for case in cases} - {row.name for row in rows}:
         raise SystemExit(f"no result for {', '.join(sorted(missing))}")
     return rows
 
@@ -49,7 +52,7 @@ def measure_limits(sizes: list[int]) -> list[float]:
         return list(map(float, subprocess.check_output([program, *map(str, sizes)]).split()))
 
 
-def table(rows: list[Row]) -> str:
+def run_table(rows: list[Row]) -> str:
     peak, *bandwidths = measure_limits([int(FLOORS[row.name][1]) for row in rows])
     lines = [
         f"The measured peak is {peak / 1e9:.0f} GFLOP/s in float32. Reading runs at {min(bandwidths) / 1e9:.0f} to "
@@ -66,6 +69,25 @@ def table(rows: list[Row]) -> str:
             f"| {row.name} | {row.seconds * 1e6:,.{int(row.seconds < 1e-4)}f} | {row.peer} | {row.ratio:.2f}x "
             f"| {row.target:g}x | {verdict} | {share:.0%} | {memory} |"
         )
+    return "\n".join(lines)
+
+
+def models_table(rows: list[Row]) -> str:
+    lines = ["| Step | Our time, ms | Ratio | Target | | Peak MiB, ours and PyTorch's |", "|---|--:|--:|--:|---|--:|"]
+    for row in rows:
+        verdict, memory = "" if row.ratio >= row.target else "short", "{:.1f}, {:.1f}".format(*peaks(row.name))
+        times = f"{row.seconds * 1e3:.3g} | {row.ratio:.2f}x | {row.target:g}x"
+        lines.append(f"| {row.name} | {times} | {verdict} | {memory} |")
+    return "\n".join(lines)
+
+
+def operations_table(rows: list[Row]) -> str:
+    lines = ["| Kind | Rows | Geometric mean | Least | Short of target |", "|---|--:|--:|---|---|"]
+    kinds = [(kind, list(own)) for kind, own in groupby(rows, lambda row: row.name.partition("/")[0])]
+    for kind, own in [*kinds, ("all", rows)]:
+        least, mean = min(own, key=lambda row: row.ratio), geometric_mean(row.ratio for row in own)
+        short = ", ".join(row.name for row in own if row.ratio < row.target)
+        lines.append(f"| {kind} | {len(own)} | {mean:.2f}x | {least.ratio:.2f}x, {least.name} | {short} |")
     return "\n".join(lines)
 
 
@@ -86,12 +108,14 @@ def chart(rows: list[Row]) -> Figure:
     return figure
 
 
-def main() -> None:
-    rows = read_rows(sys.stdin.read())
-    before, _, after = PAGE.read_text().split("<!-- report.py -->")
-    PAGE.write_text(f"{before}<!-- report.py -->\n{table(rows)}\n\n<!-- report.py -->{after}")
-    chart(rows).savefig(PAGE.with_suffix(".png"), dpi=90)
+def main(benchmark: str) -> None:
+    table = {"run": run_table, "models": models_table, "operations": operations_table}[benchmark]
+    rows, mark = read_rows(sys.stdin.read(), import_module(benchmark).CASES), f"<!-- report.py {benchmark} -->"
+    before, _, after = PAGE.read_text().split(mark)
+    PAGE.write_text(f"{before}{mark}\n{table(rows)}\n\n{mark}{after}")
+    if benchmark == "run":
+        chart(rows).savefig(PAGE.with_suffix(".png"), dpi=90)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
