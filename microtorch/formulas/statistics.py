@@ -1,5 +1,7 @@
 """What reductions and normalisation compute element by element. The CPU runs these as chains of compiled formulas."""
 
+import math
+
 from microtorch.formulas.arithmetic import sgn, where
 from microtorch.formulas.formula import Formula, Function
 
@@ -24,5 +26,9 @@ power_slope = _chain(
 variance_slope = _chain("variance_slope", lambda x, mean, rest, factor: (x - mean - rest) * factor)
 deviation_slope = _chain("deviation_slope", lambda x, mean, rest, spread, factor: (x - mean - rest) / spread * factor)
 
+pull_weight = _chain(  # of a difference of two rows, in the gradient of their distance; NaN marks a pair that is near
+    "pull_weight",
+    lambda incoming, distance, near: where(distance > near, incoming / distance, where(distance == 0, 0, math.nan)),
+)
 cosine_term = _chain("cosine_term", lambda a, a_norm, b, b_norm: (a / a_norm) * (b / b_norm))
 moving_average = _chain("moving_average", lambda old, new, kept, taken: old * kept + new * taken)

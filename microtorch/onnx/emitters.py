@@ -143,7 +143,7 @@ EMITTERS["Norm"] = lambda g, y, x, *settings: _norm(g, in_dtype(g, x, y.dtype), 
 
 
 @emitter("Cdist")
-def _cdist(g: Builder, y: Value, a: Value, b: Value, order: float) -> str:
+def _cdist(g: Builder, y: Value, a: Value, b: Value, order: float, may_multiply: bool) -> str:
     rows = g.reshape(a, (*a.shape[:-1], 1, a.shape[-1])), g.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
     return _norm(g, g.add("Sub", *rows), y.dtype, [len(y.shape)], False, order)
 

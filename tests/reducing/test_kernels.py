@@ -294,22 +294,30 @@ def test_losses_over_classes_in_any_layout(instruction_set, torch, dtype, reduct
 @given(st.sampled_from(["float32", "float64"]), st.sampled_from([1, 2, 2, np.inf, 1.5]), seeds)
 @settings(max_examples=30)
 def test_distances_and_their_gradients(instruction_set, torch, dtype, order, rng):
-    features, batch = int(rng.choice([1, 2, 9, 40])), [(), (), (2,)][rng.integers(3)]
+    features, batch = int(rng.choice([1, 2, 9, 40, 45])), [(), (), (2,)][rng.integers(3)]
     a, b = (drawn(rng, (*lead, int(rng.choice([1, 5, 37, 300])), features), dtype) for lead in (batch, ()))
     b = laid_out(rng, np.concatenate([b, a.reshape(-1, features)[:1]]))  # one distance is zero
-    grad = drawn(rng, (*batch, a.shape[-2], len(b)), dtype)
+    grad, mode = (
+        drawn(rng, (*batch, a.shape[-2], len(b)), dtype),
+        [None, None, "donot_use_mm_for_euclid_dist"][rng.integers(3)],
+    )
 
     def function(library, a, b):
-        return library.cdist(a, b, order, "donot_use_mm_for_euclid_dist")
+        return library.cdist(a, b, order, mode if library is microtorch else "donot_use_mm_for_euclid_dist")
 
     assert_as_in_pytorch(torch, function, [a, b], grad, dtype, 100)
 
 
-@pytest.mark.parametrize(("centre", "spread"), [(1000, 1e-2), (0, 1e-30), (0, 1e30)])
-def test_distances_lose_nothing_to_cancellation_or_range(centre, spread, instruction_set):
-    x = np.random.default_rng(0).normal(centre, spread, (40, 7)).astype("float32")
-    found = microtorch.cdist(microtorch.tensor(x), microtorch.tensor(x), compute_mode="use_mm_for_euclid_dist")
-    np.testing.assert_allclose(found, distance.cdist(x, x), 1e-6)
+@pytest.mark.parametrize(("centre", "spread"), [(1000, 1e-2), (0, 1), (0, 1e-30), (0, 1e30)])
+def test_distances_lose_little_to_cancellation_or_range(centre, spread, instruction_set):
+    x = np.random.default_rng(0).normal(centre, spread, (60, 20)).astype("float32")
+    x[1] = x[0] * np.float32(1.0001)
+    a, expected = microtorch.tensor(x, requires_grad=True), distance.cdist(x, x)
+    found = microtorch.cdist(a, a.detach(), compute_mode="use_mm_for_euclid_dist")
+    np.testing.assert_allclose(found.detach(), expected, 1e-6)
+    found.sum().backward()
+    directions = np.nan_to_num((exact(x)[:, None] - x) / expected[..., None])
+    np.testing.assert_allclose(a.grad, directions.sum(1), 0, 2e-5)
 
 
 def test_an_unknown_compute_mode_is_refused():
@@ -323,6 +331,16 @@ def test_a_loss_may_be_scaled_in_place_before_backward():
     loss /= 2
     loss.backward()
     assert x.grad[0].tolist() == [-3 / 16, 1 / 16, 1 / 16, 1 / 16]
+
+
+@pytest.mark.parametrize("shape", [(30, 20), (2, 20, 30)])
+def test_the_nuclear_norm_of_float32_and_its_gradient(shape):
+    x = np.random.default_rng(0).normal(size=shape).astype("float32")
+    a, (left, values, right) = microtorch.tensor(x, requires_grad=True), np.linalg.svd(exact(x), False)
+    found = microtorch.linalg.matrix_norm(a, "nuc")
+    found.sum().backward()
+    np.testing.assert_allclose(found.detach(), values.sum(-1), 2e-7)
+    np.testing.assert_allclose(a.grad, left @ right, 0, 2e-7)
 
 
 def test_a_matrix_that_is_not_finite_spoils_only_its_own_nuclear_norm():
@@ -339,7 +357,7 @@ def test_a_matrix_that_is_not_finite_spoils_only_its_own_nuclear_norm():
         lambda x: CPU.prod_backward(x[:2, :1], x, 1),
         lambda x: CPU.cross_entropy(x, np.array([0, 1, 4]), None, -100, "mean", 0),
         lambda x: CPU.nll_loss(x, np.array([0, 1, -1]), None, -100, "mean"),
-        lambda x: CPU.distances(x[None], x[None, :, :3], 2),
+        lambda x: CPU.distances(x[None], x[None, :, :3], 2, True),
     ],
 )
 def test_kernels_refuse_operands_that_do_not_fit(attempt):

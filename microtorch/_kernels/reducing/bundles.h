@@ -152,11 +152,10 @@ INLINE void NAME(carry_over)(WideLanes totals[4], V run[4]) {
     JOIN_LANES(first, PLUS) JOIN_LANES(second, PLUS)
 #define SUM(total, ...) TWO_SUMS(total, total##_unused, __VA_ARGS__)
 
-/* A rough mean; then the sums of the deviations from it and of their squares. The deviations are small, so the first
- * of those sums corrects the mean with no loss of digits. */
-#define ROUGH_MEAN(x, rough) \
-    SUM(total, total[k] += LOAD(x)) \
-    FOR_LINES(rough, total[k] / (T)block->length);
+/* The sums of the deviations from a centre, and of their squares, give a mean and a variance. They lose at most a bit
+ * if the centre is within a standard deviation of the mean. Zero often is, and otherwise the first sum tells what is. */
 #define DEVIATIONS(x, centre, plain, squares) \
     TWO_SUMS(plain, squares, const V d = PADDED(LOAD(x) - (centre), splat(0)); \
              plain[k] += d, squares[k] = vfma(d, d, squares[k]))
+#define IS_WELL_CENTRED(plain, squares) \
+    (((plain) * ((plain) * (T)(2.0 / block->length)) <= (squares)) & ((squares) < (T)INFINITY))

@@ -10,7 +10,7 @@ typedef enum {
 
 /* Up to three for each line. The integer kinds keep the bits of an int64 in place of the first.
  *
- * EXTREME has the value, negated for a minimum, and its position. SPREAD has a rough mean, and its DEVIATIONS. */
+ * EXTREME has the value, negated for a minimum, and its position. SPREAD has a centre, and its DEVIATIONS. */
 typedef struct {
     double of[3][MOST_FOLDED];
 } FoldTotals;
@@ -162,7 +162,15 @@ KERNEL int NAME(power_sum)(const LineBlock *block) {
 KERNEL int NAME(spread)(const LineBlock *block) {
     EACH_BUNDLE {
         const Strip x = STRIP(0);
-        ROUGH_MEAN(x, rough)
+        const V origin[4] = {{0}};
+        VI is_far = {0};
+        DEVIATIONS(x, 0, total, total_of_squares)
+        EACH_OF_FOUR is_far |= ~IS_WELL_CENTRED(total[k], total_of_squares[k]);
+        if (!vany(is_far)) {
+            PUT(0, origin), PUT(1, total), NAME(put_powers)(block, b, 2, origin, total_of_squares);
+            continue;
+        }
+        FOR_LINES(rough, total[k] / (T)block->length);
         DEVIATIONS(x, rough[k], plain, squares)
         PUT(0, rough), PUT(1, plain), NAME(put_powers)(block, b, 2, rough, squares);
     }

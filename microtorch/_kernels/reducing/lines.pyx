@@ -192,7 +192,10 @@ cdef bint goes_across(const LineWalk* p, Lanes lanes) noexcept:
     for i in range(p.walk.operands if length > LONGEST_BUFFERED else 0):
         if p.operands[i].length > 1 and needs_buffer(p, i, True):
             return False
-    return lanes == BEST_ACROSS or length < SHORT_LINE or lies_across(p, 0)
+    for i in range(p.walk.operands):
+        if lies_across(p, i):
+            return True
+    return lanes == BEST_ACROSS or length < SHORT_LINE
 
 
 cdef void cut_into_blocks(LineWalk* p, LineNeeds needs) noexcept:

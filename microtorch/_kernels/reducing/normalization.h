@@ -32,15 +32,17 @@ typedef struct {
 KERNEL int NAME(measure)(const LineBlock *block, NAME(Standardizer) *found) {
     const LayerSettings s = *(const LayerSettings *)block->settings;
     T roughs[MOST_STANDARDIZED], sums[MOST_STANDARDIZED][2];
-    if (s.centred) EACH_BUNDLE_LYING(0) {
-        const Strip x = STRIP(0);
-        ROUGH_MEAN(x, rough)
-        roughs[b.first] = rough[0][0];
-    } else memset(roughs, 0, sizeof roughs);
     EACH_BUNDLE_LYING(0) {
         const Strip x = STRIP(0);
-        DEVIATIONS(x, roughs[b.first], plain, squares)
-        sums[b.first][0] = s.centred ? plain[0][0] : 0, sums[b.first][1] = squares[0][0];
+        DEVIATIONS(x, 0, plain, squares)
+        roughs[b.first] = 0, sums[b.first][0] = s.centred ? plain[0][0] : 0, sums[b.first][1] = squares[0][0];
+    }
+    if (s.centred) EACH_BUNDLE_LYING(0) {
+        if (IS_WELL_CENTRED(sums[b.first][0], sums[b.first][1])) continue;
+        const Strip x = STRIP(0);
+        const T rough = roughs[b.first] = sums[b.first][0] / block->length;
+        DEVIATIONS(x, rough, plain, squares)
+        sums[b.first][0] = plain[0][0], sums[b.first][1] = squares[0][0];
     }
     const double share = 1.0 / block->length;
     for (ptrdiff_t j = 0; j < block->lines; j++) {

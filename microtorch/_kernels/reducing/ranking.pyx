@@ -173,6 +173,8 @@ cdef void mark_share(const Runs* p, const Ordered* items, Py_ssize_t task) noexc
     cdef int64_t* starts = p.starts
     cdef int64_t* inverse = p.inverse
     cdef const int64_t* order = p.order
+    cdef Ordered* values = <Ordered*>p.values
+    cdef Ordered item, previous = items[max(start, 1) - 1]
     if p.values == NULL:
         for i in range(max(start, 1), stop):
             run += items[i] != items[i - 1]
@@ -180,14 +182,14 @@ cdef void mark_share(const Runs* p, const Ordered* items, Py_ssize_t task) noexc
         return
     run, last = run + first, p.before[task + 1]
     for i in range(first, run):
-        starts[i] = 0
+        starts[i], values[i] = 0, items[0]
     for i in range(max(start, 1), stop):  # each start is written until one proves true, which needs no branch
         if run == last:
             break
-        starts[run] = i
-        run += items[i] != items[i - 1]
-    for i in range(first, run):
-        (<Ordered*>p.values)[i] = items[starts[i]]
+        item = items[i]
+        starts[run], values[run] = i, item
+        run += item != previous
+        previous = item
     run = first - 1
     for i in range(start, stop if inverse else 0):
         run += i == 0 or items[i] != items[i - 1]
@@ -237,17 +239,21 @@ def runs(cnp.ndarray items not None, cnp.ndarray order, bint wants_inverse):
 cdef void tally_task(void* state, Py_ssize_t part, int _worker) noexcept nogil:
     cdef Tally p = (<Tally*>state)[0]
     cdef char* bins = p.bins + part * p.size * 8
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, start = p.count * part // p.parts, stop = p.count * (part + 1) // p.parts
     cdef int64_t label
     memset(bins, 0, p.size * 8)
-    for i in range(p.count * part // p.parts, p.count * (part + 1) // p.parts):
+    for i in range(start, stop if p.weights == NULL else 0):
         label = p.labels[i]
         if <size_t>label >= <size_t>p.size:
             (<Tally*>state).declined = True
-        elif p.weights:
-            (<double*>bins)[label] += read_real(p.weights, i, p.is_double)
-        else:
-            (<int64_t*>bins)[label] += 1
+            return
+        (<int64_t*>bins)[label] += 1
+    for i in range(start, stop if p.weights else 0):
+        label = p.labels[i]
+        if <size_t>label >= <size_t>p.size:
+            (<Tally*>state).declined = True
+            return
+        (<double*>bins)[label] += read_real(p.weights, i, p.is_double)
 
 
 cdef bint run_tally(void* state, char* scratch, int threads) noexcept nogil:

@@ -10,20 +10,28 @@ typedef struct {
     LineKernel scan, cumprod_backward, prod_backward;
 } ScanKernels;
 
-/* Scans lines whose positions are adjacent. */
-#define SCAN_EACH_LINE(Element, Total) \
-    const ptrdiff_t length = block->length, start = s.backwards ? length - 1 : 0, step = s.backwards ? -1 : 1; \
+/* Scans lines whose positions are adjacent. Each total waits for the last, so `at_once` elements are joined first. */
+#define SCAN_EACH_LINE(Element, Total, operator, at_once) \
     for (ptrdiff_t j = 0; j < block->lines; j++) { \
+        const ptrdiff_t length = block->length, start = s.backwards ? length - 1 : 0, step = s.backwards ? -1 : 1; \
         const Element *x = (const Element *)(block->planes[0].data + j * block->planes[0].pitch) + start; \
         Element *out = (Element *)(block->planes[1].data + j * block->planes[1].pitch) + start; \
         Total total = s.multiplies; \
-        if (s.multiplies) for (ptrdiff_t i = 0; i != length * step; i += step) out[i] = total *= x[i]; \
-        else for (ptrdiff_t i = 0; i != length * step; i += step) out[i] = total += x[i]; \
+        ptrdiff_t left = length; \
+        for (; left >= at_once; left -= at_once, x += at_once * step, out += at_once * step) { \
+            const Total before = total; \
+            Total part = 0; \
+            _Pragma("GCC unroll 4") for (int i = 0; i < at_once; i++) { \
+                part = i ? part operator x[i * step] : x[0]; \
+                out[i * step] = total = before operator part; \
+            } \
+        } \
+        for (; left > 0; left--, x += step, out += step) *out = total = total operator *x; \
     }
 
 static int scan_integers(const LineBlock *block) {
     const ScanSettings s = *(const ScanSettings *)block->settings;
-    SCAN_EACH_LINE(uint64_t, uint64_t)
+    if (s.multiplies) SCAN_EACH_LINE(uint64_t, uint64_t, *, 1) else SCAN_EACH_LINE(uint64_t, uint64_t, +, 1)
     return 1;
 }
 
@@ -40,7 +48,8 @@ static const ScanKernels *const scan_kernels[][2] = VARIANTS(&kernels);
 KERNEL int NAME(scan)(const LineBlock *block) {
     const ScanSettings s = *(const ScanSettings *)block->settings;
     if (!block->across) {
-        SCAN_EACH_LINE(T, double)
+        enum { AT_ONCE = BITS == 32 ? 4 : 1 }; /* float64 has no digits or range to spare for another order */
+        if (s.multiplies) SCAN_EACH_LINE(T, double, *, AT_ONCE) else SCAN_EACH_LINE(T, double, +, AT_ONCE)
         return 1;
     }
     EACH_BUNDLE_LYING(1) {
@@ -61,9 +70,13 @@ KERNEL int NAME(cumprod_backward)(const LineBlock *block) {
     for (ptrdiff_t j = 0; j < block->lines; j++) {
         const T *x = (const T *)LINE_OF(0, j), *grad = (const T *)LINE_OF(1, j);
         T *out = (T *)LINE_OF(2, j);
-        double before = 1, after = 0;
+        double before = 1, after = grad[block->length - 1];
         for (ptrdiff_t i = 0; i < block->length; i++) out[i] = before, before *= x[i];
-        for (ptrdiff_t i = block->length - 1; i >= 0; i--) after += grad[i], out[i] *= after, after *= x[i];
+        for (ptrdiff_t i = block->length - 1; i > 0; i--) {
+            out[i] *= after;
+            after = VECTOR_BYTES > 16 ? __builtin_fma(after, x[i], grad[i - 1]) : after * x[i] + grad[i - 1];
+        }
+        out[0] = after;
     }
     return 1;
 }

@@ -1,6 +1,6 @@
 """Reductions, scans, order and normalisation on the CPU. Those that take several passes are several jobs in a row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,15 @@ from microtorch._kernels.jobs import Job
 from microtorch._kernels.reducing import distances as pairs, folds, normalization, ranking, scans, softmax as classes
 from microtorch.backends.common.arrays import FLOAT32, Array, Shape
 from microtorch.backends.common.reducing import Grouping, channel_shape
-from microtorch.backends.cpu import elementwise
+from microtorch.backends.cpu import CPU, elementwise
 from microtorch.formulas import Formula
 from microtorch.formulas.normalization import standardized, standardized_slope
+from microtorch.formulas.statistics import pull_weight
 
 INT64 = np.dtype(np.int64)
+FEW_ROWS = 8  # fill no vector of the distance kernel, which then takes the other operand's rows for its lanes
+LEAST_MULTIPLIED = 16  # features: with fewer, products save little, and many pairs lie too close for them
+MOST_CANCELLED = 16  # a row's norm over its distance from another, up to which a gradient may come from products
 
 extreme, gradient_sums, norm = folds.extreme, folds.gradient_sums, folds.norm
 reduce, variance = folds.reduce, folds.variance
@@ -152,16 +156,42 @@ cross_entropy, nll_loss = _with_labels(classes.cross_entropy), _with_labels(clas
 
 
 @_as_one_job
-def distances(jobs: _Jobs, a: Array, b: Array, order: float) -> Array:
-    if a.shape[1] > b.shape[1] < 8:  # the kernel's vectors hold rows of its second operand, so that should have many
-        turned = jobs.add(pairs.distances(jobs.dense(b, b.dtype), a, order))
+def distances(jobs: _Jobs, a: Array, b: Array, order: float, may_multiply: bool) -> Array:
+    multiplies = may_multiply and a.shape[2] >= LEAST_MULTIPLIED
+    if a.shape[1] > b.shape[1] < FEW_ROWS:
+        turned = jobs.add(pairs.distances(jobs.dense(b, b.dtype), a, order, multiplies))
         return jobs.dense(turned.swapaxes(1, 2), a.dtype)
-    return jobs.add(pairs.distances(jobs.dense(a, a.dtype), b, order))
+    return jobs.add(pairs.distances(jobs.dense(a, a.dtype), b, order, multiplies))
 
 
 @_as_one_job
-def distances_backward(jobs: _Jobs, grad: Array, a: Array, b: Array, result: Array, order: float) -> Array:
-    return jobs.add(pairs.distances_backward(grad, a, jobs.dense(b, b.dtype), result, order))
+def _pulls_by_differences(
+    jobs: _Jobs, grad: Array, a: Array, b: Array, result: Array, order: float, needs: Sequence[bool]
+) -> tuple[Array, Array]:
+    def pulls(grad: Array, own: Array, others: Array, result: Array) -> Array:
+        return jobs.add(pairs.distances_backward(grad, own, jobs.dense(others, others.dtype), result, order))
+
+    return (
+        pulls(grad, a, b, result) if needs[0] else None,
+        pulls(grad.swapaxes(1, 2), b, a, result.swapaxes(1, 2)) if needs[1] else None,
+    )
+
+
+def distances_backward(
+    grad: Array, a: Array, b: Array, result: Array, order: float, may_multiply: bool, needs: Sequence[bool]
+) -> Any:
+    """Whether products would lose digits depends on the values, so this may run jobs and return their results."""
+    if may_multiply and order == 2 and min(*result.shape[1:], a.shape[2]) >= LEAST_MULTIPLIED:
+        weights = CPU.elementwise(pull_weight)(grad, result, CPU.div(CPU.norm(a, (2,), True, 2), MOST_CANCELLED))
+        totals = CPU.sum(weights, (2,), True)
+        if np.isfinite(totals).all():
+            return (
+                CPU.sub(CPU.mul(a, totals), CPU.matmul(weights, b)) if needs[0] else None,
+                CPU.sub(CPU.mul(b, CPU.sum(weights, (1,), False)[..., None]), CPU.matmul(weights, a, True))
+                if needs[1]
+                else None,
+            )
+    return _pulls_by_differences(grad, a, b, result, order, needs)
 
 
 def _searchable(x: Array) -> np.dtype:

@@ -14,6 +14,8 @@ from microtorch.ops.making.creation import as_tensor
 
 __all__ = ["argwhere", "bincount", "isin", "nonzero", "unique", "unique_consecutive"]
 
+WORTH_COUNTING = 2048  # integers: fewer are sorted in less time than the calls take that count them
+
 _argwhere = Primitive("nonzero", "argwhere(x)", inspects=True)
 _isin = Primitive("isin", "isin(values, among)")
 
@@ -81,16 +83,36 @@ def _distinct_slices(backend: Backend, x: Array, axis: int, sort: bool, wants_in
     return x.take(order[starts[:-1]], axis), starts, inverse
 
 
+def _distinct_labels(backend: Backend, x: Array, wants_inverse: bool, wants_counts: bool) -> tuple[Array, ...] | None:
+    """Integers of a narrow range are counted sooner than they are sorted. None says that the range is wide."""
+    labels = x.ravel().astype("int64", copy=False)
+    least, most = (int(backend.reduce(labels, (0,), False, how)) for how in ("min", "max"))
+    if most - least >= labels.size:
+        return None
+    labels = backend.sub(labels, least) if least else labels
+    counts = backend.tally(labels, None, most - least + 1)
+    found = backend.xp.flatnonzero(counts)
+    inverse = [(backend.xp.cumsum(counts > 0) - 1).take(labels).reshape(x.shape)] if wants_inverse else []
+    return (found + least).astype(x.dtype), *inverse, *([counts[found]] if wants_counts else [])
+
+
 def _distinct(
     backend: Backend, x: Array, axis: int | None, sort: bool, wants_inverse: bool, wants_counts: bool
 ) -> tuple[Array, ...]:
+    are_labels = axis is None and sort and x.dtype.kind in "biu" and x.size >= WORTH_COUNTING
+    if are_labels and (found := _distinct_labels(backend, x, wants_inverse, wants_counts)):
+        return found
     if axis is not None:
         values, starts, inverse = _distinct_slices(backend, x, axis, sort, wants_inverse)
     else:
         items, order = backend.top(x.ravel(), 0, x.size, False) if sort else (x.ravel(), None)
         values, starts, inverse = backend.runs(items, order, wants_inverse)
         inverse = inverse.reshape(x.shape) if wants_inverse else None
-    return values, *[inverse][: bool(wants_inverse)], *([backend.sub(starts[1:], starts[:-1])] if wants_counts else ())
+    return (
+        values,
+        *([inverse] if wants_inverse else []),
+        *([backend.sub(starts[1:], starts[:-1])] if wants_counts else ()),
+    )
 
 
 _unique = Primitive("unique", _distinct, labelled=True, inspects=True)

@@ -185,7 +185,8 @@ def _decomposed(backend: Backend, x: Array, factors: bool, is_narrow: bool) -> A
     """Each matrix's sum of singular values or, with `factors`, its `U @ Vh`. One that is not finite gives NaN.
 
     The matrices are in double precision. `is_narrow` says that they were not, so half their digits can be spent on
-    taking the eigenvalues of `x.H @ x` instead, which is several times quicker.
+    taking the eigenvalues of `x.H @ x` instead, which is several times quicker. The products are the array library's
+    too, since its threads and ours would spin against each other.
     """
     xp = backend.xp
     if x.shape[-2] < x.shape[-1]:
@@ -194,17 +195,15 @@ def _decomposed(backend: Backend, x: Array, factors: bool, is_narrow: bool) -> A
     is_finite = xp.isfinite(x).all((-2, -1), keepdims=factors)
     x = x if is_finite.all() else xp.nan_to_num(x, posinf=0, neginf=0)
     if is_narrow:
-        gram = backend.matmul(x.conj(), x, True)
+        gram = x.swapaxes(-1, -2).conj() @ x
         squares, right = xp.linalg.eigh(gram) if factors else (xp.linalg.eigvalsh(gram), None)
         values = xp.sqrt(xp.where(squares > squares[..., -1:] * LOST_SQUARE, squares, 0))
         if factors:
             inverses = xp.where(values > 0, 1 / values, 0)[..., None, :]
-            return xp.where(
-                is_finite, backend.matmul(x, backend.matmul(right * inverses, right.conj(), False, True)), math.nan
-            )
+            return xp.where(is_finite, x @ (right * inverses @ right.swapaxes(-1, -2).conj()), math.nan)
     elif factors:
         left, values, right = xp.linalg.svd(x, False)
-        return xp.where(is_finite, backend.matmul(left * (values > 0)[..., None, :], right), math.nan)
+        return xp.where(is_finite, left * (values > 0)[..., None, :] @ right, math.nan)
     else:
         values = xp.linalg.svd(x, False, False)
     return xp.where(is_finite, values.sum(-1), math.nan)
@@ -253,13 +252,14 @@ def _stacked(x: Array) -> Array:
     return x if x.ndim == 3 else x[None]
 
 
-def _distances(backend: Backend, x1: Array, x2: Array, p: float) -> Array:
-    result = backend.distances(_stacked(x1), _stacked(x2), p)
+def _distances(backend: Backend, x1: Array, x2: Array, p: float, may_multiply: bool) -> Array:
+    result = backend.distances(_stacked(x1), _stacked(x2), p, may_multiply)
     return result if 3 in (x1.ndim, x2.ndim) else result[0]
 
 
-def _pulls(backend: Backend, grad: Array, own: Array, others: Array, result: Array, p: float) -> Array:
-    return backend.distances_backward(*map(_stacked, (grad, own, others, result)), p)
+def _pulls(backend: Backend, grad: Array, x1: Array, x2: Array, result: Array, *settings: Any) -> tuple[Array, ...]:
+    found = backend.distances_backward(*map(_stacked, (grad, x1, x2, result)), *settings)
+    return tuple(each if each is None or result.ndim == 3 else each[0] for each in found)
 
 
 _cdist = Primitive("Cdist", _distances)  # of matrices, or of batches with one axis
@@ -267,13 +267,12 @@ _cdist_backward = Primitive("CdistBackward", _pulls)
 
 
 @_cdist.gradient("x1", "x2")
-def _(grad: Tensor, x1: Tensor, x2: Tensor, result: Tensor, p: float, needs: list[bool]) -> Optionals:
+def _(
+    grad: Tensor, x1: Tensor, x2: Tensor, result: Tensor, p: float, may_multiply: bool, needs: list[bool]
+) -> Optionals:
     if is_grad_enabled():
         return composed_gradients(lambda a, b: [_from_differences(a, b, p)], (x1, x2), [grad], needs)
-    return [
-        _cdist_backward(grad, x1, x2, result, p) if needs[0] else None,
-        _cdist_backward(grad.mT, x2, x1, result.mT, p) if needs[1] else None,
-    ]
+    return _cdist_backward(grad, x1, x2, result, p, may_multiply, tuple(needs))
 
 
 def _from_differences(x1: Tensor, x2: Tensor, p: float) -> Tensor:
@@ -285,7 +284,8 @@ def _from_differences(x1: Tensor, x2: Tensor, p: float) -> Tensor:
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
     """Return the distance from each row of `x1` to each row of `x2`.
 
-    In every `compute_mode` it comes from their differences, which is as quick here as a product and loses no digits.
+    Unless `compute_mode` forbids them, products of rows are used where they lose only a few bits. Rows that lie close
+    together are always measured by their differences.
     """
     check_tensors("cdist", x2=x2)
     if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1] or p < 0:
@@ -296,11 +296,12 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = Non
         x1, x2 = promote("cdist", x1, x2)
     if not x1.dtype.is_floating_point:
         return _from_differences(x1, x2, p)
+    settings = float(p), compute_mode != "donot_use_mm_for_euclid_dist"
     if x1.ndim == x2.ndim == 2:
-        return narrowed(_cdist(widened(x1), widened(x2), float(p)), x1)
+        return narrowed(_cdist(widened(x1), widened(x2), *settings), x1)
     batch = broadcast_shapes(x1._shape[:-2], x2._shape[:-2])
     stacks = [
         x if x.ndim == 2 else x.expand(*batch, -1, -1).reshape(math.prod(batch), *x._shape[-2:])
         for x in (widened(x1), widened(x2))
     ]
-    return narrowed(_cdist(*stacks, float(p)).view(*batch, x1._shape[-2], x2._shape[-2]), x1)
+    return narrowed(_cdist(*stacks, *settings).view(*batch, x1._shape[-2], x2._shape[-2]), x1)

@@ -1,7 +1,7 @@
 """Variances, norms and distances in reference form. Each is rescaled, so that its powers stay in range."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,13 +49,24 @@ class Statistics(Losses):
             norm = self.mul(self.pow(powers, 1 / order), unit)
         return norm if keepdims else norm.squeeze(axes)
 
-    def distances(self, a: Array, b: Array, order: float) -> Array:
-        """The norm of the difference of each row of `a` and each of `b`. Both have a batch axis, which broadcasts."""
+    def distances(self, a: Array, b: Array, order: float, may_multiply: bool) -> Array:
+        """The norm of the difference of each row of `a` and each of `b`. Both have a batch axis, which broadcasts.
+
+        With `may_multiply`, a kernel may take products of the rows, where that costs only a few bits.
+        """
         parts = [self.norm(differences, (3,), False, order) for _, differences in self._differences(a, b)]
         return self.xp.concatenate(parts, 1)
 
-    def distances_backward(self, grad: Array, a: Array, b: Array, result: Array, order: float) -> Array:
-        """The gradient of `a`, for each matrix of the batch."""
+    def distances_backward(
+        self, grad: Array, a: Array, b: Array, result: Array, order: float, may_multiply: bool, needs: Sequence[bool]
+    ) -> tuple[Array, Array]:
+        """Those of the gradients of `a` and `b` that are needed, for each matrix of the batch."""
+        return (
+            self._pulls(grad, a, b, result, order) if needs[0] else None,
+            self._pulls(grad.swapaxes(1, 2), b, a, result.swapaxes(1, 2), order) if needs[1] else None,
+        )
+
+    def _pulls(self, grad: Array, a: Array, b: Array, result: Array, order: float) -> Array:
         xp, parts = self.xp, []
         for rows, differences in self._differences(a, b):
             sizes, norms = abs(differences), result[:, rows, :, None]
