@@ -357,7 +357,7 @@ def test_a_matrix_that_is_not_finite_spoils_only_its_own_nuclear_norm():
         lambda x: CPU.prod_backward(x[:2, :1], x, 1),
         lambda x: CPU.cross_entropy(x, np.array([0, 1, 4]), None, -100, "mean", 0),
         lambda x: CPU.nll_loss(x, np.array([0, 1, -1]), None, -100, "mean"),
-        lambda x: CPU.distances(x[None], x[None, :, :3], 2, True),
+        lambda x: CPU.distances(x[None], x[None, :, :3], 2),
     ],
 )
 def test_kernels_refuse_operands_that_do_not_fit(attempt):

@@ -1,7 +1,5 @@
-/* Distances between rows, and their gradients. A panel holds some rows transposed, a row to a lane, and meets the others.
- *
- * Products of rows take half the arithmetic of their differences, but lose the digits of rows that lie close together.
- * So they are tried where allowed, and a tile that they do not serve well is measured again. */
+/* Distances between rows, and their gradients, from the rows' differences: a product of the rows would lose the digits
+ * of those that lie close together. A panel holds some rows transposed, a row to a lane, and meets the other rows. */
 #ifndef T
 #include "lines.h"
 
@@ -10,7 +8,6 @@ typedef struct {
     const char *others; /* [count][features] */
     ptrdiff_t features, count, lanes; /* `lanes` are in use */
     double order;                     /* 1, 2 or infinity */
-    int tries_products;
     char *out;                        /* forward: [count][lanes], `pitch` bytes apart; backward: like the panel, added to */
     ptrdiff_t pitch;
     char *grads; /* backward: [count][width], and overwritten */
@@ -32,7 +29,7 @@ static const DistanceKernels *const distance_kernels[][2] = VARIANTS(&kernels);
 
 enum { NAME(ROWS) = 4, NAME(FEATURES) = 6 }; /* at once: what fits 16 registers, and hides the latency of a sum */
 
-/* Order 0 stands for infinity, and -1 for products. A row past the last repeats it. */
+/* Order 0 stands for infinity. A row past the last repeats it. */
 INLINE void NAME(measure)(const Meeting *m, ptrdiff_t first, int order, V totals[NAME(ROWS)][2]) {
     const T *rows[NAME(ROWS)], *panel = (const T *)m->panel;
     UNROLL for (int i = 0; i < NAME(ROWS); i++) {
@@ -42,8 +39,7 @@ INLINE void NAME(measure)(const Meeting *m, ptrdiff_t first, int order, V totals
     for (ptrdiff_t f = 0; f < m->features; f++, panel += 2 * W)
         UNROLL for (int i = 0; i < NAME(ROWS); i++) UNROLL for (int j = 0; j < 2; j++) {
             const V d = vload(panel + j * W) - rows[i][f], so_far = totals[i][j];
-            if (order < 0) totals[i][j] = vfma(vload(panel + j * W), splat(rows[i][f]), so_far);
-            else totals[i][j] = order == 2 ? vfma(d, d, so_far) : order == 1 ? so_far + vabs(d) : vmaximum(so_far, vabs(d));
+            totals[i][j] = order == 2 ? vfma(d, d, so_far) : order == 1 ? so_far + vabs(d) : vmaximum(so_far, vabs(d));
         }
 }
 
@@ -55,46 +51,12 @@ KERNEL void NAME(measure_largest)(const Meeting *m, ptrdiff_t first, V totals[NA
 
 #define EACH_TOTAL UNROLL for (int i = 0; i < NAME(ROWS); i++) UNROLL for (int j = 0; j < 2; j++)
 
-/* Finds the squared distances from products, given the panel's squared norms. Returns whether each is at least an eighth
- * of the terms that it is the difference of, and so has lost at most three bits. */
-INLINE int NAME(multiply)(const Meeting *m, ptrdiff_t first, const V norms[2], V totals[NAME(ROWS)][2]) {
-    VI is_good = ~(VI){0};
-    V squares[NAME(ROWS)] = {{0}};
-    for (ptrdiff_t f = 0; f < m->features; f += W)
-        UNROLL for (int i = 0; i < NAME(ROWS); i++) {
-            const V v = vload_n((const T *)m->others + MIN(first + i, m->count - 1) * m->features + f, m->features - f);
-            squares[i] = vfma(v, v, squares[i]);
-        }
-    UNROLL for (int i = 0; i < NAME(ROWS); i++) {
-        JOIN_PARTNERS(squares[i], PLUS, 8) JOIN_PARTNERS(squares[i], PLUS, 4)
-        JOIN_PARTNERS(squares[i], PLUS, 2) JOIN_PARTNERS(squares[i], PLUS, 1)
-    }
-    NAME(measure)(m, first, -1, totals);
-    EACH_TOTAL {
-        const V both = norms[j] + squares[i];
-        totals[i][j] = vfma(totals[i][j], splat(-2), both);
-        is_good &= vfma(both, splat(-0.125), totals[i][j]) > (T)(LEAST_MEAN_SQUARE * m->features);
-    }
-    return !vany(~is_good);
-}
-
 KERNEL int NAME(forward)(const Meeting *meeting) {
     const Meeting copy = *meeting, *const m = &copy; /* no store can change a copy, so its fields stay in registers */
     const T least = LEAST_MEAN_SQUARE * m->features;
-    int patience = m->tries_products ? 8 : 0; /* tiles that products may fail on, more than they have served */
-    V norms[2] = {{0}};
-    for (ptrdiff_t f = 0; patience && f < 2 * m->features; f += 2)
-        UNROLL for (int j = 0; j < 2; j++) {
-            const V v = vload(m->panel + (f + j) * VECTOR_BYTES);
-            norms[j] = vfma(v, v, norms[j]);
-        }
     for (ptrdiff_t first = 0; first < m->count; first += NAME(ROWS)) {
         V totals[NAME(ROWS)][2], largest[NAME(ROWS)][2];
-        const int is_served = patience && NAME(multiply)(m, first, norms, totals);
-        if (patience) patience += is_served ? 1 : -1;
-        if (is_served) {
-            EACH_TOTAL totals[i][j] = vsqrt(totals[i][j]);
-        } else if (m->order == 2) {
+        if (m->order == 2) {
             VI doubtful = {0};
             NAME(measure)(m, first, 2, totals);
 #define IS_DOUBTFUL ((totals[i][j] < least) | (totals[i][j] == (T)INFINITY))

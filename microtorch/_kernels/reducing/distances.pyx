@@ -23,7 +23,6 @@ cdef extern from "reducing/distances.h" nogil:
         const char* others
         Py_ssize_t features, count, lanes
         double order
-        int tries_products
         char* out
         Py_ssize_t pitch
         char* grads
@@ -50,7 +49,6 @@ cdef struct Distances:
     Stack own, others, out, grads, distances
     Py_ssize_t batches, rows, count, features, width, panels, chunks, worker_bytes  # `rows` own, and `count` others
     double order
-    bint tries_products
 
 cdef struct RunningDistances:
     const Distances* plan
@@ -82,7 +80,6 @@ cdef void forward_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     m.panel, m.others = panel, p.others.data + batch * p.others.apart + start * p.others.pitch
     m.features, m.order, m.lanes = p.features, p.order, min(p.width, p.rows - row)
     m.count, m.pitch = min(<Py_ssize_t>OTHERS_FORWARD, p.count - start), p.out.pitch
-    m.tries_products = p.tries_products
     m.out = p.out.data + batch * p.out.apart + start * p.out.pitch + row * p.out.step
     if not p.kernels.forward(&m):
         running.declined = True
@@ -151,18 +148,15 @@ cdef Job distance_job(cnp.ndarray own, cnp.ndarray others, double order, bint ba
     return job
 
 
-def distances(cnp.ndarray a not None, cnp.ndarray b not None, double order, bint tries_products):
+def distances(cnp.ndarray a not None, cnp.ndarray b not None, double order):
     """Prepare the reference backend's method of this name."""
-    cdef Job job = distance_job(b, a, order, False)
-    if job is not None:
-        (<Distances*>job.state).tries_products = tries_products and order == 2
-    return job
+    return distance_job(b, a, order, False)
 
 
 def distances_backward(
     cnp.ndarray grad not None, cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray result not None, double order
 ):
-    """Prepare the gradient of `a`, for each matrix of the batch, from differences alone."""
+    """Prepare the gradient of `a`, for each matrix of the batch."""
     cdef Job job = distance_job(a, b, order, True)
     if job is None:
         return None

@@ -56,11 +56,11 @@ class _Jobs:
         """The sums along axis 0."""
         return x[0] if len(x) == 1 else self.add(elementwise.sum(x, (0,), False))
 
-    def by_channel(self, formula: Formula, x: Array, *operands: Array) -> Array:
-        """A formula's values in the dtype of `x`. As in PyTorch, images whose channels come last stay so."""
-        is_last = x.ndim > 3 and x.strides[1] == x.itemsize and 0 not in x.strides
+    def evaluate(self, formula: Formula, x: Array, *operands: Array, keeps_layout: bool = True) -> Array:
+        """A formula's values, in the shape and dtype of its first operand."""
+        out = np.empty_like(x) if keeps_layout and 0 not in x.strides else np.empty(x.shape, x.dtype)
         chain = elementwise.chain_of(formula)
-        return self.add(chain and chain(x, *operands, out=np.empty_like(x, order="K" if is_last else "C")))
+        return self.add(chain and chain(x, *operands, out=out))
 
 
 def _as_one_job(function: Callable[..., Any]) -> Callable[..., Job | None]:
@@ -112,7 +112,7 @@ def normalize(jobs: _Jobs, x: Array, weight: Array, bias: Array, grouping: Group
         groups = [each.ravel() for each in jobs.add(variance(split, axes, False, _group_size(grouping), False))]
     job = normalization.coefficients(*groups, weight, bias, _cell_shape(x, grouping), planes, eps)
     centre, factor, shift, _ = jobs.add(job)
-    return jobs.by_channel(standardized, x, centre, factor, shift), *groups
+    return jobs.evaluate(standardized, x, centre, factor, shift, keeps_layout=False), *groups
 
 
 @_as_one_job
@@ -130,7 +130,7 @@ def normalize_backward(
     centre, factor, _, scale = jobs.add(normalization.coefficients(*groups, weight, None, shape, planes, eps))
     sums, products = jobs.add(gradient_sums(grad, x, centre, _cell_axes(x, grouping)))
     slope, shift, parts = jobs.add(normalization.slopes(sums, products, factor, scale, groups[2], planes, count))
-    result = jobs.by_channel(standardized_slope, x, grad, centre, factor, slope, shift)
+    result = jobs.evaluate(standardized_slope, x, grad, centre, factor, slope, shift)
     return result, jobs.total(parts).ravel(), jobs.total(sums).ravel()
 
 
@@ -141,7 +141,7 @@ def normalize_by(
     mean, variance, weight, bias = [jobs.dense(each, _working(x)) for each in (mean, variance, weight, bias)]
     job = normalization.coefficients(variance, mean, None, weight, bias, channel_shape(x.shape), 1, eps)
     centre, factor, shift, scale = jobs.add(job)
-    return jobs.by_channel(standardized, x, centre, factor, shift), centre, scale
+    return jobs.evaluate(standardized, x, centre, factor, shift), centre, scale
 
 
 def _with_labels(kernel: Callable[..., Job | None]) -> Callable[..., Job | None]:
@@ -156,12 +156,11 @@ cross_entropy, nll_loss = _with_labels(classes.cross_entropy), _with_labels(clas
 
 
 @_as_one_job
-def distances(jobs: _Jobs, a: Array, b: Array, order: float, may_multiply: bool) -> Array:
-    multiplies = may_multiply and a.shape[2] >= LEAST_MULTIPLIED
+def distances(jobs: _Jobs, a: Array, b: Array, order: float) -> Array:
     if a.shape[1] > b.shape[1] < FEW_ROWS:
-        turned = jobs.add(pairs.distances(jobs.dense(b, b.dtype), a, order, multiplies))
+        turned = jobs.add(pairs.distances(jobs.dense(b, b.dtype), a, order))
         return jobs.dense(turned.swapaxes(1, 2), a.dtype)
-    return jobs.add(pairs.distances(jobs.dense(a, a.dtype), b, order, multiplies))
+    return jobs.add(pairs.distances(jobs.dense(a, a.dtype), b, order))
 
 
 @_as_one_job

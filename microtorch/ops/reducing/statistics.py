@@ -253,7 +253,7 @@ def _stacked(x: Array) -> Array:
 
 
 def _distances(backend: Backend, x1: Array, x2: Array, p: float, may_multiply: bool) -> Array:
-    result = backend.distances(_stacked(x1), _stacked(x2), p, may_multiply)
+    result = backend.distances(_stacked(x1), _stacked(x2), p)
     return result if 3 in (x1.ndim, x2.ndim) else result[0]
 
 
@@ -284,8 +284,8 @@ def _from_differences(x1: Tensor, x2: Tensor, p: float) -> Tensor:
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
     """Return the distance from each row of `x1` to each row of `x2`.
 
-    Unless `compute_mode` forbids them, products of rows are used where they lose only a few bits. Rows that lie close
-    together are always measured by their differences.
+    It always comes from their differences, which lose no digits. Unless `compute_mode` forbids it, the gradient comes
+    from matrix products if no two rows are so close that this would lose more than a few bits.
     """
     check_tensors("cdist", x2=x2)
     if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1] or p < 0:

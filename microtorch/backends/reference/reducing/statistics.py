@@ -49,18 +49,18 @@ class Statistics(Losses):
             norm = self.mul(self.pow(powers, 1 / order), unit)
         return norm if keepdims else norm.squeeze(axes)
 
-    def distances(self, a: Array, b: Array, order: float, may_multiply: bool) -> Array:
-        """The norm of the difference of each row of `a` and each of `b`. Both have a batch axis, which broadcasts.
-
-        With `may_multiply`, a kernel may take products of the rows, where that costs only a few bits.
-        """
+    def distances(self, a: Array, b: Array, order: float) -> Array:
+        """The norm of the difference of each row of `a` and each of `b`. Both have a batch axis, which broadcasts."""
         parts = [self.norm(differences, (3,), False, order) for _, differences in self._differences(a, b)]
         return self.xp.concatenate(parts, 1)
 
     def distances_backward(
         self, grad: Array, a: Array, b: Array, result: Array, order: float, may_multiply: bool, needs: Sequence[bool]
     ) -> tuple[Array, Array]:
-        """Those of the gradients of `a` and `b` that are needed, for each matrix of the batch."""
+        """Those of the gradients of `a` and `b` that are needed, for each matrix of the batch.
+
+        With `may_multiply`, a backend may use matrix products where that costs only a few bits.
+        """
         return (
             self._pulls(grad, a, b, result, order) if needs[0] else None,
             self._pulls(grad.swapaxes(1, 2), b, a, result.swapaxes(1, 2), order) if needs[1] else None,
