@@ -170,7 +170,7 @@ def test_scatters_take_their_terms_in_order(shape, dtype, slices, adds, seed):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_large_sums_of_16_bit_floats_are_rounded_once(instruction_set, dtype, slices, axis):
     rng = np.random.default_rng(0)
-    x, values = (rng.normal(size=(131, 1100)).astype(dtype) for _ in range(2))
+    x, values = (rng.normal(size=(301, 1100)).astype(dtype) for _ in range(2))
     index = rng.integers(-9, 9, x.shape[axis] if slices else x.shape)
     assert_changes_alike(x, lambda backend, x: backend.scatter(x, axis, index, values, True, slices, True))
 
@@ -220,7 +220,7 @@ def test_kernels_decline_arrays_that_do_not_suit():
     declined = [
         indexed.take(x, 2, index), indexed.take(x, 0, x), indexed.take(things, 0, index), indexed.gather(x, 0, index),
         indexed.scatter(x, 1, index, x, False, False, False), indexed.scatter(x, 0, index[0, :3], x, False, True, True),
-        indexed.locate(x, {2: index}, index.copy()), assembling.concatenate([x, x.T], 0), assembling.stack(3, x, x),
+        indexed.locate(x, {2: index}, 8, index.copy()), assembling.concatenate([x, x.T], 0), assembling.stack(3, x, x),
         assembling.concatenate([x, index], 1), assembling.pad(x, (3, 4), (0, 1)), assembling.pad(x, (2, 4), (0, 0)),
         assembling.splice(x, (((0, 4, 1),), ((0, 4, 1),))), assembling.splice(x, (((0, 2, -1),), ((0, 4, 1),))),
         views.split(x, 0, (2, 2)), views.expand(x, (3, 5)), views.view(x, (13,)), views.unfold(x, 0, 4, 1),

@@ -1,7 +1,7 @@
 """Putting a new array together from blocks of others: joining, padding and their like, in one threaded pass.
 
-Each block is a walk, so it may have any layout. A task is one slab of the result, and copies that share of every
-block's tiles. Blocks that lie side by side, as an image and its margins do, thus meet in one core's cache.
+Each block is a walk, so it may have any layout. A task is one slab of the result, and copies the tiles of every
+block that lie there. Blocks that lie side by side, as an image and its margins do, thus meet in one core's cache.
 """
 
 cimport numpy as cnp
@@ -11,7 +11,7 @@ from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient, round_up
 from microtorch._kernels.elementwise.operands cimport empty, result_for
 from microtorch._kernels.elementwise.walks cimport (
     FLOAT32, FLOAT64, Dimension, Tile, TileKernels, Walk, arrange, cut_into_tiles, locate_tile, size_of,
-    start_walk, tile_kernels_for,
+    span_of, start_walk, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.moving.views cimport PyArray_NewFromDescr, PyArray_Type, holds_objects
@@ -25,46 +25,61 @@ cdef enum:
 cdef enum:
     SLAB_BYTES = 1 << 15  # a slab stays in a core's nearest caches while its blocks are copied
     TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
-    MOST_SHARES = 1 << 10  # of blocks in slabs: each costs several nanoseconds, even if it has no tile
+    MOST_SHARES = 1 << 12  # blocks times slabs: each pair costs a nanosecond or two, even if they do not meet
     MOST_BLOCKS = 1 << 12  # in a splice, whose descriptions then take a few megabytes
     LEAST_TILE = 1 << 11  # elements: fewer would not repay finding the tile
     TILES_A_SLAB = 4  # so that a block's share of a slab is close to an even one
 
 cdef double[2] ZERO = [0, 0]  # as wide as any element
 
+cdef struct PlacedBlock:
+    Walk walk
+    size_t low, high  # the addresses in the result between which it lies
+    double tiles_a_byte
+
 cdef struct Assembly:
     const TileKernels* kernels
-    Walk* blocks
+    PlacedBlock* blocks
+    size_t start, slab_bytes
     Py_ssize_t count, slabs, itemsize
     Dimension* spare  # room for the axes of the blocks that are yet to be added
 
 
-cdef void copy_tiles(const Assembly* a, const Walk* block, Py_ssize_t number, Py_ssize_t stop) noexcept nogil:
+cdef void copy_tiles(const Assembly* a, const Walk* walk, Py_ssize_t number, Py_ssize_t stop) noexcept nogil:
     """Where a tile is a whole plane, the next few lie at even steps, and so need not be located one by one."""
-    cdef int outer = block.rank - 3
-    cdef bint are_planes = outer >= 0 and block.row_axis == outer + 1 and block.column_axis == outer + 2
-    are_planes = are_planes and block.axes[outer + 1].blocks == block.axes[outer + 2].blocks == 1
+    cdef int outer = walk.rank - 3
+    cdef bint are_planes = outer >= 0 and walk.row_axis == outer + 1 and walk.column_axis == outer + 2
+    are_planes = are_planes and walk.axes[outer + 1].blocks == walk.axes[outer + 2].blocks == 1
     cdef Py_ssize_t end
     cdef Tile tile
     while number < stop:
-        locate_tile(block, number, &tile)
-        end = min(stop, round_up(number + 1, block.axes[outer].extent)) if are_planes else number + 1
+        locate_tile(walk, number, &tile)
+        end = min(stop, round_up(number + 1, walk.axes[outer].extent)) if are_planes else number + 1
         while True:
             a.kernels.move(tile.planes[<int>TARGET], tile.planes[<int>SOURCE], tile.rows, tile.columns, a.itemsize)
             number += 1
             if number == end:
                 break
-            tile.planes[<int>TARGET].data += block.axes[outer].stride[<int>TARGET]
-            tile.planes[<int>SOURCE].data += block.axes[outer].stride[<int>SOURCE]
+            tile.planes[<int>TARGET].data += walk.axes[outer].stride[<int>TARGET]
+            tile.planes[<int>SOURCE].data += walk.axes[outer].stride[<int>SOURCE]
+
+
+cdef inline Py_ssize_t tiles_before(const PlacedBlock* block, size_t address) noexcept nogil:
+    """How many of its tiles start below this address, supposing that they are evenly spread."""
+    if address <= block.low or address >= block.high:
+        return block.walk.tiles if address >= block.high else 0
+    return min(block.walk.tiles, 1 + <Py_ssize_t>((address - block.low - 1) * block.tiles_a_byte))
 
 
 cdef void slab_task(void* state, Py_ssize_t slab, int _worker) noexcept nogil:
     cdef const Assembly* a = <Assembly*>state
-    cdef Py_ssize_t i, tiles, start
+    cdef size_t low = a.start + slab * a.slab_bytes, high = low + a.slab_bytes
+    cdef const PlacedBlock* block
+    cdef Py_ssize_t i
     for i in range(a.count):
-        tiles = a.blocks[i].tiles
-        start = slab * tiles + quotient((a.count - 1 - i) * a.slabs, a.count)  # which spreads the small blocks out
-        copy_tiles(a, &a.blocks[i], quotient(start, a.slabs), quotient(start + tiles, a.slabs))
+        block = &a.blocks[i]
+        if block.low < high and low < block.high:
+            copy_tiles(a, &block.walk, tiles_before(block, low), tiles_before(block, high))
 
 
 cdef bint run_assembly(void* state, char* _scratch, int threads) noexcept nogil:
@@ -102,15 +117,16 @@ cdef cnp.ndarray new_result(cnp.ndarray like, int rank, const Py_ssize_t* shape,
 
 
 cdef Job start_assembly(cnp.ndarray out, Py_ssize_t most_blocks, sources):
-    cdef size_t block_bytes = sizeof(Walk) + (out.ndim + 2) * sizeof(Dimension)
+    cdef size_t block_bytes = sizeof(PlacedBlock) + (out.ndim + 2) * sizeof(Dimension)
     cdef Job job = new_job(run_assembly, sizeof(Assembly) + most_blocks * block_bytes, (out, sources))
     cdef Assembly* a = <Assembly*>job.state
-    a.blocks, a.count, a.itemsize = <Walk*>(a + 1), 0, cnp.PyArray_ITEMSIZE(out)
+    a.blocks, a.count, a.itemsize = <PlacedBlock*>(a + 1), 0, cnp.PyArray_ITEMSIZE(out)
     a.spare, a.kernels = <Dimension*>(a.blocks + most_blocks), tile_kernels_for(FLOAT64 if a.itemsize == 8 else FLOAT32)
     cdef Py_ssize_t size = size_of(out) * a.itemsize
     job.result, job.threads, a.slabs = out, threads_for(size / 24.0), ceil_div(max(size, 1), SLAB_BYTES)
     a.slabs = min(a.slabs, quotient(MOST_SHARES, max(1, most_blocks)))
     a.slabs = max(a.slabs, 1 if job.threads == 1 else TASKS_A_THREAD * job.threads)
+    a.start, a.slab_bytes = <size_t>out.data, ceil_div(size, a.slabs)
     return job
 
 
@@ -120,10 +136,11 @@ cdef void add_block(
     """Copy from `source` to the part of the result that has this shape, and starts at this corner."""
     cdef Assembly* a = <Assembly*>job.state
     cdef cnp.ndarray out = <cnp.ndarray>job.result
-    cdef Walk* walk = &a.blocks[a.count]
+    cdef PlacedBlock* block = &a.blocks[a.count]
+    cdef Walk* walk = &block.walk
     cdef int d
     start_walk(walk, a.spare, out.ndim, shape)
-    if not walk.size:
+    if not walk.size or not a.itemsize:
         return
     walk.operands, walk.data[<int>SOURCE], walk.data[<int>TARGET] = 2, source, out.data
     walk.itemsize[<int>SOURCE] = walk.itemsize[<int>TARGET] = a.itemsize
@@ -132,6 +149,8 @@ cdef void add_block(
         walk.data[<int>TARGET] += corner[d] * out.strides[d]
     arrange(walk, TARGET)
     cut_into_tiles(walk, max(<Py_ssize_t>LEAST_TILE, ceil_div(walk.size, 1 if a.slabs == 1 else TILES_A_SLAB * a.slabs)))
+    block.low, block.high = span_of(walk, TARGET)
+    block.tiles_a_byte = walk.tiles / <double>(block.high - block.low)
     a.count, a.spare = a.count + 1, a.spare + out.ndim + 2
 
 
@@ -140,7 +159,7 @@ cdef Job largest_first(Job job):
     cdef Assembly* a = <Assembly*>job.state
     cdef Py_ssize_t i
     for i in range(1, a.count):
-        if a.blocks[i].size > a.blocks[0].size:
+        if a.blocks[i].walk.size > a.blocks[0].walk.size:
             a.blocks[0], a.blocks[i] = a.blocks[i], a.blocks[0]
     return job
 

@@ -310,8 +310,8 @@ def scatter(
     return job if is_new and size_of(whole) else checking(whole, axis, index, wraps).then(job)
 
 
-def locate(cnp.ndarray x not None, dict indices not None, cnp.ndarray out not None):
-    """Prepare, in `out`, how many elements from the start of `x` those are that several indices name together.
+def locate(cnp.ndarray x not None, dict indices not None, Py_ssize_t unit, cnp.ndarray out not None):
+    """Prepare, in `out`, how many units of bytes from the start of `x` the elements lie that several indices name.
 
     The indices are listed by the axis that they apply to. They broadcast to `out`, and negative ones wrap.
     """
@@ -327,9 +327,9 @@ def locate(cnp.ndarray x not None, dict indices not None, cnp.ndarray out not No
         if index is None or not 0 <= axis < x.ndim or not broadcast_into(axes, out.ndim, index, INDEX):
             return None
         step = transfer(LOCATE if job is None else ADVANCE, x, axis, index, out, axes, out.ndim, True)
-        if step is None or x.strides[axis] < 0 or x.strides[axis] % max(1, cnp.PyArray_ITEMSIZE(x)):
+        if step is None or x.strides[axis] < 0 or unit < 1:
             return None
-        (<Transfer*>step.state).tile.jump = x.strides[axis] // max(1, cnp.PyArray_ITEMSIZE(x))
+        (<Transfer*>step.state).tile.jump = x.strides[axis] // unit
         job = step if job is None else job.then(step)
     return job
 

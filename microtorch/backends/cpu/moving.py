@@ -1,5 +1,6 @@
 """Viewing, joining, gathering and scattering on the CPU's kernels."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from microtorch.formulas import TABLE
 ALL = slice(None)
 FEW = 512  # elements, which NumPy has moved by several indices before a job for them is prepared
 SPARSE = 256  # where fewer than one element in so many takes a term, widening them all is slower than NumPy's `add.at`
-WIDENED_AT_ONCE = 1 << 17  # elements, whose float32 copy stays in the level 2 caches
+WIDENED_AT_ONCE = 1 << 18  # elements, whose float32 copy stays in the level 2 caches
 MOST_PARTS = 8  # in which a 16-bit destination is widened: their copy then takes a quarter of its own memory
 
 
@@ -56,7 +57,10 @@ def scatter(
         sums = fetching and fetching.result
         storing = fetching and indexed.scatter(x, axis, index, sums, wraps, False, False, is_new=True)
         return storing and _in_turn(fetching, chain_of(TABLE["add"])(sums, values, out=sums), storing)
-    return None if SPARSE * values.size < x.size else _added_in_float32(x, axis, index, values, wraps, slices)
+    if SPARSE * values.size < x.size or COPY(x, out=x) is None:  # the latter is so if `x` overlaps itself
+        return None
+    adding = _added_in_float32(x, axis, index, values, wraps, slices)
+    return adding if is_new else _in_turn(indexed.checking(x, axis, index, wraps), adding)
 
 
 def _added_in_float32(x: Array, axis: int, index: Array, values: Array, wraps: bool, slices: bool) -> Job | None:
@@ -72,9 +76,9 @@ def _added_in_float32(x: Array, axis: int, index: Array, values: Array, wraps: b
             (x[along(cut, span)], index if slices else index[along(cut, span)], values[along(values_cut, span)])
             for span in spans
         ]
-    buffers, jobs = [np.empty(parts[0][i].size, FLOAT32) for i in (0, 2)], [indexed.checking(x, axis, index, wraps)]
+    buffers, jobs = [np.empty_like(parts[0][i], FLOAT32) for i in (0, 2)], []
     for part, places, terms in parts:
-        sums, wide = (buffer[: like.size].reshape(like.shape) for buffer, like in zip(buffers, (part, terms)))
+        sums, wide = (buffer[tuple(map(slice, like.shape))] for buffer, like in zip(buffers, (part, terms)))
         adding = indexed.scatter(sums, axis, places, wide, wraps, slices, True, is_new=True)
         jobs += [COPY(part, out=sums), COPY(terms, out=wide), adding, COPY(sums, out=part)]
     return _in_turn(*jobs)
@@ -130,11 +134,12 @@ def _as_one_index(x: Array, indices: tuple[Any, ...], by_axis: dict[int, Array])
     # The view has one axis in place of those indexed, which steps through all the memory that they span.
     places = [place for place, item in enumerate(indices) if type(item) is np.ndarray]
     axis = first if places[-1] - places[0] < len(places) else 0  # indices that are apart put their axes first
-    span = 1 + sum([(x.shape[d] - 1) * x.strides[d] for d in integers]) // x.itemsize
+    unit = math.gcd(*[x.strides[d] for d in integers if x.shape[d] > 1]) or x.itemsize
+    span = 1 + sum([(x.shape[d] - 1) * x.strides[d] for d in integers]) // unit
     kept = [(x.shape[d], x.strides[d]) for d in range(x.ndim) if d not in integers]
-    view = views.strided(x, *zip(*kept[:axis], (span, x.itemsize), *kept[axis:]))
+    view = views.strided(x, *zip(*kept[:axis], (span, unit), *kept[axis:]))
     positions = np.empty(shape, np.int32 if span < 2**31 else np.int64)
-    locating = indexed.locate(x, integers, positions)
+    locating = indexed.locate(x, integers, unit, positions)
     return None if view is None or locating is None else OneIndex(view, axis, positions, locating)
 
 
