@@ -200,6 +200,16 @@ def test_where_a_mask_holds(shape, dtype, share, seed):
     assert_same(masks.repeated_indices(counts), np.arange(shape[0]).repeat(counts))
 
 
+@pytest.mark.parametrize("width", [1, 3, 8, 40])
+def test_slices_that_are_planes_with_gaps(width):
+    rng = np.random.default_rng(0)
+    x, values = (rng.random((n, 5, 2 * width), np.float32)[..., :width] for n in (50, 3000))
+    index = rng.integers(50, size=3000)
+    assert_job_gives(x[index], indexed.take, x, 0, index)
+    for adds in (False, True):
+        assert_changes_alike(x, lambda backend, x: backend.scatter(x, 0, index, values, False, True, adds))  # noqa: B023
+
+
 def test_any_byte_but_zero_holds():
     assert_same(masks.argwhere(np.arange(256, dtype=np.uint8).view(bool)), np.arange(1, 256)[:, None])
 

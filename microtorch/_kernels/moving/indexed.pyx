@@ -47,6 +47,8 @@ cdef enum:
     BY_POSITION = -1  # in place of an axis to cut: each task owns a range of the positions that the index names
     LINE = 64  # bytes in a cache line
     STRIP = 16  # columns that are walked together where an array lies across the rows: a cache line of floats
+    BAND = 128  # rows that are walked together where slices are small planes: those stay in the nearest caches
+    SMALL_PLANE = 1024  # bytes, on which starting a tile costs more than the copy
     TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
     LONG_RUN = 1024  # bytes, which are enough for the processor to prefetch them
     SUMMED_AT_ONCE = 1024  # float32 totals, which stay in the level 1 cache with their terms
@@ -56,23 +58,24 @@ cdef struct Transfer:
     IndexedTile tile  # the first one
     Py_ssize_t pieces, strip
     int cut  # the axis that is shared out among tasks
-    bint failed
+    bint is_banded, failed
     Axes axes  # the last two are the rows and columns of tiles
 
 
-cdef bint visit(const Transfer* t, IndexedTile* tile, int d, Py_ssize_t cut_extent) noexcept nogil:
-    """Run the kernel on the tiles along axis `d` and those after it. The tile's addresses are left as they were."""
-    cdef Py_ssize_t extent = cut_extent if d == t.cut else t.axes.axis[d].extent, done = 0, step = 1
-    if d == t.axes.rank - 2:
-        tile.rows, d, step = extent, d + 1, t.strip
-        extent = cut_extent if d == t.cut else t.axes.axis[d].extent
-    while done < extent:
-        tile.columns = min(step, extent - done)
-        if not (t.kernel(tile) if d == t.axes.rank - 1 else visit(t, tile, d + 1, cut_extent)):
+cdef bint visit(const Transfer* t, IndexedTile tile, int level, Py_ssize_t cut_extent) noexcept nogil:
+    """Run the kernel on each tile, in the loop of this level and those within it."""
+    cdef int rows = t.axes.rank - 2, d = level
+    if t.is_banded and rows - 1 <= level <= rows:
+        d = 2 * rows - 1 - level  # the bands of rows come first, then the axis before them
+    cdef Py_ssize_t left = cut_extent if d == t.cut else t.axes.axis[d].extent
+    cdef Py_ssize_t step = t.strip if d > rows else 1 if d < rows else BAND if t.is_banded else left
+    while left > 0:
+        if d >= rows:
+            (&tile.rows if d == rows else &tile.columns)[0] = min(step, left)
+        if not (t.kernel(&tile) if d > rows else visit(t, tile, level + 1, cut_extent)):
             return False
-        shift(tile, &t.axes.axis[d], step)
-        done += step
-    shift(tile, &t.axes.axis[d], -done)
+        shift(&tile, &t.axes.axis[d], step)
+        left -= step
     return True
 
 
@@ -91,7 +94,7 @@ cdef void transfer_task(void* state, Py_ssize_t piece, int _worker) noexcept nog
         tile.low, tile.owned = first, share
     elif first < extent:
         shift(&tile, &t.axes.axis[t.cut], first)
-    if (first < extent or not piece) and not visit(t, &tile, 0, min(share, extent - first)):
+    if (first < extent or not piece) and not visit(t, tile, 0, min(share, extent - first)):
         t.failed = True
 
 
@@ -138,26 +141,26 @@ cdef bint has_distinct_places(const Transfer* t, Py_ssize_t itemsize) noexcept:
     return True
 
 
-cdef void share_out(Job job, bint scatters, Py_ssize_t itemsize) noexcept:
+cdef void share_out(Job job, bint scatters, bint may_share, Py_ssize_t itemsize) noexcept:
     """Choose what the tasks divide among them."""
     cdef Transfer* t = <Transfer*>job.state
     cdef const Axis* axes = t.axes.axis
     cdef int last = t.axes.rank - 1, best = BY_POSITION, d
-    cdef Py_ssize_t row_bytes = axes[last].extent * itemsize, least
+    cdef Py_ssize_t row_bytes = axes[last].extent * itemsize, written
     cdef bint by_row = axes[last].stride[<int>INDEX] == 0
     # An element that has its own index takes about a nanosecond, and so do 16 bytes of a row.
     job.threads = threads_for(t.axes.size * (itemsize / 16.0 + 2.0 / axes[last].extent if by_row else 1))
     t.cut, t.pieces = BY_POSITION, 1
-    if job.threads == 1 or (scatters and not has_distinct_places(t, itemsize)):
+    if job.threads == 1 or not may_share:
         return
     for d in range(last + 1):  # the outermost axis that is long enough, or else the longest
-        least = job.threads * (1 if d < last else ceil_div(LONG_RUN if by_row else LINE, itemsize))
-        if axes[d].extent >= least and (axes[d].stride[<int>WHOLE] or not scatters):
+        written = axes[d].extent * labs(axes[d].stride[<int>WHOLE if scatters else <int>PICKED])
+        if axes[d].extent >= job.threads and written >= job.threads * (LONG_RUN if by_row else LINE):
             if best < 0 or axes[best].extent < min(axes[d].extent, TASKS_A_THREAD * job.threads):
                 best = d
+                t.pieces = max(job.threads, min(axes[d].extent, TASKS_A_THREAD * job.threads, written // LONG_RUN))
     if best >= 0:
         t.cut = best
-        t.pieces = job.threads if best == last and scatters else min(axes[best].extent, TASKS_A_THREAD * job.threads)
     elif scatters and by_row and 2 * row_bytes >= LINE:  # each task reads every index, which longer rows repay
         t.pieces = job.threads
 
@@ -184,8 +187,14 @@ cdef Job transfer(int action, cnp.ndarray whole, int axis, cnp.ndarray index, cn
     while t.axes.rank < 2:
         t.axes.axis[1] = t.axes.axis[0] if t.axes.rank else single
         t.axes.axis[0], t.axes.rank = single, t.axes.rank + 1
-    cdef const Axis* rows = &t.axes.axis[t.axes.rank - 2]
-    cdef const Axis* columns = rows + 1
+    cdef bint may_share = not scatters or has_distinct_places(t, itemsize)
+    cdef Axis* rows = &t.axes.axis[t.axes.rank - 2]
+    cdef Axis* columns = rows + 1
+    t.is_banded = t.axes.rank > 2 and rows[-1].stride[<int>INDEX] and rows.stride[<int>WHOLE] and not (
+        rows.stride[<int>INDEX] or columns.stride[<int>INDEX] or rows.extent * columns.extent * itemsize > SMALL_PLANE
+    )
+    if t.is_banded:  # a tile then takes the same row from each of many slices
+        rows[-1], rows[0] = rows[0], rows[-1]
     t.tile.whole = Plane(whole.data, rows.stride[<int>WHOLE], columns.stride[<int>WHOLE])
     t.tile.picked = Plane(picked.data, rows.stride[<int>PICKED], columns.stride[<int>PICKED])
     t.tile.index = Plane(index.data, rows.stride[<int>INDEX], columns.stride[<int>INDEX])
@@ -197,7 +206,7 @@ cdef Job transfer(int action, cnp.ndarray whole, int axis, cnp.ndarray index, cn
         if lies_across(rows, columns, INDEX):
             t.strip = STRIP // 2  # a cache line of int64
     if t.axes.size:
-        share_out(job, scatters, itemsize)
+        share_out(job, scatters, may_share, itemsize)
     else:
         t.pieces = 0
     return job

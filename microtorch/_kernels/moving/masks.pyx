@@ -3,7 +3,7 @@
 import numpy as np
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient
@@ -25,8 +25,8 @@ cdef uint64_t LOW_BITS = 0x7f7f7f7f7f7f7f7f, ONES = 0x0101010101010101
 cdef struct MaskSearch:
     const uint8_t* mask
     int64_t* starts  # for each stretch, how many elements hold before it, and then how many do in all
-    int64_t* found
-    Py_ssize_t size
+    char* found
+    Py_ssize_t size, row_bytes
     int rank
     Py_ssize_t shape[MOST_AXES]
 
@@ -78,27 +78,24 @@ cdef void find_task(void* state, Py_ssize_t stretch, int _worker) noexcept nogil
     cdef int rank = s.rank, d
     cdef Py_ssize_t start = stretch * STRETCH, stop = min(start + STRETCH, s.size), width = s.shape[rank - 1]
     cdef Py_ssize_t left = s.starts[stretch + 1] - s.starts[stretch], row_start = -width, count, rest, i
-    cdef int64_t* out = s.found + s.starts[stretch] * rank
+    cdef char* out = s.found + s.starts[stretch] * s.row_bytes
     while start < stop and left:
         count = min(left, list_true(s.mask, start, min(start + LISTED, stop), positions))
         start, left = start + LISTED, left - count
-        if rank == 1:
-            memcpy(out, positions, count * sizeof(int64_t))
-            out += count
-            continue
-        for i in range(count):
+        for i in range(count if s.row_bytes == 4 else 0):
+            (<int32_t*>out)[i] = positions[i]
+        for i in range(count if s.row_bytes > 4 else 0):
             if positions[i] >= row_start + width:
                 rest = quotient(positions[i], width)
                 row_start = rest * width
                 for d in range(rank - 2, 0, -1):
                     row[d], rest = rest - quotient(rest, s.shape[d]) * s.shape[d], quotient(rest, s.shape[d])
                 row[0] = rest
-            out[0] = row[0]
-            for d in range(1, rank - 1):
-                out[d] = row[d]
-            out[rank - 1] = positions[i] - row_start
-            out += rank
-    memset(out, 0, left * rank * sizeof(int64_t))  # none are left, unless another thread has changed the mask
+            row[rank - 1] = positions[i] - row_start
+            for d in range(rank):
+                (<int64_t*>out)[i * rank + d] = row[d]
+        out += count * s.row_bytes
+    memset(out, 0, left * s.row_bytes)  # none are left, unless another thread has changed the mask
 
 
 cdef bint run_find(void* state, char* _scratch, int threads) noexcept nogil:
@@ -106,8 +103,11 @@ cdef bint run_find(void* state, char* _scratch, int threads) noexcept nogil:
     return True
 
 
-def argwhere(cnp.ndarray mask not None):
-    """Return a row of coordinates for each element of a C-ordered mask that holds. It counts them, then lists them."""
+def argwhere(cnp.ndarray mask not None, bint compact=False):
+    """Return a row of coordinates for each element of a C-ordered mask that holds. It counts them, then lists them.
+
+    With `compact`, a vector's are int32 if they fit.
+    """
     if cnp.PyArray_TYPE(mask) != cnp.NPY_BOOL or not cnp.PyArray_IS_C_CONTIGUOUS(mask) or not mask.ndim:
         return None
     cdef Py_ssize_t shape[2]
@@ -120,8 +120,9 @@ def argwhere(cnp.ndarray mask not None):
     job.threads = threads_for(s.size / 8.0)
     job.run()
     shape[0] = s.starts[shape[0] - 1]
-    cdef cnp.ndarray found = cnp.PyArray_EMPTY(2, <cnp.npy_intp*>shape, cnp.NPY_INT64, False)
-    s.found, job.runner, job.result = <int64_t*>found.data, run_find, found
+    compact = compact and s.rank == 1 and not s.size >> 31
+    cdef cnp.ndarray found = cnp.PyArray_EMPTY(2, <cnp.npy_intp*>shape, cnp.NPY_INT32 if compact else cnp.NPY_INT64, 0)
+    s.found, s.row_bytes, job.runner, job.result = found.data, 4 if compact else 8 * s.rank, run_find, found
     job.threads = threads_for(s.size / 8.0 + shape[0] * s.rank)
     return job.run()
 

@@ -14,14 +14,14 @@ cdef extern from "Python.h":
         void* stop
         void* step
 
-cdef struct Geometry:  # of a view
+cdef struct ViewLayout:
     int rank
     Py_ssize_t offset
     Py_ssize_t shape[MOST_AXES]
     Py_ssize_t strides[MOST_AXES]
 
 
-cdef cnp.ndarray view_of(cnp.ndarray x, const Geometry* g):
+cdef cnp.ndarray view_of(cnp.ndarray x, const ViewLayout* g):
     Py_INCREF(x.descr)
     cdef cnp.ndarray view = PyArray_NewFromDescr(
         &PyArray_Type, x.descr, g.rank, g.shape, g.strides, x.data + g.offset,
@@ -32,7 +32,7 @@ cdef cnp.ndarray view_of(cnp.ndarray x, const Geometry* g):
     return view
 
 
-cdef bint take_shape(Geometry* g, shape) except -1:
+cdef bint take_shape(ViewLayout* g, shape) except -1:
     """Start a view from its shape, and return whether that can be one."""
     g.rank, g.offset = 0, 0
     for extent in shape:
@@ -43,7 +43,7 @@ cdef bint take_shape(Geometry* g, shape) except -1:
     return True
 
 
-cdef void keep_axes(Geometry* g, cnp.ndarray x, int but, int nor) noexcept:
+cdef void keep_axes(ViewLayout* g, cnp.ndarray x, int but, int nor) noexcept:
     """Start a view from the axes of `x`, without two of them."""
     cdef int d
     g.rank, g.offset = 0, 0
@@ -59,7 +59,7 @@ def address(cnp.ndarray array not None):
 
 def strided(cnp.ndarray array not None, shape, strides):
     """The view from the array's first element. The caller answers for its staying within the array's memory."""
-    cdef Geometry g
+    cdef ViewLayout g
     cdef int d
     if not take_shape(&g, shape) or len(strides) != g.rank:
         return None
@@ -69,7 +69,7 @@ def strided(cnp.ndarray array not None, shape, strides):
 
 
 def expand(cnp.ndarray x not None, shape):
-    cdef Geometry g
+    cdef ViewLayout g
     if not take_shape(&g, shape) or g.rank < x.ndim:
         return None
     cdef int extra = g.rank - x.ndim, d
@@ -85,7 +85,7 @@ def expand(cnp.ndarray x not None, shape):
 
 def view(cnp.ndarray x not None, shape):
     """The elements in another shape, if the strides allow a view."""
-    cdef Geometry g
+    cdef ViewLayout g
     if not take_shape(&g, shape):
         return None
     cdef double size = 1  # which cannot overflow
@@ -111,7 +111,7 @@ def view(cnp.ndarray x not None, shape):
 
 
 def diagonal(cnp.ndarray x not None, Py_ssize_t offset, int i, int j):
-    cdef Geometry g
+    cdef ViewLayout g
     if not (0 <= i < x.ndim and 0 <= j < x.ndim and i != j and -x.shape[i] < offset < x.shape[j]):
         return None
     cdef Py_ssize_t row = max(-offset, 0), column = max(offset, 0)
@@ -122,7 +122,7 @@ def diagonal(cnp.ndarray x not None, Py_ssize_t offset, int i, int j):
 
 
 def unfold(cnp.ndarray x not None, int axis, Py_ssize_t size, step):
-    cdef Geometry g
+    cdef ViewLayout g
     if not (0 <= axis < x.ndim < MOST_AXES and 0 <= size <= x.shape[axis] and 0 < step <= x.shape[axis]):
         return None
     keep_axes(&g, x, -1, -1)
@@ -132,7 +132,7 @@ def unfold(cnp.ndarray x not None, int axis, Py_ssize_t size, step):
 
 
 def split(cnp.ndarray x not None, int axis, sizes):
-    cdef Geometry g
+    cdef ViewLayout g
     cdef Py_ssize_t size, start = 0
     if not 0 <= axis < x.ndim:
         return None
@@ -148,7 +148,7 @@ def split(cnp.ndarray x not None, int axis, sizes):
 
 
 def unbind(cnp.ndarray x not None, int axis):
-    cdef Geometry g
+    cdef ViewLayout g
     cdef Py_ssize_t i
     if not 0 <= axis < x.ndim:
         return None

@@ -1,7 +1,7 @@
 """Viewing, joining, gathering and scattering on the CPU's kernels."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -123,7 +123,8 @@ def _as_one_index(x: Array, indices: tuple[Any, ...], by_axis: dict[int, Array])
     if not others:
         merged = views.view(x, (*x.shape[:first], item.size, *x.shape[first + item.ndim :]))
         if merged is not None:
-            return OneIndex(merged, first, CPU.argwhere(item.reshape(-1))[:, 0])
+            flat = (item if item.flags.c_contiguous else CPU.contiguous_copy(item)).reshape(-1)
+            return OneIndex(merged, first, cast(Array, masks.argwhere(flat, compact=True))[:, 0])
     integers: dict[int, Array] = {}
     for axis, item in by_axis.items():
         integers.update(enumerate(CPU.argwhere(item).T if item.dtype.kind == "b" else [item], axis))
