@@ -64,12 +64,15 @@ cdef bint add_value(Signature* s, value, list tensors) except -1:
     if is_tensor(value):
         if (<TensorBase>value)._backend is not HOST or type((<TensorBase>value)._array) is not cnp.ndarray:
             return False
+        for word in range(len(tensors)):
+            if tensors[word] is value:
+                return add(s, b"=", &word, 8)
         tensors.append(value)
         x, word = <cnp.ndarray>(<TensorBase>value)._array, <Py_ssize_t><void*>(<TensorBase>value).dtype
         s.is_tracked |= (<TensorBase>value).needs_grad()
-        return add(s, b"R" if (<TensorBase>value).tracked else b"T", &word, 8) and add(s, b"n", x.shape, 8 * x.ndim) and (
-            cnp.PyArray_IS_C_CONTIGUOUS(x) or add(s, b"s", x.strides, 8 * x.ndim)
-        )
+        if not (add(s, b"R" if (<TensorBase>value).tracked else b"T", &word, 8) and add(s, b"n", x.shape, 8 * x.ndim)):
+            return False
+        return cnp.PyArray_IS_C_CONTIGUOUS(x) or add(s, b"s", x.strides, 8 * x.ndim)
     if isinstance(value, tuple) or type(value) is list or type(value) is slice:
         if not add(s, b"[" if type(value) is list else b":" if type(value) is slice else b"(", &word, 0):
             return False
@@ -123,7 +126,7 @@ def _note(function, tuple arguments, dict keywords, list values, bytes signature
     """Make the call. It has no routine if it reads a value, takes a tensor from elsewhere, or rewrites history."""
     cdef Routine routine = Routine.__new__(Routine)
     routine.calls, numbers = [], {id(value): number for number, value in enumerate(values)}
-    faults = [len(numbers) < len(values)]  # one tensor in two places may be two at the next call
+    faults = []
 
     def watch(primitive, *operands):
         made, writes = primitive(*operands), bool(primitive.written(operands))

@@ -94,6 +94,13 @@ def test_results_are_laid_out_as_pytorchs_are(torch, order):
         assert ours.stride() == theirs.stride() and ours.tolist() == theirs.tolist()
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_narrow_elements_are_transposed(instruction_set, dtype):
+    x = np.random.default_rng(0).integers(2**16, size=(150, 200)).astype(dtype)
+    for part in x, x[:64, :64], x[1:34, 3:70], x[::-1]:
+        assert_same(CPU.contiguous_copy(part.T), part.T)
+
+
 def test_very_many_parts_are_all_copied():
     parts = [np.full(n % 7, n, np.int32) for n in range(20_000)]
     assert_job_gives(np.concatenate(parts), assembling.concatenate, parts, 0)

@@ -27,6 +27,31 @@ KERNEL void NAME(transpose)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t colu
         }
 }
 
+#if BITS == 32
+/* The same for elements of 1 or 2 bytes, in whole squares whose side is a vector. Neighbours along a row are packed
+ * into lanes, and those are transposed. */
+INLINE void NAME(transpose_narrow)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t columns, int size) {
+    const int packed = 4 / size, side = W * packed, bits = 8 * size;
+    for (ptrdiff_t i = 0; i < rows; i += side)
+        for (ptrdiff_t j = 0; j < columns; j += side) {
+            const ptrdiff_t top = MIN(i, rows - side), left = MIN(j, columns - side); /* the last squares overlap */
+            NAME(Words) square[4 * W]; /* read once, since its lines may compete for one place in the cache */
+            for (int k = 0; k < side; k++) square[k] = (NAME(Words))vload(from.data + (left + k) * from.step + top * size);
+            for (int part = 0; part < packed; part++) {
+                V block[W];
+                UNROLL for (int k = 0; k < W; k++) {
+                    NAME(Words) lanes = {0};
+                    UNROLL for (int q = 0; q < packed; q++)
+                        lanes |= (square[k * packed + q] >> bits * part & ((1u << bits) - 1)) << bits * q;
+                    block[k] = (V)lanes;
+                }
+                vtranspose(block);
+                UNROLL for (int k = 0; k < W; k++) vstore(to.data + (top + k * packed + part) * to.pitch + left * size, block[k]);
+            }
+        }
+}
+#endif
+
 /* For a source of two such columns, and a destination that has no gaps. There are at least W rows. */
 KERNEL void NAME(interleave)(char *to, Plane from, ptrdiff_t rows) {
     for (ptrdiff_t i = 0; i < rows; i += W) {
@@ -126,6 +151,10 @@ KERNEL void NAME(move)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t columns, 
     if (columns == 1 && rows > 1) NAME(move)(to_turned, from_turned, columns, rows, size);
     else if (to.step == size && from.step == size && columns * size >= 4) NAME(move_rows)(to, from, rows, columns * size, 0);
     else if (turns && to.step == size && from.pitch == size && from.step) NAME(transpose)(to, from, rows, columns);
+#if BITS == 32
+    else if (size <= 2 && MIN(rows, columns) * size >= VECTOR_BYTES && to.step == size && from.pitch == size && from.step)
+        size == 2 ? NAME(transpose_narrow)(to, from, rows, columns, 2) : NAME(transpose_narrow)(to, from, rows, columns, 1);
+#endif
     else if (pairs && to.step == size && to.pitch == 2 * size && from.pitch == size) NAME(interleave)(to.data, from, rows);
     else if (size == 4) NAME(move_each)(to, from, rows, columns, 4);
     else if (size == 8) NAME(move_each)(to, from, rows, columns, 8);

@@ -148,7 +148,8 @@ cdef void add_block(
         walk.axes[d].stride[<int>SOURCE], walk.axes[d].stride[<int>TARGET] = strides[d], out.strides[d]
         walk.data[<int>TARGET] += corner[d] * out.strides[d]
     arrange(walk, TARGET)
-    cut_into_tiles(walk, max(<Py_ssize_t>LEAST_TILE, ceil_div(walk.size, 1 if a.slabs == 1 else TILES_A_SLAB * a.slabs)))
+    cdef Py_ssize_t tiles = 1 if a.slabs == 1 else TILES_A_SLAB * a.slabs
+    cut_into_tiles(walk, max(<Py_ssize_t>LEAST_TILE, ceil_div(walk.size, tiles)))
     block.low, block.high = span_of(walk, TARGET)
     block.tiles_a_byte = walk.tiles / <double>(block.high - block.low)
     a.count, a.spare = a.count + 1, a.spare + out.ndim + 2

@@ -85,7 +85,8 @@ ALWAYS void act_on_run(int action, int size, char *there, char *picked, ptrdiff_
         return;
     }
     for (; at + 64 <= bytes; at += 64)
-        _Pragma("GCC unroll 4") for (int i = 0; i < 64; i += 16) act_on_16_bytes(action, size, there + at + i, picked + at + i);
+        _Pragma("GCC unroll 4") for (int i = 0; i < 64; i += 16)
+            act_on_16_bytes(action, size, there + at + i, picked + at + i);
     for (; at + 16 <= bytes; at += 16) act_on_16_bytes(action, size, there + at, picked + at);
     for (; at < bytes; at += size) act_on_one(action, size, there, at, picked + at);
 }
@@ -103,7 +104,8 @@ ALWAYS int along_row(const IndexedTile *t, ptrdiff_t i, int action, int size, in
     _Pragma("GCC unroll 4") for (ptrdiff_t j = 0; j < columns; j++) {
         uint64_t position = index_at(index + j * index_step, wide);
         if (__builtin_expect(position >= extent, 0) && (position += t->wrap) >= extent) return 0;
-        if (action != CHECK) act_on_one(action, size, whole, j * step + (ptrdiff_t)position * jump, picked + j * picked_step);
+        if (action != CHECK)
+            act_on_one(action, size, whole, j * step + (ptrdiff_t)position * jump, picked + j * picked_step);
     }
     return 1;
 }
@@ -157,7 +159,8 @@ static int fetch_short(const IndexedTile *t, ptrdiff_t bytes) {
 ALWAYS int by_row(const IndexedTile *tile, int action, int size) {
     const ptrdiff_t columns = tile->columns, step = tile->whole.step, picked_step = tile->picked.step;
     const ptrdiff_t bytes = columns * size;
-    if (action == FETCH && step == size && picked_step == size && 4 <= bytes && bytes <= 64) return fetch_short(tile, bytes);
+    if (action == FETCH && step == size && picked_step == size && 4 <= bytes && bytes <= 64)
+        return fetch_short(tile, bytes);
     char *starts[LISTED][2];
     for (ptrdiff_t first = 0; first < tile->rows; first += LISTED) {
         const ptrdiff_t count = list_rows(tile, first, starts);

@@ -190,11 +190,11 @@ cdef Job transfer(int action, cnp.ndarray whole, int axis, cnp.ndarray index, cn
     cdef bint may_share = not scatters or has_distinct_places(t, itemsize)
     cdef Axis* rows = &t.axes.axis[t.axes.rank - 2]
     cdef Axis* columns = rows + 1
-    t.is_banded = t.axes.rank > 2 and rows[-1].stride[<int>INDEX] and rows.stride[<int>WHOLE] and not (
+    t.is_banded = t.axes.rank > 2 and (rows - 1).stride[<int>INDEX] and rows.stride[<int>WHOLE] and not (
         rows.stride[<int>INDEX] or columns.stride[<int>INDEX] or rows.extent * columns.extent * itemsize > SMALL_PLANE
     )
     if t.is_banded:  # a tile then takes the same row from each of many slices
-        rows[-1], rows[0] = rows[0], rows[-1]
+        (rows - 1)[0], rows[0] = rows[0], (rows - 1)[0]
     t.tile.whole = Plane(whole.data, rows.stride[<int>WHOLE], columns.stride[<int>WHOLE])
     t.tile.picked = Plane(picked.data, rows.stride[<int>PICKED], columns.stride[<int>PICKED])
     t.tile.index = Plane(index.data, rows.stride[<int>INDEX], columns.stride[<int>INDEX])
@@ -362,6 +362,7 @@ cdef void half_rows_task(void* state, Py_ssize_t task, int _worker) noexcept nog
     cdef float terms[SUMMED_AT_ONCE]
     cdef Py_ssize_t row, item, start, width, i
     cdef char* place
+    cdef const char* source
     for row in range(task * h.share, min((task + 1) * h.share, h.outer * h.extent)):
         item, start = quotient(row, h.extent), 0
         while start < h.columns and h.first[row - item * h.extent] >= 0:
@@ -369,7 +370,8 @@ cdef void half_rows_task(void* state, Py_ssize_t task, int _worker) noexcept nog
             h.kernels.widen(<char*>sums, place, width, h.storage)
             i = h.first[row - item * h.extent]
             while i >= 0:
-                h.kernels.widen(<char*>terms, h.values + 2 * ((item * h.count + i) * h.columns + start), width, h.storage)
+                source = h.values + 2 * ((item * h.count + i) * h.columns + start)
+                h.kernels.widen(<char*>terms, source, width, h.storage)
                 add_floats(<char*>sums, <char*>terms, width)
                 i = h.next[i]
             h.kernels.narrow(place, <char*>sums, width, h.storage)
@@ -403,9 +405,9 @@ cdef Job add_half_rows(
             (&outer if d < axis else &columns)[0] *= whole.shape[d]
     for d in range(rank):
         size *= axes[d].extent
-    if columns < LINE // 4 or not 0 < size == size_of(values) or not size_of(whole) or not (
-        cnp.PyArray_IS_C_CONTIGUOUS(whole) and cnp.PyArray_IS_C_CONTIGUOUS(values) and cnp.PyArray_IS_C_CONTIGUOUS(index)
-    ):
+    if columns < LINE // 4 or not 0 < size == size_of(values) or not size_of(whole):
+        return None
+    if not cnp.PyArray_FLAGS(whole) & cnp.PyArray_FLAGS(values) & cnp.PyArray_FLAGS(index) & cnp.NPY_ARRAY_C_CONTIGUOUS:
         return None
     cdef Job job = new_job(run_half_rows, sizeof(HalfRows), (whole, index, values))
     cdef HalfRows* h = <HalfRows*>job.state

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from microtorch._kernels.elementwise.chains import Chain
 from microtorch._kernels.jobs import Job
 from microtorch._kernels.moving import assembling, indexed, masks, views
 from microtorch.backends.common.arrays import FLOAT32, Array, along, is_half, is_real_float
@@ -12,6 +13,7 @@ from microtorch.backends.cpu import CPU
 from microtorch.backends.cpu.elementwise import COPY, chain_of
 from microtorch.formulas import TABLE
 
+ADD, WHERE = (cast(Chain, chain_of(TABLE[name])) for name in ("add", "where"))
 ALL = slice(None)
 FEW = 512  # elements, which NumPy has moved by several indices before a job for them is prepared
 SPARSE = 256  # where fewer than one element in so many takes a term, widening them all is slower than NumPy's `add.at`
@@ -53,10 +55,11 @@ def scatter(
     if values is None or np.may_share_memory(x, values) or np.may_share_memory(x, index):
         return None
     if not slices and index.shape[axis] == 1:  # no two terms meet
-        fetching = indexed.gather(x, axis, index, wraps)
-        sums = fetching and fetching.result
-        storing = fetching and indexed.scatter(x, axis, index, sums, wraps, False, False, is_new=True)
-        return storing and _in_turn(fetching, chain_of(TABLE["add"])(sums, values, out=sums), storing)
+        if (fetching := indexed.gather(x, axis, index, wraps)) is None:
+            return None
+        sums: Array = fetching.result
+        storing = indexed.scatter(x, axis, index, sums, wraps, False, False, is_new=True)
+        return _in_turn(fetching, ADD(sums, values, out=sums), storing)
     if SPARSE * values.size < x.size or COPY(x, out=x) is None:  # the latter is so if `x` overlaps itself
         return None
     adding = _added_in_float32(x, axis, index, values, wraps, slices)
@@ -148,13 +151,11 @@ def _is_small(x: Array, indices: tuple[Any, ...]) -> bool:
     """Whether few elements are picked, as far as that shows at a glance."""
     most = 1
     for item in indices:
-        if type(item) is np.ndarray:
+        if type(item) is np.ndarray and item.itemsize > 1:  # a mask picks no element twice
             most *= item.size
-    return most * x.size <= FEW or (len(indices) == x.ndim and _are_short_vectors(indices))
-
-
-def _are_short_vectors(indices: tuple[Any, ...]) -> bool:
-    return all(type(item) is np.ndarray and item.ndim == 1 and item.size <= FEW for item in indices)
+    return most * x.size <= FEW or (
+        len(indices) == x.ndim and all(type(n) is np.ndarray and n.ndim == 1 and n.size <= FEW for n in indices)
+    )
 
 
 def pick(x: Array, *indices: Any) -> Job | None:
@@ -170,7 +171,7 @@ def put(x: Array, values: Array, indices: tuple[Any, ...], adds: bool) -> Job | 
     (axis, mask), *others = by_axis.items()
     if mask.dtype.kind == "b" and not (others or adds or values.ndim) and is_real_float(x.dtype):
         mask = mask[(..., *[None] * (x.ndim - axis - mask.ndim))]
-        return chain_of(TABLE["where"])(mask, values, x, out=x)
+        return WHERE(mask, values, x, out=x)
     one = _as_one_index(x, indices, by_axis)
     is_checked = mask.dtype.kind == "b" or bool(others)  # the positions are then our own
     return one and one.before(scatter(one.view, one.axis, one.positions, values, True, True, adds, is_checked))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from microtorch.backends import CPU, Backend
-from microtorch.core import dtypes
+from microtorch.core import attributes, dtypes
 from microtorch.core.attributes import DeviceLike, backend_of, memory_format as formats
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
@@ -44,8 +44,13 @@ def to(
 
     If nothing changes this is the tensor itself, unless `copy` is set.
     """
-    if len(args) == 1 and type(args[0]) is dtypes.dtype and device is None:
-        backend, dtype = None, args[0]
+    only = args[0] if len(args) == 1 and device is None and dtype is None else None
+    if type(only) is dtypes.dtype:
+        backend, dtype = None, only
+    elif isinstance(only, Tensor):
+        backend, dtype = only._backend, only.dtype
+    elif type(only) is str or type(only) is attributes.device:
+        backend = backend_of(only)
     else:
         backend, dtype = parse_to(args, device, dtype)
         copy = copy or (len(args) > 2 and [flag for flag in args if isinstance(flag, bool)][1:] == [True])
@@ -92,8 +97,7 @@ def is_pinned(self: Tensor) -> bool:
 @method
 def type_as(self: Tensor, other: Tensor) -> Tensor:
     """Return the tensor with another's dtype and device."""
-    is_alike = isinstance(other, Tensor) and other._backend is self._backend
-    return to(self, other.dtype if is_alike else other)
+    return to(self, other)
 
 
 def _bind_cast(name: str, dtype: dtypes.dtype) -> None:

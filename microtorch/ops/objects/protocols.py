@@ -12,10 +12,12 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.ops.arguments import axis_of
 from microtorch.ops.binding import attribute, bind, method, op
+from microtorch.ops.moving.mutation import STRIDED
 
 __all__ = ["is_complex", "is_floating_point", "is_tensor", "numel"]
 
 _item = Primitive("item", lambda backend, x: backend.to_host(x).item(), inspects=True, opaque=True)
+_nested_lists = Primitive("tolist", lambda backend, x: backend.to_host(x).tolist(), inspects=True, opaque=True)
 
 
 def is_tensor(obj: object) -> bool:
@@ -67,7 +69,8 @@ def size(self: Tensor, dim: int | None = None) -> Any:
 @method
 def stride(self: Tensor, dim: int | None = None) -> Any:
     """Return the steps, in elements, between neighbours along each dimension, or along one."""
-    return _along("stride", tuple(step // self.dtype.itemsize for step in self._array.strides), dim)
+    itemsize = self.dtype.itemsize
+    return _along("stride", tuple([step // itemsize for step in self._array.strides]), dim)
 
 
 @method
@@ -136,16 +139,18 @@ def item(self: Tensor) -> Any:
     """Return the only element as a Python number."""
     if self._shape and math.prod(self._shape) != 1:
         raise RuntimeError(f"item: expected one element, got {describe(self)}")
-    return _item(self.to_dense())
+    return _item(self if self.layout is STRIDED else self.to_dense())
 
 
 @method
 def tolist(self: Tensor) -> Any:
     """Return the elements as nested lists of Python numbers."""
-    return self.numpy(force=True).tolist()
+    return _nested_lists(self) if self.layout is STRIDED else self.numpy(force=True)  # which refuses, and says why
 
 
 def _scalar(kind: str, self: Tensor) -> Any:
+    if not self._shape and self.layout is STRIDED:
+        return _item(self)
     if math.prod(self._shape) != 1:
         raise ValueError(f"{kind}: only a tensor with one element converts to a number, not {describe(self)}")
     return item(self)
@@ -168,7 +173,7 @@ def __complex__(self: Tensor) -> complex:
 
 @method
 def __bool__(self: Tensor) -> bool:
-    if math.prod(self._shape) != 1:
+    if self._shape and math.prod(self._shape) != 1:
         raise RuntimeError(f"bool: the truth value of {describe(self)} is ambiguous; use any() or all()")
     return bool(item(self))
 
