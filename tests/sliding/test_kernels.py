@@ -130,6 +130,17 @@ def test_each_scheme_rounds_alike_at_any_thread_count(name):
         assert len(set(results)) == 1
 
 
+@pytest.mark.parametrize("name", SCHEMES)
+@np.errstate(invalid="ignore")
+def test_each_scheme_keeps_an_infinity_to_its_own_sums(name):
+    rng = np.random.default_rng(0)
+    products = three_products(lambda shape: rng.integers(1, 3, shape).astype(np.float32), *SCHEMES[name])
+    for method, arguments in products.items():
+        spoilt = arguments[int(method == "convolve_transposed")]  # the input, or the weight for its gradient
+        spoilt.flat[rng.integers(spoilt.size, size=3)] = np.inf
+        assert_equal(getattr(CPU, method)(*arguments), getattr(REFERENCE, method)(*arguments))
+
+
 @pytest.mark.parametrize("dtype", DTYPES[2:])
 def test_pointwise_convolution_of_plain_planes(dtype):
     draw, problem = np.random.default_rng(0).integers, SCHEMES["pointwise, as a plain product"]

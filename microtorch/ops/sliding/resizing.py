@@ -119,7 +119,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     if input.ndim < 3 or r < 1 or input._shape[-3] % r**2:
         raise RuntimeError(f"pixel_shuffle: the channels of {describe(input)} do not make squares of side {r}")
     *batch, channels, height, width = input._shape
-    squares = input.reshape(math.prod(batch) * channels // r**2, r, r, height, width).permute(0, 3, 1, 4, 2)
+    squares = input.reshape(math.prod(batch), channels // r**2, r, r, height, width).permute(0, 1, 4, 2, 5, 3)
     return squares.clone(memory_format=memory_format.contiguous_format).view(
         *batch, channels // r**2, height * r, width * r
     )
