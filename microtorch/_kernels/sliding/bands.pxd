@@ -9,7 +9,7 @@ from microtorch._kernels.arrays cimport ceil_div, round_up
 from microtorch._kernels.products.micro cimport GemmKernels
 from microtorch._kernels.runtime cimport cache_bytes
 from microtorch._kernels.sliding.staging cimport (
-    AXES, LAST, LINE, ConvolutionKernels, Grid, Image, Mover, Region, lay_out, uncrowded, volume,
+    AXES, LAST, LINE, ConvolutionKernels, Lattice, Image, Mover, Region, lay_out, uncrowded, volume,
 )
 
 cdef enum Sought:  # which of the three matrices is to be computed
@@ -60,10 +60,10 @@ cdef struct Scheme:
     int cut  # a band is whole along the axes after this one, and has one position along those before it
     bint by_bands  # consecutive tasks share a band, and not a block
 
-    Grid x_grid, y_grid
+    Lattice x_grid, y_grid
     Py_ssize_t tap_gap[AXES]  # in `x_grid`. Where that is less than the dilation, what lies between taps is left out
-    Grid taps  # of one panel of the weight
-    Grid rows  # of X and Y in a whole band
+    Lattice taps  # of one panel of the weight
+    Lattice rows  # of X and Y in a whole band
     Py_ssize_t depth  # of the sum for one output: with Winograd's method, in one piece of the kernel
     Py_ssize_t pieces[2]  # of 3 by 3 taps, down and across the kernel
     Py_ssize_t x_square, y_square  # bytes of one component of a square

@@ -65,17 +65,9 @@ INLINE int NAME(write)(int storage, const PixelRun r) {
     for (ptrdiff_t c = 0; c < r.channels; c += W) {
         if (r.count < W) {
             zeros = vfma(NAME(write_square)(storage, r, c, r.channels - c, 0, r.count), (V){0}, zeros);
-        } else if (c + W > r.channels) {
+        } else {
             for (ptrdiff_t i = 0; i < r.count; i += W)
                 zeros = vfma(NAME(write_square)(storage, r, c, r.channels - c, MIN(i, r.count - W), W), (V){0}, zeros);
-        } else {
-            for (ptrdiff_t i = 0; i < r.count; i += W) {
-                if (c + W < r.channels && i * r.step % 64 == 0) { /* the processor cannot foresee many short runs */
-                    const char *ahead = r.array + (c + W) * r.channel_stride + i * r.step;
-                    UNROLL for (int j = 0; j < W; j++) __builtin_prefetch(ahead + j * r.channel_stride, 1, 2);
-                }
-                zeros = vfma(NAME(write_square)(storage, r, c, W, MIN(i, r.count - W), W), (V){0}, zeros);
-            }
         }
     }
     return vsum(zeros) != 0;

@@ -68,7 +68,7 @@ cdef struct Region:  # of an image's pixels. It may reach outside the image
     Py_ssize_t start[AXES]
     Py_ssize_t count[AXES]
 
-cdef struct Grid:  # how a buffer holds a region
+cdef struct Lattice:  # how a buffer holds a region
     Py_ssize_t count[AXES]
     Py_ssize_t pitch[AXES]
     Py_ssize_t channel, size  # bytes from one channel to the next, and in all
@@ -87,7 +87,7 @@ cdef inline Py_ssize_t uncrowded(Py_ssize_t pitch) noexcept nogil:
     return pitch if pitch % (4 * LINE) else pitch + LINE
 
 
-cdef inline void lay_out(Grid* grid, Py_ssize_t pixel_bytes) noexcept nogil:
+cdef inline void lay_out(Lattice* grid, Py_ssize_t pixel_bytes) noexcept nogil:
     """Give a grid that has its counts the pitches of C order. It has room to read a vector past its end."""
     cdef int a
     for a in range(LAST, -1, -1):
@@ -173,12 +173,12 @@ cdef inline bint move(
 
 
 cdef inline void read_planes(
-    const Mover* mover, const Image* image, const Region* region, Channels channels, char* buffer, const Grid* grid
+    const Mover* mover, const Image* image, const Region* region, Channels channels, char* buffer, const Lattice* grid
 ) noexcept nogil:
     """Read a region to a plane for each channel. That is the same as reading an image with its columns as channels."""
     cdef Region inside = clipped(region, image), turned_region = region[0]
     cdef Image turned = image[0]
-    cdef Grid planes = grid[0]
+    cdef Lattice planes = grid[0]
     turned.extent[LAST], turned.stride[LAST] = image.channels, image.channel_stride
     turned.channel_stride = mover.itemsize
     turned_region.start[LAST], turned_region.count[LAST], planes.pitch[LAST] = 0, image.channels, grid.channel
@@ -189,7 +189,7 @@ cdef inline void read_planes(
 
 
 cdef inline void clear_padding(
-    const Image* image, const Region* region, char* buffer, const Grid* grid, Region* dirty
+    const Image* image, const Region* region, char* buffer, const Lattice* grid, Region* dirty
 ) noexcept nogil:
     """Have zeros where a region is outside the image. `dirty` is the part of the buffer that may not be zero."""
     cdef Region inside = clipped(region, image)

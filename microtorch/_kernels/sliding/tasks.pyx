@@ -9,8 +9,8 @@ from microtorch._kernels.sliding.bands cimport (
     COMPONENTS, INPUT, OUTPUT, WEIGHT, Held, Scheme, Steps, band_of, margin, reach, vector_bytes,
 )
 from microtorch._kernels.sliding.staging cimport (
-    AXES, LAST, Channels, Grid, Image, Region, SquareKernel, SquareRun, TapChain, clear_padding, clipped, list_places,
-    move, read_planes, volume,
+    AXES, LAST, Channels, Lattice, Image, Region, SquareKernel, SquareRun, TapChain, clear_padding, clipped,
+    list_places, move, read_planes, volume,
 )
 from microtorch._kernels.sliding.stencils cimport apply_to_block, list_chains
 
@@ -250,7 +250,7 @@ cdef (Py_ssize_t, Py_ssize_t) band_and_block(const Scheme* s, Py_ssize_t task) n
 
 
 cdef void write_band(
-    Running* r, char* own, const Image* image, const Region* region, Channels block, char* buffer, const Grid* grid
+    Running* r, char* own, const Image* image, const Region* region, Channels block, char* buffer, const Lattice* grid
 ) noexcept nogil:
     cdef const char* bias = NULL if r.s.bias.data == NULL else own + r.s.bias_at
     if move(&r.s.mover, True, image, region, block, buffer, grid.pitch, bias):
@@ -433,7 +433,7 @@ cdef void list_tables(Running* r, Py_ssize_t* tables) noexcept nogil:
     cdef Py_ssize_t rows = volume(s.rows.count)
     cdef Py_ssize_t x_pitch[AXES]
     cdef Py_ssize_t y_pitch[AXES]
-    cdef Grid taps = s.taps
+    cdef Lattice taps = s.taps
     cdef int a
     r.x_rows, r.y_rows, r.x_squares, r.y_squares = tables, tables + rows, tables + 2 * rows, tables + 3 * rows
     r.x_steps, r.w_rows, r.w_squares = tables + 4 * rows, tables + 4 * rows + s.depth, tables + 4 * rows + 2 * s.depth
