@@ -13,13 +13,14 @@ class Pooling(Arrays):
         """The weighted sums of windows along the last axes."""
         xp, result, divisors = self.xp, widen(x), 1
         for axis, taps in enumerate(axes, x.ndim - len(axes)):
-            lined_up, sums = (..., *[None] * (x.ndim - axis - 1)), None
+            lined_up = (..., *[None] * (x.ndim - axis - 1))
+            sums: Array = 0
             together = max(1, taps.extent // max(taps.windows, 1))  # taps, which take as much memory as the input
             for first in range(0, taps.longest, together):
                 places, weights, exists = map(xp.asarray, taps.spelt_out(first, min(first + together, taps.longest)))
                 terms = xp.take(result, places, axis) * weights.astype(result.dtype)[lined_up]
                 terms = xp.where(exists[lined_up], terms, xp.zeros((), result.dtype)).sum(axis + 1)
-                sums = terms if sums is None else sums + terms
+                sums = sums + terms if first else terms
             result = sums
             if taps.divisors is not None:
                 divisors = divisors * xp.asarray(taps.divisors).astype(result.dtype)[lined_up]
