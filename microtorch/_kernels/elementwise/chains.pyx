@@ -17,9 +17,9 @@ from microtorch._kernels.elementwise.operands cimport (
     PyDataType_REFCHK, broadcast, clashes, empty, first_full, is_flat, result_for,
 )
 from microtorch._kernels.elementwise.walks cimport (
-    BOOL, BUFFER_BYTES, DENSE, FLAT, FLOAT32, FLOAT64, MOST_OPERANDS, MOST_TOTALS, OTHER, ROWS, Dimension, Need, Tile,
-    TileKernels, Walk, add_array, add_number, arrange, cut_into_tiles, deliver, fetch, is_direct, is_float, locate_tile,
-    size_of, start_flat, start_walk, storage_of, tile_kernels_for,
+    BOOL, BUFFER_BYTES, DENSE, FLAT, FLOAT32, FLOAT64, MOST_OPERANDS, MOST_TOTALS, OTHER, ROWS, SHORT_RUN, Dimension,
+    Need, Tile, TileKernels, Walk, add_array, add_number, arrange, cut_into_tiles, deliver, fetch, is_direct, is_float,
+    locate_tile, size_of, start_flat, start_walk, storage_of, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport Job, Preparer, new_job
 from microtorch._kernels.runtime cimport run_tasks, threads_for
@@ -35,6 +35,7 @@ cdef enum:
     MOST_SLICES = 16  # where a sum has fewer tiles of results than this, its terms are shared out as well
     WORTH_A_SLICE = 1 << 15  # terms, which take a few microseconds
 
+cdef int DIVIDE = number_of("div")
 MOST_INPUTS, MOST_PLACES = <int>MOST_OPERANDS - 1, <int>MOST_SLOTS
 
 cdef struct FormulaCall:
@@ -148,16 +149,18 @@ cdef void map_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
 
 cdef void store_totals(const Evaluation* p, Py_ssize_t kept, double* totals) noexcept nogil:
     cdef double spare[MOST_TOTALS]
+    cdef Plane planes[3]
     cdef Tile tile
-    cdef Py_ssize_t i
     cdef int out = p.walk.operands - 1
     locate_tile(&p.walk, kept * p.walk.summed_tiles, &tile)
     if p.walk.axes[p.walk.column_axis].summed:  # the totals of rows are stored as one row
         tile.columns = 1 if p.walk.axes[p.walk.row_axis].summed else tile.rows
         tile.planes[out].step = tile.planes[out].pitch if tile.columns > 1 else p.walk.itemsize[out]
     tile.rows = 1
-    for i in range(tile.columns if p.divisor != 1 else 0):
-        totals[i] /= p.divisor
+    if p.divisor != 1:
+        planes[0] = planes[2] = Plane(<char*>totals, 0, sizeof(double))
+        planes[1] = Plane(<char*>&p.divisor, 0, 0)
+        compiled_for(F64)[DIVIDE].run(1, tile.columns, planes)
     deliver(&p.walk, &tile, out, tile_kernels_for(FLOAT64), <char*>totals, <char*>spare)
 
 
@@ -178,7 +181,16 @@ cdef void sum_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     cdef double totals[MOST_TOTALS]
     cdef Plane values
     cdef Tile tile
+    cdef int out = p.walk.operands - 1
+    cdef bint is_one_run = length == 1 and rows.summed and rows.extent <= SHORT_RUN and not columns.summed and (
+        p.walk.storage[out] == p.kernels.storage and columns.stride[out] == p.kernels.itemsize
+    )
     for piece in range(first_piece(p, task), first_piece(p, task + 1)):
+        if is_one_run:
+            locate_tile(&p.walk, piece, &tile)
+            values = evaluate(p, &tile, scratch)
+            p.kernels.sum_one_run(tile.planes[out].data, values, tile.rows, tile.columns, p.divisor)
+            continue
         kept = quotient(piece, p.slices)
         part = piece - kept * p.slices
         memset(totals, 0, used * sizeof(double))
@@ -411,6 +423,10 @@ cdef class Chain(Preparer):
             while p.pieces < MOST_SLICES and p.slices < p.walk.summed_tiles and p.pieces * WORTH_A_SLICE < p.walk.size:
                 p.pieces, p.slices = 2 * p.pieces, 2 * p.slices
         # A core does an addition on a cache line in about a nanosecond, and a buffer costs about two.
-        job.threads = threads_for(p.walk.size * size / 64.0 * (self.cost + (2 if direct or copies else 4)))
+        cdef double nanoseconds = size / 64.0 * (self.cost + (2 if direct or copies else 4))  # for each element
+        for i in range(p.walk.operands - p.sums):
+            if p.walk.axes[p.walk.rank - 1].stride[i] not in (0, p.walk.itemsize[i]):
+                nanoseconds += 0.5  # elements that lie apart are moved one by one
+        job.threads = threads_for(p.walk.size * nanoseconds)
         p.tasks = 1 if job.threads == 1 else TASKS_A_THREAD * job.threads
         job.scratch_bytes = partial_bytes(p) + job.threads * p.worker_bytes

@@ -17,4 +17,6 @@ typedef struct {
     /* Add each row to totals[row * apart], or each column to totals[column], which has room for whole vectors. */
     void (*sum_rows)(double *totals, ptrdiff_t apart, Plane x, ptrdiff_t rows, ptrdiff_t columns);
     void (*sum_columns)(double *totals, Plane x, ptrdiff_t rows, ptrdiff_t columns);
+    /* For no more than SHORT_RUN rows, which need no totals: stores each column's sum over the divisor. */
+    void (*sum_one_run)(char *to, Plane x, ptrdiff_t rows, ptrdiff_t columns, double divisor);
 } TileKernels;

@@ -267,20 +267,42 @@ KERNEL void NAME(sum_rows)(double *totals, ptrdiff_t apart, Plane plane, ptrdiff
         }
 }
 
+/* The sums of a few rows, for so many vectors of columns. Several vectors hide the latency of an addition. */
+INLINE void NAME(add_rows)(V *runs, int vectors, const char *from, ptrdiff_t pitch, ptrdiff_t rows, ptrdiff_t columns) {
+    UNROLL for (int k = 0; k < vectors; k++) runs[k] = splat(0);
+    for (; rows > 0; rows--, from += pitch)
+        UNROLL for (int k = 0; k < vectors; k++) runs[k] += vload_n(from + k * VECTOR_BYTES, columns);
+}
+
 KERNEL void NAME(sum_columns)(double *totals, Plane plane, ptrdiff_t rows, ptrdiff_t columns) {
     typedef double Doubles __attribute__((vector_size(W * sizeof(double))));
-    for (ptrdiff_t start = 0; start < rows; start += SHORT_RUN)
-        for (ptrdiff_t j = 0; j < columns; j += W) {
-            V run = {0};
-            for (ptrdiff_t i = start; i < MIN(rows, start + SHORT_RUN); i++)
-                run += vload_n((const T *)(plane.data + i * plane.pitch) + j, columns - j);
-            Doubles total;
-            memcpy(&total, totals + j, sizeof total);
-            total += CAST(run, Doubles);
-            memcpy(totals + j, &total, sizeof total);
+    for (; rows > 0; rows -= SHORT_RUN, plane.data += SHORT_RUN * plane.pitch)
+        for (ptrdiff_t j = 0; j < columns;) {
+            const int vectors = columns - j >= 4 * W ? 4 : 1;
+            V runs[4] = {{0}};
+            if (vectors == 4) NAME(add_rows)(runs, 4, plane.data + j * sizeof(T), plane.pitch, MIN(rows, SHORT_RUN), W);
+            else NAME(add_rows)(runs, 1, plane.data + j * sizeof(T), plane.pitch, MIN(rows, SHORT_RUN), columns - j);
+            UNROLL for (int k = 0; k < 4; k++) {
+                if (k == vectors) break;
+                Doubles total;
+                memcpy(&total, totals + j, sizeof total);
+                total += CAST(runs[k], Doubles);
+                memcpy(totals + j, &total, sizeof total);
+                j += W;
+            }
         }
 }
 
+KERNEL void NAME(sum_one_run)(char *to, Plane plane, ptrdiff_t rows, ptrdiff_t columns, double divisor) {
+    for (ptrdiff_t j = 0; j < columns; j += W) {
+        V run;
+        if (columns - j >= W) NAME(add_rows)(&run, 1, plane.data + j * sizeof(T), plane.pitch, rows, W);
+        else NAME(add_rows)(&run, 1, plane.data + j * sizeof(T), plane.pitch, rows, columns - j);
+        vstore_n(to + j * sizeof(T), divisor == 1 ? run : run / (T)divisor, columns - j);
+    }
+}
+
 static const TileKernels NAME(kernels) = {
-    BITS == 32 ? FLOAT32 : FLOAT64, sizeof(T), NAME(move), NAME(widen), NAME(narrow), NAME(sum_rows), NAME(sum_columns)};
+    BITS == 32 ? FLOAT32 : FLOAT64, sizeof(T), NAME(move), NAME(widen), NAME(narrow), NAME(sum_rows), NAME(sum_columns),
+    NAME(sum_one_run)};
 #endif

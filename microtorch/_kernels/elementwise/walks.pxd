@@ -6,6 +6,7 @@ from microtorch._kernels.elementwise.compiled cimport Plane
 cdef extern from "elementwise/storage.h" nogil:
     enum:
         FLOAT16, BFLOAT16, FLOAT32, FLOAT64, BOOL, UINT8, INT8, INT16, INT32, INT64, OTHER
+        SHORT_RUN
 
     ctypedef struct TileKernels:
         int storage, itemsize
@@ -14,6 +15,7 @@ cdef extern from "elementwise/storage.h" nogil:
         void (*narrow)(char*, const char*, Py_ssize_t, int) noexcept nogil
         void (*sum_rows)(double*, Py_ssize_t, Plane, Py_ssize_t, Py_ssize_t) noexcept nogil
         void (*sum_columns)(double*, Plane, Py_ssize_t, Py_ssize_t) noexcept nogil
+        void (*sum_one_run)(char*, Plane, Py_ssize_t, Py_ssize_t, double) noexcept nogil
 
 cdef enum:
     MOST_OPERANDS = 16
