@@ -24,10 +24,6 @@ if not re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")):
     FLAGS = ["-O2", "-g0", *FLAGS]  # in place of Python's own -O3 -g
 OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]  # the second is Apple's
 MACROS = [("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION")]
-# NumPy ships its distributions as static libraries. The rare slow steps of normal numbers are left to them.
-NUMPY_RANDOM = [
-    str(Path(np.__file__).parent / name) for name in ("random/lib/libnpyrandom.a", "_core/lib/libnpymath.a")
-]
 # Without `binding`, methods are CPython's own descriptors, which check the type of `self`. Cython's do not.
 COMMON_DIRECTIVES = {"language_level": 3, "auto_pickle": False, "binding": False}
 COMMON_DIRECTIVES |= {"embedsignature": True, "embedsignature.format": "clinic"}  # for `inspect.signature`
@@ -116,7 +112,6 @@ def extension(source: Path) -> Extension:
         include_dirs=[np.get_include(), str(KERNELS), str(FORMULA_LIST.parent)],
         define_macros=list(MACROS),
         extra_compile_args=FLAGS,
-        extra_objects=NUMPY_RANDOM if source.stem == "draws" else [],
         depends=sorted(map(str, headers(source))),
     )
 

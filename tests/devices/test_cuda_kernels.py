@@ -136,17 +136,17 @@ def test_softmax(backend, dtype, shape, axis, log):
 
 @each_dtype
 @pytest.mark.parametrize("rows, classes", [(300, 7), (3, 600), (2, 1)])
-@pytest.mark.parametrize("mean", [False, True])
-def test_cross_entropy(backend, dtype, rows, classes, mean):
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_cross_entropy(backend, dtype, rows, classes, reduction):
     labels = np.random.default_rng(0).integers(-1, classes, rows)
-    compare(backend, "cross_entropy", normal(dtype, rows, classes), labels, -1, mean)
-    compare(backend, "cross_entropy", normal(dtype, rows, classes), labels * 0, 0, mean)
+    compare(backend, "cross_entropy", normal(dtype, rows, classes), labels, None, -1, reduction, 0.0)
+    compare(backend, "cross_entropy", normal(dtype, rows, classes), labels * 0, None, 0, reduction, 0.0)
 
 
 @pytest.mark.parametrize("label", [3, -1, 2**40])
 def test_a_bad_label_gives_nan_and_is_raised_once_at_the_next_wait(backend, label):
     losses, _ = backend.cross_entropy(
-        *map(backend.from_host, (normal("float32", 2, 3), np.array([0, label]))), -100, True
+        *map(backend.from_host, (normal("float32", 2, 3), np.array([0, label]))), None, -100, "none", 0.0
     )
     with pytest.raises(IndexError, match=f"target {label} is out of bounds for 3 classes"):
         backend.to_host(losses)

@@ -34,7 +34,7 @@ def spsm(a, b, lower=True, unit_diag=False):
 def backend(monkeypatch):
     routines = SimpleNamespace(spmv=spmv, spmm=spmm, spsm=spsm, spgemm=lambda a, b: (a @ b).sorted_indices())
     monkeypatch.setattr(route, "import_module", {"cupyx.cusparse": routines, "cupyx.scipy.sparse": scipy.sparse}.get)
-    backend = route.Sparse(np, "cpu", None)
+    backend = route.CudaSparse(np, "cpu", None)
     backend.capture = None
     return backend
 

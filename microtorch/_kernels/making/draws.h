@@ -3,7 +3,8 @@
  * SFC64 cannot skip ahead, so a stream belongs to one thread. Speed comes from making a block of words in one tight
  * loop and converting them in another. Every number takes at least one word, so a block that has no more words than
  * there are numbers still to make never takes the generator too far. */
-#include <numpy/random/distributions.h>
+#include <math.h>
+#include <numpy/random/bitgen.h>
 #include <string.h>
 
 enum { DRAW_BLOCK = 1024 }; /* numbers at once: their words and their values stay in the level 1 cache */
@@ -99,14 +100,19 @@ static uint64_t backlog_word(void *state) {
 
 static double backlog_double(void *state) { return as_double(backlog_word(state)); }
 
+static float (*numpy_normal_float)(bitgen_t *); /* these two are found in the installed NumPy */
+static double (*numpy_normal_double)(bitgen_t *);
+
 static double normal_by_numpy(Backlog *backlog, int is_float) {
     bitgen_t source = {backlog, backlog_word, backlog_half, backlog_double, backlog_word};
-    return is_float ? random_standard_normal_f(&source) : random_standard_normal(&source);
+    return is_float ? numpy_normal_float(&source) : numpy_normal_double(&source);
 }
 
 /* NumPy does not export its tables. Position 1 shows a layer's width, and its limit is the first position for which
  * NumPy wants a second word. */
-static void measure_layers(void) {
+static void measure_layers(size_t float_function, size_t double_function) {
+    numpy_normal_float = (float (*)(bitgen_t *))float_function;
+    numpy_normal_double = (double (*)(bitgen_t *))double_function;
     for (int is_float = 0; is_float < 2; is_float++)
         for (int layer = 0; layer < 256; layer++) {
             uint64_t word = 1 << 9 | layer, low = 0, high = 1ull << (is_float ? 23 : 52);

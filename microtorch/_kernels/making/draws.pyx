@@ -1,5 +1,6 @@
 """Jobs that draw from a NumPy generator. Each run takes up its stream where it then stands."""
 
+import ctypes
 import os
 
 import numpy as np
@@ -34,7 +35,7 @@ cdef extern from "making/draws.h" nogil:
         int has_half
         uint32_t half
 
-    void measure_layers()
+    void measure_layers(size_t, size_t)
     void uniform_floats(Sfc64*, float*, Py_ssize_t, int, float, float)
     void uniform_doubles(Sfc64*, double*, Py_ssize_t, double, double)
     void normal_floats(Sfc64*, float*, Py_ssize_t, float, float)
@@ -279,6 +280,8 @@ cdef Job prepare(Distribution distribution, source, cnp.ndarray out):
     bit_generator = source.bit_generator
     if type(bit_generator) is not KNOWN_GENERATOR or storage_of(out) == OTHER:
         return None
+    if distribution == NORMAL and not HAS_NORMAL:
+        return None
     cdef Job job = new_job(run_draw, sizeof(Draw), (bit_generator, out))
     cdef Draw* draw = <Draw*>job.state
     draw.generator, draw.distribution, draw.floats = state_of(bit_generator), distribution, tile_kernels_for(FLOAT32)
@@ -407,10 +410,21 @@ cdef bint state_is_as_expected() except -1:
     ]
 
 
+cdef bint found_normal_functions() except -1:
+    """Normal numbers need two functions of the installed NumPy. Where it does not export them, it draws them all."""
+    try:
+        library = ctypes.CDLL(np.random._generator.__file__)
+        functions = library.random_standard_normal_f, library.random_standard_normal
+    except (AttributeError, OSError):
+        return False
+    measure_layers(ctypes.cast(functions[0], ctypes.c_void_p).value, ctypes.cast(functions[1], ctypes.c_void_p).value)
+    return True
+
+
 cdef dict OF_REALS = {"uniform": UNIFORM, "normal": NORMAL, "exponential": EXPONENTIAL}
 cdef int LOG = number_of("log")
 cdef cnp.dtype INT64_DTYPE = np.dtype(np.int64)
 cdef object KNOWN_GENERATOR = np.random.SFC64 if state_is_as_expected() else None
-measure_layers()
+cdef bint HAS_NORMAL = found_normal_functions()
 _renew_locks()
 os.register_at_fork(after_in_child=_renew_locks)

@@ -6,14 +6,14 @@ from itertools import accumulate
 from microtorch.backends.common.arrays import Array, along
 from microtorch.backends.common.fused import Coded, Finish
 from microtorch.backends.common.sparse import Rows
-from microtorch.backends.cuda.making import Sampling
-from microtorch.backends.cuda.products import Products
-from microtorch.backends.cuda.reducing import Reductions
-from microtorch.backends.cuda.sparse import Sparse
-from microtorch.backends.cuda.updates import Updates
+from microtorch.backends.cuda.making import CudaSampling
+from microtorch.backends.cuda.products import CudaProducts
+from microtorch.backends.cuda.reducing import CudaReductions
+from microtorch.backends.cuda.sparse import CudaSparse
+from microtorch.backends.cuda.updates import CudaUpdates
 
 
-class Cuda(Products, Reductions, Sampling, Updates, Sparse):
+class Cuda(CudaProducts, CudaReductions, CudaSampling, CudaUpdates, CudaSparse):
     """One base for each family of kernels. `Gpu` gives it a device."""
 
     # The rest are reference forms that would wait for the host, or go wrong in a graph.

@@ -11,7 +11,7 @@ def draw_kernel(distribution: str, type: str) -> Kernel:
     return kernel(f"Draw<{type}, {distribution}>", "Qq3Q" + ("qQ" if distribution == "Integers" else "2d"))
 
 
-class Sampling(Launching):
+class CudaSampling(Launching):
     def _draw(self, name: str, source: np.random.Generator, shape: Shape, dtype: np.dtype, *parameters: float) -> Array:
         out = self.xp.empty(shape, dtype)
         key = (0, source.bit_generator.random_raw(), 0) if self.capture is None else self.capture.next_draw(source)

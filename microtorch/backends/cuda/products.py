@@ -17,7 +17,7 @@ def _suits_blas(a: Array, *others: Array) -> bool:
     return False
 
 
-class Products(Maps):
+class CudaProducts(Maps):
     def matmul(
         self,
         a: Array,

@@ -49,7 +49,7 @@ def _lines(shape: Shape, axis: int) -> Shape:
     return blocks, count, length, inner, size, apart
 
 
-class Reductions(Faults):
+class CudaReductions(Faults):
     def sum(self, x: Array, axes: Shape, keepdims: bool) -> Array:
         type = float_type(x.dtype)
         if type is None or (plan := _plan_sum(x.shape, x.strides, tuple(axes), keepdims, True)) is None:

@@ -10,7 +10,7 @@ from microtorch.backends.common.sparse import INT32_LIMIT, Rows
 from microtorch.backends.reference import Backend
 
 
-class Sparse(Backend):
+class CudaSparse(Backend):
     """Empty operands keep their reference form, since CuPy's wrappers do not all allow for them."""
 
     capture: Any

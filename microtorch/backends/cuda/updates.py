@@ -23,7 +23,7 @@ class _Veto(threading.local):
     flag: Array = None
 
 
-class Updates(Launching):
+class CudaUpdates(Launching):
     _veto = _Veto()
 
     def _update(self, rule: str, rows: Rows, *settings: Any) -> Rows:
