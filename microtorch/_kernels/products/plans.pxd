@@ -73,7 +73,7 @@ cdef enum:
     DOT_PACKING = 10  # for each step of K, the overhead of packing B along K, besides one instruction for each element
     OPEN_ITEM = 100  # finding a batch item's operands, and calling a kernel
     PER_NANOSECOND = 3  # instructions: one for each cycle at 3 GHz
-    SWEPT_A_NANOSECOND = 7  # the unrolled tiles of float32 and float64 keep several units busy
+    SWEPT_A_NANOSECOND = 9  # unrolled tiles keep several units busy, and threads add the cost of sharing lines of C
     BRIEF = 400  # a product this cheap is over in the time that it would take to cost its transpose
 
 cdef extern from *:  # fractions, which a .pxd file can name only in this way
