@@ -235,7 +235,7 @@ cdef Job plan_with_epilogue(Job job, void* space, finish):
             form.last_binade, form.lowest, form.highest,
         )
     else:
-        epilogue.format = ResultFormat(32 if stored == F32 else 64, 23, 0, 1, 1, 2.0 ** -126, 2.0 ** 127, 0, form.highest)
+        epilogue.format = ResultFormat(form.bits, 23, 0, 1, 1, 2.0 ** -126, 2.0 ** 127, 0, form.highest)
     if epilogue.format.is_integer and epilogue.format.bits == 32:
         stored = I32
     cdef int work = F64 if sums == F64 or stored == F64 or stored == I32 else F32

@@ -56,7 +56,8 @@ cdef void multiply_task(void* state, Py_ssize_t task, int _worker) noexcept nogi
         addend=p.data[<int>ADDEND], addend_rows=&elements[<int>ADDEND][0], addend_columns=&items[<int>ADDEND][0],
         alpha=&p.alpha, beta=&p.beta, context=NULL,
     )
-    cdef Py_ssize_t first = task * RUNS_A_TASK * BATCH_LANES, stop = min(first + RUNS_A_TASK * BATCH_LANES, p.batch.size)
+    cdef Py_ssize_t first = task * RUNS_A_TASK * BATCH_LANES
+    cdef Py_ssize_t stop = min(first + RUNS_A_TASK * BATCH_LANES, p.batch.size)
     while first < stop:
         count = staged.columns = min(<Py_ssize_t>BATCH_LANES, stop - first)
         if count < BATCH_LANES:  # the spare lanes might otherwise hold denormals, which are slow
@@ -79,8 +80,8 @@ cdef bint plan_if_many(Job job) noexcept:
     """If the job's product is a long batch of tiny ones, make the job ready to run."""
     cdef const Product* p = product_of(job)
     cdef double m = p.m.size, k = p.k.size, n = p.n.size, elements = m * k + k * n + m * n
-    cdef bint has_thin_kernels = p.accumulator <= F64 and p.storage == NATIVE
-    if p.batch.size < BATCH_LANES or m * k * n == 0 or elements > (<int>RATHER_THIN if has_thin_kernels else MOST_ELEMENTS):
+    cdef int most = RATHER_THIN if p.accumulator <= F64 and p.storage == NATIVE else MOST_ELEMENTS
+    if p.batch.size < BATCH_LANES or m * k * n == 0 or elements > most:
         return False
     job.runner, job.threads = run_batch, threads_for(p.batch.size * elements / 2)  # an element takes half a nanosecond
     return True

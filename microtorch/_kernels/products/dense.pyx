@@ -175,9 +175,8 @@ cdef inline bint has_idle_axis(const Axes* axes) noexcept:
 
 cdef inline bint repeats(const Product* p) noexcept:
     """Whether a sizeable product's results are all the same along some axis, as in the gradient of a sum."""
-    return <double>p.batch.size * p.m.size * p.n.size * p.k.size >= WORTH_SHRINKING and p.data[<int>ADDEND] == NULL and (
-        has_idle_axis(&p.m) or has_idle_axis(&p.n)
-    )
+    cdef double work = <double>p.batch.size * p.m.size * p.n.size * p.k.size
+    return work >= WORTH_SHRINKING and p.data[<int>ADDEND] == NULL and (has_idle_axis(&p.m) or has_idle_axis(&p.n))
 
 
 cdef cnp.ndarray first_along(cnp.ndarray array, int back):

@@ -38,7 +38,6 @@ static inline ptrdiff_t run_length(const ptrdiff_t *offsets, ptrdiff_t count, pt
 
 enum { TALLEST = 8 };            /* rows: two multiply-add units with a latency of four cycles need eight sums */
 enum { WORTH_PREFETCHING = 48 }; /* steps of K: a shallower tile is over before a line could arrive from memory */
-enum { SHORT_LANES = 64 };       /* steps of K, which span only a few cache lines */
 enum { SHORTEST_RUN = 3 }; /* fewer elements than this move faster one by one */
 
 /* Whether the runs of adjacent offsets are, on average, long enough to move as vectors. */
@@ -187,7 +186,7 @@ INLINE void NAME(dots_of)(const int storage, const Tile t, ptrdiff_t rows, const
             } \
         }
         ptrdiff_t k = 0;
-        if (columns == 1 && t.context) { /* the product is a lone dot, which cannot fill eight sums */
+        if (columns == 1 && t.context) { /* the driver sets this for a lone dot product, whose rows are all one */
             V part[4] = {{0}};
             for (; k + 4 * W <= t.depth; k += 4 * W)
                 UNROLL for (int s = 0; s < 4; s++) {
@@ -267,14 +266,10 @@ INLINE void NAME(pack_turned)(int storage, T *to, const char *from, const ptrdif
     UNROLL for (int k = 0; k < W; k++) if (k < depth) vstore(to + k * width, square[k]);
 }
 
-/* Packs the first W of `count` lanes in the same way, as far as they have whole strips. Returns the steps done. */
-INLINE ptrdiff_t NAME(pack_strips)(T *to, const char *from, const ptrdiff_t *lanes, ptrdiff_t count, ptrdiff_t depth,
-                                   ptrdiff_t width) {
+/* Packs W lanes in the same way, as far as they have whole strips. Returns the steps done. */
+INLINE ptrdiff_t NAME(pack_strips)(T *to, const char *from, const ptrdiff_t *lanes, ptrdiff_t depth, ptrdiff_t width) {
     ptrdiff_t own[W], k = 0;
     UNROLL for (int j = 0; j < W; j++) own[j] = lanes[j];
-    if (count >= 2 * W && depth <= SHORT_LANES) /* the processor's prefetchers would not have started by the end */
-        for (int j = W; j < 2 * W; j++)
-            for (size_t line = 0; line < depth * sizeof(T); line += 64) __builtin_prefetch(from + lanes[j] + line);
     for (; k + STRIP <= depth; k += STRIP) {
         V strip[W];
         NAME(turn_strip)(strip, from + k * sizeof(T), own, STRIP);
@@ -344,7 +339,7 @@ INLINE void NAME(pack)(int storage, char *panels, const char *from, const ptrdif
         }
         k = 0;
         if (REAL && storage == NATIVE && one_run && n == W && depth)
-            k = NAME(pack_strips)(to, from + steps[0], lanes + j, count - j, depth, width);
+            k = NAME(pack_strips)(to, from + steps[0], lanes + j, depth, width);
         for (ptrdiff_t rest; k < depth; k += rest) {
             rest = one_run ? MIN(depth - k, W) : run_length(steps + k, MIN(depth - k, W), size);
             if (rest >= MIN(SHORTEST_RUN, W))

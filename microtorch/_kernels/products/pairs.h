@@ -67,7 +67,8 @@ KERNEL void NAME(pack_pairs)(const PackKernel *pack, int storage, char *panels, 
             pack[storage]((char *)wide, from, lanes + first, n, steps + step, rest, width);
             for (ptrdiff_t k = 0; k < rest; k += 2, to += width)
                 for (ptrdiff_t j = 0; j < n; j += W) {
-                    V low = vload(wide + k * width + j), high = k + 1 < rest ? vload(wide + (k + 1) * width + j) : splat(0);
+                    V low = vload(wide + k * width + j);
+                    V high = k + 1 < rest ? vload(wide + (k + 1) * width + j) : splat(0);
                     if (storage != BFLOAT16) {
                         low = vwiden(BFLOAT16, vnarrow(BFLOAT16, low));
                         high = vwiden(BFLOAT16, vnarrow(BFLOAT16, high));

@@ -22,8 +22,9 @@ typedef struct {
 
 enum { THIN_BAND = 96 }; /* rows that are finished together, while in the level 1 cache: a multiple of every height */
 
-/* A tile may read a line from each of many distant rows, which is more than the processor's prefetchers follow. So it asks
- * for what the next tiles will read, this many bytes on: down the left factor's columns, and along the right one's rows. */
+/* A tile may read a line from each of many distant rows, which is more than the processor's prefetchers follow. So it
+ * asks for what the next tiles will read, this many bytes on: down the left factor's columns, and along the right
+ * one's rows. */
 enum { LEFT_LEAD = 128, RIGHT_LEAD = 512 };
 
 #define TEMPLATE "products/thin.h"

@@ -119,7 +119,7 @@ cdef inline double orient(ThinPlan* plan, const Product* p, bint transposed) noe
     plan.dots, plan.copies = False, t.right.across != size
     if plan.copies:
         cost += cost_of_copy(k, n, vectors, t.right.down == size)
-        if m <= 2 and k * n * size > SMALL_RIGHT:  # so large a copy would be the driver's, and so few rows cannot repay it
+        if m <= 2 and k * n * size > SMALL_RIGHT:  # so few rows cannot repay so large a copy
             cost = INFINITY
     if t.left.across != size or (t.right.down != size and k * n * size > SMALL_RIGHT):
         return cost
@@ -246,7 +246,8 @@ cdef inline void multiply(const ThinPlan* plan, const ThinProduct* t, char* scra
     cdef ThinProduct block = t[0]
     cdef Matrix space = Matrix(scratch, plan.pitch, plan.kernels.itemsize), source
     if plan.copies and plan.dots:
-        source, block.right = turned(t.right), turned(space)
+        source = turned(t.right)
+        block.right = turned(space)
         plan.kernels.copy(&space, &source, t.columns, t.depth)
     elif plan.copies:
         block.right = space
@@ -259,7 +260,8 @@ cdef inline void multiply(const ThinPlan* plan, const ThinProduct* t, char* scra
         kernel(&block)
         block.left, block.right = from_element(block.left, 0, block.depth), from_element(block.right, block.depth, 0)
         block.addend, block.beta, left = block.c, one, left - block.depth
-    block.depth, block.c = left, t.c
+    block.depth = left
+    block.c = t.c
     kernel(&block)
 
 
