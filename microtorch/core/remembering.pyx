@@ -94,7 +94,7 @@ cdef bint is_constant(value) except -1:
     parts = (value.start, value.stop, value.step) if type(value) is slice else value
     if isinstance(parts, tuple):
         return all([is_constant(x) for x in parts])
-    return isinstance(value, CONSTANTS) or getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+    return isinstance(value, CONSTANTS) or getattr(value, "never_changes", False)
 
 
 @cython.final

@@ -107,9 +107,7 @@ def sum(input: Tensor, dim: Dims = None, dtype: dtypes.dtype | None = None) -> T
 @rule_for("Norm")
 def _whole_norm(x: Tensor, axes: Shape, keepdim: bool, order: float) -> Tensor:
     if keepdim or len(axes) < x.ndim or order != 2:
-        raise NotImplementedError(
-            f"norm: only the 2-norm of all of {describe(x)} is implemented; call to_dense()"
-        )
+        raise NotImplementedError(f"norm: only the 2-norm of all of {describe(x)} is implemented; call to_dense()")
     return flat_values(x).norm()
 
 

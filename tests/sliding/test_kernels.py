@@ -1,7 +1,6 @@
 """The CPU's kernels for convolution and pooling beside the reference backend, in every layout, dtype and scheme."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -195,9 +194,9 @@ def test_weighted_taps_and_their_transposes_in_any_layout_and_dtype(seed, instru
         starts = np.minimum(np.arange(slide.windows) * slide.stride // rng.integers(1, 4), extent - 1)
         taps = Taps.of_ones(extent, starts, np.minimum(slide.size, extent - starts))
         if seed % 2:
-            axes.append(replace(taps, divisors=2 ** rng.integers(3, size=slide.windows)))
+            axes.append(taps.replaced(divisors=2 ** rng.integers(3, size=slide.windows)))
         else:
-            axes.append(replace(taps, offsets=rng.integers(9, size=slide.windows), weights=rng.integers(-4, 5, 13) / 2))
+            axes.append(taps.replaced(offsets=rng.integers(9, size=slide.windows), weights=rng.integers(-4, 5, 13) / 2))
     x, transposes = whole_numbers(rng, shape, dtype), tuple(taps.transposed for taps in axes)
     y = sliding.weigh_taps(x, tuple(axes)).run()
     assert_equal(y, REFERENCE.weigh_taps(x, tuple(axes)))
@@ -215,7 +214,7 @@ def test_taps_that_leave_their_arrays_are_refused(change):
     taps = taps_of(Slide(3, 2, 2), 6)
     assert pooling.weigh(np.ones((1, 5)), (pooling.TapTable(taps),)) is None
     with pytest.raises(ValueError, match="do not lie within"):
-        pooling.TapTable(replace(taps, **change))
+        pooling.TapTable(taps.replaced(**change))
 
 
 @pytest.mark.parametrize("size", [3, 7, 11])

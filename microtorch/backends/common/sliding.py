@@ -1,7 +1,6 @@
 """How a window slides over planes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,7 +34,6 @@ class Geometry(NamedTuple):
     groups: int = 1
 
 
-@dataclass(frozen=True, eq=False)
 class Taps:
     """Windows of any lengths along one axis, which lie inside it, and a weight for each of their elements.
 
@@ -43,13 +41,23 @@ class Taps:
     weights are ones, and the sums are divided, which keeps the mean of equal whole numbers exact.
     """
 
-    extent: int
-    starts: np.ndarray
-    lengths: np.ndarray
-    offsets: np.ndarray
-    weights: np.ndarray
-    divisors: np.ndarray | None = None
-    gap: int = 1
+    never_changes = True  # so a remembered op may keep it
+
+    def __init__(
+        self,
+        extent: int,
+        starts: np.ndarray,
+        lengths: np.ndarray,
+        offsets: np.ndarray,
+        weights: np.ndarray,
+        divisors: np.ndarray | None = None,
+        gap: int = 1,
+    ) -> None:
+        self.extent, self.starts, self.lengths, self.offsets = extent, starts, lengths, offsets
+        self.weights, self.divisors, self.gap = weights, divisors, gap
+
+    def replaced(self, **changes: Any) -> "Taps":
+        return Taps(**{name: value for name, value in vars(self).items() if name != "transposed"} | changes)
 
     @classmethod
     def of_ones(

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ def _means(extents: Shape, slides: tuple[Slide, ...], counts_padding: bool, divi
         counts = np.minimum(starts + slide.size, extent + margin) - np.maximum(starts, -margin)
         if divisor is not None:
             counts = np.full(slide.windows, 1 if axes else divisor)
-        axes.append(replace(taps_of(slide, extent), divisors=counts))
+        axes.append(taps_of(slide, extent).replaced(divisors=counts))
     return tuple(axes)
 
 
