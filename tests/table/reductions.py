@@ -56,10 +56,10 @@ MATRIX, IMAGES = x(600, 900), x(16, 40, 28, 28)
 BOTH_WAYS = [call(MATRIX, 0), call(MATRIX, 1)]
 ANY_WAY = [call(MATRIX), *BOTH_WAYS]
 LARGE = {
-    **dict.fromkeys(["var", "amax", "nansum", "any"], [*ANY_WAY, call(IMAGES, (0, 2, 3))]),
+    **dict.fromkeys(["var", "amax", "nansum", "any"], (*ANY_WAY, call(IMAGES, (0, 2, 3)))),
     **dict.fromkeys(["std", "max", "argmin", "prod"], ANY_WAY),
-    **dict.fromkeys(["cumsum", "cumprod", "logsumexp"], [*BOTH_WAYS, call(x(500_000), 0)]),
-    **dict.fromkeys(["softmax", "log_softmax"], [*BOTH_WAYS, call(IMAGES, 1), call(x(4, 3, 200, 200), 1)]),
+    **dict.fromkeys(["cumsum", "cumprod", "logsumexp"], (*BOTH_WAYS, call(x(500_000), 0))),
+    **dict.fromkeys(["softmax", "log_softmax"], (*BOTH_WAYS, call(IMAGES, 1), call(x(4, 3, 200, 200), 1))),
     "norm": [call(MATRIX), call(MATRIX, 2, 0), *(call(MATRIX, p, 1) for p in (2, 1, np.inf, 3))],
     "cdist": [call(x(500, 64), x(700, 64)), call(x(8, 300, 3), x(8, 200, 3)), call(x(300, 40), x(400, 40), 1)],
 }

@@ -105,7 +105,8 @@ INLINE Bundle NAME(bundle_at)(const LineBlock *block, ptrdiff_t first, int acros
                              : splat(*(const T *)LINE_OF(operand, b.first)))
 #define STORE_FOR_LINES(operand, values) \
     if (!b.across) *(T *)LINE_OF(operand, b.first) = values[0][0]; \
-    else EACH_OF_FOUR if (k * W < b.lines) vstore_n(LINE_OF(operand, b.first) + k * VECTOR_BYTES, values[k], b.lines - k * W)
+    else EACH_OF_FOUR if (k * W < b.lines) \
+        vstore_n(LINE_OF(operand, b.first) + k * VECTOR_BYTES, values[k], b.lines - k * W)
 
 /* Turns a result for each lane into one for each line, with an operation that is commutative. */
 #define JOIN_LANES(values, operation) \
@@ -153,7 +154,7 @@ INLINE void NAME(carry_over)(WideLanes totals[4], V run[4]) {
 #define SUM(total, ...) TWO_SUMS(total, total##_unused, __VA_ARGS__)
 
 /* The sums of the deviations from a centre, and of their squares, give a mean and a variance. They lose at most a bit
- * if the centre is within a standard deviation of the mean. Zero often is, and otherwise the first sum tells what is. */
+ * if the centre is within a standard deviation of the mean. Zero often is, and else the first sum finds one. */
 #define DEVIATIONS(x, centre, plain, squares) \
     TWO_SUMS(plain, squares, const V d = PADDED(LOAD(x) - (centre), splat(0)); \
              plain[k] += d, squares[k] = vfma(d, d, squares[k]))

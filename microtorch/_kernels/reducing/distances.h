@@ -8,7 +8,7 @@ typedef struct {
     const char *others; /* [count][features] */
     ptrdiff_t features, count, lanes; /* `lanes` are in use */
     double order;                     /* 1, 2 or infinity */
-    char *out;                        /* forward: [count][lanes], `pitch` bytes apart; backward: like the panel, added to */
+    char *out; /* forward: [count][lanes], `pitch` bytes apart; backward: like the panel, added to */
     ptrdiff_t pitch;
     char *grads; /* backward: [count][width], and overwritten */
     const char *distances;

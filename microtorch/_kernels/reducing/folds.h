@@ -54,13 +54,16 @@ INLINE void NAME(put)(const LineBlock *block, Bundle b, int which, const V value
 /* Puts the first position of each line where `is_hit` holds. A tile is short enough for T to count its positions. */
 #define PUT_POSITIONS(is_hit) { \
         V found[4], position[4]; \
-        const V lane = __builtin_convertvector((VI){EACH_PAIR(EVEN_LANE, ODD_LANE)}, V), step = splat(b.across ? 1 : LANES); \
+        const V lane = __builtin_convertvector((VI){EACH_PAIR(EVEN_LANE, ODD_LANE)}, V); \
+        const V step = splat(b.across ? 1 : LANES); \
         EACH_OF_FOUR found[k] = splat(block->length - 1), position[k] = b.across ? splat(0) : lane + (T)(k * W); \
-        EACH_VECTOR(found[k] = vmin((V)((VI)position[k] | ~(is_hit)), found[k]), position[k] += step) /* a miss is NaN */ \
+        /* A miss sets every bit, which makes a NaN that vmin passes over. */ \
+        EACH_VECTOR(found[k] = vmin((V)((VI)position[k] | ~(is_hit)), found[k]), position[k] += step) \
         JOIN_LANES(found, vmin) \
         PUT(1, found); \
         double *places = SETTINGS->totals->of[1] + b.first; \
-        for (ptrdiff_t j = 0; j < b.lines; j++) places[j] = SETTINGS->first_position + places[j] * SETTINGS->position_step; \
+        for (ptrdiff_t j = 0; j < b.lines; j++) \
+            places[j] = SETTINGS->first_position + places[j] * SETTINGS->position_step; \
     }
 
 KERNEL int NAME(extreme)(const LineBlock *block) {
@@ -182,7 +185,8 @@ KERNEL int NAME(gradient_sums)(const LineBlock *block) {
     EACH_BUNDLE {
         const Strip x = STRIP(0), grad = STRIP(1);
         LOAD_FOR_LINES(centre, 2);
-        TWO_SUMS(plain, products, const V g = LOAD(grad); plain[k] += g, products[k] = vfma(g, LOAD(x) - centre[k], products[k]))
+        TWO_SUMS(plain, products, const V g = LOAD(grad);
+                 plain[k] += g, products[k] = vfma(g, LOAD(x) - centre[k], products[k]))
         PUT(0, plain), PUT(1, products);
     }
     return 1;
@@ -194,13 +198,15 @@ KERNEL int NAME(product)(const LineBlock *block) {
         const Strip x = STRIP(0);
         WideLanes products[4];
         EACH_OF_FOUR products[k] = NAME(in_double)(splat(1));
-        EACH_VECTOR(const WideLanes v = NAME(in_double)(PADDED(LOAD(x), splat(1))); EACH_PART products[k].part[h] *= v.part[h])
+        EACH_VECTOR(const WideLanes v = NAME(in_double)(PADDED(LOAD(x), splat(1)));
+                    EACH_PART products[k].part[h] *= v.part[h])
         double *to = SETTINGS->totals->of[0] + b.first;
         if (b.across) EACH_OF_FOUR EACH_PART vstore(to + k * W + h * W / PARTS, (V)products[k].part[h]);
         else {
             *to = 1;
             EACH_PART {
-                const NAME(Part) all = products[0].part[h] * products[1].part[h] * (products[2].part[h] * products[3].part[h]);
+                const NAME(Part) all =
+                    products[0].part[h] * products[1].part[h] * (products[2].part[h] * products[3].part[h]);
                 UNROLL for (int lane = 0; lane < W / PARTS; lane++) *to *= all[lane];
             }
         }

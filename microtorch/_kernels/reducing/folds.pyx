@@ -189,7 +189,8 @@ cdef bint store_results(const Fold* p, Py_ssize_t kept, FoldTotals* totals) noex
     if not finish(p, totals, lines):
         return False
     for i in range(p.inputs, p.inputs + p.results):
-        store_plane(line_starts(p, &tile, i), 1, lines, p.conversions[i], <char*>totals.of[i - p.inputs], <char*>staging)
+        place = line_starts(p, &tile, i)
+        store_plane(place, 1, lines, p.conversions[i], <char*>totals.of[i - p.inputs], <char*>staging)
     return True
 
 
@@ -298,7 +299,8 @@ cdef void share_out(Job job) noexcept:
     cdef Py_ssize_t capacity = CACHED_ELEMENTS if buffered else TILE_ELEMENTS, widest = capacity
     cdef int d
     if p.across:
-        widest = min(<Py_ssize_t>MOST_FOLDED, quotient(capacity, min(<Py_ssize_t>LEAST_DEPTH, rows.extent)) & -SHORT_LINE)
+        widest = quotient(capacity, min(<Py_ssize_t>LEAST_DEPTH, rows.extent))
+        widest = min(<Py_ssize_t>MOST_FOLDED, widest & -SHORT_LINE)
     elif buffered and distance(rows) < distance(columns):
         widest = quotient(capacity, min(<Py_ssize_t>FEW, rows.extent))  # a transposing copy takes several lines at once
     elif p.settings.kind == SPREAD or p.settings.locates:
@@ -410,7 +412,8 @@ def reduce(cnp.ndarray x not None, axes, bint keepdims, str how not None):
     if how == "count" or (how == "sum" and storage == BOOL):
         return count_job(x, axes, keepdims, THE_COUNT)
     if working == INT64 and (how == "sum" or how == "prod"):
-        return fold_job(plainly(INTEGER_SUM if how == "sum" else INTEGER_PRODUCT), (x,), axes, keepdims, INT64, 1, INT64)
+        kind = INTEGER_SUM if how == "sum" else INTEGER_PRODUCT
+        return fold_job(plainly(kind), (x,), axes, keepdims, INT64, 1, INT64)
     if working != INT64 and (how == "nansum" or how == "prod"):
         return fold_job(plainly(PRODUCT if how == "prod" else NUMBER_SUM), (x,), axes, keepdims, working, 1, storage)
     return None

@@ -6,7 +6,7 @@ enum { MOST_STANDARDIZED = 32 }; /* lines in a block */
 
 typedef struct {
     const char *weight, *bias; /* with an element for each position, or null */
-    char *sums;                /* backward: for each task, a row towards the weight's gradient and one towards the bias's */
+    char *sums; /* backward: for each task, a row towards the weight's gradient and one towards the bias's */
     double eps;
     int centred;
 } LayerSettings;
@@ -46,7 +46,8 @@ KERNEL int NAME(measure)(const LineBlock *block, NAME(Standardizer) *found) {
     }
     const double share = 1.0 / block->length;
     for (ptrdiff_t j = 0; j < block->lines; j++) {
-        const double error = (double)sums[j][0] / block->length, padded = (sums[j][1] - sums[j][0] * error) * share + s.eps;
+        const double error = (double)sums[j][0] / block->length;
+        const double padded = (sums[j][1] - sums[j][0] * error) * share + s.eps;
         if (!(padded >= LEAST_MEAN_SQUARE && padded < INFINITY)) return 0;
         const T mean = roughs[j] + error, scale = 1 / sqrt(padded);
         found[j] = (NAME(Standardizer)){mean, scale, -((roughs[j] - mean) + error) * scale};

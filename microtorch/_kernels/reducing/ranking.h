@@ -62,13 +62,15 @@ INLINE VI NAME(ranks_from)(const Key *keys, ptrdiff_t count, ptrdiff_t start) {
     VI ranks = (VI){0} + (Key)start;
     ptrdiff_t j = 0;
     for (; j < start; j++) ranks += keys[j] > these;
-    for (; j < MIN(count, start + W); j++) ranks -= (keys[j] < these) | ((keys[j] == these) & (LANE_NUMBERS > (Key)(j - start)));
+    for (; j < MIN(count, start + W); j++)
+        ranks -= (keys[j] < these) | ((keys[j] == these) & (LANE_NUMBERS > (Key)(j - start)));
     for (; j < count; j++) ranks -= keys[j] < these;
     return ranks;
 }
 
 /* Sorts `places` by their keys, with room for as many of each beside them. Returns where they have ended up. */
-KERNEL uint32_t *NAME(sort_places)(Key *keys, uint32_t *places, Key *other_keys, uint32_t *other_places, ptrdiff_t count) {
+KERNEL uint32_t *NAME(sort_places)(Key *keys, uint32_t *places, Key *other_keys, uint32_t *other_places,
+                                   ptrdiff_t count) {
     if (count <= MOST_COUNTED) {
         for (ptrdiff_t i = 0; i < count; i += W) {
             const VI ranks = NAME(ranks_from)(keys, count, i);
@@ -76,7 +78,7 @@ KERNEL uint32_t *NAME(sort_places)(Key *keys, uint32_t *places, Key *other_keys,
         }
         return other_places;
     }
-    /* A radix sort, from the lowest byte of each key's distance above the least. Bytes that never differ are skipped. */
+    /* A radix sort, from the lowest byte of each key's distance above the least. It skips bytes that are all alike. */
     Key least = keys[0];
     Distance varies = 0;
     for (ptrdiff_t i = 0; i < count; i++) least = MIN(least, keys[i]);
@@ -85,13 +87,15 @@ KERNEL uint32_t *NAME(sort_places)(Key *keys, uint32_t *places, Key *other_keys,
     memset(starts, 0, sizeof starts);
     for (ptrdiff_t i = 0; i < count; i++) {
         const Distance key = keys[i];
-        UNROLL for (int byte = 0; byte < BITS / 8; byte++) if (varies >> 8 * byte & 255) starts[byte][key >> 8 * byte & 255]++;
+        UNROLL for (int byte = 0; byte < BITS / 8; byte++)
+            if (varies >> 8 * byte & 255) starts[byte][key >> 8 * byte & 255]++;
     }
     for (int byte = 0; byte < BITS / 8; byte++) {
         if (!(varies >> 8 * byte & 255)) continue;
         uint32_t *const next = starts[byte], *const old_places = places;
         Key *const old_keys = keys;
-        for (uint32_t digit = 0, total = 0; digit < 256; digit++) total += next[digit], next[digit] = total - next[digit];
+        for (uint32_t digit = 0, total = 0; digit < 256; digit++)
+            total += next[digit], next[digit] = total - next[digit];
         keys = other_keys, places = other_places, other_keys = old_keys, other_places = old_places;
         for (ptrdiff_t i = 0; i < count; i++) {
             const Key key = old_keys[i];
@@ -168,7 +172,8 @@ KERNEL int NAME(rank)(const LineBlock *block) {
         const int has_nan = NAME(make_keys)(keys, x, length, s);
         const uint32_t *chosen = places;
         if (s.nan_wins && has_nan) places[0] = NAME(place_of)(keys, length, 0, LAST_KEY);
-        else if (s.first) places[0] = NAME(place_of)(keys, length, s.first, NAME(select)(keys, length, s.first, other_keys));
+        else if (s.first)
+            places[0] = NAME(place_of)(keys, length, s.first, NAME(select)(keys, length, s.first, other_keys));
         else {
             ptrdiff_t count = 0;
             if (length >= FEWEST_HALVED && 2 * s.count <= length) {

@@ -67,7 +67,10 @@ cdef struct Tally:
 
 cdef Job rank_job(cnp.ndarray x, int axis, RankSettings settings, Py_ssize_t length):
     cdef int working = working_storage(storage_of(x))
-    cdef size_t spare = 2 * (x.shape[axis] + KEY_PADDING) * (8 if working == FLOAT32 else 12)
+    # There are two arrays of keys and two of places, of which selecting one rank needs just the first place.
+    cdef size_t spare = 2 * (x.shape[axis] + KEY_PADDING) * (4 if working == FLOAT32 else 8)
+    spare += 4 * (1 if settings.first else 2 * (x.shape[axis] + KEY_PADDING))
+    # Nanoseconds for each element: a few ranks are selected, and many are sorted.
     cdef LineNeeds needs = LineNeeds(ALONG_ONLY, 8 if settings.count > 32 else 2, sizeof(RankSettings), spare, 0)
     results = new_lines(x, axis, length, storage_of(x)), new_lines(x, axis, length, INT64)
     cdef Job job = line_job(rank_kernels[instruction_set()][working != FLOAT32], (x,), results, axis, needs)
@@ -154,7 +157,8 @@ def search(cnp.ndarray rows not None, cnp.ndarray values not None, bint right, b
     cdef Py_ssize_t total = cnp.PyArray_SIZE(values)
     if not (is_ordered(rows) and is_ordered(values) and storage_of(rows) == storage_of(values) and total):
         return None
-    cdef Py_ssize_t length = rows.shape[rows.ndim - 1], count = values.shape[values.ndim - 1] if rows.ndim > 1 else total
+    cdef Py_ssize_t length = rows.shape[rows.ndim - 1]
+    cdef Py_ssize_t count = values.shape[values.ndim - 1] if rows.ndim > 1 else total
     if cnp.PyArray_SIZE(rows) != total // count * length:
         return None
     cdef cnp.ndarray out = new_lines(values, 0, values.shape[0], BOOL if contains else INT64)

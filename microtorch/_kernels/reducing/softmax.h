@@ -140,7 +140,8 @@ KERNEL int NAME(cross_entropy)(const LineBlock *block) {
         } else EACH_VECTOR(STORE(slope, UNLESS_IGNORED(LOAD(slope) * scale[k])))
         EACH_OF_FOUR losses[k] = UNLESS_IGNORED(losses[k]);
         STORE_FOR_LINES(2, losses);
-        for (ptrdiff_t j = 0; j < b.lines; j++) *(T *)(LINE_OF(3, b.first + j) + labels[j] * block->planes[3].step) -= shares[j];
+        for (ptrdiff_t j = 0; j < b.lines; j++)
+            *(T *)(LINE_OF(3, b.first + j) + labels[j] * block->planes[3].step) -= shares[j];
     }
     return 1;
 }

@@ -71,7 +71,9 @@ def softmax_backward(cnp.ndarray grad not None, cnp.ndarray result not None, int
 
 
 def logsumexp(cnp.ndarray x not None, int axis, bint keepdims):
-    return softmax_job(kernels_for(x).logsumexp, (x,), axis, 1 if keepdims else -1) if has_float_lines(x, axis) else None
+    if not has_float_lines(x, axis):
+        return None
+    return softmax_job(kernels_for(x).logsumexp, (x,), axis, 1 if keepdims else -1)
 
 
 def logsumexp_backward(cnp.ndarray grad not None, cnp.ndarray x not None, int axis):
@@ -204,7 +206,8 @@ def nll_loss(
     cdef cnp.ndarray places = new_lines(logs, 1, 1, INT64)
     cdef Job job = new_job(run_picking, sizeof(Picking), None)
     cdef Picking* p = <Picking*>job.state
-    p.scores, p.run, p.places, p.slopes = logs.data, cnp.PyArray_SIZE(labels) // logs.shape[0], <int64_t*>places.data, slopes.data
+    p.scores, p.run = logs.data, cnp.PyArray_SIZE(labels) // logs.shape[0]
+    p.places, p.slopes = <int64_t*>places.data, slopes.data
     for d in range(3):
         p.strides[d] = logs.strides[d] if d < logs.ndim else 0
     p.loss.settings.ignored = ignore_index
