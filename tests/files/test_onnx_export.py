@@ -76,6 +76,12 @@ MODELS = {
     "statistics": lambda: Calls(
         lambda x: (x - x.mean()) / x.std(1, keepdim=True) + x.norm(dim=2, keepdim=True).rsqrt()
     ),
+    "extremes": lambda: Calls(lambda x: x.max(1).values + x.min(1, True).indices[:, 0] + x.argmin() + x.logsumexp(1)),
+    "counts": lambda: Calls(lambda x: (x > 0).sum(1) + x.count_nonzero(1) + (x > 1).any(1) + x.log().nansum(1)),
+    "norms": lambda: Calls(lambda x: sum(x.norm(p, 1) for p in (0, 1, 3, -np.inf)) + x.var(1) + x.cumsum(2)[:, 0]),
+    "distances": lambda: Calls(
+        lambda x: microtorch.cdist(x, x[0, 0]) + microtorch.cosine_similarity(x, x + 1, 3)[..., None]
+    ),
     "einsum": lambda: Calls(lambda x: microtorch.einsum("bijk,bljk->bil", x, x)),
     "padding": lambda: Calls(lambda x: nn.functional.pad(x, (1, 2, 0, 1), value=3)),
     "autoencoder": lambda: nn.Sequential(

@@ -60,7 +60,7 @@ class _Jobs:
         """A formula's values, in the shape and dtype of its first operand."""
         out = np.empty_like(x) if keeps_layout and 0 not in x.strides else np.empty(x.shape, x.dtype)
         chain = elementwise.chain_of(formula)
-        return self.add(chain and chain(x, *operands, out=out))
+        return self.add(None if chain is None else chain(x, *operands, out=out))
 
 
 def _as_one_job(function: Callable[..., Any]) -> Callable[..., Job | None]:
@@ -106,13 +106,15 @@ def normalize(jobs: _Jobs, x: Array, weight: Array, bias: Array, grouping: Group
         result = jobs.add(normalization.normalize_lines(jobs.rows(x, run), weight, bias, eps, grouping.centred))
         return (result.reshape(x.shape),)
     if planes > 1 and x.strides[1] == x.itemsize:  # vectors then lie across channels, which are measured one by one
-        groups = jobs.add(normalization.pool(*jobs.add(variance(x, _cell_axes(x, grouping), True, run, False)), planes))
+        spread, mean, rest = jobs.add(variance(x, _cell_axes(x, grouping), True, run, False))
+        spread, mean, rest = jobs.add(normalization.pool(spread, mean, rest, planes))
     else:
         split, axes = x.reshape(*grouping.shape[:3], *x.shape[2:]), (*_cell_axes(x, grouping), x.ndim)
-        groups = [each.ravel() for each in jobs.add(variance(split, axes, False, _group_size(grouping), False))]
-    job = normalization.coefficients(*groups, weight, bias, _cell_shape(x, grouping), planes, eps)
+        spread, mean, rest = jobs.add(variance(split, axes, False, _group_size(grouping), False))
+        spread, mean, rest = spread.ravel(), mean.ravel(), rest.ravel()
+    job = normalization.coefficients(spread, mean, rest, weight, bias, _cell_shape(x, grouping), planes, eps)
     centre, factor, shift, _ = jobs.add(job)
-    return jobs.evaluate(standardized, x, centre, factor, shift, keeps_layout=False), *groups
+    return jobs.evaluate(standardized, x, centre, factor, shift, keeps_layout=False), spread, mean, rest
 
 
 @_as_one_job
@@ -126,10 +128,12 @@ def normalize_backward(
         rows = jobs.rows(grad, run), jobs.rows(x, run)
         result, parts = jobs.add(normalization.normalize_lines_backward(*rows, weight, eps, grouping.centred))
         return result.reshape(x.shape), jobs.total(parts[:, 0]), jobs.total(parts[:, 1])
-    shape, count = _cell_shape(x, grouping), _group_size(grouping)
-    centre, factor, _, scale = jobs.add(normalization.coefficients(*groups, weight, None, shape, planes, eps))
+    shape, count, (spread, mean, rest) = _cell_shape(x, grouping), _group_size(grouping), groups
+    centre, factor, _, scale = jobs.add(
+        normalization.coefficients(spread, mean, rest, weight, None, shape, planes, eps)
+    )
     sums, products = jobs.add(gradient_sums(grad, x, centre, _cell_axes(x, grouping)))
-    slope, shift, parts = jobs.add(normalization.slopes(sums, products, factor, scale, groups[2], planes, count))
+    slope, shift, parts = jobs.add(normalization.slopes(sums, products, factor, scale, rest, planes, count))
     result = jobs.evaluate(standardized_slope, x, grad, centre, factor, slope, shift)
     return result, jobs.total(parts).ravel(), jobs.total(sums).ravel()
 

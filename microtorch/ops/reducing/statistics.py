@@ -198,7 +198,7 @@ def _decomposed(backend: Backend, x: Array, factors: bool, is_narrow: bool) -> A
         gram = x.swapaxes(-1, -2).conj() @ x
         squares, right = xp.linalg.eigh(gram) if factors else (xp.linalg.eigvalsh(gram), None)
         values = xp.sqrt(xp.where(squares > squares[..., -1:] * LOST_SQUARE, squares, 0))
-        if factors:
+        if right is not None:
             inverses = xp.where(values > 0, 1 / values, 0)[..., None, :]
             return xp.where(is_finite, x @ (right * inverses @ right.swapaxes(-1, -2).conj()), math.nan)
     elif factors:
@@ -209,6 +209,7 @@ def _decomposed(backend: Backend, x: Array, factors: bool, is_narrow: bool) -> A
     return xp.where(is_finite, values.sum(-1), math.nan)
 
 
+_polar = Primitive("NuclearNormBackward", _decomposed)
 _nuclear = Primitive(
     "NuclearNorm",
     _decomposed,
@@ -216,7 +217,6 @@ _nuclear = Primitive(
         grad[..., None, None] * (_polar_factor(x) if is_grad_enabled() else _polar(x, True, is_narrow))
     ),
 )
-_polar = Primitive("NuclearNormBackward", _decomposed)
 
 
 def nuclear_norm(input: Tensor, dim: Dims, keepdim: bool) -> Tensor:

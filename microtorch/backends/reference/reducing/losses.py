@@ -18,7 +18,7 @@ class Losses(Reductions):
         xp, logs, shape = self.xp, self.softmax(widen(logits), 1, True), channel_shape(logits.shape)
         counts, places, weights, divisor = self._weighed(logs, labels, weight, ignore_index, reduction)
         shares = (places == xp.arange(shape[1]).reshape(shape)) * ((1 - smoothing) * weights)
-        if smoothing:
+        if smoothing and shape[1]:
             shares = shares + smoothing / shape[1] * (1 if weight is None else widen(weight).reshape(shape))
         losses = self.sum(xp.where(counts & (shares != 0), -shares * logs, 0), (1,), False)
         slope = xp.where(counts, (xp.exp(logs) * self.sum(shares, (1,), True) - shares) / divisor, 0)

@@ -67,7 +67,7 @@ class Ordering(Arrays):
         is_start = xp.ones(len(items) + 1, bool)
         is_start[1:-1] = items[1:] != items[:-1]
         starts, inverse = xp.flatnonzero(is_start), xp.cumsum(is_start[:-1]) - 1 if wants_inverse else None
-        if wants_inverse and order is not None:
+        if inverse is not None and order is not None:
             inverse[order] = inverse.copy()
         return items[starts[:-1]], starts, inverse
 

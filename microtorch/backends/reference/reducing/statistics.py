@@ -71,10 +71,10 @@ class Statistics(Losses):
         for rows, differences in self._differences(a, b):
             sizes, norms = abs(differences), result[:, rows, :, None]
             if order in (0, 1):
-                slopes = order
+                slopes = 1
             else:
                 slopes = sizes == norms if order == math.inf else self.pow(self.div(sizes, norms), order - 1)
-            terms = xp.where(sizes == 0, 0, xp.sign(differences) * slopes * grad[:, rows, :, None])
+            terms = xp.where((sizes == 0) | (order == 0), 0, xp.sign(differences) * slopes * grad[:, rows, :, None])
             parts.append(self.sum(terms.astype(a.dtype, copy=False), (2,), False))
         return xp.concatenate(parts, 1)
 
