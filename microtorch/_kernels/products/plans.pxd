@@ -272,6 +272,8 @@ cdef inline void choose_blocks(Blocking* plan) noexcept nogil:
         )
         if not plan.packs_right and not is_near and right_step >= SPARSE_STEP:
             most = STREAM_DEPTH if m <= TILE_ROWS and right_step * k > STREAMED_BYTES else 2 * STREAM_DEPTH
+            # Tasks share the lines of C where their columns meet, and should not return to them for each block of K.
+            plan.staged = plan.staged or k > 2 * most
     choose_depth(plan, most)
     plan.packs_left = not plan.dots and (
         p.sources[plan.left].read != NULL or p.storage != NATIVE or p.in_pairs or is_left_scattered(plan)
