@@ -42,14 +42,20 @@ class Size(tuple[int, ...]):
 class device:
     """Where a tensor lives: `device("cpu")`, `device("cuda")` or `device("cuda:1")`."""
 
+    type: str
+    index: int | None
+
     def __init__(self, type: "str | int | device", index: int | None = None) -> None:
+        if isinstance(type, str) and type == "cpu" and index is None:  # scripts ask for this at every step
+            self.type, self.index = "cpu", None
+            return
         if not isinstance(type, str | int | device):
             raise TypeError(f"device: expected a string, an index or a device, got {type!r}")
         text = f"cuda:{type}" if isinstance(type, int) else str(type)
         match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", text if index is None else f"{text}:{index}")
         if not match:
             raise RuntimeError(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {type!r}")
-        self.type: str = match[1]
+        self.type = match[1]
         self.index = None if match[2] is None else int(match[2])
 
     def __str__(self) -> str:
@@ -59,7 +65,7 @@ class device:
         return f"device(type={self.type!r}" + (")" if self.index is None else f", index={self.index})")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, device) and str(self) == str(other)
+        return isinstance(other, device) and self.type == other.type and self.index == other.index
 
     def __hash__(self) -> int:
         return hash(str(self))
@@ -70,7 +76,7 @@ DeviceLike = device | str | int | None
 
 def backend_of(where: DeviceLike) -> Backend:
     """The backend that a `device=` argument names. None is the CPU."""
-    if where is None:
+    if where is None or (isinstance(where, str) and where == "cpu"):
         return backend_for("cpu", None)
     where = where if isinstance(where, device) else device(where)
     return backend_for(where.type, where.index)

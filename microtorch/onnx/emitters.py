@@ -227,7 +227,7 @@ def _flip(g: Builder, y: Value, x: Value, axes: tuple[int, ...]) -> str:
 
 
 @emitter("Splice")
-def _splice(g: Builder, y: Value, x: Value, runs: Any, keeps_channels_last: bool) -> str:
+def _splice(g: Builder, y: Value, x: Value, runs: Any) -> str:
     def positions(start: Any, count: Any, step: int) -> str:
         return g.add("Add", g.add("Mul", g.count_to(count), g.integers([step])), g.integers([start]))
 

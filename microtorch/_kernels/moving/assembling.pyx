@@ -5,16 +5,15 @@ block that lie there. Blocks that lie side by side, as an image and its margins 
 """
 
 cimport numpy as cnp
-from cpython.ref cimport Py_INCREF
 
 from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient, round_up
-from microtorch._kernels.elementwise.operands cimport empty, result_for
+from microtorch._kernels.elementwise.operands cimport empty
 from microtorch._kernels.elementwise.walks cimport (
     FLOAT32, FLOAT64, Dimension, Tile, TileKernels, Walk, arrange, cut_into_tiles, locate_tile, size_of,
     span_of, start_walk, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport Job, new_job
-from microtorch._kernels.moving.views cimport PyArray_NewFromDescr, PyArray_Type, holds_objects
+from microtorch._kernels.moving.views cimport holds_objects
 from microtorch._kernels.runtime cimport run_tasks, threads_for
 
 cnp.import_array()
@@ -87,35 +86,6 @@ cdef bint run_assembly(void* state, char* _scratch, int threads) noexcept nogil:
     return True
 
 
-cdef bint has_channels_last(cnp.ndarray x) noexcept:
-    """Whether these are images or volumes whose second axis lies innermost, and whose others are in order."""
-    cdef int d
-    if not 4 <= x.ndim <= 5 or cnp.PyArray_IS_C_CONTIGUOUS(x) or x.shape[1] == 1 or x.strides[1] <= 0:
-        return False
-    cdef Py_ssize_t spanned = x.strides[1] * x.shape[1]
-    for d in range(x.ndim - 1, -1, -1):
-        if d != 1:
-            if x.strides[d] < spanned:
-                return False
-            spanned = x.strides[d] * x.shape[d]
-    return True
-
-
-cdef cnp.ndarray new_result(cnp.ndarray like, int rank, const Py_ssize_t* shape, bint channels_last):
-    """Images whose channels come last keep them so, as PyTorch's do, which spares transposing them."""
-    cdef Py_ssize_t strides[5]
-    cdef Py_ssize_t stride = cnp.PyArray_ITEMSIZE(like)
-    cdef int d
-    if not channels_last:
-        return empty(rank, shape, like.descr)
-    strides[1], stride = stride, stride * max(1, shape[1])
-    for d in range(rank - 1, -1, -1):
-        if d != 1:
-            strides[d], stride = stride, stride * max(1, shape[d])
-    Py_INCREF(like.descr)
-    return PyArray_NewFromDescr(&PyArray_Type, like.descr, rank, shape, strides, NULL, 0, NULL)
-
-
 cdef Job start_assembly(cnp.ndarray out, Py_ssize_t most_blocks, sources):
     cdef size_t block_bytes = sizeof(PlacedBlock) + (out.ndim + 2) * sizeof(Dimension)
     cdef Job job = new_job(run_assembly, sizeof(Assembly) + most_blocks * block_bytes, (out, sources))
@@ -174,7 +144,6 @@ cdef Job join(tuple parts, int axis, bint stacks):
     cdef Py_ssize_t strides[MOST_AXES]
     cdef Py_ssize_t total = 0
     cdef int rank = first.ndim + stacks, d
-    cdef bint channels_last = not stacks
     if not 0 <= axis < rank <= MOST_AXES or holds_objects(first):
         return None
     for part in parts:
@@ -184,12 +153,11 @@ cdef Job join(tuple parts, int axis, bint stacks):
             if part.shape[d] != first.shape[d] and (stacks or d != axis):
                 return None
         total += 1 if stacks else part.shape[axis]
-        channels_last = channels_last and has_channels_last(part)
         if total < 0:
             return None
     for d in range(rank):
         shape[d], corner[d] = total if d == axis else first.shape[d - (stacks and d > axis)], 0
-    cdef Job job = start_assembly(new_result(first, rank, shape, channels_last), len(parts), parts)
+    cdef Job job = start_assembly(empty(rank, shape, first.descr), len(parts), parts)
     for part in parts:
         for d in range(rank):
             strides[d] = 0 if stacks and d == axis else part.strides[d - (stacks and d > axis)]
@@ -224,7 +192,7 @@ def pad(cnp.ndarray x not None, tuple shape not None, tuple corner not None, cnp
         befores[d] = corner[d]
         if whole[d] < 0 or not 0 <= befores[d] <= whole[d] - x.shape[d]:
             return None
-    cdef Job job = start_assembly(new_result(x, rank, whole, has_channels_last(x)), 2 * rank + 1, (x, value))
+    cdef Job job = start_assembly(empty(rank, whole, x.descr), 2 * rank + 1, (x, value))
     cdef char* filling = <char*>ZERO if value is None else value.data
     for d in range(rank):  # the margins along an axis span all the later ones, and only the inside of the earlier ones
         after, whole[d] = whole[d] - befores[d] - x.shape[d], befores[d]
@@ -237,7 +205,7 @@ def pad(cnp.ndarray x not None, tuple shape not None, tuple corner not None, cnp
 
 
 def flip(cnp.ndarray x not None, tuple axes not None):
-    """Prepare a copy, laid out like `x`, in which these axes are reversed."""
+    """Prepare a copy in which these axes are reversed."""
     cdef Py_ssize_t corner[MOST_AXES]
     cdef Py_ssize_t strides[MOST_AXES]
     cdef char* source = x.data
@@ -248,12 +216,12 @@ def flip(cnp.ndarray x not None, tuple axes not None):
         corner[d], strides[d] = 0, x.strides[d]
         if d in axes and x.shape[d]:
             source, strides[d] = source + (x.shape[d] - 1) * strides[d], -strides[d]
-    cdef Job job = start_assembly(result_for((x,), x.descr), 1, x)
+    cdef Job job = start_assembly(empty(x.ndim, <Py_ssize_t*>x.shape, x.descr), 1, x)
     add_block(job, <Py_ssize_t*>x.shape, corner, source, strides)
     return job
 
 
-def splice(cnp.ndarray x not None, tuple runs not None, bint keeps_channels_last=False):
+def splice(cnp.ndarray x not None, tuple runs not None):
     """Prepare the array that has, along each axis, the listed runs of `x`: each a start, a count and a step."""
     cdef Py_ssize_t shape[MOST_AXES]
     cdef Py_ssize_t corner[MOST_AXES]
@@ -275,7 +243,7 @@ def splice(cnp.ndarray x not None, tuple runs not None, bint keeps_channels_last
         blocks *= len(checked[d])
         if blocks > MOST_BLOCKS:
             return None
-    cdef Job job = start_assembly(new_result(x, x.ndim, shape, keeps_channels_last and has_channels_last(x)), blocks, x)
+    cdef Job job = start_assembly(empty(x.ndim, shape, x.descr), blocks, x)
     add_runs(job, x, checked, 0, x.data, shape, corner, strides)
     return largest_first(job)
 

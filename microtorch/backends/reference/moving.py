@@ -48,7 +48,7 @@ class Moving(Arrays):
         return tuple([x[(*along(axis, i), ...)] for i in range(x.shape[axis])])
 
     def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
-        """Join arrays of one dtype into a contiguous one. A device may leave the channels of images last."""
+        """Join arrays of one dtype into a contiguous one."""
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
         return self.xp.concatenate(parts, axis, out=self.xp.empty(shape, parts[0].dtype))
@@ -67,8 +67,8 @@ class Moving(Arrays):
     def flip(self, x: Array, axes: Shape) -> Array:
         return self.contiguous_copy(x[(*(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)), ...)])
 
-    def splice(self, x: Array, runs: Runs, keeps_channels_last: bool = False) -> Array:
-        """A new array that has these runs of the slices of `x`. A device may leave the channels of images last."""
+    def splice(self, x: Array, runs: Runs) -> Array:
+        """A new array that has these runs of the slices of `x`."""
         for axis, listed in enumerate(runs):
             before, after = x.shape[:axis], x.shape[axis + 1 :]
             parts = [self.expand(x[along(axis, _slice_of(*run))], (*before, run[1], *after)) for run in listed]

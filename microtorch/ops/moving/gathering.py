@@ -99,12 +99,14 @@ SCATTER: Alteration = Alteration(
 SCATTER_ADD = Alteration(
     "ScatterAdd",
     _scattering(slices=False, adds=True),
+    contiguous=True,
     x=lambda grad: grad,
     values=lambda grad, arguments: _gather(grad, *arguments, False),
 )
 INDEX_ADD = Alteration(
     "IndexAdd",
     _scattering(slices=True, adds=True),
+    contiguous=True,
     x=lambda grad: grad,
     values=lambda grad, arguments: take_slices(grad, *arguments, False),
 )

@@ -206,12 +206,16 @@ class Alteration:
     """A change to some of a tensor's elements, `change(backend, x, values, *arguments)`, and its gradient rules.
 
     In place, it touches only those elements, whether or not history is recorded. On a copy, `change` is also told
-    that `x` `is_new`, so that it may meet a bad index part of the way through.
+    that `x` `is_new`, so that it may meet a bad index part of the way through. The copy is laid out like
+    `x`, or else is `contiguous`.
     """
 
-    def __init__(self, key: str, change: Callable[..., Any], name: str | None = None, **rules: Any) -> None:
+    def __init__(
+        self, key: str, change: Callable[..., Any], name: str | None = None, contiguous: bool = False, **rules: Any
+    ) -> None:
         def changed(backend: Backend, x: Array, values: Array, *arguments: Any) -> Array:
-            change(backend, whole := backend.copy(x), values, *arguments, is_new=True)
+            whole = backend.contiguous_copy(x) if contiguous else backend.copy(x)
+            change(backend, whole, values, *arguments, is_new=True)
             return whole
 
         def noted(backend: Backend, x: Array, values: Array, *arguments: Any) -> Array:

@@ -52,12 +52,9 @@ def _inside(corner: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
 
 _flip: Primitive = Primitive("Flip", "flip(x, axes)", x=lambda grad, axes: _flip(grad, axes))
 _splice: Primitive = Primitive(
-    "Splice",
-    "splice(x, runs, keeps_channels_last)",
-    name="IndexSelect",
-    x=lambda grad, runs, x_shape: _fold(grad, runs, x_shape),
+    "Splice", "splice(x, runs)", name="IndexSelect", x=lambda grad, runs, x_shape: _fold(grad, runs, x_shape)
 )
-_fold: Primitive = Primitive("Unsplice", _folded, name="IndexAdd", x=lambda grad, runs: _splice(grad, runs, False))
+_fold: Primitive = Primitive("Unsplice", _folded, name="IndexAdd", x=lambda grad, runs: _splice(grad, runs))
 _pad = Primitive(
     "Pad", "pad(x, shape, corner, value)", x=lambda grad, corner, x_shape: slice_view(grad, _inside(corner, x_shape))
 )
@@ -227,4 +224,4 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
                 f"pad: margins {before, after} do not suit dimension {axis} of {describe(input)} ({mode})"
             )
         runs.append(_runs(mode, n, before, after))
-    return _splice(input, tuple(runs), mode != "circular" and first == 2)
+    return _splice(input, tuple(runs))
