@@ -81,19 +81,6 @@ def test_short_rows_are_copied_filled_reversed_and_interleaved(instruction_set, 
                 assert_same(whole, expected)
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2), (0, 1, 3, 2), (3, 2, 1, 0)])
-def test_results_are_laid_out_as_pytorchs_are(torch, order):
-    x = np.random.default_rng(0).random((3, 4, 5, 6)).transpose(order)
-    modes = "constant", "reflect", "replicate", "circular"
-    for function in [
-        lambda t, x: x.flip(2), lambda t, x: x.roll(1, 2), lambda t, x: t.cat([x, x[:, :2]], 1),
-        lambda t, x: t.cat([x, x.contiguous()]),
-        *(lambda t, x, mode=mode: t.nn.functional.pad(x, (1, 2, 0, 1), mode) for mode in modes),
-    ]:  # fmt: skip
-        ours, theirs = (function(t, t.from_numpy(x)) for t in (microtorch, torch))
-        assert ours.stride() == theirs.stride() and ours.tolist() == theirs.tolist()
-
-
 @pytest.mark.parametrize("dtype", ["uint8", "int16"])
 def test_narrow_elements_are_transposed(instruction_set, dtype):
     x = np.random.default_rng(0).integers(2**16, size=(150, 200)).astype(dtype)

@@ -100,7 +100,8 @@ INLINE V NAME(if_finite)(V x, V logarithm) {
  * or log(x) itself where that is not finite. */
 INLINE V vlog_parts(V x, V *e) {
     V m = NAME(significand)(x, e), f = m - 1, s = f / (m + 1);
-    V series = vpolynomial(s * s, NAME(atanh_terms), BITS == 32 ? 4 : 10);
+    V series = splat(0); /* in this order for good, since a seed's exponential numbers depend on every bit */
+    UNROLL for (int i = BITS == 32 ? 3 : 9; i >= 0; i--) series = vfma(series, s * s, splat(NAME(atanh_terms)[i]));
     return NAME(if_finite)(x, vfma(-s, f - series * (s * s), f)); /* 2s is f - sf, which keeps the leading term exact */
 }
 
