@@ -48,7 +48,8 @@ cdef class Direct:
     def read(self, function):
         """Learn the op's parameters. Their annotations say which may be tensors and which numbers."""
         code = function.__code__
-        names = code.co_varnames[:code.co_argcount + code.co_kwonlyargcount][:min(len(self.primitives) - 1, MOST_OPERANDS)]
+        count = min(code.co_argcount + code.co_kwonlyargcount, len(self.primitives) - 1, <int>MOST_OPERANDS)
+        names = code.co_varnames[:count]
         defaults = dict(zip(code.co_varnames[:code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
         defaults.update(function.__kwdefaults__ or {})
         for i, annotation in enumerate(map(function.__annotations__.get, names)):
@@ -168,7 +169,7 @@ cpdef change_by(str op, Primitive primitive, tuple operands):
 
 
 def gradient_rule(Primitive primitive not None, Py_ssize_t place, general):
-    """The rule `general(shape, *operands)`, but just the primitive if the gradient at `place` is real and that shape."""
+    """The rule `general(shape, *operands)`, but just the primitive if the gradient at `place` is real, and fits."""
 
     def rule(tuple shape, *operands):
         cdef TensorBase grad = <TensorBase?>operands[place]

@@ -350,7 +350,8 @@ cdef extern from *:
     #define FIELD(tensor, name) {#name, T_OBJECT_EX, offsetof(__typeof__(*tensor), name), READONLY}
     #define show_fields(kind, t) ({ \\
             static PyMemberDef fields[] = { \\
-                FIELD(t, _array), FIELD(t, _backend), FIELD(t, _shape), FIELD(t, dtype), FIELD(t, layout), FIELD(t, ndim)}; \\
+                FIELD(t, _array), FIELD(t, _backend), FIELD(t, _shape), FIELD(t, dtype), FIELD(t, layout), \\
+                FIELD(t, ndim)}; \\
             int failed = 0; \\
             for (size_t i = 0; i < sizeof fields / sizeof *fields && !failed; i++) { \\
                 PyObject *field = PyDescr_NewMember((PyTypeObject *)kind, fields + i); \\

@@ -18,8 +18,8 @@ from microtorch._kernels.elementwise.operands cimport (
 )
 from microtorch._kernels.elementwise.walks cimport (
     BOOL, BUFFER_BYTES, DENSE, FLAT, FLOAT32, FLOAT64, MOST_OPERANDS, MOST_TOTALS, OTHER, ROWS, SHORT_RUN, Dimension,
-    Need, Tile, TileKernels, Walk, add_array, add_number, arrange, cut_into_tiles, deliver, fetch, is_direct, is_float,
-    locate_tile, size_of, start_flat, start_walk, storage_of, tile_kernels_for,
+    Need, TileKernels, Walk, WalkTile, add_array, add_number, arrange, cut_into_tiles, deliver, fetch, is_direct,
+    is_float, locate_tile, size_of, start_flat, start_walk, storage_of, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport Job, Preparer, new_job
 from microtorch._kernels.runtime cimport run_tasks, threads_for
@@ -68,7 +68,7 @@ cdef inline Py_ssize_t first_piece(const Evaluation* p, Py_ssize_t task) noexcep
     return quotient(task * p.pieces, p.tasks)
 
 
-cdef Plane evaluate(const Evaluation* p, Tile* tile, char* scratch) noexcept nogil:
+cdef Plane evaluate(const Evaluation* p, WalkTile* tile, char* scratch) noexcept nogil:
     """The chain's values on one tile: in the result itself, where that can take them, or else in a buffer."""
     cdef Plane slots[MOST_SLOTS]
     cdef Plane planes[MOST_OPERANDS]
@@ -98,7 +98,7 @@ cdef Plane evaluate(const Evaluation* p, Tile* tile, char* scratch) noexcept nog
     return planes[p.calls[p.call_count - 1].arity]
 
 
-cdef void evaluate_on_halves(const Evaluation* p, const Tile* tile) noexcept nogil:
+cdef void evaluate_on_halves(const Evaluation* p, const WalkTile* tile) noexcept nogil:
     """A chain of one call, on 16-bit floats where they lie."""
     cdef const FormulaCall* call = p.calls
     cdef Plane planes[MOST_OPERANDS]
@@ -131,7 +131,7 @@ cdef void map_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     cdef int out = p.walk.operands - 1
     cdef Py_ssize_t number, each = (<EvaluationRun*>state).mirrored
     cdef Plane values
-    cdef Tile tile
+    cdef WalkTile tile
     if each:
         task += each - 1 - 2 * (task % each)
     for number in range(first_piece(p, task), first_piece(p, task + 1)):
@@ -150,7 +150,7 @@ cdef void map_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
 cdef void store_totals(const Evaluation* p, Py_ssize_t kept, double* totals) noexcept nogil:
     cdef double spare[MOST_TOTALS]
     cdef Plane planes[3]
-    cdef Tile tile
+    cdef WalkTile tile
     cdef int out = p.walk.operands - 1
     locate_tile(&p.walk, kept * p.walk.summed_tiles, &tile)
     if p.walk.axes[p.walk.column_axis].summed:  # the totals of rows are stored as one row
@@ -180,7 +180,7 @@ cdef void sum_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     cdef Py_ssize_t piece, kept, part, number, used = min(<Py_ssize_t>MOST_TOTALS, (count + 15) & ~15)
     cdef double totals[MOST_TOTALS]
     cdef Plane values
-    cdef Tile tile
+    cdef WalkTile tile
     cdef int out = p.walk.operands - 1
     cdef bint is_one_run = length == 1 and rows.summed and rows.extent <= SHORT_RUN and not columns.summed and (
         p.walk.storage[out] == p.kernels.storage and columns.stride[out] == p.kernels.itemsize
@@ -369,7 +369,8 @@ cdef class Chain(Preparer):
         """
         if len(operands) != self.arity:
             raise TypeError(f"expected {self.arity} operands, got {len(operands)}")
-        cdef Job job = new_job(run_evaluation, sizeof(Evaluation) + (rank + 2) * sizeof(Dimension), (self, operands, out))
+        cdef size_t state_bytes = sizeof(Evaluation) + (rank + 2) * sizeof(Dimension)
+        cdef Job job = new_job(run_evaluation, state_bytes, (self, operands, out))
         cdef Evaluation* p = <Evaluation*>job.state
         cdef int i
         p.kernels, p.formulas = tile_kernels_for(storage), compiled_for(F64 if storage == FLOAT64 else F32)

@@ -12,7 +12,7 @@ from microtorch._kernels.arrays cimport quotient
 from microtorch._kernels.elementwise.compiled cimport Plane
 from microtorch._kernels.elementwise.operands cimport clashes, is_flat, result_for
 from microtorch._kernels.elementwise.walks cimport (
-    BUFFER_BYTES, FLOAT32, FLOAT64, Dimension, Tile, Walk, add_array, arrange, cut_into_tiles, locate_tile, size_of,
+    BUFFER_BYTES, FLOAT32, FLOAT64, Dimension, WalkTile, Walk, add_array, arrange, cut_into_tiles, locate_tile, size_of,
     start_flat, start_walk, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport Job, Preparer, new_job
@@ -73,11 +73,11 @@ cdef void select_loop(char** arrays, const cnp.npy_intp* count, const cnp.npy_in
         select_each(arrays, count[0], steps, steps[3])
 
 
-cdef inline void carry(Plane to, Plane source, const Tile* tile, Py_ssize_t size) noexcept nogil:
+cdef inline void carry(Plane to, Plane source, const WalkTile* tile, Py_ssize_t size) noexcept nogil:
     tile_kernels_for(FLOAT64 if size == 8 else FLOAT32).move(to, source, tile.rows, tile.columns, size)
 
 
-cdef void loop_over(const Looping* p, const Tile* tile, char* scratch) noexcept nogil:
+cdef void loop_over(const Looping* p, const WalkTile* tile, char* scratch) noexcept nogil:
     """One call of the loop. An operand whose tile is not one run of memory goes through a buffer."""
     cdef char* arrays[MOST_ARRAYS]
     cdef cnp.npy_intp steps[MOST_ARRAYS]
@@ -101,7 +101,7 @@ cdef void loop_over(const Looping* p, const Tile* tile, char* scratch) noexcept 
 cdef void loop_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     cdef const Looping* p = <Looping*>state
     cdef Py_ssize_t number
-    cdef Tile tile
+    cdef WalkTile tile
     for number in range(quotient(task * p.walk.tiles, p.tasks), quotient((task + 1) * p.walk.tiles, p.tasks)):
         locate_tile(&p.walk, number, &tile)
         loop_over(p, &tile, p.scratch + worker * MOST_ARRAYS * 2 * BUFFER_BYTES)

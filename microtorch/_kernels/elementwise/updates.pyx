@@ -14,7 +14,7 @@ from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.memory cimport allocate, release
 from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
 from microtorch._kernels.elementwise.walks cimport (
-    BUFFER_BYTES, DENSE, FLOAT32, FLOAT64, Dimension, Tile, TileKernels, Walk, add_array, arrange, cut_into_tiles,
+    BUFFER_BYTES, DENSE, FLOAT32, FLOAT64, Dimension, WalkTile, TileKernels, Walk, add_array, arrange, cut_into_tiles,
     deliver, fetch, is_float, locate_tile, overlaps_itself, runs_with, size_of, span_of, start_flat, start_walk,
     storage_of, tile_kernels_for,
 )
@@ -65,7 +65,7 @@ cdef struct AddressRange:
 
 cdef void update_tile(const UpdateRow* row, Py_ssize_t number, char* scratch) noexcept nogil:
     cdef char* arrays[MOST_ARRAYS]
-    cdef Tile tile
+    cdef WalkTile tile
     cdef int i
     memset(arrays, 0, sizeof(arrays))
     if row.direct:
@@ -192,7 +192,9 @@ cdef bint describe(UpdateRow* row, Dimension* axes, int rule, tuple arrays, Py_s
 cdef int read_settings(UpdateSettings* s, int rule, tuple given, int width) except -1:
     """Read the arguments of the reference's method for this rule, and check that its rows are wide enough."""
     cdef bint maximize, decoupled, fits
-    s[0] = UpdateSettings(lr=0, sign=1, weight_decay=0, shrink=1, beta1=0, beta2=0, eps=0, unbias=1, nesterov=0, centered=0)
+    s[0] = UpdateSettings(
+        lr=0, sign=1, weight_decay=0, shrink=1, beta1=0, beta2=0, eps=0, unbias=1, nesterov=False, centered=False
+    )
     if rule == SGD:
         s.lr, s.beta1, s.beta2, s.weight_decay, s.nesterov, maximize = given
         s.beta2, fits = 1 - s.beta2, 2 <= width <= 3
@@ -225,7 +227,8 @@ def update(str name not None, tuple groups not None, *arrays):
     cdef int width
     for array in arrays:  # room enough for any way of cutting them into rows
         dimensions += (<cnp.ndarray?>array).ndim + 3
-    cdef Job job = new_job(run_update, sizeof(Update) + rows * sizeof(UpdateRow) + dimensions * sizeof(Dimension), arrays)
+    cdef size_t state_bytes = sizeof(Update) + rows * sizeof(UpdateRow) + dimensions * sizeof(Dimension)
+    cdef Job job = new_job(run_update, state_bytes, arrays)
     cdef Update* u = <Update*>job.state
     u[0] = Update(rule=RULES[name], rows=<UpdateRow*>(u + 1), count=0, tiles=0, share=1, worker_bytes=0)
     cdef Dimension* axes = <Dimension*>(u.rows + rows)

@@ -42,7 +42,7 @@ cdef struct Walk:
     int storage[MOST_OPERANDS]
     int itemsize[MOST_OPERANDS]
 
-cdef struct Tile:
+cdef struct WalkTile:
     Py_ssize_t rows, columns
     Plane planes[MOST_OPERANDS]
 
@@ -57,12 +57,13 @@ cdef void cut_into_tiles(Walk* walk, Py_ssize_t capacity) noexcept
 cdef bint is_direct(const Walk* walk, int operand, const TileKernels* kernels, Need need) noexcept nogil
 cdef bint overlaps_itself(const Walk* walk, int operand) noexcept nogil
 cdef (size_t, size_t) span_of(const Walk* walk, int operand) noexcept nogil
-cdef void locate_tile(const Walk* walk, Py_ssize_t number, Tile* tile) noexcept nogil
+cdef void locate_tile(const Walk* walk, Py_ssize_t number, WalkTile* tile) noexcept nogil
 cdef Plane fetch(
-    const Walk* walk, const Tile* tile, int operand, const TileKernels* kernels, Need need, char* buffer, char* spare
+    const Walk* walk, const WalkTile* tile, int operand, const TileKernels* kernels, Need need, char* buffer,
+    char* spare
 ) noexcept nogil
 cdef void deliver(
-    const Walk* walk, const Tile* tile, int operand, const TileKernels* kernels, char* values, char* spare
+    const Walk* walk, const WalkTile* tile, int operand, const TileKernels* kernels, char* values, char* spare
 ) noexcept nogil
 
 

@@ -234,7 +234,7 @@ cdef (size_t, size_t) span_of(const Walk* walk, int operand) noexcept nogil:
     return (low, high) if walk.size else (low, low)
 
 
-cdef void locate_tile(const Walk* walk, Py_ssize_t number, Tile* tile) noexcept nogil:
+cdef void locate_tile(const Walk* walk, Py_ssize_t number, WalkTile* tile) noexcept nogil:
     """Tiles are numbered in the order of memory, except that the summed axes change fastest."""
     cdef const Dimension* rows = &walk.axes[walk.row_axis]
     cdef const Dimension* columns = &walk.axes[walk.column_axis]
@@ -270,7 +270,8 @@ cdef inline void carry(Plane to, Plane source, Py_ssize_t rows, Py_ssize_t colum
 
 
 cdef Plane fetch(
-    const Walk* walk, const Tile* tile, int operand, const TileKernels* kernels, Need need, char* buffer, char* spare
+    const Walk* walk, const WalkTile* tile, int operand, const TileKernels* kernels, Need need, char* buffer,
+    char* spare
 ) noexcept nogil:
     """An operand's tile in the kernels' type: where it lies, or else in `buffer`. `spare` has twice that room."""
     cdef Plane source = tile.planes[operand]
@@ -298,7 +299,7 @@ cdef Plane fetch(
 
 
 cdef void deliver(
-    const Walk* walk, const Tile* tile, int operand, const TileKernels* kernels, char* values, char* spare
+    const Walk* walk, const WalkTile* tile, int operand, const TileKernels* kernels, char* values, char* spare
 ) noexcept nogil:
     """Store adjacent values of the kernels' type in an operand's tile, which holds floats or booleans."""
     cdef Plane to = tile.planes[operand]

@@ -9,7 +9,7 @@ cimport numpy as cnp
 from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient, round_up
 from microtorch._kernels.elementwise.operands cimport empty
 from microtorch._kernels.elementwise.walks cimport (
-    FLOAT32, FLOAT64, Dimension, Tile, TileKernels, Walk, arrange, cut_into_tiles, locate_tile, size_of,
+    FLOAT32, FLOAT64, Dimension, WalkTile, TileKernels, Walk, arrange, cut_into_tiles, locate_tile, size_of,
     span_of, start_walk, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport Job, new_job
@@ -50,7 +50,7 @@ cdef void copy_tiles(const Assembly* a, const Walk* walk, Py_ssize_t number, Py_
     cdef bint are_planes = outer >= 0 and walk.row_axis == outer + 1 and walk.column_axis == outer + 2
     are_planes = are_planes and walk.axes[outer + 1].blocks == walk.axes[outer + 2].blocks == 1
     cdef Py_ssize_t end
-    cdef Tile tile
+    cdef WalkTile tile
     while number < stop:
         locate_tile(walk, number, &tile)
         end = min(stop, round_up(number + 1, walk.axes[outer].extent)) if are_planes else number + 1

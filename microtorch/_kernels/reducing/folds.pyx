@@ -16,7 +16,7 @@ from libc.string cimport memset
 from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient
 from microtorch._kernels.elementwise.compiled cimport Plane
 from microtorch._kernels.elementwise.walks cimport (
-    BOOL, FLOAT32, FLOAT64, INT32, INT64, OTHER, Dimension, Tile, Walk, add_array, arrange, is_float, locate_tile,
+    BOOL, FLOAT32, FLOAT64, INT32, INT64, OTHER, Dimension, WalkTile, Walk, add_array, arrange, is_float, locate_tile,
     start_walk, storage_of,
 )
 from microtorch._kernels.jobs cimport Job, new_job
@@ -88,11 +88,11 @@ cdef struct RunningFold:
     bint declined  # tasks only ever set this, so they need no lock
 
 
-cdef inline Py_ssize_t lines_in(const Fold* p, const Tile* tile) noexcept nogil:
+cdef inline Py_ssize_t lines_in(const Fold* p, const WalkTile* tile) noexcept nogil:
     return tile.columns if p.across else 1 if p.joins else tile.rows
 
 
-cdef inline Plane line_starts(const Fold* p, const Tile* tile, int operand) noexcept nogil:
+cdef inline Plane line_starts(const Fold* p, const WalkTile* tile, int operand) noexcept nogil:
     """One row with an element for each line, of an operand that has no more."""
     cdef Plane plane = tile.planes[operand]
     return Plane(plane.data, 0, p.walk.itemsize[operand] if p.joins else plane.step if p.across else plane.pitch)
@@ -105,7 +105,7 @@ cdef inline bint needs_buffer(const Fold* p, int operand) noexcept nogil:
     )
 
 
-cdef Py_ssize_t fold_tile(const Fold* p, const Tile* tile, FoldTotals* totals, char* buffers) noexcept nogil:
+cdef Py_ssize_t fold_tile(const Fold* p, const WalkTile* tile, FoldTotals* totals, char* buffers) noexcept nogil:
     """Find the totals of a tile's lines, and return how many terms each has."""
     cdef FoldSettings settings = p.settings
     cdef double centres[MOST_FOLDED]
@@ -182,7 +182,7 @@ cdef bint finish(const Fold* p, FoldTotals* totals, Py_ssize_t lines) noexcept n
 
 cdef bint store_results(const Fold* p, Py_ssize_t kept, FoldTotals* totals) noexcept nogil:
     cdef double staging[MOST_FOLDED]
-    cdef Tile tile
+    cdef WalkTile tile
     cdef int i
     locate_tile(&p.walk, kept * p.walk.summed_tiles, &tile)
     cdef Py_ssize_t lines = lines_in(p, &tile)
@@ -215,7 +215,7 @@ cdef void fold_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     cdef FoldSlice own
     cdef FoldSlice* so_far
     cdef FoldTotals more
-    cdef Tile tile
+    cdef WalkTile tile
     for piece in range(task * p.share, min((task + 1) * p.share, p.pieces)):
         kept = quotient(piece, p.slices)
         part, so_far = piece - kept * p.slices, <FoldSlice*>running.scratch + piece if p.slices > 1 else &own
@@ -241,7 +241,7 @@ cdef bint run_fold(void* state, char* scratch, int threads) noexcept nogil:
     cdef RunningFold running = RunningFold(p, scratch, False)
     cdef Py_ssize_t kept, part
     cdef FoldSlice* slices
-    cdef Tile tile
+    cdef WalkTile tile
     run_tasks(fold_task, &running, ceil_div(p.pieces, p.share), threads)
     for kept in range(p.pieces // p.slices if p.slices > 1 else 0):
         slices = <FoldSlice*>scratch + kept * p.slices

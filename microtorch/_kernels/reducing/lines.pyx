@@ -11,7 +11,7 @@ from libc.stdlib cimport labs
 
 from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient
 from microtorch._kernels.elementwise.walks cimport (
-    BOOL, Dimension, Tile, TileKernels, arrange, locate_tile, start_walk, tile_kernels_for,
+    BOOL, Dimension, WalkTile, TileKernels, arrange, locate_tile, start_walk, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport new_job
 from microtorch._kernels.runtime cimport run_tasks, threads_for
@@ -115,7 +115,7 @@ cdef void lines_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
     cdef char* scratch = running.scratch + worker * p.worker_bytes
     cdef const LineOperand* operand
     cdef LineBlock block
-    cdef Tile tile
+    cdef WalkTile tile
     cdef Plane place
     cdef Py_ssize_t number, rows, columns, wide
     cdef int i

@@ -81,8 +81,8 @@ def _call_by_call(formula: Formula, *operands: Any, out: Array = None) -> Array:
 def _elementwise(formula: Formula) -> Callable[..., Array]:
     """Real floats go to the chain, other types to NumPy's loop, and the rest to the reference."""
     function: Any = partial(_call_by_call, formula) if formula.numpy is None else partial(evaluate, np, formula)
-    for prepare in filter(None, (_loop_for(formula), chain_of(formula))):
-        function = Accelerated(prepare, function)
+    for prepare in (_loop_for(formula), chain_of(formula)):
+        function = function if prepare is None else Accelerated(prepare, function)
     return function
 
 
