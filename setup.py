@@ -20,6 +20,9 @@ FORMULA_LIST = Path("build/generated/formula_list.h")
 # No -march=native: kernels are built for each instruction set and chosen at import.
 # No -ffast-math, and no automatic fusing: either would make results depend on how work is divided.
 FLAGS = ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
+FLAGS += ["-fno-plt"]  # a small op makes hundreds of calls into Python's library
+# These make GCC interleave independent chains of arithmetic, as Clang does unasked.
+INTERLEAVING = ["-fschedule-insns", "-fsched-pressure"]
 if not re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")):
     FLAGS = ["-O2", "-g0", *FLAGS]  # in place of Python's own -O3 -g
 OPENMP_FLAGS = [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])]  # the second is Apple's
@@ -29,7 +32,7 @@ COMMON_DIRECTIVES = {"language_level": 3, "auto_pickle": False, "binding": False
 COMMON_DIRECTIVES |= {"embedsignature": True, "embedsignature.format": "clinic"}  # for `inspect.signature`
 DIRECTIVES = {  # by package
     "microtorch._kernels": {"boundscheck": False, "wraparound": False, "cdivision": True, "initializedcheck": False},
-    "microtorch.core": {"nonecheck": True},
+    **{f"microtorch.{package}": {"nonecheck": True} for package in ("core", "ops", "nn")},
 }
 
 
@@ -50,6 +53,9 @@ class Build(build_ext):
         runtime.extra_compile_args = FLAGS + compiling
         formulas = next(module for module in self.extensions if module.name.endswith(".compiled"))
         formulas.depends.append(str(FORMULA_LIST))
+        formulas.extra_compile_args = FLAGS + INTERLEAVING * self.accepts(
+            "int probe;\n", [*INTERLEAVING, "-Werror"], []
+        )
         # The longest go first, so that none finishes alone.
         self.extensions.sort(key=lambda module: (module is not formulas, -os.path.getsize(module.sources[0])))
         super().build_extensions()
@@ -66,17 +72,21 @@ class Build(build_ext):
             ):
                 modules[translated.name].sources = translated.sources
 
-    def find_openmp(self) -> tuple[list[str], list[str]]:
+    def accepts(self, code: str, compiling: list[str], linking: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.c")
-            source.write_text("#include <omp.h>\nint threads(void) { return omp_get_max_threads(); }\n")
-            for compiling, linking in OPENMP_FLAGS:
-                try:
-                    objects = self.compiler.compile([str(source)], folder, extra_postargs=compiling)
-                    self.compiler.link_shared_object(objects, "probe.so", folder, extra_postargs=linking)
-                except (CompileError, LinkError):
-                    continue
-                return compiling, linking
+            source.write_text(code)
+            try:
+                objects = self.compiler.compile([str(source)], folder, extra_postargs=compiling)
+                self.compiler.link_shared_object(objects, "probe.so", folder, extra_postargs=linking)
+            except (CompileError, LinkError):
+                return False
+        return True
+
+    def find_openmp(self) -> tuple[list[str], list[str]]:
+        for flags in OPENMP_FLAGS:
+            if self.accepts("#include <omp.h>\nint threads(void) { return omp_get_max_threads(); }\n", *flags):
+                return flags
         print("microtorch: this compiler has no OpenMP, so the kernels will run on one thread", file=sys.stderr)
         return [], []
 

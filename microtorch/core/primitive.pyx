@@ -106,15 +106,11 @@ cdef class Primitive(Operation):
         return register
 
     def as_operator(self, general, *rest):
-        """A method for `x + y` and its like, which calls the primitive with `rest` where nothing needs promoting."""
+        """A method for `x @ y` or its like, which calls the primitive with `rest` if the two tensors are alike."""
 
         @cython.binding(True)  # so that it can be a method
         def operator(TensorBase x not None, y, /):
-            if x.category_is_float and (
-                (<TensorBase>y).dtype is x.dtype and (<TensorBase>y)._backend is x._backend
-                if isinstance(y, TensorBase)
-                else not rest and (type(y) is float or type(y) is int)
-            ):
+            if is_tensor(y) and (<TensorBase>y).dtype is x.dtype and (<TensorBase>y)._backend is x._backend:
                 return self.call((x, y) + rest)
             return general(x, y)
 

@@ -168,6 +168,11 @@ cpdef change_by(str op, Primitive primitive, tuple operands):
     return destination
 
 
+def unchanged(grad):
+    """The rule of an operand whose gradient is the result's."""
+    return grad
+
+
 def gradient_rule(Primitive primitive not None, Py_ssize_t place, general):
     """The rule `general(shape, *operands)`, but just the primitive if the gradient at `place` is real, and fits."""
 

@@ -3,7 +3,7 @@
 import math
 
 from microtorch.formulas.arithmetic import clamp, maximum, minimum, where
-from microtorch.formulas.elementary import exp, expm1, log1p, normal_cdf, normal_density, sigmoid
+from microtorch.formulas.elementary import exp, expm1, log1p_of_fraction, normal_cdf, normal_density, sigmoid
 from microtorch.formulas.formula import define
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer and others, 2017
@@ -28,11 +28,11 @@ hardtanh = define(
     x=lambda grad, x, low, high: where((x > low) & (x < high), grad, 0),
 )
 relu6 = define("relu6", lambda x: hardtanh(x, 0, 6))
-hardsigmoid = define("hardsigmoid", lambda x: (hardtanh(x, -3, 3) + 3) / 6)
+hardsigmoid = define("hardsigmoid", lambda x: (hardtanh(x, -3, 3) + 3) * (1 / 6))
 hardswish = define(
     "hardswish",
     lambda x: x * hardsigmoid(x),
-    x=lambda grad, x: where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5))),
+    x=lambda grad, x: where(x <= -3, 0, where(x >= 3, grad, grad * (x * (1 / 3) + 0.5))),
 )
 
 silu = define("silu", lambda x: x / (1 + exp(-x)), x=lambda grad, x: grad * sigmoid(x) * (1 + x * (1 - sigmoid(x))))
@@ -40,7 +40,9 @@ glu = define("glu", lambda value, gate: value * sigmoid(gate))
 gelu = define("gelu", lambda x: x * normal_cdf(x), x=lambda grad, x: grad * (normal_cdf(x) + x * normal_density(x)))
 gelu_tanh = define("gelu_tanh", lambda x: x * sigmoid(x * (1 + CUBIC * x * x) * math.sqrt(8 / math.pi)))
 
-logsigmoid = define("logsigmoid", lambda x: minimum(x, 0) - log1p(exp(-abs(x))), x=lambda grad, x: grad * sigmoid(-x))
+logsigmoid = define(
+    "logsigmoid", lambda x: minimum(0, x) - log1p_of_fraction(exp(-abs(x))), x=lambda grad, x: grad * sigmoid(-x)
+)
 softplus = define(
     "softplus", lambda x, *, beta=1, threshold=20: where(x * beta > threshold, x, logsigmoid(-(x * beta)) / -beta)
 )

@@ -109,7 +109,7 @@ minimum = opcode(
 )  # fmt: skip
 clamp = define(
     "clamp",
-    lambda x, low, high: minimum(maximum(x, low), high),
+    lambda x, low, high: minimum(high, maximum(low, x)),  # in this order, a constant bound needs no test for NaN
     x=lambda grad, x, low, high: where((x >= low) & (x <= high), grad, 0),
     low=lambda grad, x, low, high: where((x < low) & (low < high), grad, 0),
     high=lambda grad, x, low, high: where((x > high) | (high < low), grad, 0),

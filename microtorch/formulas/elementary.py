@@ -28,6 +28,9 @@ expm1 = _native("expm1", 4, lambda grad, result: grad * (result + 1))
 sigmoid = define("sigmoid", lambda x: 1 / (1 + exp(-x)), x=lambda grad, result: grad * (1 - result) * result)
 log = _native("log", 4, lambda grad, x: grad / x)
 log1p = _native("log1p", 6, lambda grad, x: grad / (x + 1))
+log1p_of_fraction = define(
+    "log1p_of_fraction", lambda x: log1p(x), simd="vlog1p_of_fraction({})", cost=3, x=lambda grad, x: grad / (x + 1)
+)
 log2 = _native("log2", 4, lambda grad, x: grad / (x * math.log(2)))
 log10 = _native("log10", 4, lambda grad, x: grad / (x * math.log(10)))
 pow_ = opcode(
@@ -59,7 +62,7 @@ def _gap(a: Any, b: Any) -> Any:
 
 logaddexp = define(
     "logaddexp",
-    lambda a, b: maximum(a, b) + log1p(exp(-abs(_gap(a, b)))),
+    lambda a, b: maximum(a, b) + log1p_of_fraction(exp(-abs(_gap(a, b)))),
     a=lambda grad, a, b: grad * sigmoid(_gap(a, b)),
     b=lambda grad, a, b: grad * sigmoid(-_gap(a, b)),
 )

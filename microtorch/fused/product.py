@@ -16,7 +16,7 @@ from microtorch.fused.operands import dequantize
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.elementwise.primitives import primitive_of
 from microtorch.ops.making.sampling import source_of
-from microtorch.ops.products import _matmul
+from microtorch.ops.multiplying import MATMUL
 
 ADD: PostStep = (arithmetic.add, 0, 0)
 
@@ -49,7 +49,7 @@ def _widened(grad: Tensor) -> Tensor:
 def _gradient_of_src(grad: Tensor, recipe: Recipe, weights: Tensor, src_shape: Shape) -> Tensor:
     grad = _widened(grad)
     if recipe.weights is None or (recipe.weights.format.bits > 8 and not recipe.weights.scale):
-        return _matmul(grad, weights.to(grad.dtype), None, 1, 1, False, True, src_shape[:-2])
+        return MATMUL(grad, weights.to(grad.dtype), None, 1, 1, False, True, src_shape[:-2])
     turned = Recipe(None, recipe.weights.mT, (*recipe.shape[:-1], src_shape[-1]), FORMATS[grad.dtype._name])
     return product(turned, grad, weights)[0]
 
@@ -57,7 +57,7 @@ def _gradient_of_src(grad: Tensor, recipe: Recipe, weights: Tensor, src_shape: S
 def _gradient_of_weights(grad: Tensor, recipe: Recipe, src: Tensor, weights_shape: Shape) -> Tensor:
     grad = _widened(grad)
     values = src.to(grad.dtype) if recipe.src is None else dequantize(src, recipe.src, grad.dtype)
-    return _matmul(values, grad, None, 1, 1, True, False, weights_shape[:-2])
+    return MATMUL(values, grad, None, 1, 1, True, False, weights_shape[:-2])
 
 
 # Gives the result and the dropout mask. Its gradients are right only where the steps are no more than a bias.

@@ -1,52 +1,16 @@
-"""Dense matrix products. All are one primitive, whose gradients are that primitive again."""
+"""Dense matrix products. All are the one primitive in multiplying.pyx."""
 
 from typing import Any
 
 from microtorch.core.dtypes import FLOATING, can_cast
-from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import result_type
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Number, Shape, check_tensors
 from microtorch.ops.binding import bind, op
-from microtorch.ops.elementwise.primitives import conjugate
+from microtorch.ops.multiplying import GEMM, MATMUL
 
 __all__ = ["addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "gemm", "matmul", "mm", "mv", "outer"]
-
-
-def _gradient_of_a(grad: Tensor, b: Tensor, a_shape: Shape, alpha: Number, trans_a: bool, trans_b: bool) -> Tensor:
-    if b.dtype.is_complex:
-        b, alpha = b.conj(), alpha.conjugate()
-    if len(a_shape) == 1:
-        if b.ndim < 3:
-            return grad * b if b.ndim == 1 else _matmul(grad, b, None, alpha, 1, False, not trans_b, None)
-        return _matmul(grad.unsqueeze(-2), b, None, alpha, 1, False, not trans_b, ()).squeeze(0)
-    if b.ndim == 1:
-        grad, b, trans_b = grad.unsqueeze(-1), b.unsqueeze(0), True
-    if trans_a:
-        return _matmul(b, grad, None, alpha, 1, trans_b, True, a_shape[:-2])
-    return _matmul(grad, b, None, alpha, 1, False, not trans_b, a_shape[:-2])
-
-
-def _gradient_of_b(grad: Tensor, a: Tensor, b_shape: Shape, alpha: Number, trans_a: bool, trans_b: bool) -> Tensor:
-    if len(b_shape) == 1:  # `a @ b` is then `b @ a.mT`
-        return _gradient_of_a(grad, a, b_shape, alpha, False, not trans_a)
-    if a.dtype.is_complex:
-        a, alpha = a.conj(), alpha.conjugate()
-    if a.ndim == 1:
-        grad, a, trans_a = grad.unsqueeze(-2), a.unsqueeze(0), False
-    if trans_b:
-        return _matmul(grad, a, None, alpha, 1, True, trans_a, b_shape[:-2])
-    return _matmul(a, grad, None, alpha, 1, not trans_a, False, b_shape[:-2])
-
-
-def _gradient_of_c(grad: Tensor, beta: Number) -> Tensor:
-    return grad if beta == 1 else grad * conjugate(beta)
-
-
-GEMM = "gemm(a, b, c, alpha, beta, trans_a, trans_b, batch)"
-GEMM_RULES: dict[str, Any] = {"a": _gradient_of_a, "b": _gradient_of_b, "c": _gradient_of_c}
-_matmul, _gemm = Primitive("MatMul", GEMM, **GEMM_RULES), Primitive("Gemm", GEMM, **GEMM_RULES)
 
 
 @op()
@@ -57,27 +21,27 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     """
     if not isinstance(other, Tensor):
         check_tensors("matmul", other=other)
-    return _matmul(input, other, None, 1, 1, False, False, None)
+    return MATMUL(input, other, None, 1, 1, False, False, None)
 
 
 def _matmul_operator(self: Tensor, other: Tensor) -> Tensor:
     return matmul(self, other) if isinstance(other, Tensor) else NotImplemented
 
 
-bind("__matmul__", _matmul.as_operator(_matmul_operator, None, 1, 1, False, False, None))
+bind("__matmul__", MATMUL.as_operator(_matmul_operator, None, 1, 1, False, False, None))
 
 
 def _scaled_product(
     op: str, a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, *rest: bool | Shape | None
 ) -> Tensor:
     if type(alpha) is int is type(beta):
-        return _gemm(a, b, c, alpha, beta, *rest)
+        return GEMM(a, b, c, alpha, beta, *rest)
     alpha, beta = (x.item() if hasattr(x, "item") else x for x in (alpha, beta))
     if not can_cast(result_type(alpha, beta), a.dtype):
         if a.dtype._category >= FLOATING or isinstance(alpha * beta, complex) or alpha % 1 or beta % 1:
             raise RuntimeError(f"{op}: alpha={alpha!r} and beta={beta!r} do not suit {describe(a)}")
         alpha, beta = int(alpha), int(beta)
-    return _gemm(a, b, c, alpha, beta, *rest)
+    return GEMM(a, b, c, alpha, beta, *rest)
 
 
 @op(is_method=False, remembered=True)
@@ -108,7 +72,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         check_tensors("linear", input=input, weight=weight, bias=bias)
     if weight.ndim > 2:
         raise RuntimeError(f"linear: weight must be a matrix or a vector, got {describe(weight)}")
-    return _gemm(input, weight, bias, 1, 1, False, True, None)
+    return GEMM(input, weight, bias, 1, 1, False, True, None)
 
 
 def _check_ranks(op: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> None:
@@ -124,14 +88,14 @@ def _check_ranks(op: str, a: Tensor, b: Tensor, ranks: tuple[int, int]) -> None:
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     """Multiply two matrices."""
     _check_ranks("mm", input, mat2, (2, 2))
-    return _matmul(input, mat2, None, 1, 1, False, False, None)
+    return MATMUL(input, mat2, None, 1, 1, False, False, None)
 
 
 @op()
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """Multiply two batches of matrices, of one length."""
     _check_ranks("bmm", input, mat2, (3, 3))
-    return _matmul(input, mat2, None, 1, 1, False, False, None)
+    return MATMUL(input, mat2, None, 1, 1, False, False, None)
 
 
 @op(remembered=True)
@@ -139,7 +103,7 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """Multiply a matrix and a vector."""
     _check_ranks("mv", input, vec, (2, 1))
-    return _matmul(input, vec, None, 1, 1, False, False, None)
+    return MATMUL(input, vec, None, 1, 1, False, False, None)
 
 
 @op(remembered=True)
@@ -147,7 +111,7 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """Return the dot product of two vectors, without conjugating either."""
     _check_ranks("dot", input, tensor, (1, 1))
-    return _matmul(input, tensor, None, 1, 1, False, False, None)
+    return MATMUL(input, tensor, None, 1, 1, False, False, None)
 
 
 @op("ger", remembered=True)

@@ -42,7 +42,8 @@ INLINE VH vnarrow(int storage, V value) {
     if (storage == BFLOAT16) {
         const VU rounded = NAME(rounded_to_bfloat16)(value) >> 16;
 #if VECTOR_BYTES == 32
-        return (VH)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)rounded), _mm256_extracti128_si256((__m256i)rounded, 1));
+        const __m256i both = (__m256i)rounded;
+        return (VH)_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
 #else
         return __builtin_convertvector(rounded, VH);
 #endif

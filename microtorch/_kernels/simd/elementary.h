@@ -13,6 +13,7 @@
 #define vlog_parts NAME(vlog_parts)
 #define vlog NAME(vlog)
 #define vlog1p NAME(vlog1p)
+#define vlog1p_of_fraction NAME(vlog1p_of_fraction)
 #define vlog2 NAME(vlog2)
 #define vlog10 NAME(vlog10)
 #define vpow NAME(vpow)
@@ -79,7 +80,8 @@ INLINE V vexpm1(V x) {
     return vselect(n == 0, vcopysign(q, x), 2 * vfma(half, q, half - (T)0.5));
 }
 
-static const T NAME(atanh_terms)[] = {2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21};
+static const T NAME(atanh_terms)[] = {2. / 3,  2. / 5,  2. / 7,  2. / 9,  2. / 11, 2. / 13, 2. / 15, 2. / 17,
+                                      2. / 19, 2. / 21, 2. / 23, 2. / 25, 2. / 27, 2. / 29, 2. / 31, 2. / 33};
 
 /* For a finite x above 0, the m within a factor of sqrt(2) of 1 for which x = 2**e * m. */
 INLINE V NAME(significand)(V x, V *e) {
@@ -127,12 +129,18 @@ INLINE V vlog1p(V x) {
     return vcopysign(vlog(sum) + lost, x);
 }
 
+/* log(1 + x) for x from 0 to 1, where the series needs no reduction first. */
+INLINE V vlog1p_of_fraction(V x) {
+    V s = x / (x + 2);
+    return vfma(-s, x - vpolynomial(s * s, NAME(atanh_terms), BITS == 32 ? 7 : 16) * (s * s), x);
+}
+
 /* A power needs more digits of the logarithm than T has. Float32 finds them in float64, half a vector at a time, and
  * float64 leaves it to libm. */
 #if BITS == 32
 #define VD NAME(VD)
 typedef double VD __attribute__((vector_size(VECTOR_BYTES)));
-KERNEL VD JOIN(power_of_parts, ISA, f64)(VD m, VD e, VD b);
+INLINE VD JOIN(power_of_parts, ISA, f64)(VD m, VD e, VD b);
 
 KERNEL V vpow(V a, V b) {
     typedef double Wide __attribute__((vector_size(2 * VECTOR_BYTES)));
@@ -149,7 +157,7 @@ KERNEL V vpow(V a, V b) {
 }
 #else
 /* (m * 2**e)**b to about nine digits, within float32's range. */
-KERNEL V NAME(power_of_parts)(V m, V e, V b) {
+INLINE V NAME(power_of_parts)(V m, V e, V b) {
     V s = (m - 1) / (m + 1), log_m = s * vfma(vpolynomial(s * s, NAME(atanh_terms), 6), s * s, splat(2));
     V t = vmin(splat(200), vmax(splat(-200), b * vfma(log_m, splat(1.4426950408889634), e))), n = vround(t);
     return vpolynomial((t - n) * 0.6931471805599453, inverse_factorial, 9) * vpow2(n);

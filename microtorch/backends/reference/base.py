@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,17 +21,12 @@ class Arrays:
 
     def __init__(self, xp: Any, kind: str, index: int | None) -> None:
         self.xp, self.kind, self.index = xp, kind, index
-        self._by_formula: dict[Formula, Callable[..., Array]] = {}
+        # This gives the function `(*operands, out=None)` that computes a formula on arrays and Python numbers.
+        self.elementwise: Callable[[Formula], Callable[..., Array]] = cache(lambda formula: self._elementwise(formula))
 
     # The formulas that code on arrays calls by name.
     copy, add, sub, mul, div, add_product = map(_function, ("copy", "add", "sub", "mul", "div", "add_product"))
     pow, sqrt, exp, log, where = map(_function, ("pow", "sqrt", "exp", "log", "where"))
-
-    def elementwise(self, formula: Formula) -> Callable[..., Array]:
-        """The function `(*operands, out=None)` that computes a formula on arrays and Python numbers."""
-        if formula not in self._by_formula:
-            self._by_formula[formula] = self._elementwise(formula)
-        return self._by_formula[formula]
 
     def _elementwise(self, formula: Formula) -> Callable[..., Array]:
         """A device overrides this to put its own kernel in front."""

@@ -21,9 +21,10 @@ def _as_parameter(value: Any) -> Any:
 
 
 def _position(container: Any, index: int) -> int:
-    if not -len(container) <= operator.index(index) < len(container):
-        raise IndexError(f"{type(container).__name__}: index {index} is out of range for {len(container)} members")
-    return operator.index(index) % len(container)
+    index, count = operator.index(index), len(container)
+    if not -count <= index < count:
+        raise IndexError(f"{type(container).__name__}: index {index} is out of range for {count} members")
+    return index % count
 
 
 def _sliced(container: Module, plain: type, members: Any) -> Any:

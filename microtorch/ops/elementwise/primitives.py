@@ -11,7 +11,7 @@ import numpy as np
 from microtorch.backends import CPU, Array, Backend
 from microtorch.core.attributes import layout
 from microtorch.core.primitive import Primitive
-from microtorch.core.shortcuts import gradient_rule
+from microtorch.core.shortcuts import gradient_rule, unchanged
 from microtorch.core.tensor import Tensor
 from microtorch.formulas import Formula, arithmetic
 from microtorch.formulas.formula import Gradient
@@ -103,7 +103,7 @@ def _derive(formula: Formula, primitive: Primitive) -> None:
             stops = formula.gradient_of is not None and formula.gradient_of.is_piecewise_linear
             register(variable)((lambda: None) if stops else zero_gradient)
         elif gradient.formula is arithmetic.copy:
-            register(variable)(lambda grad: grad)
+            register(variable, wants=("grad",))(unchanged)
         else:
             register(variable, wants=(f"{variable}_shape", *gradient.wants))(_applied(gradient))
 

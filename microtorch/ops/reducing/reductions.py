@@ -40,8 +40,12 @@ def accumulating(input: Tensor, dtype: dtypes.dtype | None) -> Tensor:
     return input.long() if input.dtype._category < dtypes.FLOATING else input
 
 
+def _count(shape: Shape, axes: Shape) -> int:
+    return math.prod(map(shape.__getitem__, axes))
+
+
 def _average(backend: Backend, x: Array, axes: Shape, keepdim: bool) -> Array:
-    count = math.prod(x.shape[axis] for axis in axes)
+    count = _count(x.shape, axes)
     if x.dtype.kind == "c":
         return backend.div(backend.sum(x, axes, keepdim), count)
     return backend.sum_of(arithmetic.copy, [x], axes, keepdim, count)
@@ -52,9 +56,7 @@ _sum = Primitive(
     "sum(x, axes, keepdim)",
     x=lambda grad, axes, x_shape: spread(grad, axes, x_shape),
 )
-_mean = Primitive(
-    "Mean", _average, x=lambda grad, axes, x_shape: spread(grad / math.prod(x_shape[i] for i in axes), axes, x_shape)
-)
+_mean = Primitive("Mean", _average, x=lambda grad, axes, x_shape: spread(grad / _count(x_shape, axes), axes, x_shape))
 _nansum = Primitive(
     "Nansum",
     "reduce(x, axes, keepdim, how)",
