@@ -112,6 +112,10 @@ cdef inline bint wanted(Task task) noexcept:
     return task is not None and (task.runs or task.captures is not None)
 
 
+cdef inline bint owns_memory(array) except -1:
+    return cnp.PyArray_BASE(<cnp.ndarray>array) == NULL if type(array) is cnp.ndarray else array.base is None
+
+
 cdef bint is_spare(list holder, Py_ssize_t index) except -1:
     """Whether nothing but this list can see the tensor or its memory, so that we may keep it or add into it."""
     cdef PyObject* item = PyList_GET_ITEM(holder, index)
@@ -121,7 +125,7 @@ cdef bint is_spare(list holder, Py_ssize_t index) except -1:
         and references(<PyObject*>(<TensorBase>item).version) == 1
         and not (<TensorBase>item).tracked
         and (<TensorBase>item).layout is STRIDED
-        and (<TensorBase>item)._array.base is None
+        and owns_memory((<TensorBase>item)._array)
     )
 
 

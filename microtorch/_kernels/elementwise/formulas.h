@@ -13,9 +13,9 @@ static const CompiledFormula *const compiled_formulas[][2] = VARIANTS(formulas);
 #include "simd/elementary.h"
 #include "simd/gaussian.h"
 
-/* A costly formula mostly waits for its own results, so it is a quarter quicker on two vectors at once. That doubles its
- * code, and so is kept for float32 on the wider instruction sets. */
-#define IN_PAIRS(cost) (BITS == 32 && VECTOR_BYTES > 16 && cost >= 3)
+/* Several vectors at once: a costly formula otherwise waits for its own results, and a cheap one for the loop. That
+ * multiplies the code, and so is kept for float32 on the wider instruction sets. */
+#define AT_ONCE(cost) (BITS == 32 && VECTOR_BYTES > 16 ? (cost <= 2 ? 4 : 2) : 0)
 
 /* An operand that repeats along a row is read from one vector of copies. The last, short vector of a row is copied
  * there too, and goes round the same loop as the others, which halves what there is to compile. */
@@ -32,13 +32,14 @@ static const CompiledFormula *const compiled_formulas[][2] = VARIANTS(formulas);
                 from[i] = planes[i].data + row * planes[i].pitch, advance[i] = planes[i].step * W; \
                 if (!advance[i]) held[i] = splat(*(const T *)from[i]), from[i] = (const char *)&held[i]; \
             } \
-            for (; IN_PAIRS(cost) && end - to >= 2 * VECTOR_BYTES; to += 2 * VECTOR_BYTES) { \
-                V y[2]; \
-                UNROLL for (int j = 0; j < 2; j++) { \
-                    UNROLL for (int i = 0; i < arity; i++) x[i] = vload(from[i]), from[i] += advance[i]; \
+            for (; AT_ONCE(cost) && end - to >= AT_ONCE(cost) * VECTOR_BYTES; to += AT_ONCE(cost) * VECTOR_BYTES) { \
+                V y[4]; \
+                UNROLL for (int j = 0; j < AT_ONCE(cost); j++) { \
+                    UNROLL for (int i = 0; i < arity; i++) x[i] = vload(from[i] + j * advance[i]); \
                     y[j] = NAME(name##_of)(x); \
                 } \
-                vstore(to, y[0]), vstore(to + VECTOR_BYTES, y[1]); \
+                UNROLL for (int i = 0; i < arity; i++) from[i] += AT_ONCE(cost) * advance[i]; \
+                UNROLL for (int j = 0; j < AT_ONCE(cost); j++) vstore(to + j * VECTOR_BYTES, y[j]); \
             } \
             for (;;) { \
                 for (; to != end; to += VECTOR_BYTES) { \

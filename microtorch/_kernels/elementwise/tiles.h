@@ -148,7 +148,10 @@ KERNEL void NAME(move)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t columns, 
     const Plane to_turned = {to.data, to.step, to.pitch}, from_turned = {from.data, from.step, from.pitch};
     const int turns = size == sizeof(T) && 2 * MIN(rows, columns) > W;
     const int pairs = size == sizeof(T) && columns == 2 && rows >= W;
-    if (columns == 1 && rows > 1) NAME(move)(to_turned, from_turned, columns, rows, size);
+    if (from.pitch == -size && rows > 1 && columns > 1) { /* from the last row up, the source's columns can be transposed */
+        to.data += (rows - 1) * to.pitch, to.pitch = -to.pitch, from.data -= (rows - 1) * size, from.pitch = size;
+        NAME(move)(to, from, rows, columns, size);
+    } else if (columns == 1 && rows > 1) NAME(move)(to_turned, from_turned, columns, rows, size);
     else if (to.step == size && from.step == size && columns * size >= 4) NAME(move_rows)(to, from, rows, columns * size, 0);
     else if (turns && to.step == size && from.pitch == size && from.step) NAME(transpose)(to, from, rows, columns);
 #if BITS == 32

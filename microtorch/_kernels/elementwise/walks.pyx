@@ -152,7 +152,7 @@ cdef bint choose_axes(Walk* walk, bint sums) noexcept:
     else:
         for i in range(walk.operands):
             for d in range(column if labs(axes[column].stride[i]) > walk.itemsize[i] else 0):
-                if axes[d].stride[i] == walk.itemsize[i] and axes[d].extent >= SHORT_AXIS:
+                if labs(axes[d].stride[i]) == walk.itemsize[i] and axes[d].extent >= SHORT_AXIS:
                     row, across = d, True
     if sums and not axes[column].summed and not axes[row].summed:  # a tile's totals are one row or one column
         for d in range(walk.rank):

@@ -91,9 +91,11 @@ cdef void find_task(void* state, Py_ssize_t stretch, int _worker) noexcept nogil
                 for d in range(rank - 2, 0, -1):
                     row[d], rest = rest - quotient(rest, s.shape[d]) * s.shape[d], quotient(rest, s.shape[d])
                 row[0] = rest
-            row[rank - 1] = positions[i] - row_start
-            for d in range(rank):
+            # The two ends are apart because compilers make the loop a call of memcpy, which matrices then skip.
+            (<int64_t*>out)[i * rank] = row[0]
+            for d in range(1, rank - 1):
                 (<int64_t*>out)[i * rank + d] = row[d]
+            (<int64_t*>out)[(i + 1) * rank - 1] = positions[i] - row_start
         out += count * s.row_bytes
     memset(out, 0, left * s.row_bytes)  # none are left, unless another thread has changed the mask
 

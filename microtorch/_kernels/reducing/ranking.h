@@ -78,6 +78,9 @@ KERNEL uint32_t *NAME(sort_places)(Key *keys, uint32_t *places, Key *other_keys,
         }
         return other_places;
     }
+    ptrdiff_t in_order = 1; /* times and indices often come sorted, and other keys end this loop at once */
+    while (in_order < count && keys[in_order - 1] <= keys[in_order]) in_order++;
+    if (in_order == count) return places;
     /* A radix sort, from the lowest byte of each key's distance above the least. It skips bytes that are all alike. */
     Key least = keys[0];
     Distance varies = 0;
