@@ -1,13 +1,12 @@
 """Every row of the op table beside PyTorch, worst first. Usage: python every_op.py [a pattern of rows' names ...]
 
 Each row is timed forward, and with its backward pass, on a tiny sample and on large ones in four layouts. A large
-sample is the row's own `large`, or else one of its tiny samples, grown. Linux only.
+sample is the row's own `large`, or else one of its tiny samples, grown.
 """
 
 from __future__ import annotations
 
 import argparse
-import os
 import pickle
 import re
 import subprocess
@@ -22,7 +21,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from harness import OURS
-from memory import megabytes
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from table import all_rows
@@ -54,16 +52,16 @@ class Outcome(NamedTuple):
 
 
 def peak_mebibytes(t: ModuleType, work: Callable[[], Any]) -> float:
-    """Ours is read from our allocator, which keeps its pages. PyTorch's gives large blocks back to the system."""
+    """Each library's own allocator is asked, since both keep their pages. PyTorch's leaves out C++'s own space."""
     if t.__name__ == OURS:
         usage = import_module("microtorch._kernels.memory").usage
         before = usage()[0]
         work()
         return (usage()[1] - before) / 2**20
-    Path("/proc/self/clear_refs").write_text("5")
-    before = megabytes("VmRSS")
-    work()
-    return megabytes("VmHWM") - before
+    with t.autograd.profiler.profile(profile_memory=True) as session:
+        work()
+    events = sorted(session.kineto_results.events(), key=lambda event: event.start_ns())
+    return np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max(initial=0) / 2**20
 
 
 def measure(t: ModuleType, trial: Trial, memory: bool) -> Outcome | str:
@@ -87,9 +85,8 @@ def measure(t: ModuleType, trial: Trial, memory: bool) -> Outcome | str:
 
 def outcomes(library: str, trials: list[Trial], memory: bool) -> list[Outcome | str]:
     """Measure in a process of its own."""
-    environment = os.environ | ({"MALLOC_MMAP_THRESHOLD_": "65536"} if memory else {})
     request = pickle.dumps((library, trials, memory))
-    return pickle.loads(subprocess.check_output([sys.executable, __file__, "--worker"], input=request, env=environment))
+    return pickle.loads(subprocess.check_output([sys.executable, __file__, "--worker"], input=request))
 
 
 def report(trials: list[Trial], ours: list[Any], theirs: list[Any], memory: bool, shown: int) -> int:

@@ -20,6 +20,7 @@ MOVED = {  # from an old module to those that now hold what it did
     "ops.activations": "ops.elementwise.activations ops.reducing.softmax",
     "ops.extrema": "ops.reducing.extrema ops.elementwise.bounds",
     "ops.statistics": "ops.reducing.statistics ops.elementwise.bounds",
+    "ops.reductions": "ops.reducing.reductions ops.reducing.extrema",
     "ops.composed_activations": "ops.elementwise.activations",
     "ops.pointwise_losses": "ops.elementwise.losses",
     "backends.reference.formats": "backends.common.fused",

@@ -95,6 +95,8 @@ def test_gelu_keeps_its_relative_accuracy_in_the_tail(instruction_set):
 @pytest.mark.parametrize("formula", COMPILED, ids=lambda formula: formula.name)
 def test_each_kernel_is_its_formula(instruction_set, formula):
     operands = list(np.random.default_rng(0).uniform(-4, 4, (len(formula.parameters), 203)))
+    if formula is elementary.log1p_of_fraction:  # whose kernel holds from 0 to 1
+        operands = [abs(operands[0]) / 4]
     operands[: formula.conditions] = [x > 0 for x in operands[: formula.conditions]]
     if formula.conditions < len(operands):
         wanted = REFERENCE.elementwise(formula)(*operands)
