@@ -1,7 +1,7 @@
 PYTHON ?= python3
 CUDA ?= 13
 BIN := .venv/bin
-KERNEL_TESTS ?= $(addprefix tests/,elementwise reducing moving sliding sequences products fused) \
+KERNEL_TESTS ?= $(addprefix tests/,elementwise reducing moving making sliding sequences products fused) \
 	tests/sparse_tensors/test_sparse_products.py tests/training/test_optim.py tests/core/test_autograd.py tests/core/test_seam.py
 
 .PHONY: demo test lint stubs reference pin benchmark gpu package sanitize build clean

@@ -1,12 +1,13 @@
 """The steps of a contraction, for tensors: views, sums, and sums of products."""
 
 from microtorch.backends import Array, Backend
-from microtorch.backends.common.arrays import narrow, widen
+from microtorch.backends.common.arrays import is_real_float
 from microtorch.backends.common.semirings import REUSED
 from microtorch.contraction.layout import as_matmul, lay_out
 from microtorch.contraction.spec import among
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
+from microtorch.formulas import arithmetic
 from microtorch.ops.arguments import Shape
 
 Inputs = tuple[str, str]
@@ -65,8 +66,10 @@ def _multiplied(backend: Backend, a: Array, b: Array, inputs: Inputs, output: st
     a, b = layout.left.of(a), layout.right.of(b)
     if layout.route != "elementwise":
         stored = backend.contract(a, b, layout.allocate(backend, a.dtype))
+    elif layout.summed and is_real_float(a.dtype):
+        stored = backend.sum_of(arithmetic.mul, (a, b), layout.summed, True, 1)
     elif layout.summed:  # the products are no more than an operand's elements
-        stored = narrow(backend.sum(backend.mul(widen(a), widen(b)), layout.summed, True), a)
+        stored = backend.sum(backend.mul(a, b), layout.summed, True)
     else:
         stored = layout.allocate(backend, a.dtype)
         a, b = (
