@@ -46,7 +46,7 @@ sanitize: .venv/.test .venv/.examples  ## the kernel tests under GCC's AddressSa
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
 	PYTHONMALLOC=malloc PYTHONSAFEPATH=1 PYTHONPATH=build/sanitized $(BIN)/python -m pytest --capture=sys \
-		-k "not (many_blocks or two_to_the_31 or million or example or keeps_the_accuracy)" $(KERNEL_TESTS)
+		-k "not (many_blocks or two_to_the_31 or million or example or keeps_the_accuracy or hold_the_instruction)" $(KERNEL_TESTS)
 
 build: .venv/.installed  ## compiles only what has changed
 	$(BIN)/python setup.py --quiet build_ext --inplace

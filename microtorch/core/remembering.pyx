@@ -47,7 +47,8 @@ cdef inline bint add(Signature* s, char kind, const void* data, Py_ssize_t size)
     if size > 255 or s.length + 2 + size > MOST_BYTES:
         return False
     s.text[s.length], s.text[s.length + 1] = kind, size
-    memcpy(s.text + s.length + 2, data, size)
+    if size:  # an array without axes has a null shape
+        memcpy(s.text + s.length + 2, data, size)
     s.length += 2 + size
     return True
 
