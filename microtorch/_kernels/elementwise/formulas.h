@@ -4,6 +4,10 @@
 #include "plane.h"
 #include "products/contract.h"
 
+#ifdef __clang__ /* which would remark, for each formula, that it left the loop over a tail's operands rolled */
+#pragma clang diagnostic ignored "-Wpass-failed"
+#endif
+
 #define TEMPLATE "elementwise/formulas.h"
 #include "simd/variants.h"
 static const CompiledFormula *const compiled_formulas[][2] = VARIANTS(formulas);
