@@ -15,6 +15,7 @@ from microtorch.ops import products
 from microtorch.ops.arguments import Number, Shape, check_tensors
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.primitives import conjugate
+from microtorch.ops.multiplying import GEMM
 from microtorch.sparse.arithmetic import check_fits
 from microtorch.sparse.construction import check_size
 from microtorch.sparse.conversion import convert
@@ -188,7 +189,7 @@ def _gemm(
     a, b = a.mT if trans_a and a.ndim > 1 else a, b.mT if trans_b and b.ndim > 1 else b
     _check_factors(op, a, b)
     if a.layout is STRIDED and b.layout is STRIDED:
-        result = products._gemm(a, b, None, alpha, 1, False, False, batch)
+        result = GEMM(a, b, None, alpha, 1, False, False, batch)
     elif b.layout is STRIDED:
         if c is not None and c.layout is STRIDED and b.ndim == 2:
             check_fits(op, c, (a._shape[0], b._shape[1]))

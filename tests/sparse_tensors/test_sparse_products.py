@@ -434,3 +434,10 @@ def test_a_sum_that_is_flushed_to_minus_zero_keeps_its_entry(instruction_set):
         assert (a @ b).col_indices().tolist() == [0, 1]
     finally:
         microtorch.set_flush_denormal(False)
+
+
+def test_a_sparse_addend_beside_dense_factors():
+    rng = np.random.default_rng(0)
+    a, b, c = rng.normal(size=(3, 4)), rng.normal(size=(4, 3)), np.eye(3)
+    result = microtorch.addmm(tensor(c).to_sparse_csr(), tensor(a), tensor(b), alpha=2, beta=3)
+    np.testing.assert_allclose(result.to_dense().numpy(), 2 * a @ b + 3 * c)
