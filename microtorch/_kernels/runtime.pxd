@@ -1,3 +1,6 @@
+cdef enum:
+    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
+
 # `worker` is below the `threads` given to run_tasks, and no two tasks that run at once share it.
 ctypedef void (*Task)(void* state, Py_ssize_t index, int worker) noexcept nogil
 

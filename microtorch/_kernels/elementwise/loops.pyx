@@ -16,7 +16,7 @@ from microtorch._kernels.elementwise.walks cimport (
     start_flat, start_walk, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport Job, Preparer, new_job
-from microtorch._kernels.runtime cimport run_tasks, threads_for
+from microtorch._kernels.runtime cimport TASKS_A_THREAD, run_tasks, threads_for
 
 cnp.import_array()
 
@@ -31,7 +31,6 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef enum:
     MOST_ARRAYS = 4  # those of `where`, with its result
-    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
     UNBUFFERED_TILE = 1 << 13  # elements: enough to hide the cost of finding a tile, and few enough to share out
 
 ctypedef void (*InnerLoop)(char**, const cnp.npy_intp*, const cnp.npy_intp*, void*) noexcept nogil

@@ -12,7 +12,7 @@ from libc.string cimport memset
 from microtorch._kernels.arrays cimport ceil_div
 from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.memory cimport allocate, release
-from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
+from microtorch._kernels.runtime cimport TASKS_A_THREAD, instruction_set, run_tasks, threads_for
 from microtorch._kernels.elementwise.walks cimport (
     BUFFER_BYTES, DENSE, FLOAT32, FLOAT64, Dimension, WalkTile, TileKernels, Walk, add_array, arrange, cut_into_tiles,
     deliver, fetch, is_float, locate_tile, overlaps_itself, runs_with, size_of, span_of, start_flat, start_walk,
@@ -38,7 +38,6 @@ cdef enum:
     MOST_ARRAYS = 5  # in a row, without the step count
     GRADIENT = 1  # the one of them that is not written
     UNBUFFERED_TILE = 4096  # elements: a microsecond's work, so that parameters of any size share out evenly
-    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
 
 cdef struct UpdateRow:
     Walk walk

@@ -14,7 +14,7 @@ from microtorch._kernels.elementwise.walks cimport (
 )
 from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.moving.views cimport holds_objects
-from microtorch._kernels.runtime cimport run_tasks, threads_for
+from microtorch._kernels.runtime cimport TASKS_A_THREAD, run_tasks, threads_for
 
 cnp.import_array()
 
@@ -23,7 +23,6 @@ cdef enum:
 
 cdef enum:
     SLAB_BYTES = 1 << 15  # a slab stays in a core's nearest caches while its blocks are copied
-    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
     MOST_SHARES = 1 << 12  # blocks times slabs: each pair costs a nanosecond or two, even if they do not meet
     MOST_BLOCKS = 1 << 12  # in a splice, whose descriptions then take a few megabytes
     LEAST_TILE = 1 << 11  # elements: fewer would not repay finding the tile

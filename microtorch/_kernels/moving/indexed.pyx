@@ -20,7 +20,7 @@ from microtorch._kernels.elementwise.walks cimport (
 )
 from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.moving.views cimport holds_objects, may_overlap
-from microtorch._kernels.runtime cimport run_tasks, threads_for
+from microtorch._kernels.runtime cimport TASKS_A_THREAD, run_tasks, threads_for
 
 cnp.import_array()
 
@@ -49,7 +49,6 @@ cdef enum:
     STRIP = 16  # columns that are walked together where an array lies across the rows: a cache line of floats
     BAND = 128  # rows that are walked together where slices are small planes: those stay in the nearest caches
     SMALL_PLANE = 1024  # bytes, on which starting a tile costs more than the copy
-    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
     LONG_RUN = 1024  # bytes, which are enough for the processor to prefetch them
     SUMMED_AT_ONCE = 1024  # float32 totals, which stay in the level 1 cache with their terms
 

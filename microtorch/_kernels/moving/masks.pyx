@@ -10,14 +10,13 @@ from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient
 from microtorch._kernels.elementwise.walks cimport size_of
 from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.moving.views cimport holds_objects
-from microtorch._kernels.runtime cimport run_tasks, threads_for
+from microtorch._kernels.runtime cimport TASKS_A_THREAD, run_tasks, threads_for
 
 cnp.import_array()
 
 cdef enum:
     STRETCH = 1 << 14  # elements of a mask in a task: a few microseconds of work
     LISTED = 512  # positions that are found before they are written out: they stay in the level 1 cache
-    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
 
 cdef int64_t MOST_REPEATS = 1 << 60  # more than any memory holds, and too few to overflow
 cdef uint64_t LOW_BITS = 0x7f7f7f7f7f7f7f7f, ONES = 0x0101010101010101

@@ -23,7 +23,7 @@ from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.reducing.lines cimport (
     Conversion, LineBlock, LineKernel, conversion_of, load_plane, new_stored, store_plane, turned, working_storage,
 )
-from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
+from microtorch._kernels.runtime cimport TASKS_A_THREAD, instruction_set, run_tasks, threads_for
 
 cnp.import_array()
 
@@ -60,7 +60,6 @@ cdef enum:
     LEAST_DEPTH = 32  # positions that lines which lie across take in, before their totals are merged
     MOST_SLICES = 16  # where there are fewer tiles of results than this, their terms are shared out as well
     WORTH_A_SLICE = 1 << 15  # terms, which take a few microseconds
-    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
 
 cdef enum Verdict:  # what is made of a count
     THE_COUNT, ANY, ALL

@@ -10,7 +10,7 @@ from microtorch._kernels.elementwise.operands cimport empty
 from microtorch._kernels.elementwise.walks cimport FLOAT32, FLOAT64, is_float, storage_of
 from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.products.micro cimport NATIVE
-from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
+from microtorch._kernels.runtime cimport TASKS_A_THREAD, instruction_set, run_tasks, threads_for
 
 cnp.import_array()
 
@@ -47,7 +47,6 @@ cdef extern from "sliding/pooling.h" nogil:
 
 cdef enum:
     MOST_COLUMNS = 1024  # of the input or the result in a part: long runs to read, whose vectors still stay in cache
-    TASKS_A_THREAD = 4  # so that one that finishes early can take some of another's
 
 cdef struct PoolingPass:
     PooledArrays arrays
