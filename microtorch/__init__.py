@@ -6,7 +6,7 @@ from importlib import import_module as _import_module
 from math import e as e, inf as inf, nan as nan, pi as pi
 from types import ModuleType as _ModuleType
 
-from microtorch import _missing, _moved
+from microtorch import _lazy, _missing, _moved
 from microtorch._config import show_config as show_config
 from microtorch._kernels.runtime import (
     get_num_threads as get_num_threads,
@@ -52,7 +52,6 @@ from microtorch.core.grad_mode import (
 from microtorch.core.promotion import result_type as result_type
 from microtorch.core.tensor import Tensor as Tensor, is_grad_enabled as is_grad_enabled
 from microtorch.ops import *
-from microtorch.ops.binding import defer as _defer
 
 if _typing.TYPE_CHECKING:
     from microtorch import (
@@ -100,32 +99,11 @@ sparse_coo, sparse_csr, sparse_csc = layout.sparse_coo, layout.sparse_csr, layou
 sparse_bsr, sparse_bsc = layout.sparse_bsr, layout.sparse_bsc
 contiguous_format, preserve_format = memory_format.contiguous_format, memory_format.preserve_format
 
-# What loads on first use, to keep `import microtorch` quick: subpackages, their names here, and their methods.
-_LAZY = {"accelerator", "amp", "autograd", "contraction", "cuda", "distributed", "fused", "linalg", "nn"}
-_LAZY |= {"onnx", "optim", "profiler", "quant", "serialization", "sparse", "testing", "utils"}
-_LAZY_NAMES = {
-    **dict.fromkeys(["GradScaler", "autocast"], "amp"),
-    **dict.fromkeys(["get_autocast_dtype", "is_autocast_enabled"], "amp.autocast_mode"),
-    **dict.fromkeys(["contract", "einsum", "tensordot"], "contraction"),
-    **dict.fromkeys(["load", "save"], "serialization"),
-    **{f"sparse_{kind}_tensor": "sparse.construction" for kind in ("coo", "csr", "csc", "bsr", "bsc", "compressed")},
-    "cosine_similarity": "ops.reducing.normalization",
-    "spmm": "sparse.products",
-    "triangular_solve": "sparse.solving",
-}
-_defer("microtorch.autograd", "backward")
-_defer(
-    "microtorch.sparse",
-    """ccol_indices coalesce col_indices crow_indices dense_dim indices is_coalesced row_indices sparse_dim sparse_mask
-    to_sparse to_sparse_bsc to_sparse_bsr to_sparse_coo to_sparse_csc to_sparse_csr triangular_solve values is_sparse
-    is_sparse_csr _indices _nnz _values _with_values""",
-)
-
 
 def _load(name: str) -> _typing.Any:
-    if name in _LAZY_NAMES:
-        return globals().setdefault(name, getattr(_import_module(f"microtorch.{_LAZY_NAMES[name]}"), name))
-    if name in _LAZY:
+    if name in _lazy.FUNCTIONS:
+        return globals().setdefault(name, getattr(_import_module(_lazy.FUNCTIONS[name]), name))
+    if name in _lazy.PACKAGES:
         try:
             return _import_module(f"microtorch.{name}")
         except ModuleNotFoundError as error:  # an extra is absent. `help` and completion pass over only AttributeError
@@ -140,4 +118,4 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY, *_LAZY_NAMES} - {"core", "formulas", "ops", "serialization"})
+    return sorted({*globals(), *_lazy.PACKAGES, *_lazy.FUNCTIONS} - {"core", "formulas", "ops", "serialization"})

@@ -42,7 +42,7 @@ class Lacking:
 def mark_absent_methods(tensor_class: type) -> None:
     """Make the names that only PyTorch's Tensor has raise our error."""
     for name in TENSOR_NAMES.split():
-        if not hasattr(tensor_class, name):
+        if not any(name in vars(base) for base in tensor_class.__mro__):  # `hasattr` would load what is deferred
             setattr(tensor_class, name, Lacking(name))
 
     def present_names(self: object) -> list[str]:

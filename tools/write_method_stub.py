@@ -2,11 +2,12 @@
 
 import inspect
 import re
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import microtorch.autograd  # these two bind methods as well
-import microtorch.sparse
+import microtorch
+from microtorch._lazy import METHODS
 from microtorch.ops.binding import BOUND
 
 STUB = Path(microtorch.__file__).parent / "core" / "methods.pyi"
@@ -49,6 +50,8 @@ def declaration(name: str, member: Any) -> str:
 
 
 def stub() -> str:
+    for module in set(METHODS.values()):
+        import_module(module)
     return HEADER + "".join(declaration(name, member) for name, member in sorted(BOUND.items()))
 
 

@@ -1,7 +1,6 @@
 """The one mechanism that points upward: ops become Tensor's methods and operators here."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,21 +18,6 @@ OPERANDS = (Tensor, float, int, complex, np.generic, np.ndarray)
 def bind(name: str, attribute: Any) -> None:
     BOUND[name] = attribute
     setattr(Tensor, name, attribute)
-
-
-class _Deferred:
-    def __init__(self, package: str, name: str) -> None:
-        self.package, self.name = package, name
-
-    def __get__(self, instance: Tensor | None, owner: type) -> Any:
-        import_module(self.package)
-        return BOUND[self.name].__get__(instance, owner)
-
-
-def defer(package: str, names: str) -> None:
-    """Let the first use of any of these attributes import the package that binds them."""
-    for name in names.split():
-        setattr(Tensor, name, _Deferred(package, name))
 
 
 def method(function: F) -> F:

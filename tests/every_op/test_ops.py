@@ -251,8 +251,8 @@ def test_every_op_has_a_row():
     missing = [
         prefix + name
         for prefix, module in (("", microtorch), ("nn.functional.", microtorch.nn.functional))
-        for name, function in vars(module).items()
-        if inspect.isroutine(function)
+        for name in dir(module)
+        if inspect.isroutine(function := getattr(module, name, None))
         and function.__module__.startswith(("microtorch.ops", "microtorch.nn"))
         and "Tensor" in str(function.__annotations__.get(next(iter(inspect.signature(function).parameters), "")))
         and prefix + name not in named
