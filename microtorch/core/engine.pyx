@@ -124,6 +124,7 @@ cdef bint is_spare(list holder, Py_ssize_t index) except -1:
         and references(<PyObject*>(<TensorBase>item)._array) == 1
         and references(<PyObject*>(<TensorBase>item).version) == 1
         and not (<TensorBase>item).tracked
+        and (<TensorBase>item)._batch is None
         and (<TensorBase>item).layout is STRIDED
         and owns_memory((<TensorBase>item)._array)
     )
@@ -162,7 +163,7 @@ cdef inline bint is_contiguous(array) except -1:
 cdef int deliver(Task task, int output, TensorBase grad) except -1:
     if task.grads[output] is None:
         task.grads[output] = grad
-    elif not grad.tracked and grad.layout is STRIDED and is_spare(task.grads, output):
+    elif not grad.tracked and grad._batch is None and grad.layout is STRIDED and is_spare(task.grads, output):
         add_into.call((task.grads[output], grad))
     else:
         task.grads[output] = task.grads[output] + grad
@@ -177,6 +178,8 @@ cdef int accumulate(TensorBase tensor, list grads, int output) except -1:
         grad._backend is not tensor._backend
     ):
         raise RuntimeError(f"backward: a tensor became {describe(tensor)} after it was used as {describe(grad)}")
+    if grad._batch is not None and tensor._batch is None:
+        raise RuntimeError("backward: under vmap, one tensor's grad cannot hold a batch of gradients; use func.grad")
     if total is not None:
         if thread_state().no_grad and not total.tracked and total.layout is STRIDED and grad.layout is STRIDED:
             add_into.call((total, grad))

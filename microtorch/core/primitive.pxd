@@ -8,17 +8,18 @@ from microtorch.core.tensor cimport TensorBase
 @cython.final
 cdef class Primitive(Operation):
     cdef readonly object formula
-    cdef readonly bint differentiable, view, creates, draws, inspects, labelled
+    cdef readonly bint differentiable, view, creates, draws, inspects, labelled, opaque
     cdef object forward, derive, writes
     cdef str method
     cdef Gradients gradients
-    cdef bint moves, sparse, opaque
+    cdef bint moves, sparse
     cdef object last_backend, last_function  # the formula's, on that backend
     cdef Primitive writer  # see `in_place`
 
     cpdef Primitive in_place(self)
     cdef object call(self, tuple arguments)
     cdef object apply(self, tuple arguments, bint recording)
+    cdef int record(self, tuple arguments, result) except -1
     cdef object function_on(self, backend)
     cdef object adopt(self, result, TensorBase first, backend, bint recording)
     cpdef tuple written(self, tuple arguments)

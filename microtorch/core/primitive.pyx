@@ -160,6 +160,8 @@ cdef class Primitive(Operation):
             item = PyTuple_GET_ITEM(arguments, i)
             if is_tensor(<object>item):
                 tensor = <TensorBase>item
+                if tensor._batch is not None:
+                    raise RuntimeError(f"{self.label(arguments)}: got a batched tensor outside the vmap that made it")
                 if first is None:
                     first = tensor
                 together &= tensor._backend is first._backend
@@ -199,11 +201,35 @@ cdef class Primitive(Operation):
             return result if self.opaque else None
         result = self.adopt(result, first, arguments[-1] if self.moves else backend, recording)
         if tracked:
-            if self.derive is not None:
-                self.derive(self)
-                self.derive = None
-            self.gradients.record(arguments, result)
+            self.record(arguments, result)
         return result
+
+    cdef int record(self, tuple arguments, result) except -1:
+        if self.derive is not None:
+            self.derive(self)
+            self.derive = None
+        return self.gradients.record(arguments, result)
+
+    def claim(self, tuple arguments not None, result):
+        """Make new tensors the results of a call with these arguments, with its history, though it did not run."""
+        cdef bint recording = not thread_state().no_grad
+        if self.view:
+            self.adopt(result, <TensorBase?>arguments[0], None, recording)
+        for x in arguments if recording and self.differentiable else ():
+            if is_tensor(x) and (<TensorBase>x).needs_grad():
+                self.record(arguments, result)
+                break
+        return result
+
+    @property
+    def places(self):
+        """Each parameter's position among the arguments that `forward` gets, or a slice for a `*name`."""
+        return self.gradients.places
+
+    @property
+    def outputs(self):
+        """How many of the results take gradients, or None for all."""
+        return None if self.gradients.outputs < 0 else self.gradients.outputs
 
     cdef object function_on(self, backend):
         if self.formula is None:
@@ -220,7 +246,7 @@ cdef class Primitive(Operation):
             return None
         if type(result) is tuple:
             return tuple([self.adopt(array, first, backend, recording) for array in <tuple>result])
-        cdef TensorBase tensor = wrap(result, backend)
+        cdef TensorBase tensor = result if is_tensor(result) else wrap(result, backend)
         if self.view:
             if tensor.layout is STRIDED:  # a sparse tensor is no window onto a base, and shares only the version
                 tensor._base = first if first._base is None or (first.tracked and first.is_leaf) else first._base

@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 
 from microtorch.core.tensor import describe
 
-from microtorch.core.tensor cimport Node, TensorBase, clock, is_tensor, put, thread_state
+from microtorch.core.tensor cimport AccumulateGrad, Edge, Node, TensorBase, clock, is_tensor, put, thread_state
 
 
 cdef extern from "Python.h":
@@ -127,6 +127,11 @@ cdef class Recorded(Node):
 
     def name(self):
         return self.gradients.name if self.gradients is not None else "Recorded"
+
+    @property
+    def _result(self):
+        """The aliases that it keeps of its results, or None."""
+        return self.result
 
     cdef int check(self) except -1:
         if self.freed or (self.holds_tensors and self.saved_at != clock()):
@@ -273,3 +278,39 @@ cdef class PythonNode(Node):
             self.freed, self.guarded = True, None
             self._release()
         return 0
+
+
+@cython.final
+cdef class Origin(Node):
+    """Where the variables of one call of a function transform begin. Gradients pass through it unchanged.
+
+    While it `is_open`, that call's function is running.
+    """
+
+    cdef public bint is_open
+
+    def variables(self, tuple tensors not None):
+        self.edges, self.outputs = (None,) * len(tensors) if thread_state().no_grad else edges_of(tensors), len(tensors)
+        cdef list aliases = [(<TensorBase?>x).alias() for x in tensors]
+        for i in range(len(aliases)):
+            (<TensorBase>aliases[i]).attach(self, i)
+        return aliases
+
+    cdef list run(self, list grads, list needs):
+        return grads
+
+
+def is_wanted(TensorBase tensor not None, set dead not None):
+    """Whether a tensor's history reaches a leaf or an open origin. `dead` gathers the nodes known to reach neither."""
+    cdef list stack = [tensor.gradient_edge().node] if tensor.needs_grad() else []
+    cdef set seen = set()
+    cdef Node node
+    while stack:
+        node = stack.pop()
+        if type(node) is AccumulateGrad or (type(node) is Origin and (<Origin>node).is_open):
+            return True
+        if node not in seen and node not in dead:
+            seen.add(node)
+            stack += [(<Edge>edge).node for edge in node.edges or () if edge is not None]
+    dead |= seen
+    return False

@@ -44,7 +44,8 @@ cdef class Transform:
 
     Primitives with no rule go to `default`, if there is one, and composites with none just run. A rule goes on with
     `operation(*arguments)`. Transforms nest: what a rule calls is seen only by those that were entered before its own.
-    The body of a composite, though, is seen by all that saw the call.
+    The body of a composite, though, is seen by all that saw the call, and a transform with a `default` also sees what
+    an outer one's rule for a composite calls, such as autocast's casts.
     """
 
     cdef readonly dict rules
@@ -100,8 +101,9 @@ cdef object show(Operation operation, ThreadState* state, tuple arguments, dict 
     cdef uint64_t before = state.hidden, passed = 0
     cdef Py_ssize_t place
     for place in range(len(stack) - 1, -1, -1):
-        passed |= <uint64_t>1 << place
         rule = None if before >> place & 1 or stack[place] is None else (<Transform>stack[place]).rule_for(operation)
+        if rule is not None or stack[place] is None or (<Transform>stack[place]).default is None:
+            passed |= <uint64_t>1 << place
         if rule is not None:
             if type(operation) is Composite:
                 operation = Onward(operation, before)

@@ -59,6 +59,9 @@ cdef class TensorBase:
     cdef object _array, _backend, dtype, layout, ndim  # Python reads these two lines' fields too: see `show_fields`
     cdef tuple _shape
     cdef readonly TensorBase _base
+    cdef readonly TensorBase _batch  # under vmap, a tensor stands for each slice of this one, and holds the first
+    cdef readonly object _level  # and this is that call of vmap
+    cdef public dict _tangents  # by level of forward mode, or None. Aliases share it, so it is replaced, not changed
     cdef object size_object
     cdef Version version
     cdef Py_ssize_t history_version  # a view's history is stale once its base has changed

@@ -190,11 +190,12 @@ cdef class TensorBase:
         return 0
 
     cdef TensorBase alias(self):
-        """The same memory and version, with no history."""
+        """The same memory, version, batch and tangents, with no history."""
         cdef TensorBase twin = <TensorBase>instantiate(TENSOR, ())
         twin._array, twin._backend, twin.dtype, twin._shape = self._array, self._backend, self.dtype, self._shape
         twin.layout, twin.category_is_float, twin.version = self.layout, self.category_is_float, self.version
         twin.category, twin.ndim = self.category, self.ndim
+        twin._batch, twin._level, twin._tangents = self._batch, self._level, self._tangents
         return twin
 
     cdef int count_change(self) except -1:
@@ -260,7 +261,8 @@ cdef class TensorBase:
     def data(self):
         """The same memory, outside autograd: changes made through it are not counted."""
         cdef TensorBase twin = self.alias()
-        twin.version = Version.__new__(Version)
+        twin.version, twin._tangents = Version.__new__(Version), None
+        twin._batch = None if self._batch is None else self._batch.data
         return twin
 
     @data.setter
@@ -269,8 +271,10 @@ cdef class TensorBase:
             raise RuntimeError(f"data: a tensor that requires grad cannot hold {value.dtype}")
         if value._array is self._array:
             return
+        if value._level is not self._level:
+            raise RuntimeError("data: under vmap, either both tensors must be batched or neither")
         self.hold(value._array, value._backend)
-        self._base = None
+        self._base, self._batch = None, value._batch
         if self.edge is not None and type(self.edge.node) is AccumulateGrad:
             tracked = self.tracked
             self.attach(self.edge.node, 0)
@@ -278,13 +282,32 @@ cdef class TensorBase:
 
     def detach(self):
         """Return a tensor with the same memory and no history."""
-        return self.alias()
+        cdef TensorBase twin = self.alias()
+        twin._tangents, twin._batch = None, None if self._batch is None else self._batch.detach()
+        return twin
+
+    def _alias(self, TensorBase batch=None):
+        """`detach`, but the tangents stay, and so does the batch with its history, unless another is given."""
+        cdef TensorBase twin = self.alias()
+        if batch is not None and self._batch is not None:
+            twin._batch = batch
+        return twin
+
+    def _each(self, level not None):
+        """The tensor that stands for each of this one's slices, under that call of vmap. It has no history yet."""
+        if self.layout is not STRIDED or not self._shape:
+            raise RuntimeError(f"vmap: cannot map over {describe(self)}")
+        array = self._array[0, ...] if self._shape[0] else self._backend.xp.empty(self._shape[1:], self._array.dtype)
+        cdef TensorBase each = wrap(array, self._backend)
+        each._batch, each._level, each.version = self, level, self.version
+        return each
 
     def detach_(self):
         """Drop this tensor's history, making it a leaf that does not require grad."""
         if self._base is not None:
             raise RuntimeError("detach_: a view cannot be detached in place; use detach()")
-        self.edge, self.tracked = None, False
+        self.edge, self.tracked, self._tangents = None, False, None
+        self._batch = None if self._batch is None else self._batch.detach()
         return self
 
     def retain_grad(self):
@@ -315,7 +338,7 @@ cdef class TensorBase:
     def _share(self, TensorBase source not None):
         """Take another tensor's memory and version. This is how a new tensor of a subclass gets its contents."""
         self.hold(source._array, source._backend)
-        self.version = source.version
+        self.version, self._batch, self._level = source.version, source._batch, source._level
 
     def _take_history(self, TensorBase source not None):
         """Become, as far as autograd knows, the result of the op that made `source`."""

@@ -124,12 +124,12 @@ def test_what_a_rule_calls_is_seen_only_by_outer_transforms():
 double_and_add = composite("test.double_and_add")(lambda x, *, more: x * 2 + more)
 
 
-def test_a_composites_body_is_seen_by_all_that_saw_its_call():
+def test_a_composites_rule_and_body_are_seen_by_a_transform_that_sees_every_primitive():
     log, x = [], mt.ones(2)
     with Transform({"test.double_and_add": lambda operation, x, more: operation(-x, more=more)}), noting(log, "inner"):
         result = double_and_add(x, more=5)
     assert result.tolist() == [3, 3]
-    assert log == [("inner", "Mul"), ("inner", "Add")]
+    assert log == [("inner", "Neg"), ("inner", "Mul"), ("inner", "Add")]
 
 
 def test_transforms_belong_to_a_thread_and_may_end_in_any_order():
