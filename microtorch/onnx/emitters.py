@@ -79,6 +79,7 @@ EMITTERS.update(
     Expand=lambda g, y, x, shape: g.add("Expand", x, g.integers(shape)),
     Cat=lambda g, y, axis, *parts: g.add("Concat", *parts, axis=axis),
     Embedding=lambda g, y, weight, indices, *_: g.add("Gather", weight, indices),
+    SparseEmbedding=lambda g, y, weight, indices, *_: g.add("Gather", weight, indices),
     IndexSelect=lambda g, y, x, axis, index, wraps: g.add("Gather", x, index, axis=axis),
     Gather=lambda g, y, x, axis, index, wraps: g.add("GatherElements", x, index, axis=axis),
     Cumsum=lambda g, y, x, axis, _, back: g.add("CumSum", x, g.operand(axis, dtypes.int64), reverse=int(back)),

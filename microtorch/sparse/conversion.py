@@ -149,7 +149,20 @@ def _between_coo_and_csr(backend: Backend, old: Pattern) -> Pattern:
     return Pattern(backend, COO, old.shape, Coordinates(indices), INT64)
 
 
+def _whole_rows(backend: Backend, rows: Array, shape: Shape) -> Pattern:
+    indices = backend.xp.empty((2, len(rows), shape[1]), INT64)
+    indices[0], indices[1] = rows[:, None], backend.xp.arange(shape[1])
+    return Pattern(backend, COO, shape, Coordinates(indices.reshape(2, len(rows) * shape[1])), INT64)
+
+
 _relaid = on_patterns("BetweenCooAndCsr", _between_coo_and_csr)
+_row_pattern = Primitive("WholeRows", _whole_rows, inspects=True, opaque=True)
+
+
+@method
+def _as_rows_of(self: Tensor, shape: Shape, rows: Tensor) -> Tensor:
+    """The COO matrix of this shape that has this matrix's rows at these places, which ascend."""
+    return assemble(self.flatten(), _row_pattern(rows, shape))
 
 
 def _rearranged(op: str, input: Tensor, layout: Layout, block: Shape) -> Tensor:

@@ -59,6 +59,11 @@ def test_a_refused_lookup_leaves_the_table_as_it_was(device):
     assert (layer.weight == 1).all()
 
 
-def test_sparse_gradients_are_refused():
-    with pytest.raises(NotImplementedError, match="sparse"):
-        nn.Embedding(3, 2, sparse=True)(microtorch.tensor([0]))
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"scale_grad_by_freq": True}], ids=str)
+@pytest.mark.parametrize("indices", [INDICES, INDICES[:0], np.array(3)], ids=np.shape)
+def test_a_sparse_gradient_stores_the_rows_of_the_dense_one_that_were_looked_up(indices, options):
+    dense, sparse = (microtorch.tensor(normal(7, 4), requires_grad=True) for _ in range(2))
+    for weight in (dense, sparse, dense, sparse):  # the second gradient is added to the first
+        embedding(microtorch.tensor(indices), weight, sparse=weight is sparse, **options).square().sum().backward()
+    assert sparse.grad.is_sparse and sparse.grad._nnz() == 4 * len({*indices.flat} - {options.get("padding_idx")})
+    np.testing.assert_allclose(sparse.grad.to_dense().numpy(), dense.grad.numpy())

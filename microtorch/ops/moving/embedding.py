@@ -38,7 +38,15 @@ def _table_gradient(grad: Tensor, indices: Tensor, weight_shape: Shape, padding:
     return _sum_by_row(widened(grad) / _count(indices) if by_frequency else grad, indices, weight_shape[0], padding)
 
 
+def _sparse_gradient(grad: Tensor, indices: Tensor, weight_shape: Shape, padding: int, by_frequency: bool) -> Tensor:
+    if padding >= 0:
+        grad, indices = grad[indices != padding], indices[indices != padding]
+    rows, places = indices.unique(return_inverse=True)
+    return _table_gradient(grad, places, rows._shape, -1, by_frequency)._as_rows_of(weight_shape, rows)
+
+
 _look_up = Primitive("Embedding", _rows, inspects=True, weight=_table_gradient)
+_look_up_sparsely = Primitive("SparseEmbedding", _rows, name="Embedding", inspects=True, weight=_sparse_gradient)
 _count = Primitive("EmbeddingFrequencies", _frequencies, inspects=True)
 _sum_by_row = Primitive(
     "EmbeddingBackward",
@@ -70,7 +78,8 @@ def embedding(
     """Return the row of `weight` for each index in `input`. An index outside the table, or negative, is an error.
 
     Row `padding_idx` gets no gradient. With `max_norm`, the rows looked up are first scaled down to that norm, in
-    `weight` itself. `scale_grad_by_freq` divides a row's gradient by how often `input` names it.
+    `weight` itself. `scale_grad_by_freq` divides a row's gradient by how often `input` names it. With `sparse`
+    the gradient is a COO matrix, which stores only the rows looked up.
     """
     if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
         check_tensors("embedding", input=input, weight=weight)
@@ -78,12 +87,11 @@ def embedding(
         raise RuntimeError(f"embedding: indices must be int64 or int32, got {describe(input)}")
     if weight.ndim != 2:
         raise RuntimeError(f"embedding: weight must be a matrix, got {describe(weight)}")
-    if sparse:
-        raise NotImplementedError("embedding: sparse gradients are not supported; pass sparse=False")
     padding = None if padding_idx is None else padding_row("embedding", padding_idx, weight._shape[0])
     if max_norm is not None:
         _renormalize(weight, input, max_norm, norm_type)
-    return _look_up(weight, input, -1 if padding is None else padding, bool(scale_grad_by_freq))
+    look_up = _look_up_sparsely if sparse else _look_up
+    return look_up(weight, input, -1 if padding is None else padding, bool(scale_grad_by_freq))
 
 
 def padding_row(op: str, padding_idx: int | None, rows: int) -> int | None:
