@@ -68,6 +68,7 @@ if _typing.TYPE_CHECKING:
         optim,
         profiler,
         quant,
+        random,
         sparse,
         testing,
         utils,

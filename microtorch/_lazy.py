@@ -24,6 +24,7 @@ PACKAGES = {
     "optim",
     "profiler",
     "quant",
+    "random",
     "serialization",
     "sparse",
     "testing",

@@ -10,8 +10,8 @@ from microtorch.ops.making.creation import eye, tensor as new_tensor
 from microtorch.ops.making.sampling import Generator, rand, randn
 
 __all__ = [
-    "calculate_gain", "constant_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_", "orthogonal_",
-    "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_", "zeros_",
+    "calculate_gain", "constant_", "dirac_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_",
+    "orthogonal_", "sparse_", "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_", "zeros_",
 ]  # fmt: skip
 
 
@@ -88,12 +88,38 @@ def eye_(tensor: Tensor) -> Tensor:
 
 
 @no_grad
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """Make a convolution's weight pass on its input unchanged, in as many channels of each group as it can."""
+    if tensor.ndim not in (3, 4, 5) or groups < 1 or tensor.shape[0] % groups:
+        raise ValueError(f"dirac_: expected a convolution's weight in {groups} equal groups, got {describe(tensor)}")
+    outputs, inputs, *field = tensor.shape
+    if tensor.zero_().numel():
+        tensor[(..., *(n // 2 for n in field))] = eye(outputs // groups, inputs, device=tensor.device).repeat(groups, 1)
+    return tensor
+
+
+@no_grad
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None) -> Tensor:
+    """Draw a matrix normally, and zero this fraction of each column at random."""
+    if tensor.ndim != 2:
+        raise ValueError(f"sparse_: expected a matrix, got {describe(tensor)}")
+    ranks = rand(tensor.shape, dtype=float, device=tensor.device, generator=generator).argsort(0)
+    return tensor.normal_(0, std, generator=generator).masked_fill_(ranks < math.ceil(sparsity * len(tensor)), 0)
+
+
+@no_grad
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """Draw a matrix with orthonormal rows or columns, times `gain`. Dimensions after the first are flattened."""
     rows, columns = tensor.shape[0], _calculate_fan_in_and_fan_out(tensor)[0]
     q, r = np.linalg.qr(randn(max(rows, columns), min(rows, columns), dtype=float, generator=generator).numpy())
     q = q * np.sign(r.diagonal()) * gain  # QR's own choice of signs is not uniform
     return tensor.copy_(new_tensor(q.T if rows < columns else q).view(tensor.shape))
+
+
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
+    if mode not in ("fan_in", "fan_out"):
+        raise ValueError(f"init: mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    return _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]
 
 
 def _xavier_std(tensor: Tensor, gain: float) -> float:
@@ -112,9 +138,8 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | Non
 
 
 def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
-    if mode not in ("fan_in", "fan_out"):
-        raise ValueError(f"init: mode must be 'fan_in' or 'fan_out', not {mode!r}")
-    return calculate_gain(nonlinearity, a) / math.sqrt(max(1, _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]))
+    fan = _calculate_correct_fan(tensor, mode)
+    return calculate_gain(nonlinearity, a) / math.sqrt(max(1, fan))
 
 
 def kaiming_uniform_(

@@ -5,6 +5,7 @@ nothing.
 """
 
 from microtorch.optim.optimizer import Batch, Group, Optimizer, Parameters
+from microtorch.optim.sparing import update_sparingly
 
 
 class RMSprop(Optimizer):
@@ -81,6 +82,11 @@ class Adagrad(Optimizer):
         rows = self._rows(group, group["initial_accumulator_value"])
         settings = (group[key] for key in ("lr_decay", "eps", "weight_decay", "maximize"))
         return (float(group["lr"]), *settings), *rows
+
+    def _update(self) -> None:
+        batches = list(map(self._batch, self.param_groups))
+        spared = [batch for batch, group in zip(batches, self.param_groups) if not group["weight_decay"]]
+        update_sparingly(self._rule, batches, spared)
 
 
 class Adadelta(Optimizer):

@@ -12,8 +12,9 @@ from microtorch.core.tensor import type_name
 from microtorch.optim.optimizer import Optimizer
 
 __all__ = [
-    "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "ExponentialLR", "LRScheduler", "LambdaLR",
-    "LinearLR", "MultiStepLR", "OneCycleLR", "ReduceLROnPlateau", "SequentialLR", "StepLR",
+    "ChainedScheduler", "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "CyclicLR", "ExponentialLR",
+    "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR", "MultiplicativeLR", "OneCycleLR", "PolynomialLR",
+    "ReduceLROnPlateau", "SequentialLR", "StepLR",
 ]  # fmt: skip
 
 PerGroup = float | Sequence[float]
@@ -28,6 +29,15 @@ def _wave_at(epoch: float, length: int, growth: int) -> tuple[float, int]:
     while growth > 1 and epoch >= length:
         epoch, length = epoch - length, length * growth
     return epoch % length, length
+
+
+def _set_momentum(group: dict[str, Any], momentum: float) -> None:
+    group.update({"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum})
+
+
+def _attributes_of(function: Any) -> dict[str, Any] | None:
+    """What is saved of a schedule's function: nothing, but the attributes of a callable object."""
+    return None if function is None or isinstance(function, FunctionType) else dict(getattr(function, "__dict__", {}))
 
 
 class LRScheduler:
@@ -59,6 +69,10 @@ class LRScheduler:
     def _expect(self, holds: bool, what: str, got: object) -> None:
         if not holds:
             raise ValueError(f"{type(self).__name__}: expected {what}, got {got!r}")
+
+    def _expect_momentum(self, is_cycled: bool) -> None:
+        has_momentum = "momentum" in self.optimizer.defaults or "betas" in self.optimizer.defaults
+        self._expect(has_momentum or not is_cycled, "an optimiser with a momentum to cycle", type(self.optimizer))
 
     def _per_group(self, name: str, value: Any) -> list[Any]:
         count = len(self.optimizer.param_groups)
@@ -135,8 +149,7 @@ class LambdaLR(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         """Functions are not saved. The attributes of a callable object are."""
-        kept = [None if isinstance(f, FunctionType) else dict(getattr(f, "__dict__", {})) for f in self.lr_lambdas]
-        return {**super().state_dict(), "lr_lambdas": kept}
+        return {**super().state_dict(), "lr_lambdas": list(map(_attributes_of, self.lr_lambdas))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         functions = self.lr_lambdas
@@ -145,6 +158,15 @@ class LambdaLR(LRScheduler):
         for function, attributes in zip(functions, kept):
             if attributes:
                 vars(function).update(attributes)
+
+
+class MultiplicativeLR(LambdaLR):
+    """Multiply the rate by `lr_lambda(epoch)` at every epoch after the first."""
+
+    def get_lr(self) -> list[float]:
+        if self._step_count == 1:
+            return self._rates()
+        return [lr * function(self.last_epoch) for lr, function in zip(self._rates(), self.lr_lambdas)]
 
 
 class StepLR(LRScheduler):
@@ -222,6 +244,18 @@ class LinearLR(LRScheduler):
         return self._scaled(1 + rise / (self.total_iters * self.start_factor + (self.last_epoch - 1) * rise))
 
 
+class PolynomialLR(LRScheduler):
+    """Multiply the rate by `(1 - epoch / total_iters) ** power`, which reaches zero and stays there."""
+
+    def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
+        self.total_iters, self.power = total_iters, power
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        left = self.total_iters - self.last_epoch
+        return self._scaled((left / (left + 1)) ** self.power if left >= 0 else 1)
+
+
 class CosineAnnealingLR(LRScheduler):
     """Take the rate down to `eta_min` along half a cosine wave of `T_max` epochs. After that the wave rises again."""
 
@@ -282,6 +316,63 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self._apply(self.get_lr())
 
 
+class CyclicLR(LRScheduler):
+    """Take the rate from `base_lr` to `max_lr` and back in straight lines, again and again. It steps once a batch.
+
+    The height is halved each cycle in `mode` "triangular2", and multiplied by `gamma` each step in "exp_range". Or it
+    is multiplied by `scale_fn` of the count of cycles or of "iterations". The momentum moves the opposite way.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, base_lr: PerGroup, max_lr: PerGroup, step_size_up: int = 2000,
+        step_size_down: int | None = None, mode: str = "triangular", gamma: float = 1.0,
+        scale_fn: Callable[[float], float] | None = None, scale_mode: str = "cycle", cycle_momentum: bool = True,
+        base_momentum: PerGroup = 0.8, max_momentum: PerGroup = 0.9, last_epoch: int = -1,
+    ) -> None:  # fmt: skip
+        self._attach(optimizer)
+        modes = ("triangular", "triangular2", "exp_range")
+        self._expect(scale_fn is not None or mode in modes, f"a scale_fn, or a mode among {modes}", mode)
+        down = step_size_up if step_size_down is None else step_size_down
+        self._expect(step_size_up > 0 and down >= 0, "a positive step size", (step_size_up, down))
+        self._expect_momentum(cycle_momentum)
+        self.total_size, self.step_ratio = float(step_size_up + down), step_size_up / (step_size_up + down)
+        self.mode, self.gamma, self._scale_fn_custom, self.cycle_momentum = mode, gamma, scale_fn, cycle_momentum
+        self.scale_mode = scale_mode if scale_fn is not None else "iterations" if mode == "exp_range" else "cycle"
+        self.max_lrs, bases = self._per_group("max_lr", max_lr), self._per_group("base_lr", base_lr)
+        if cycle_momentum:
+            self.base_momentums = self._per_group("base_momentum", base_momentum)
+            self.max_momentums = self._per_group("max_momentum", max_momentum)
+        for group, base in zip(optimizer.param_groups, bases) if last_epoch == -1 else ():
+            group["lr"] = base
+        super().__init__(optimizer, last_epoch)
+        self.base_lrs = bases
+
+    def scale_fn(self, x: float) -> float:
+        """Return what the height is multiplied by, at this count of cycles or of steps."""
+        if self._scale_fn_custom is not None:
+            return self._scale_fn_custom(x)
+        return self.gamma**x if self.mode == "exp_range" else 0.5 ** (x - 1) if self.mode == "triangular2" else 1
+
+    def get_lr(self) -> list[float]:
+        cycles, part = divmod(self.last_epoch / self.total_size, 1)
+        height = part / self.step_ratio if part <= self.step_ratio else (1 - part) / (1 - self.step_ratio)
+        height *= self.scale_fn(int(cycles) + 1 if self.scale_mode == "cycle" else self.last_epoch)
+        if self.cycle_momentum:
+            for group, low, high in zip(self.optimizer.param_groups, self.base_momentums, self.max_momentums):
+                _set_momentum(group, high - (high - low) * height)
+        return [low + (high - low) * height for low, high in zip(self.base_lrs, self.max_lrs)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "_scale_fn_custom": _attributes_of(self._scale_fn_custom)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        function = self._scale_fn_custom
+        super().load_state_dict(state_dict)
+        self._scale_fn_custom = function
+        if function is not None and (attributes := state_dict.get("_scale_fn_custom")):
+            vars(function).update(copy.deepcopy(attributes))
+
+
 class OneCycleLR(LRScheduler):
     """Raise the rate from `max_lr / div_factor` to `max_lr`, then lower it to that start over `final_div_factor`.
 
@@ -312,8 +403,7 @@ class OneCycleLR(LRScheduler):
         self._expect(whole, "total_steps, or epochs and steps_per_epoch, as positive integers", counts)
         self._expect(0 <= pct_start <= 1, "pct_start in [0, 1]", pct_start)
         self._expect(anneal_strategy in ("cos", "linear"), "anneal_strategy 'cos' or 'linear'", anneal_strategy)
-        has_momentum = "momentum" in optimizer.defaults or "betas" in optimizer.defaults
-        self._expect(has_momentum or not cycle_momentum, "an optimiser with a momentum to cycle", type(optimizer))
+        self._expect_momentum(cycle_momentum)
         self.total_steps, self.cycle_momentum = math.prod(counts), cycle_momentum
         self._anneal_func_type, peak = anneal_strategy, pct_start * self.total_steps - 1
         # Each turn of the schedule: its step, and the groups' keys for the rate and the momentum there.
@@ -343,36 +433,17 @@ class OneCycleLR(LRScheduler):
         fraction = (step - start[0]) / (end[0] - start[0]) if end[0] != start[0] else 1
         anneal = _cosine if self._anneal_func_type == "cos" else lambda a, b, part: a + (b - a) * part
         for group in self.optimizer.param_groups if self.cycle_momentum else ():
-            momentum = anneal(group[start[2]], group[end[2]], fraction)
-            group.update({"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum})
+            _set_momentum(group, anneal(group[start[2]], group[end[2]], fraction))
         return [anneal(group[start[1]], group[end[1]], fraction) for group in self.optimizer.param_groups]
 
 
-class SequentialLR(LRScheduler):
-    """Follow one scheduler after another, such as a warm-up and then a decay. The next starts at each milestone."""
-
-    def __init__(
-        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
-    ) -> None:
+class _Several(LRScheduler):
+    def _gather(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler]) -> None:
         self._attach(optimizer)
-        self._expect(len(schedulers) == len(milestones) + 1, "one milestone fewer than schedulers", milestones)
         for scheduler in schedulers:
             usable = scheduler.optimizer is optimizer and not isinstance(scheduler, ReduceLROnPlateau)
             self._expect(usable, "schedulers of this optimiser that need no metric", scheduler)
-        self._expect(last_epoch == -1, "last_epoch=-1 (resume with load_state_dict)", last_epoch)
-        self._schedulers, self._milestones = list(schedulers), list(milestones)
-        super().__init__(optimizer)
-
-    def step(self) -> None:
-        self.last_epoch += 1
-        scheduler = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
-        if self.last_epoch in (0, *self._milestones):
-            self._apply(scheduler.base_lrs)
-            scheduler.last_epoch = -1
-            scheduler._start()
-        else:
-            scheduler.step()
-        self._last_lr = self._rates()
+        self._schedulers = list(schedulers)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "_schedulers": [scheduler.state_dict() for scheduler in self._schedulers]}
@@ -389,6 +460,50 @@ class SequentialLR(LRScheduler):
         self._schedulers = schedulers
         for scheduler, state in zip(schedulers, state_dict["_schedulers"]):
             scheduler.load_state_dict(state)
+
+
+class ChainedScheduler(_Several):
+    """Step several schedulers of one optimiser at once, each on the rates that the last one left."""
+
+    def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None) -> None:
+        self._expect(len(schedulers) > 0, "one scheduler or more", schedulers)
+        self._gather(optimizer or schedulers[0].optimizer, schedulers)
+        self.base_lrs, self._last_lr = schedulers[0].base_lrs, self._rates()
+
+    def _start(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler.last_epoch = -1
+            scheduler._start()
+        self._last_lr = self._rates()
+
+    def step(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler.step()
+        self._last_lr = self._rates()
+
+
+class SequentialLR(_Several):
+    """Follow one scheduler after another, such as a warm-up and then a decay. The next starts at each milestone."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
+    ) -> None:
+        self._gather(optimizer, schedulers)
+        self._expect(len(schedulers) == len(milestones) + 1, "one milestone fewer than schedulers", milestones)
+        self._expect(last_epoch == -1, "last_epoch=-1 (resume with load_state_dict)", last_epoch)
+        self._milestones = list(milestones)
+        super().__init__(optimizer)
+
+    def step(self) -> None:
+        self.last_epoch += 1
+        scheduler = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
+        if self.last_epoch in (0, *self._milestones):
+            self._apply(scheduler.base_lrs)
+            scheduler.last_epoch = -1
+            scheduler._start()
+        else:
+            scheduler.step()
+        self._last_lr = self._rates()
 
 
 class ReduceLROnPlateau(LRScheduler):

@@ -8,11 +8,13 @@ from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
+from microtorch.core.hooks import RemovableHandle
 from microtorch.core.stepping import drop_gradients, rows_of, update_in_place
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.making.creation import tensor, zeros_like
 
 Group = dict[str, Any]
+Hook = Callable[..., Any]
 Batch = tuple[tuple[Any, ...], int, list[Tensor]]  # settings, and the width of the rows that follow
 Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
@@ -132,16 +134,19 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the settings and the state, with parameters as numbers. The state's tensors are not copied."""
+        for hook in self._hooks_for("before saving"):
+            hook(self)
         numbers: dict[Tensor, int] = {}
         groups = [
             {**group, "params": [numbers.setdefault(parameter, len(numbers)) for parameter in group["params"]]}
             for group in self.param_groups
         ]
         state = {numbers.get(key, key): copy.copy(value) for key, value in self.state.items()}
-        return {"state": state, "param_groups": groups}
+        return self._through_hooks("after saving", {"state": state, "param_groups": groups})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in what `state_dict` returned, here or in PyTorch. If it does not fit, nothing changes."""
+        state_dict = self._through_hooks("before loading", dict(state_dict))
         name, saved = f"{type(self).__name__}.load_state_dict", state_dict["param_groups"]
         theirs, ours = ([len(group["params"]) for group in groups] for groups in (saved, self.param_groups))
         if theirs != ours:
@@ -155,6 +160,8 @@ class Optimizer:
                     state[parameter] = self._restored(name, group, parameter, _copied_for(parameter, entry))
         state.update(copy.deepcopy(left))  # what a subclass keeps under keys of its own
         self.__setstate__({"state": state, "param_groups": groups})
+        for hook in self._hooks_for("after loading"):
+            hook(self)
 
     def _restored(self, op: str, group: Group, parameter: Tensor, entry: dict[str, Any]) -> dict[str, Any]:
         for key in self._moments(group):
@@ -165,6 +172,57 @@ class Optimizer:
         if self._moments(group) and "step" in entry:  # older versions of PyTorch count with an int
             entry["step"] = tensor(entry["step"], dtype=dtypes.float32, device=parameter.device)
         return entry
+
+    def _add_hook(self, moment: str, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        if moment.endswith("step"):  # only now, so that an optimiser without hooks pays nothing for them
+            vars(self).setdefault("step", self._step_between_hooks)
+        return RemovableHandle(vars(self).setdefault("_hook_tables", {}).setdefault(moment, {}), hook, prepend)
+
+    def _hooks_for(self, moment: str) -> list[Hook]:
+        return list(vars(self).get("_hook_tables", {}).get(moment, {}).values())
+
+    def _through_hooks(self, moment: str, state_dict: dict[str, Any]) -> dict[str, Any]:
+        for hook in self._hooks_for(moment):
+            state_dict = state_dict if (changed := hook(self, state_dict)) is None else changed
+        return state_dict
+
+    def _step_between_hooks(self, *args: Any, **kwargs: Any) -> Any:
+        args = (self, *args)
+        for hook in self._hooks_for("before step"):
+            args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+        loss = type(self).step(*args, **kwargs)
+        for hook in self._hooks_for("after step"):
+            hook(self, args, kwargs)
+        return loss
+
+    def register_step_pre_hook(self, hook: Hook) -> RemovableHandle:
+        """Call `hook(optimizer, args, kwargs)` before each step. It may return other `args` and `kwargs`."""
+        return self._add_hook("before step", hook)
+
+    def register_step_post_hook(self, hook: Hook) -> RemovableHandle:
+        """Call `hook(optimizer, args, kwargs)` after each step."""
+        return self._add_hook("after step", hook)
+
+    def register_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer)` as `state_dict` starts."""
+        return self._add_hook("before saving", hook, prepend)
+
+    def register_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer, state_dict)` as `state_dict` ends. It may return another."""
+        return self._add_hook("after saving", hook, prepend)
+
+    def register_load_state_dict_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer, state_dict)` as `load_state_dict` starts. It may return another."""
+        return self._add_hook("before loading", hook, prepend)
+
+    def register_load_state_dict_post_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer)` as `load_state_dict` ends."""
+        return self._add_hook("after loading", hook, prepend)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Hooks are neither copied nor pickled."""
+        hooked = ("_hook_tables", "step") if "_hook_tables" in vars(self) else ()
+        return {name: value for name, value in vars(self).items() if name not in hooked}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Loading and unpickling both end here, where a subclass can bring an old state up to date."""

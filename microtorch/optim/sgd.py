@@ -1,8 +1,8 @@
 """Stochastic gradient descent."""
 
-from microtorch.core.stepping import update_in_place
 from microtorch.ops.making.creation import zeros_like
 from microtorch.optim.optimizer import Batch, Group, Optimizer, Parameters
+from microtorch.optim.sparing import update_sparingly
 
 
 class SGD(Optimizer):
@@ -40,6 +40,7 @@ class SGD(Optimizer):
 
     def _update(self) -> None:
         batches: list[Batch] = []
+        spared: list[Batch] = []
         fresh = {}  # velocities, which join the state only once the step has happened
         for group in self.param_groups:
             momentum, rows, first_rows = group["momentum"], [], []
@@ -55,7 +56,9 @@ class SGD(Optimizer):
                     first_rows += [parameter, grad, velocity]
             lr, rest = float(group["lr"]), (group["weight_decay"], group["nesterov"], group["maximize"])
             batches.append(((lr, momentum, group["dampening"], *rest), 3 if momentum else 2, rows))
+            if not (momentum or group["weight_decay"]):
+                spared.append(batches[-1])
             batches.append(((lr, momentum, 0, *rest), 3, first_rows))
-        update_in_place("sgd", batches)
+        update_sparingly("sgd", batches, spared)
         for parameter, velocity in fresh.items():
             self.state[parameter]["momentum_buffer"] = velocity

@@ -17,7 +17,7 @@ ROWS = all_rows()
 TOLERANCE = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-5, "complex64": 1e-5}  # of the largest value
 WITHOUT_A_ROW = {
     **dict.fromkeys(
-        ["bernoulli", "multinomial", "normal", "rand_like", "randint_like", "randn_like"],
+        ["bernoulli", "binomial", "multinomial", "normal", "poisson", "rand_like", "randint_like", "randn_like"],
         "no reference can give its random values, so test_random.py checks their distribution",
     ),
     "set_rng_state": "it returns nothing, and its tensor is a generator's state",

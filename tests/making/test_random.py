@@ -17,6 +17,8 @@ CONTINUOUS = {
     "uniform_": (lambda x, **g: x.uniform_(-1, 3, **g), stats.uniform(-1, 4)),
     "normal_": (lambda x, **g: x.normal_(2, 0.5, **g), stats.norm(2, 0.5)),
     "exponential_": (lambda x, **g: x.exponential_(4, **g), stats.expon(scale=0.25)),
+    "cauchy_": (lambda x, **g: x.cauchy_(1, 3, **g), stats.cauchy(1, 3)),
+    "log_normal_": (lambda x, **g: x.log_normal_(1, 0.5, **g), stats.lognorm(0.5, scale=np.e)),
 }
 DISCRETE = {
     "randint": (lambda x, **g: microtorch.randint_like(x, 4, **g), [0.25] * 4),
@@ -24,6 +26,9 @@ DISCRETE = {
     "randperm": (lambda x, **g: microtorch.randperm(2 * COUNT, device=x.device, **g)[:COUNT] % 2, [0.5] * 2),
     "bernoulli": (lambda x, **g: microtorch.bernoulli(x + 0.2, **g), [0.8, 0.2]),
     "bernoulli_": (lambda x, **g: x.bernoulli_(0.7, **g), [0.3, 0.7]),
+    "geometric_": (lambda x, **g: x.long().geometric_(0.4, **g).clamp(max=3) - 1, [0.4, 0.24, 0.36]),
+    "poisson": (lambda x, **g: microtorch.poisson(x + 1, **g).clamp(max=2), [1 / np.e, 1 / np.e, 1 - 2 / np.e]),
+    "binomial": (lambda x, **g: microtorch.binomial(x + 2, x + 0.25, **g), [9 / 16, 6 / 16, 1 / 16]),
     "multinomial": (lambda x, **g: x.new_tensor([1, 6, 3]).multinomial(COUNT, True, **g), [0.1, 0.6, 0.3]),
     "multinomial-rows": (lambda x, **g: x.new_tensor([1, 3]).expand(COUNT, 2).multinomial(1, **g)[:, 0], [0.25, 0.75]),
 }
@@ -66,3 +71,34 @@ def test_a_generator_repeats_itself_and_leaves_the_default_alone(name, device):
 @pytest.mark.parametrize("dtype", [microtorch.float16, microtorch.bfloat16])
 def test_narrow_uniform_numbers_stay_below_one(dtype, device):
     assert 0.99 < microtorch.rand(COUNT, dtype=dtype, device=device).max() < 1
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: x.cauchy_(0, 0),
+        lambda x: x.log_normal_(0, -1),
+        lambda x: x.geometric_(1),
+        lambda x: microtorch.poisson(x - 2),
+        lambda x: microtorch.poisson(x * np.nan),
+        lambda x: microtorch.binomial(x, x + 1),
+        lambda x: microtorch.binomial(-x, x),
+        lambda x: microtorch.normal(x, -x),
+    ],
+)
+def test_bad_parameters_are_refused_and_change_nothing(draw):
+    x, before = microtorch.ones(3), microtorch.get_rng_state()
+    with pytest.raises(RuntimeError, match=r"^(cauchy_|log_normal_|geometric_|poisson|binomial|normal): "):
+        draw(x)
+    assert x.tolist() == [1, 1, 1] and microtorch.get_rng_state().equal(before)
+
+
+def test_fork_rng_restores_the_stream_even_after_an_error():
+    before = microtorch.random.get_rng_state()
+    with pytest.raises(KeyError), microtorch.random.fork_rng():
+        microtorch.random.manual_seed(5)
+        raise KeyError
+    assert microtorch.get_rng_state().equal(before)
+    with microtorch.random.fork_rng(enabled=False):
+        microtorch.rand(1)
+    assert not microtorch.get_rng_state().equal(before)

@@ -323,3 +323,24 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=message):
             make()
+
+
+def test_streams_chain_and_data_sets_stack():
+    class Counting(mt.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(3))
+
+        def __len__(self):
+            return 3
+
+    chained = Counting() + Counting()
+    assert list(chained) == [0, 1, 2] * 2 and len(chained) == 6
+    with pytest.raises(TypeError, match="IterableDatasets, got list"):
+        list(Counting() + list(range(3)))
+    stack = mt.utils.data.StackDataset
+    assert stack("abc", range(3))[1] == ("b", 1)
+    batch = next(iter(DataLoader(stack(x=mt.eye(3), y=range(3)), batch_size=2)))
+    assert batch["x"].equal(mt.eye(2, 3)) and batch["y"].tolist() == [0, 1]
+    for arguments, named in [((), {}), (("ab", "abc"), {}), (("ab",), {"y": "ab"})]:
+        with pytest.raises(ValueError, match="StackDataset"):
+            stack(*arguments, **named)

@@ -1,4 +1,5 @@
 import math
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -8,6 +9,10 @@ from microtorch.optim import lr_scheduler
 
 EPOCHS = 20
 METRICS = [5, 4, 4, 4, 4.1, 3.9, 3.9, 3.89, math.nan, 6, 7, 7, 7, -1, -1, -1.01, -1, 0, 0, 0]
+
+
+def averaging(schedulers):
+    return import_module(f"{schedulers.__package__}.swa_utils")
 
 
 def warm_then_cosine(s, o):
@@ -31,6 +36,16 @@ SCHEDULES = {
         o, 1, None, 4, 5, 0.22, "linear", True, [0.1, 0.2], 0.7, 10, 100, three_phase=True
     ),
     "no momentum": lambda s, o: s.OneCycleLR(o, 1, EPOCHS, cycle_momentum=False),
+    "multiplicative": lambda s, o: s.MultiplicativeLR(o, [lambda n: 0.9, lambda n: n / (n + 1)]),
+    "polynomial": lambda s, o: s.PolynomialLR(o, 12, 1.5),
+    "cyclic": lambda s, o: s.CyclicLR(o, 0.1, [1.1, 2], 4),
+    "cyclic halving": lambda s, o: s.CyclicLR(o, [0.01, 0.02], 1, 2, 5, "triangular2", base_momentum=[0.1, 0.2]),
+    "cyclic decay": lambda s, o: s.CyclicLR(o, 0.01, 1, 3, mode="exp_range", gamma=0.9, cycle_momentum=False),
+    "cyclic by function": lambda s, o: s.CyclicLR(o, 0.01, 1, 3, scale_fn=lambda n: 1 / n),
+    "chained": lambda s, o: s.ChainedScheduler([s.ConstantLR(o, 0.5, 4), s.ExponentialLR(o, 0.9)]),
+    "averaging": lambda s, o: averaging(s).SWALR(o, [0.01, 0.8], 6),
+    "averaging in a line": lambda s, o: averaging(s).SWALR(o, 0.02, 8, "linear"),
+    "averaging at once": lambda s, o: averaging(s).SWALR(o, 0.02, 0),
     "sequence": warm_then_cosine,
     "restarts in sequence": lambda s, o: s.SequentialLR(
         o, [s.LinearLR(o, 0.1, total_iters=3), s.CosineAnnealingWarmRestarts(o, 2, 2)], [3]
@@ -77,6 +92,10 @@ RATES = {
     "linear": np.interp(N, [0, 6], [0.08, 0.02]),
     "cosine": 0.01 + 0.045 * (1 + np.cos(np.pi * N / 6)),
     "restarts": 0.01 + 0.045 * (1 + np.cos(np.pi * (N % 3) / 3)),
+    "polynomial": 0.1 * np.maximum(1 - N / 12, 0) ** 1.5,
+    "cyclic": np.interp(N % 8, [0, 4, 8], [0.1, 1.1, 0.1]),
+    "chained": np.where(N < 4, 0.05, 0.1) * 0.9**N,
+    "averaging in a line": np.interp(N, [0, 8], [0.1, 0.02]),
     "lambda": 0.1 / (1 + N),
     "three phases": np.interp(N, [0, 3.4, 6.8, 19], [0.1, 1, 0.1, 0.001]),
     "plateau": 0.1 * 0.5 ** np.searchsorted([3, 9, 11, 17, 19], N),

@@ -1,4 +1,4 @@
-"""Random tensors from other distributions, each made from uniform or normal numbers."""
+"""Random tensors from other distributions. Most are made from uniform or normal numbers."""
 
 import math
 import operator
@@ -6,17 +6,21 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Unpack
 
+import numpy as np
+
+from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import check_floating, check_real
+from microtorch.ops.arguments import check_floating, check_one_dtype, check_real
 from microtorch.ops.binding import method, op
+from microtorch.ops.elementwise.pointwise import require
 from microtorch.ops.making.creation import Options, empty, empty_like, maker
-from microtorch.ops.making.sampling import Generator, randn, refill, source_of
+from microtorch.ops.making.sampling import Generator, rand_like, randn, randn_like, refill, source_of
 from microtorch.ops.moving.broadcasting import broadcast_shapes
 from microtorch.ops.moving.mutation import write
 
-__all__ = ["bernoulli", "multinomial", "normal"]
+__all__ = ["bernoulli", "binomial", "multinomial", "normal", "poisson"]
 
 
 _even_trials = maker("DrawTrials", "draw_trials(dtype, shape, source, p)", draws=True)
@@ -59,7 +63,9 @@ def normal(
     **options: Unpack[Options],
 ) -> Tensor:
     """Return normal numbers: of this size, or one for each element of `mean` and `std`. They have no history."""
-    if not ((std >= 0).all() if isinstance(std, Tensor) else std >= 0):
+    if isinstance(std, Tensor):
+        require("normal", std >= 0, "a std that is not negative")
+    elif not std >= 0:
         raise RuntimeError(f"normal: std must not be negative, got {std}")
     first = mean if isinstance(mean, Tensor) else std if isinstance(std, Tensor) else None
     if (size is None) == (first is None):
@@ -85,6 +91,66 @@ def exponential_(self: Tensor, lambd: float = 1, *, generator: Generator | None 
     if not lambd > 0:
         raise RuntimeError(f"exponential_: lambd must be above 0, got {lambd}")
     return refill("exponential_", self, generator, "exponential", float(lambd))
+
+
+@method
+def cauchy_(self: Tensor, median: float = 0, sigma: float = 1, *, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers drawn from a Cauchy distribution, half of which lie within `sigma` of the median."""
+    check_floating("cauchy_", self)
+    if not sigma > 0:
+        raise RuntimeError(f"cauchy_: sigma must be above 0, got {sigma}")
+    angles = rand_like(self, dtype=dtypes.float64, generator=generator).sub_(0.5).mul_(math.pi)
+    return write("cauchy_", self, angles.tan_().mul_(sigma).add_(median).to(self.dtype))
+
+
+@method
+def log_normal_(self: Tensor, mean: float = 1, std: float = 2, *, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers whose logarithms are normal, with this mean and standard deviation."""
+    check_floating("log_normal_", self)
+    if not std > 0:
+        raise RuntimeError(f"log_normal_: std must be above 0, got {std}")
+    logs = randn_like(self, dtype=dtypes.promote_types(self.dtype, dtypes.float32), generator=generator)
+    return write("log_normal_", self, logs.mul_(std).add_(mean).exp_().to(self.dtype))
+
+
+@method
+def geometric_(self: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
+    """Fill with counts of trials, each of probability `p`, up to and including the first success."""
+    check_real("geometric_", self)
+    if not 0 < p < 1:
+        raise RuntimeError(f"geometric_: p must lie strictly between 0 and 1, got {p}")
+    waits = empty_like(self, dtype=dtypes.float64).exponential_(-math.log1p(-p), generator=generator)
+    return write("geometric_", self, waits.ceil_().to(self.dtype))
+
+
+def by_numpy(backend: Backend, dtype: np.dtype, source: "np.random.Generator", name: str, *parameters: Array) -> Array:
+    hosted = [backend.to_host(x if x.dtype.kind == "i" else backend.cast(x, np.dtype(np.float64))) for x in parameters]
+    return backend.from_host(np.asarray(getattr(source, name)(*hosted)).astype(dtype, copy=False))
+
+
+_draw_by_numpy = Primitive("DrawByNumpy", by_numpy, labelled=True, draws=True, inspects=True)
+
+
+def drawn(name: str, dtype: dtypes.dtype, *parameters: Tensor, generator: Generator | None = None) -> Tensor:
+    """Draw by the method of this name of NumPy's generator. It runs on the host, since it rejects and draws again."""
+    return _draw_by_numpy(name, dtype._numpy, source_of(generator), name, *parameters)
+
+
+@op(is_method=False)
+def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
+    """Draw a count of events for each rate."""
+    check_floating("poisson", input)
+    require("poisson", input >= 0, "rates that are not negative")
+    return drawn("poisson", input.dtype, input, generator=generator)
+
+
+@op(is_method=False)
+def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) -> Tensor:
+    """Draw the number of successes in `count` trials, each of probability `prob`."""
+    check_floating("binomial", count)
+    check_one_dtype("binomial", count, prob)
+    require("binomial", (count >= 0) & (prob >= 0) & (prob <= 1), "counts from 0 up, and probabilities from 0 to 1")
+    return drawn("binomial", count.dtype, count.long(), prob, generator=generator)
 
 
 @method

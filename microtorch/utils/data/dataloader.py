@@ -14,7 +14,7 @@ from microtorch.core.tensor import Tensor
 from microtorch.ops.making.sampling import Generator, source_of
 from microtorch.ops.objects.exchange import from_numpy
 from microtorch.utils.data.collate import default_collate, default_convert
-from microtorch.utils.data.dataset import IterableDataset, Subset, TensorDataset
+from microtorch.utils.data.dataset import IterableDataset, Subset, TensorDataset, samples_of
 from microtorch.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
@@ -82,8 +82,7 @@ class Fetcher:
         if self.gathers and all(type(i) is int or _is_row(i) for i in indices):
             rows = self.source[from_numpy(np.fromiter(indices, np.int64))]
             return rows if isinstance(rows, Tensor) else list(rows)
-        fetch = getattr(self.source, "__getitems__", None)
-        return self.collate(fetch(indices) if fetch else [self.source[i] for i in indices])
+        return self.collate(samples_of(self.source, indices))
 
 
 class Pass:

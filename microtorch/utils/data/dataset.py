@@ -3,15 +3,23 @@
 import bisect
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, Generic, TypeVar
 
 from microtorch.core.tensor import Tensor
 from microtorch.ops.making.sampling import Generator, randperm
 
-__all__ = ["ConcatDataset", "Dataset", "IterableDataset", "Subset", "TensorDataset", "random_split"]
+__all__ = [
+    "ChainDataset", "ConcatDataset", "Dataset", "IterableDataset", "StackDataset", "Subset", "TensorDataset",
+    "random_split",
+]  # fmt: skip
 
 T = TypeVar("T", covariant=True)
+
+
+def samples_of(dataset: Any, indices: Sequence[Any]) -> list[Any]:
+    fetch = getattr(dataset, "__getitems__", None)
+    return fetch(indices) if fetch else [dataset[i] for i in indices]
 
 
 class Dataset(Generic[T]):
@@ -29,6 +37,52 @@ class IterableDataset(Dataset[T]):
 
     def __iter__(self) -> Iterator[T]:
         raise NotImplementedError(f"{type(self).__name__} has no __iter__()")
+
+    def __add__(self, other: Dataset[T]) -> Any:
+        return ChainDataset([self, other])
+
+
+class ChainDataset(IterableDataset[T]):
+    """Streams, one after another."""
+
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        self.datasets = datasets
+
+    def __iter__(self) -> Iterator[T]:
+        return chain.from_iterable(self._streams())
+
+    def __len__(self) -> int:
+        return sum(map(len, self._streams()))
+
+    def _streams(self) -> Iterator[Any]:
+        for dataset in self.datasets:
+            if not isinstance(dataset, IterableDataset):
+                raise TypeError(f"ChainDataset: expected IterableDatasets, got {type(dataset).__name__}")
+            yield dataset
+
+
+class StackDataset(Dataset[Any]):
+    """Sample `i` is a tuple of each data set's sample `i` or, if they are given by name, a dictionary."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if bool(args) == bool(kwargs):
+            raise ValueError("StackDataset: expected data sets, either all by position or all by name")
+        self.datasets, self._parts = args or kwargs, args or tuple(kwargs.values())
+        if len(set(lengths := list(map(len, self._parts)))) > 1:
+            raise ValueError(f"StackDataset: size mismatch between data sets: lengths {lengths}")
+
+    def _packed(self, samples: Iterable[Any]) -> Any:
+        return dict(zip(self.datasets, samples)) if isinstance(self.datasets, dict) else tuple(samples)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._packed(part[index] for part in self._parts)
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        columns = [samples_of(part, indices) for part in self._parts]
+        return [self._packed(samples) for samples in zip(*columns, strict=True)]
+
+    def __len__(self) -> int:
+        return len(self._parts[0])
 
 
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
