@@ -42,6 +42,9 @@ from microtorch.core.dtypes import (
     promote_types as promote_types,
     set_default_dtype as set_default_dtype,
     uint8 as uint8,
+    uint16 as uint16,
+    uint32 as uint32,
+    uint64 as uint64,
 )
 from microtorch.core.grad_mode import (
     enable_grad as enable_grad,
@@ -79,7 +82,16 @@ if _typing.TYPE_CHECKING:
         is_autocast_enabled as is_autocast_enabled,
     )
     from microtorch.contraction import contract as contract, einsum as einsum, tensordot as tensordot
+    from microtorch.ops.elementwise.uncommon import *
+    from microtorch.ops.moving.arranging import *
+    from microtorch.ops.moving.copies import *
+    from microtorch.ops.moving.scattering import *
+    from microtorch.ops.moving.strides import *
+    from microtorch.ops.objects.queries import *
+    from microtorch.ops.outer_products import *
+    from microtorch.ops.reducing.describing import *
     from microtorch.ops.reducing.normalization import cosine_similarity as cosine_similarity
+    from microtorch.ops.reducing.running import *
     from microtorch.serialization import load as load, save as save
     from microtorch.sparse.construction import *
     from microtorch.sparse.products import spmm as spmm
@@ -99,6 +111,7 @@ strided = layout.strided
 sparse_coo, sparse_csr, sparse_csc = layout.sparse_coo, layout.sparse_csr, layout.sparse_csc
 sparse_bsr, sparse_bsc = layout.sparse_bsr, layout.sparse_bsc
 contiguous_format, preserve_format = memory_format.contiguous_format, memory_format.preserve_format
+channels_last, channels_last_3d = memory_format.channels_last, memory_format.channels_last_3d
 
 
 def _load(name: str) -> _typing.Any:

@@ -76,3 +76,45 @@ defer(
 )
 defer("sparse.products", functions="spmm")
 defer("sparse.solving", "triangular_solve")
+defer(
+    "ops.elementwise.uncommon",
+    """conj_physical_ copysign_ deg2rad_ float_power_ fmax fmin frexp gcd_ heaviside_ hypot_ isreal lcm_ ldexp_
+    logaddexp2 nextafter_ positive rad2deg_ resolve_conj resolve_neg signbit""",
+    functions="rsub",
+)
+defer(
+    "ops.moving.arranging",
+    "adjoint diagflat dsplit hsplit nonzero_static rot90 split_with_sizes vsplit",
+    functions="atleast_3d block_diag combinations dstack tril_indices triu_indices unravel_index vander",
+    methods="H mH",
+)
+defer(
+    "ops.moving.copies",
+    "narrow_copy",
+    functions="""alias_copy as_strided_copy diagonal_copy expand_copy permute_copy select_copy split_copy
+    split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy""",
+)
+defer(
+    "ops.moving.scattering",
+    "diagonal_scatter index_reduce_ put_ scatter_reduce_ select_scatter slice_scatter",
+    functions="fill zero_",
+)
+defer(
+    "ops.moving.strides",
+    "as_strided_ as_strided_scatter",
+    functions="empty_strided resize_as_",
+    methods="is_set_to new_empty_strided resize_ resize_as_ set_ storage_offset",
+)
+defer(
+    "ops.objects.queries",
+    "is_conj is_inference is_neg is_nonzero is_same_size is_signed",
+    functions="asarray frombuffer scalar_tensor",
+    methods="apply_ is_meta is_mkldnn is_mps is_nested is_quantized is_xla is_xpu",
+)
+defer("ops.outer_products", "addr_ inner kron vdot")
+defer(
+    "ops.reducing.describing",
+    "aminmax corrcoef cov histc histogram mode msort nanmedian nanquantile renorm_",
+    functions="histogramdd",
+)
+defer("ops.reducing.running", "cummax cummin logcumsumexp", functions="cumulative_trapezoid gradient trapezoid trapz")

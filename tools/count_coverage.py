@@ -32,7 +32,7 @@ bernoulli cauchy exponential geometric log_normal multinomial normal pca_lowrank
 randn_like svd_lowrank uniform nn.functional.alpha_dropout nn.functional.dropout nn.functional.dropout2d
 nn.functional.dropout3d nn.functional.feature_alpha_dropout nn.functional.rrelu
 """
-INTERNAL = re.compile(r"_[a-z]|torch\.|native_|grid_sampler_|.*_backward$|(slice|constant_pad_nd)$")
+INTERNAL = re.compile(r"_[a-z]|torch\.|native_|jiterator_|grid_sampler_|.*_backward$|(slice|constant_pad_nd)$")
 # The vectors that these return are fixed only up to their signs, which each sample has a function to remove.
 UP_TO_SIGNS = {"linalg.eig", "linalg.eigh", "linalg.svd", "svd"}
 DTYPES = ("float64", "complex128", "int64", "float32")  # an operator is compared in the first that it takes
@@ -102,12 +102,11 @@ def twin_of(tensor: torch.Tensor) -> microtorch.Tensor:
     if tensor.layout is torch.sparse_csr:
         parts = tensor.crow_indices(), tensor.col_indices(), tensor.values()
         return microtorch.sparse_csr_tensor(*map(twin_of, parts), tensor.shape)
+    if tensor.dtype is torch.bfloat16:  # which NumPy lacks
+        return twin_of(tensor.float()).bfloat16()
     tensor = tensor.resolve_conj().resolve_neg()
     memory = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).numpy().copy()
-    strides = [stride * tensor.itemsize for stride in tensor.stride()]
-    return microtorch.from_numpy(
-        np.lib.stride_tricks.as_strided(memory[tensor.storage_offset() :], tensor.shape, strides)
-    )
+    return microtorch.from_numpy(memory).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
 def flattened(result: Any) -> list[Any]:
@@ -116,7 +115,8 @@ def flattened(result: Any) -> list[Any]:
     return [result.to_dense() if "sparse" in str(getattr(result, "layout", "")) else result]
 
 
-def assert_same(got: Any, wanted: Any) -> None:
+def assert_same(got: Any, wanted: Any, operands: list[Any]) -> None:
+    """To 9 digits, or to 5 where the result or one of the operands has only single precision."""
     assert str(getattr(got, "dtype", "")).split(".")[-1] == str(getattr(wanted, "dtype", "")).split(".")[-1], "dtype"
     if getattr(wanted, "dtype", None) is torch.bfloat16:
         got, wanted = got.double(), wanted.double()
@@ -124,7 +124,8 @@ def assert_same(got: Any, wanted: Any) -> None:
     if wanted.dtype == object:
         assert got == wanted
     else:
-        tolerance = 1e-5 if wanted.dtype in (np.float32, np.complex64) else 1e-9
+        is_single = wanted.dtype in (np.float32, np.complex64) or any(x.dtype is torch.float32 for x in operands)
+        tolerance = 1e-5 if is_single else 1e-9
         np.testing.assert_allclose(got, wanted, tolerance, tolerance, strict=True)
 
 
@@ -139,9 +140,10 @@ def compare(info: Any, sample: Any) -> None:
     theirs = info.op(sample.input, *sample.args, **sample.kwargs)
     if info.name in UP_TO_SIGNS:
         ours, theirs = translate(sample.output_process_fn_grad, {})(ours), sample.output_process_fn_grad(theirs)
+    operands = [tensor for tensor, _ in leaves.values()]
     pairs = list(zip(flattened(ours), flattened(theirs), strict=True))
     for got, wanted in pairs:
-        assert_same(got, wanted)
+        assert_same(got, wanted, operands)
     outputs = [pair for pair in pairs if getattr(pair[1], "requires_grad", False)]
     inputs = [pair for pair in leaves.values() if pair[0].requires_grad]
     if outputs and inputs:
@@ -150,7 +152,7 @@ def compare(info: Any, sample: Any) -> None:
         seeds = translate(seeds, {})
         found = microtorch.autograd.grad([y for y, _ in outputs], [x for _, x in inputs], seeds, materialize_grads=True)
         for got, wanted in zip(flattened(found), flattened(expected), strict=True):
-            assert_same(got, wanted)
+            assert_same(got, wanted, operands)
 
 
 def brief(sample: Any) -> str:

@@ -105,3 +105,8 @@ class memory_format(_Named):
 
     contiguous_format = 0
     preserve_format = 1
+    channels_last = 2
+    channels_last_3d = 3
+
+
+CHANNELS_LAST = {memory_format.channels_last: 4, memory_format.channels_last_3d: 5}  # each with the rank that it is for

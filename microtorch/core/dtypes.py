@@ -42,17 +42,25 @@ class dtype:
     def to_real(self) -> "dtype":
         return BY_NAME[f"float{4 * self.itemsize}"] if self.is_complex else self
 
+    def to_complex(self) -> "dtype":
+        if self._category < FLOATING:
+            raise RuntimeError(f"to_complex: expected a floating-point or complex dtype, got {self}")
+        return promote_types(self, complex64)
+
 
 def _define(name: str, itemsize: int, category: int) -> dtype:
     made = BY_NAME[name] = object.__new__(dtype)
     made._name, made._category, made.itemsize = name, category, itemsize
     made.is_floating_point, made.is_complex = category == FLOATING, category == COMPLEX
-    made.is_signed = name not in ("bool", "uint8")
+    made.is_signed = not name.startswith(("bool", "uint"))
     return made
 
 
 bool_ = _define("bool", 1, BOOLEAN)
 uint8 = _define("uint8", 1, INTEGER)
+uint16 = _define("uint16", 2, INTEGER)
+uint32 = _define("uint32", 4, INTEGER)
+uint64 = _define("uint64", 8, INTEGER)
 int8 = _define("int8", 1, INTEGER)
 int16 = _define("int16", 2, INTEGER)
 int32 = _define("int32", 4, INTEGER)
@@ -119,6 +127,8 @@ def promote_types(type1: dtype, type2: dtype) -> dtype:
         raise RuntimeError(f"promote_types: {type1} and {type2} do not promote; convert 8-bit floats with .to()")
     if low._category < FLOATING and low._category != high._category:
         return high
+    if low._category == INTEGER and {low, high} & {uint16, uint32, uint64}:  # some pairs fit in no integer dtype
+        raise RuntimeError(f"promote_types: {type1} and {type2} do not promote; convert one with .to()")
     return of_array(np.promote_types(*(np.float32 if d is bfloat16 else d._numpy for d in (low, high))))
 
 

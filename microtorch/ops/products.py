@@ -7,7 +7,7 @@ from microtorch.core.promotion import result_type
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Number, Shape, check_tensors
-from microtorch.ops.binding import bind, op
+from microtorch.ops.binding import bind, method, op
 from microtorch.ops.multiplying import GEMM, MATMUL
 
 __all__ = ["addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "gemm", "matmul", "mm", "mv", "outer"]
@@ -29,6 +29,11 @@ def _matmul_operator(self: Tensor, other: Tensor) -> Tensor:
 
 
 bind("__matmul__", MATMUL.as_operator(_matmul_operator, None, 1, 1, False, False, None))
+
+
+@method
+def __rmatmul__(self: Tensor, other: Tensor) -> Tensor:
+    return matmul(other, self) if isinstance(other, Tensor) else NotImplemented
 
 
 def _scaled_product(

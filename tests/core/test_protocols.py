@@ -348,3 +348,16 @@ def test_dtypes_are_fixed_and_their_limits_need_one():
         with pytest.raises(TypeError, match=f"{limits.__name__}: dtype must be"):
             limits("float32")
     assert microtorch.finfo(float).bits == microtorch.iinfo(int).bits == 64
+
+
+def test_asarray_and_frombuffer_share_memory_unless_told_to_copy():
+    array, raw = np.zeros(2, np.float32), bytearray(8)
+    microtorch.asarray(array).add_(1)
+    microtorch.asarray(array, copy=True).add_(1)
+    microtorch.frombuffer(raw, dtype=microtorch.int16, count=1, offset=2).fill_(1)
+    assert array.tolist() == [1, 1] and microtorch.asarray(raw, dtype=microtorch.int16).tolist() == [0, 1, 0, 0]
+    assert microtorch.asarray([1.0], requires_grad=True).requires_grad
+    for source, dtype in ([1.0], None), (array, microtorch.float64):
+        with pytest.raises(ValueError, match="copy=False"):
+            microtorch.asarray(source, dtype=dtype, copy=False)
+    assert microtorch.scalar_tensor(2).apply_(lambda n: n / 4).item() == 0.5

@@ -107,3 +107,13 @@ def test_denormal_moments_are_kept_where_eps_would_not_hide_their_loss(instructi
     for _ in range(100):
         optimizer.step()
     np.testing.assert_allclose(parameter.detach().numpy(), -0.1, 1e-5)  # a steady gradient moves it by lr a step
+
+
+def test_running_log_sums_survive_huge_and_masked_elements():
+    scores = microtorch.tensor(
+        [-np.inf, -np.inf, -1e4, 1e4, -np.inf, 1e4], dtype=microtorch.float64, requires_grad=True
+    )
+    totals = scores.logcumsumexp(0)
+    assert totals.tolist() == [-np.inf, -np.inf, -1e4, 1e4, 1e4, 1e4 + np.log(2)]
+    totals[2:].sum().backward()
+    np.testing.assert_allclose(scores.grad.numpy(), [0, 0, 1, 2.5, 0, 0.5], 1e-9)

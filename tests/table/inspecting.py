@@ -14,6 +14,10 @@ ROWS = [
     Row("numel", np.size, SHAPES, NUMBERS, order=0),
     Row("is_complex", np.iscomplexobj, SHAPES, NUMBERS, order=0),
     Row("is_floating_point", lambda a: a.dtype.kind == "f", SHAPES, NUMBERS, order=0),
+    Row("is_signed", lambda a: a.dtype.kind != "u", SHAPES, (*NUMBERS, "uint8"), order=0),
+    Row("is_nonzero", bool, [call(x()), call(np.zeros(1))], order=0, bad=[(call(x(2)), RuntimeError, r"\(2,\)")]),
+    Row("is_same_size", lambda a, b: a.shape == b.shape, [call(x(2), x(2)), call(x(2), x(1, 2))], order=0),
+    *(Row(name, lambda a: False, SHAPES, order=0) for name in ("is_conj", "is_inference", "is_neg")),
     *(
         Row(
             f"nn.functional.{name}",

@@ -16,6 +16,9 @@ enum {
     ADD_COMPLEX,
     ADD_INTEGER,
     ADD_TRUTH,
+    MULTIPLY,    /* these three take real floats, and a NaN wins the last two */
+    KEEP_LARGER,
+    KEEP_SMALLER,
     LOCATE,      /* picked, an integer, becomes the element's offset in whole */
     ADVANCE,     /* that offset is added to picked */
     CHECK        /* only the index is read */
@@ -46,6 +49,15 @@ typedef int (*IndexedKernel)(const IndexedTile *tile);
         memcpy(there, &a, sizeof a); \
     }
 #define ADD_ONE(Number) *(Number *)there += *(Number *)picked
+/* A comparison of vectors gives a mask of integers, which chooses without a branch. */
+#define COMBINE_AS(Number, bytes) { \
+        typedef Number Lanes __attribute__((vector_size(16))); \
+        Lanes a = {0}, b = {0}; \
+        memcpy(&a, there, bytes), memcpy(&b, picked, bytes); \
+        const __typeof__(a < b) wins = (action == KEEP_LARGER ? a < b : b < a) | (b != b); \
+        a = action == MULTIPLY ? a * b : (Lanes)((wins & (__typeof__(wins))b) | (~wins & (__typeof__(wins))a)); \
+        memcpy(there, &a, bytes); \
+    }
 
 ALWAYS void act_on_one(int action, int size, char *whole, ptrdiff_t offset, char *picked) {
     if (action == LOCATE || action == ADVANCE) {
@@ -57,6 +69,8 @@ ALWAYS void act_on_one(int action, int size, char *whole, ptrdiff_t offset, char
     if (action == FETCH) memcpy(picked, there, size);
     else if (action == STORE) memcpy(there, picked, size);
     else if (action == ADD_TRUTH) *there |= *picked;
+    else if (action >= MULTIPLY && size == 4) COMBINE_AS(float, 4)
+    else if (action >= MULTIPLY) COMBINE_AS(double, 8)
     else if (action == ADD_COMPLEX && size == 8) ADD_AS(float, 8)
     else if (action == ADD_COMPLEX) ADD_AS(double, 16)
     else if (action == ADD_REAL && size == 4) ADD_ONE(float);
@@ -70,6 +84,8 @@ ALWAYS void act_on_one(int action, int size, char *whole, ptrdiff_t offset, char
 ALWAYS void act_on_16_bytes(int action, int size, char *there, char *picked) {
     if (action == FETCH || action == STORE) act_on_one(action, 16, there, 0, picked);
     else if (action == ADD_TRUTH) for (int i = 0; i < 16; i++) there[i] |= picked[i];
+    else if (action >= MULTIPLY && size == 4) COMBINE_AS(float, 16)
+    else if (action >= MULTIPLY) COMBINE_AS(double, 16)
     else if (action == ADD_REAL ? size == 4 : action == ADD_COMPLEX && size == 8) ADD_AS(float, 16)
     else if (action != ADD_INTEGER) ADD_AS(double, 16)
     else if (size == 8) ADD_AS(uint64_t, 16)
@@ -204,7 +220,8 @@ static int check_adjacent(const IndexedTile *t) {
     f(FETCH, 1) f(FETCH, 2) f(FETCH, 4) f(FETCH, 8) f(FETCH, 16) f(STORE, 1) f(STORE, 2) f(STORE, 4) f(STORE, 8) \
     f(STORE, 16) f(ADD_REAL, 4) f(ADD_REAL, 8) f(ADD_COMPLEX, 8) f(ADD_COMPLEX, 16) f(ADD_INTEGER, 1) \
     f(ADD_INTEGER, 2) f(ADD_INTEGER, 4) f(ADD_INTEGER, 8) f(ADD_TRUTH, 1) f(LOCATE, 4) f(LOCATE, 8) \
-    f(ADVANCE, 4) f(ADVANCE, 8) f(CHECK, 1)
+    f(ADVANCE, 4) f(ADVANCE, 8) f(CHECK, 1) f(MULTIPLY, 4) f(MULTIPLY, 8) f(KEEP_LARGER, 4) f(KEEP_LARGER, 8) \
+    f(KEEP_SMALLER, 4) f(KEEP_SMALLER, 8)
 #define DEFINE_KERNEL(action, size) \
     static int indexed_##action##_##size(const IndexedTile *t) { \
         if (action == CHECK && t->wide && t->index.step == 8 && t->columns > 1) return check_adjacent(t); \

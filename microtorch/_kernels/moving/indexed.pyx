@@ -16,7 +16,7 @@ from microtorch._kernels.arrays cimport MOST_AXES, Axes, Axis, add_axis, ceil_di
 from microtorch._kernels.elementwise.compiled cimport Plane
 from microtorch._kernels.elementwise.operands cimport empty
 from microtorch._kernels.elementwise.walks cimport (
-    BFLOAT16, FLOAT16, FLOAT32, TileKernels, size_of, storage_of, tile_kernels_for,
+    BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TileKernels, size_of, storage_of, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.moving.views cimport holds_objects, may_overlap
@@ -27,7 +27,8 @@ cnp.import_array()
 
 cdef extern from "moving/indexed.h" nogil:
     enum:
-        FETCH, STORE, ADD_REAL, ADD_COMPLEX, ADD_INTEGER, ADD_TRUTH, LOCATE, ADVANCE, CHECK
+        FETCH, STORE, ADD_REAL, ADD_COMPLEX, ADD_INTEGER, ADD_TRUTH, MULTIPLY, KEEP_LARGER, KEEP_SMALLER
+        LOCATE, ADVANCE, CHECK
 
     ctypedef struct IndexedTile:
         Plane whole, picked, index
@@ -36,7 +37,7 @@ cdef extern from "moving/indexed.h" nogil:
         bint wide
 
     ctypedef bint (*IndexedKernel)(const IndexedTile* tile) noexcept nogil
-    IndexedKernel indexed_kernels[9][17]
+    IndexedKernel indexed_kernels[12][17]
     uint64_t index_at(const char* place, bint wide)
     void add_floats(char* sums, char* terms, Py_ssize_t count)
 
@@ -316,6 +317,18 @@ def scatter(
         return None
     job.result = whole
     return job if is_new and size_of(whole) else checking(whole, axis, index, wraps).then(job)
+
+
+def scatter_reduce(cnp.ndarray x not None, int axis, cnp.ndarray index not None, cnp.ndarray values not None, str how):
+    """Prepare a scatter of floats into a new array `x`, by NumPy's "multiply", "maximum" or "minimum"."""
+    cdef Axis axes[MOST_AXES]
+    cdef int action = MULTIPLY if how == "multiply" else KEEP_LARGER if how == "maximum" else KEEP_SMALLER
+    cdef int rank = pair_up(x, axis, index, False, axes)
+    if rank < 0 or not broadcast_into(axes, rank, values, PICKED) or not cnp.PyArray_EquivArrTypes(x, values):
+        return None
+    if storage_of(x) not in (FLOAT32, FLOAT64) or not cnp.PyArray_ISWRITEABLE(x) or not size_of(x):
+        return None
+    return transfer(action, x, axis, index, values, axes, rank, False)
 
 
 def locate(cnp.ndarray x not None, dict indices not None, Py_ssize_t unit, cnp.ndarray out not None):

@@ -17,7 +17,8 @@ METHODS = {  # by module
     "fused": "fused_matmul spread_over_bytes",
     "making": "eye full ramp",
     "moving": """address argwhere concatenate contiguous_copy diagonal expand flip gather pad pick put
-        repeated_indices reshape scatter scatter_add splice split stack strided take triangle unbind unfold view""",
+        repeated_indices reshape scatter scatter_add scatter_reduce splice split stack strided take triangle unbind
+        unfold view""",
     "products.dense": "contract gemm matmul",
     "products.semirings": "_reduce_terms contract_factored",
     "reducing": """cross_entropy cumprod_backward distances distances_backward extreme gradient_sums isin logsumexp

@@ -186,3 +186,4 @@ diagonal, unfold, split, unbind = views.diagonal, views.unfold, views.split, vie
 concatenate, stack = assembling.concatenate, assembling.stack
 pad, flip, splice = assembling.pad, assembling.flip, assembling.splice
 take, gather, repeated_indices = indexed.take, indexed.gather, masks.repeated_indices
+scatter_reduce = indexed.scatter_reduce

@@ -55,6 +55,9 @@ class Gpu(Cuda):
     def address(self, array: Array) -> int:
         return array.data.ptr
 
+    def storage(self, array: Array) -> range:
+        return range(array.data.mem.ptr, array.data.mem.ptr + array.data.mem.size)
+
     def from_host(self, array: np.ndarray) -> Array:
         if self.capture is not None and array.ndim:
             raise RuntimeError("data cannot be copied to the GPU while a graph is being captured; copy it before")

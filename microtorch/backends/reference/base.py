@@ -45,6 +45,12 @@ class Arrays:
     def address(self, array: Array) -> int:
         return array.__array_interface__["data"][0]
 
+    def storage(self, array: Array) -> range:
+        """The addresses of all the memory that an array is a view of. Of a borrowed array, only its own count."""
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        return range(*np.lib.array_utils.byte_bounds(array))
+
     def cast(self, array: Array, dtype: np.dtype) -> Array:
         """A copy in another dtype. A complex number loses its imaginary part."""
         if array.dtype.kind == "c" and dtype.kind not in "cb":

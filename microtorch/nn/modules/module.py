@@ -111,12 +111,26 @@ class Module(Registry):
         for parameter in self.parameters():
             parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.detach().zero_()
 
-    def to(self, *args: Any, device: DeviceLike = None, dtype: Any = None, non_blocking: bool = False) -> Self:
-        """Move parameters and buffers to a device, and cast the floating-point ones. Parameters stay themselves."""
+    def to(
+        self,
+        *args: Any,
+        device: DeviceLike = None,
+        dtype: Any = None,
+        non_blocking: bool = False,
+        memory_format: attributes.memory_format | None = None,
+    ) -> Self:
+        """Move parameters and buffers to a device, and cast the floating-point ones. Parameters stay themselves.
+
+        `memory_format` applies to those that have its number of dimensions.
+        """
         backend, dtype = parse_to(args, device, dtype)
         if dtype is not None and dtype._category < dtypes.FLOATING:
             raise TypeError(f"{type(self).__name__}.to: expected a floating-point or complex dtype, got {dtype}")
-        return self.__move(backend, dtype)
+        self.__move(backend, dtype)
+        if memory_format is not None:
+            ranks = [attributes.CHANNELS_LAST[memory_format]] if memory_format in attributes.CHANNELS_LAST else [4, 5]
+            self.__convert(lambda x: x.to(memory_format=memory_format) if x.ndim in ranks else x)
+        return self
 
     def __move(self, backend: Backend | None, dtype: dtypes.dtype | None = None) -> Self:
         where = None if backend is None else attributes.device(backend.kind, backend.index)

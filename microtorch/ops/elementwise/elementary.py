@@ -18,7 +18,7 @@ __all__ = [
 _atan2, _logit, _xlogy = map(primitive_of, (formulas.atan2, formulas.logit, formulas.xlogy))
 
 
-def _function(name: str, meaning: str) -> Callable[[Tensor], Tensor]:
+def _function(name: str, meaning: str, *aliases: str) -> Callable[[Tensor], Tensor]:
     """The op for the formula of this name."""
     primitive = primitive_of(TABLE[name])
 
@@ -27,7 +27,7 @@ def _function(name: str, meaning: str) -> Callable[[Tensor], Tensor]:
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Return {meaning} each element."
-    return op(in_place=True, direct=Direct(primitive))(function)
+    return op(*aliases, in_place=True, direct=Direct(primitive))(function)
 
 
 exp = _function("exp", "e to the power of")
@@ -42,14 +42,14 @@ rsqrt = _function("rsqrt", "`1 / sqrt(x)` for")
 sin = _function("sin", "the sine of")
 cos = _function("cos", "the cosine of")
 tan = _function("tan", "the tangent of")
-asin = _function("asin", "the arcsine of")
-acos = _function("acos", "the arccosine of")
-atan = _function("atan", "the arctangent of")
+asin = _function("asin", "the arcsine of", "arcsin")
+acos = _function("acos", "the arccosine of", "arccos")
+atan = _function("atan", "the arctangent of", "arctan")
 sinh = _function("sinh", "the hyperbolic sine of")
 cosh = _function("cosh", "the hyperbolic cosine of")
-asinh = _function("asinh", "the inverse of `sinh` for")
-acosh = _function("acosh", "the inverse of `cosh` for")
-atanh = _function("atanh", "the inverse of `tanh` for")
+asinh = _function("asinh", "the inverse of `sinh` for", "arcsinh")
+acosh = _function("acosh", "the inverse of `cosh` for", "arccosh")
+atanh = _function("atanh", "the inverse of `tanh` for", "arctanh")
 erf = _function("erf", "the error function of")
 erfc = _function("erfc", "`1 - erf(x)` for")
 erfinv = _function("erfinv", "the inverse of `erf` for")

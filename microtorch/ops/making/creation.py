@@ -10,7 +10,7 @@ import numpy as np
 from microtorch._kernels.making.reading import widest_type
 from microtorch.backends import CPU, Array, Backend
 from microtorch.core import dtypes
-from microtorch.core.attributes import DeviceLike, Size, backend_of, layout, memory_format
+from microtorch.core.attributes import CHANNELS_LAST, DeviceLike, Size, backend_of, layout, memory_format
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import result_type
 from microtorch.core.tensor import Tensor
@@ -31,7 +31,7 @@ class Options(TypedDict, total=False):
     device: DeviceLike
     requires_grad: bool
     layout: layout | None
-    memory_format: memory_format | None  # a new tensor is always contiguous
+    memory_format: memory_format | None  # a new tensor is contiguous, unless this puts its channels last
     pin_memory: bool
     out: Tensor | None
 
@@ -73,6 +73,8 @@ def create(op: str, default: dtypes.dtype | None, options: Options, make: Primit
 
 
 def _delivered(op: str, result: Tensor, options: Options) -> Tensor:
+    if options.get("memory_format") in CHANNELS_LAST:
+        result = result.contiguous(options["memory_format"]).detach()
     if (out := options.get("out")) is not None:
         result = result._copy_to(out, op)
     if options.get("requires_grad"):
@@ -160,7 +162,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     if (widest := widest_type(data)) is not None:
         inferred = None if widest is float else dtypes.int64 if widest is int else dtypes.bool_
         return create("tensor", inferred, options, _from_host, np.array(data), data)
-    if type(data) is np.ndarray and (data.dtype.kind != "u" or options.get("dtype") is None):
+    if type(data) is np.ndarray:
         return create("tensor", _dtype_of(data), options, _from_host, data, data)
     if isinstance(data, Tensor):
         _check_options("tensor", options)
@@ -168,9 +170,8 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     if hasattr(data, "__array__"):
         data = np.asarray(data)
     leaves = _leaves(data)
-    if options.get("dtype") is not None:
-        leaves = [x for x in leaves if not (isinstance(x, np.generic | np.ndarray) and x.dtype.kind == "u")]
-    inferred = functools.reduce(dtypes.promote_types, map(_dtype_of, leaves)) if leaves else None
+    kinds = list(map(_dtype_of, leaves))
+    inferred = functools.reduce(dtypes.promote_types, kinds) if kinds and options.get("dtype") is None else None
     values = _unwrapped(data) if any(isinstance(leaf, Tensor) for leaf in leaves) else data
     return create("tensor", inferred, options, _from_host, np.asarray(values), values)
 

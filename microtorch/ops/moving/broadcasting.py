@@ -13,7 +13,7 @@ from microtorch.ops.moving.joining import stack
 __all__ = ["atleast_1d", "atleast_2d", "broadcast_shapes", "broadcast_tensors", "cartesian_prod", "meshgrid"]
 
 
-def _listed(op: str, tensors: tuple[Any, ...]) -> tuple[Tensor, ...]:
+def listed(op: str, tensors: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """Tensors that were passed one by one, or as one sequence."""
     tensors = tuple(tensors[0]) if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors
     for tensor in tensors:
@@ -32,7 +32,7 @@ def broadcast_shapes(*shapes: Any) -> Size:
 @op(is_method=False, remembered=True)
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Expand each tensor to the shape to which all of them broadcast."""
-    tensors = _listed("broadcast_tensors", tensors)
+    tensors = listed("broadcast_tensors", tensors)
     shape = broadcast_shapes(*(tensor._shape for tensor in tensors))
     return tuple(tensor.expand(shape) for tensor in tensors)
 
@@ -40,7 +40,7 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 @op(is_method=False, remembered=True)
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     """Expand each vector along its own dimension of one grid. `indexing="xy"` swaps the first two dimensions."""
-    vectors = _listed("meshgrid", tensors)
+    vectors = listed("meshgrid", tensors)
     if indexing not in (None, "ij", "xy"):
         raise RuntimeError(f"meshgrid: indexing must be 'ij' or 'xy', not {indexing!r}")
     if len({(x.dtype, x.device) for x in vectors}) != 1 or any(x.ndim > 1 for x in vectors):
@@ -57,7 +57,7 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
 
 
 def _at_least(rank: int, tensors: tuple[Any, ...]) -> Any:
-    results = tuple(x.view((1,) * (rank - x.ndim) + x._shape) for x in _listed(f"atleast_{rank}d", tensors))
+    results = tuple(x.view((1,) * (rank - x.ndim) + x._shape) for x in listed(f"atleast_{rank}d", tensors))
     return results[0] if len(tensors) == 1 and isinstance(tensors[0], Tensor) else results
 
 

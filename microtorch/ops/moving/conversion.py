@@ -4,12 +4,12 @@ from typing import Any
 
 from microtorch.backends import CPU, Backend
 from microtorch.core import attributes, dtypes
-from microtorch.core.attributes import DeviceLike, backend_of, memory_format as formats
+from microtorch.core.attributes import CHANNELS_LAST, DeviceLike, backend_of, memory_format as formats
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
 from microtorch.ops.binding import bind, method
 
-CONTIGUOUS = formats.contiguous_format  # looking a member up takes as long as a small op
+PRESERVE = formats.preserve_format  # looking a member up takes as long as a small op
 
 # The engine gives a gradient its tensor's dtype and device, which is all that these two need.
 _cast = Primitive("To", lambda backend, x, dtype: backend.cast(x, dtype._numpy), x=lambda grad: grad)
@@ -57,9 +57,13 @@ def to(
     result = self if dtype is None or dtype is self.dtype else _cast(self, dtype)
     if backend is not None and backend is not self._backend:
         result = _move(result, backend)
-    if result is self:
-        return self.clone(memory_format=memory_format) if copy else self
-    return result.contiguous() if memory_format is CONTIGUOUS else result
+    if result is self and copy:
+        return self.clone(memory_format=memory_format)
+    if memory_format is PRESERVE or memory_format is None:
+        return result
+    if result is self and memory_format not in CHANNELS_LAST and not any(map(self.is_contiguous, CHANNELS_LAST)):
+        return self  # as in PyTorch, a mere transpose or slice counts as having the contiguous format
+    return result.contiguous(memory_format)
 
 
 @method
@@ -69,9 +73,11 @@ def cpu(self: Tensor) -> Tensor:
 
 
 @method
-def cuda(self: Tensor, device: DeviceLike = None, non_blocking: bool = False) -> Tensor:
+def cuda(
+    self: Tensor, device: DeviceLike = None, non_blocking: bool = False, memory_format: formats = PRESERVE
+) -> Tensor:
     """Return the tensor on a GPU."""
-    return to(self, "cuda" if device is None else device)
+    return to(self, "cuda" if device is None else device, memory_format=memory_format)
 
 
 @method
@@ -101,7 +107,9 @@ def type_as(self: Tensor, other: Tensor) -> Tensor:
 
 
 def _bind_cast(name: str, dtype: dtypes.dtype) -> None:
-    def cast(self: Tensor) -> Tensor:
+    def cast(self: Tensor, *, memory_format: formats = PRESERVE) -> Tensor:
+        if memory_format is not PRESERVE:
+            return to(self, dtype, memory_format=memory_format)
         return self if self.dtype is dtype else _cast(self, dtype)
 
     cast.__name__, cast.__doc__ = name, f"Return the tensor as {dtype._name}."

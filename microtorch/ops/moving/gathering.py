@@ -166,21 +166,27 @@ def _updated(op: str, alteration: Alteration, input: Tensor, axis: int, index: T
     return _shaped(alteration.on_a_copy(_with_a_dimension(input), values, axis, index), input._shape)
 
 
-def _scatter_with(op: str, input: Tensor, dim: int, index: Tensor, src: Any, value: Any, reduce: str | None) -> Tensor:
-    if reduce not in (None, "add"):
-        raise NotImplementedError(f"{op}: reduce must be None or 'add', not {reduce!r}")
-    if (src is None) == (value is None):
-        raise TypeError(f"{op}: expected either src or value")
+def scattered_operands(op: str, input: Tensor, dim: int, index: Tensor, src: Tensor) -> tuple[int, Tensor, Tensor]:
+    """The axis of a scatter, its index, and the part of the source that has the index's shape."""
     _, axis, places = _aligned(op, input, dim, index)
-    if not isinstance(src, Tensor):
-        src = input.new_full((), value if src is None else src).expand(index._shape)
     check_one_dtype(op, input, src)
     values = _with_a_dimension(src) if places.numel() else src.flatten()[:0].view(places._shape)
     if values._shape != places._shape:
         if values.ndim != places.ndim or any(n > m for n, m in zip(places._shape, values._shape)):
             raise RuntimeError(f"{op}: the index, {describe(index)}, must fit in the source, {describe(src)}")
         values = values[tuple(map(slice, places._shape))]
-    return _updated(op, SCATTER_ADD if reduce else SCATTER, input, axis, places, values)
+    return axis, places, values
+
+
+def _scatter_with(op: str, input: Tensor, dim: int, index: Tensor, src: Any, value: Any, reduce: str | None) -> Tensor:
+    if reduce not in (None, "add"):
+        raise NotImplementedError(f"{op}: reduce must be None or 'add', not {reduce!r}; scatter_reduce has the others")
+    if (src is None) == (value is None):
+        raise TypeError(f"{op}: expected either src or value")
+    if not isinstance(src, Tensor):
+        check_tensors(op, index=index)
+        src = input.new_full((), value if src is None else src).expand(index._shape)
+    return _updated(op, SCATTER_ADD if reduce else SCATTER, input, *scattered_operands(op, input, dim, index, src))
 
 
 @op(remembered=True)
@@ -257,7 +263,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return take_slices(input, axis, index, False) if input._shape else take(input, index).view(())
 
 
-def _slices(
+def slice_operands(
     op: str, input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Number = 1
 ) -> tuple[int, Tensor, Tensor]:
     axis, index = axis_of(op, dim, input.ndim), _slice_index(op, index)
@@ -271,28 +277,28 @@ def _slices(
 @op(remembered=True)
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     """Add `alpha * source` to the slices along `dim` that `index` names. A repeated index adds each time."""
-    return _updated("index_add", INDEX_ADD, input, *_slices("index_add", input, dim, index, source, alpha))
+    return _updated("index_add", INDEX_ADD, input, *slice_operands("index_add", input, dim, index, source, alpha))
 
 
 @method
 @remembered
 def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     """`index_add`, in place."""
-    return _updated("index_add_", INDEX_ADD, self, *_slices("index_add_", self, dim, index, source, alpha))
+    return _updated("index_add_", INDEX_ADD, self, *slice_operands("index_add_", self, dim, index, source, alpha))
 
 
 @op(remembered=True)
 @composite("index_copy")
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Write `source` to the slices along `dim` that `index` names."""
-    return _updated("index_copy", INDEX_COPY, input, *_slices("index_copy", input, dim, index, source))
+    return _updated("index_copy", INDEX_COPY, input, *slice_operands("index_copy", input, dim, index, source))
 
 
 @method
 @remembered
 def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """`index_copy`, in place."""
-    return _updated("index_copy_", INDEX_COPY, self, *_slices("index_copy_", self, dim, index, source))
+    return _updated("index_copy_", INDEX_COPY, self, *slice_operands("index_copy_", self, dim, index, source))
 
 
 def _filled(op: str, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:

@@ -61,6 +61,10 @@ class Window(NamedTuple):
     def onto(self, backend: Backend, base: Array) -> Array:
         """The window, as a view of an array that has the base's layout."""
         start, length = self._extent()
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides)]
+        low, high = (start + self.offset + sum([side(reach, 0) for reach in reaches]) for side in (min, max))
+        if 0 not in self.shape and (low < 0 or high + self.dtype.itemsize > length):
+            raise ValueError("a view from as_strided reaches beyond its tensor, and either was changed in place")
         lowest = base[(*[slice(None, None, -1 if stride < 0 else 1) for stride in base.strides], ...)]
         memory = backend.strided(lowest, (-(-length // base.itemsize),), (base.itemsize,)).view(np.uint8)
         first = memory[start + self.offset :][: self.dtype.itemsize].view(self.dtype)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
-from microtorch.core.attributes import layout, memory_format as formats
+from microtorch.core.attributes import CHANNELS_LAST, layout, memory_format as formats
 from microtorch.core.primitive import Primitive
 from microtorch.core.remembering import remembered
 from microtorch.core.tensor import Tensor, describe
@@ -18,13 +19,22 @@ __all__ = [
     "transpose", "unflatten", "unsqueeze",
 ]  # fmt: skip
 
+CONTIGUOUS = formats.contiguous_format  # looking a member up takes as long as a small op
+
 
 def _inverse(order: Shape) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
+def _read_as(backend: Backend, x: Array, dtype: dtypes.dtype) -> Array:
+    result = x.view(dtype._numpy)
+    if any(step % dtype.itemsize for step in (backend.address(result), *result.strides)):
+        raise ValueError(f"its offset and its strides must be whole elements of {dtype}")
+    return result
+
+
 _view = Primitive("View", "view(x, shape)", view=True, x=lambda grad, x_shape: _reshape(grad, x_shape))
-_reinterpret = Primitive("Reinterpret", lambda backend, x, dtype: x.view(dtype._numpy), name="view", view=True)
+_reinterpret = Primitive("Reinterpret", _read_as, name="view", view=True)
 _permute: Primitive = Primitive(
     "Permute",
     lambda backend, x, order: x.transpose(order),
@@ -74,10 +84,12 @@ def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> T
 
 @method
 @remembered
-def view(self: Tensor, *shape: Any, size: Sequence[int] | None = None) -> Tensor:
+def view(self: Tensor, *shape: Any, size: Sequence[int] | None = None, dtype: dtypes.dtype | None = None) -> Tensor:
     """Return the same memory in another shape, or, given a dtype, read as that dtype."""
-    if len(shape) == 1 and isinstance(shape[0], dtypes.dtype):
-        return _reinterpret(self, shape[0])
+    if dtype is not None and (shape or size is not None):
+        raise TypeError("view: give a shape or a dtype, not both")
+    if dtype is not None or (len(shape) == 1 and isinstance(shape[0], dtypes.dtype)):
+        return _reinterpret(self, dtypes.as_dtype("view", dtype or shape[0]))
     return _view(self, _resolve("view", self, integers_of("view", shape, size)))
 
 
@@ -220,10 +232,18 @@ def reshape_as(self: Tensor, other: Tensor) -> Tensor:
     return reshape(self, other.shape)
 
 
+def _with_channels_last(op: str, input: Tensor, memory_format: formats) -> Tensor:
+    if input.ndim != (rank := CHANNELS_LAST[memory_format]):
+        raise RuntimeError(f"{op}: {memory_format} is for {rank} dimensions, not {describe(input)}")
+    return movedim(_clone(movedim(input, 1, -1), True), -1, 1)
+
+
 @op(remembered=True)
 def clone(input: Tensor, *, memory_format: formats = formats.preserve_format) -> Tensor:
     """Return a copy, through which gradients flow."""
-    return _clone(input, memory_format is formats.contiguous_format)
+    if memory_format in CHANNELS_LAST:
+        return _with_channels_last("clone", input, memory_format)
+    return _clone(input, memory_format is CONTIGUOUS)
 
 
 @op(is_method=False)
@@ -234,17 +254,24 @@ def detach(input: Tensor) -> Tensor:
 
 @method
 def is_contiguous(self: Tensor, memory_format: formats = formats.contiguous_format) -> bool:
-    """Return whether the elements lie in memory in row-major order, without gaps."""
-    return self._array.flags.c_contiguous
+    """Return whether the elements lie in memory without gaps: in row-major order, or with the channels last."""
+    if memory_format is CONTIGUOUS or memory_format not in CHANNELS_LAST:
+        return self._array.flags.c_contiguous
+    rank = CHANNELS_LAST[memory_format]
+    return self.ndim == rank and self._array.transpose(0, *range(2, rank), 1).flags.c_contiguous
 
 
 @method
 def contiguous(self: Tensor, memory_format: formats = formats.contiguous_format) -> Tensor:
     """Return this tensor if it is contiguous, else a copy that is."""
-    return self if self._array.flags.c_contiguous else _clone(self, True)
+    if memory_format is CONTIGUOUS or memory_format not in CHANNELS_LAST:
+        return self if self._array.flags.c_contiguous else _clone(self, True)
+    return self if is_contiguous(self, memory_format) else _with_channels_last("contiguous", self, memory_format)
 
 
-def _bind_in_place(name: str) -> None:
+def bind_in_place(name: str) -> None:
+    """Give Tensor the method that turns a tensor into this view of itself."""
+
     def change(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         recorded = is_recorded(self)
         if recorded and self.is_leaf:
@@ -265,5 +292,5 @@ def _bind_in_place(name: str) -> None:
     bind(f"{name}_", change)
 
 
-for _name in ("squeeze", "unsqueeze", "transpose", "t"):
-    _bind_in_place(_name)
+for _name in ("squeeze", "unsqueeze", "swapaxes", "swapdims", "transpose", "t"):
+    bind_in_place(_name)

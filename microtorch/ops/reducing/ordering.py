@@ -91,24 +91,23 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     return _median(input, tuple(range(input.ndim))) if input.numel() else input.sum() * math.nan
 
 
-@op()
-@composite("quantile")
-def quantile(
-    input: Tensor, q: float | Tensor, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
-) -> Tensor:
-    """Return the value below which a share `q` lies. A vector of shares makes a new first dimension."""
-    check_floating("quantile", input)
+def quantiles(op: str, input: Tensor, q: float | Tensor, dim: int | None, keepdim: bool, interpolation: str) -> Tensor:
+    check_floating(op, input)
     if interpolation not in ("linear", "lower", "higher", "nearest", "midpoint"):
-        raise RuntimeError(f"quantile: unknown interpolation {interpolation!r}")
+        raise RuntimeError(f"{op}: unknown interpolation {interpolation!r}")
     shares = as_tensor(q, dtypes.promote_types(input.dtype, dtypes.float32), input.device)
     are_shares = ((shares >= 0) & (shares <= 1)).all() if isinstance(q, Tensor) or shares.ndim else 0 <= q <= 1
     if shares.ndim > 1 or not input.numel() or not are_shares:
-        raise RuntimeError(f"quantile: expected shares in [0, 1] and some elements, got {q} and {describe(input)}")
-    axis = None if dim is None else axis_of("quantile", dim, input.ndim)
+        raise RuntimeError(f"{op}: expected shares in [0, 1] and some elements, got {q} and {describe(input)}")
+    axis = None if dim is None else axis_of(op, dim, input.ndim)
     rows = sort(input.flatten() if axis is None or not input.ndim else input.movedim(axis, -1)).values
     last = rows._shape[-1] - 1
     # The product rounds as the share did, or 0.7 of 10 would fall below 7. Only a long row needs more digits.
-    ranks = where(rows[..., -1:].isnan(), last, (shares if last <= 2**24 else shares.double()).flatten() * last)
+    flat = (shares if last <= 2**24 else shares.double()).flatten()
+    if op == "nanquantile":
+        ranks = flat * ((rows == rows).sum(-1, True) - 1).clamp_min(0)
+    else:
+        ranks = where(rows[..., -1:].isnan(), last, flat * last)
     if interpolation in ("linear", "midpoint"):
         weight = ranks.frac().to(input.dtype) if interpolation == "linear" else 0.5
         result = rows.gather(-1, ranks.long()).lerp(rows.gather(-1, ranks.ceil().long()), weight)
@@ -117,6 +116,15 @@ def quantile(
         result = rows.gather(-1, rounded.long())
     reduced = [1 if axis in (None, i) else n for i, n in enumerate(input._shape) if keepdim or axis not in (None, i)]
     return result.movedim(-1, 0).reshape([*shares._shape, *reduced])
+
+
+@op()
+@composite("quantile")
+def quantile(
+    input: Tensor, q: float | Tensor, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    """Return the value below which a share `q` lies. A vector of shares makes a new first dimension."""
+    return quantiles("quantile", input, q, dim, keepdim, interpolation)
 
 
 @op(is_method=False, remembered=True)

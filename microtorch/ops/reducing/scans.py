@@ -23,7 +23,7 @@ _prod = Primitive("Prod", "reduce(x, axes, keepdim, how)")
 _prod_backward = Primitive("ProdBackward", "prod_backward(grad, x, axis)")
 
 
-def _shifted(x: Tensor, axis: int, step: int, fill: int) -> Tensor:
+def shifted(x: Tensor, axis: int, step: int, fill: float) -> Tensor:
     """Each element moved `step` places along the axis, which is negative to move back."""
     extent = x._shape[axis]
     count = min(abs(step), extent)
@@ -31,8 +31,17 @@ def _shifted(x: Tensor, axis: int, step: int, fill: int) -> Tensor:
     return cat([filling, x.narrow(axis, 0, kept)] if step > 0 else [x.narrow(axis, count, kept), filling], axis)
 
 
+def sums_from_the_end(terms: Tensor, factor: Tensor, axis: int) -> Tensor:
+    """Solve `r[i] = terms[i] + factor[i] * r[i + 1]`, doubling the reach each time."""
+    step = 1
+    while step < terms._shape[axis]:
+        terms, factor = terms + factor * shifted(terms, axis, -step, 0), factor * shifted(factor, axis, -step, 0)
+        step *= 2
+    return terms
+
+
 def _products_before(x: Tensor, axis: int) -> Tensor:
-    return _cumprod(_shifted(x, axis, 1, 1), axis, True, False)
+    return _cumprod(shifted(x, axis, 1, 1), axis, True, False)
 
 
 # The backend's gradients have no history, so for a second backward pass they give way to ops.
@@ -41,11 +50,7 @@ def _(grad: Tensor, x: Tensor, axis: int) -> Tensor:
     x = conjugate(x)
     if not is_grad_enabled():
         return _cumprod_backward(grad, x, axis)
-    factor, step = _shifted(x, axis, -1, 0), 1
-    while step < x._shape[axis]:  # solves r[i] = grad[i] + x[i + 1] * r[i + 1], doubling the reach each time
-        grad, factor = grad + factor * _shifted(grad, axis, -step, 0), factor * _shifted(factor, axis, -step, 0)
-        step *= 2
-    return grad * _products_before(x, axis)
+    return sums_from_the_end(grad, shifted(x, axis, -1, 0), axis) * _products_before(x, axis)
 
 
 @_prod.gradient("x")

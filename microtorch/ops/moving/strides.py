@@ -1,0 +1,150 @@
+"""Ops that see a tensor as strides into its storage: all of the memory that it is a view of."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from microtorch.backends import Array, Backend
+from microtorch.core.attributes import memory_format as formats
+from microtorch.core.primitive import Primitive
+from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.ops.arguments import Shape, check_one_dtype, check_tensors, integers_of
+from microtorch.ops.binding import method, op
+from microtorch.ops.making.creation import Options, arange, empty, like
+from microtorch.ops.moving.views import bind_in_place
+
+__all__ = ["as_strided", "as_strided_scatter", "empty_strided", "resize_as_"]
+
+
+def _reach(shape: Shape, strides: Shape) -> range:
+    """The elements, counted from a view's first, that it spans."""
+    steps = [(n - 1) * stride for n, stride in zip(shape, strides)]
+    return range(sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + (0 not in shape))
+
+
+def _restrided(backend: Backend, x: Array, shape: Shape, strides: Shape, shift: int, x_strides: Shape) -> Array:
+    size, storage = x.itemsize, backend.storage(x)
+    if 0 in shape:
+        return backend.strided(x, shape, [stride * size for stride in strides])
+    first = backend.address(x) + shift * size
+    if first < storage.start or first + _reach(shape, strides).stop * size > storage.stop:
+        offset, length = (first - storage.start) // size, len(storage) // size
+        raise ValueError(f"shape {shape}, strides {strides} and offset {offset} leave a storage of {length} elements")
+    start = backend.strided(x, (2,), (shift * size,))[1:] if shift else x
+    return backend.strided(start, shape, [stride * size for stride in strides])
+
+
+def _places(shape: Shape, strides: Shape, first: int, beside: Tensor) -> Tensor:
+    places = arange(first, first + 1, device=beside.device)
+    for n, stride in zip(shape, strides):
+        places = places.unsqueeze(-1) + arange(n, device=beside.device) * stride
+    return places.flatten()
+
+
+def _restrided_gradient(grad: Tensor, strides: Shape, shift: int, x_shape: Shape, x_strides: Shape) -> Tensor:
+    """The gradient is summed for each place in memory, and shared among the elements of `x` that lie there."""
+    if not grad.numel() or 0 in x_shape:
+        return grad.new_zeros(x_shape)
+    own = _reach(x_shape, x_strides)
+    start, stop = min(own.start, shift), max(own.stop, shift + _reach(grad._shape, strides).stop)
+    zeros, places = grad.new_zeros(stop - start), _places(x_shape, x_strides, -start, grad)
+    sums = zeros.index_add(0, _places(grad._shape, strides, shift - start, grad), grad.flatten())
+    counts = zeros.index_add(0, places, grad.new_ones(()).expand(places._shape))
+    return (sums[places] / counts[places]).view(x_shape)
+
+
+_as_strided = Primitive("AsStrided", _restrided, name="as_strided", view=True, x=_restrided_gradient)
+
+
+def _geometry(op: str, size: Sequence[int], stride: Sequence[int]) -> tuple[Shape, Shape]:
+    shape, strides = integers_of(op, (size,)), integers_of(op, (stride,))
+    if len(shape) != len(strides) or min((*shape, *strides), default=0) < 0:
+        raise RuntimeError(f"{op}: expected a stride for each size, and nothing negative, got {shape} and {strides}")
+    return shape, strides
+
+
+@method
+def storage_offset(self: Tensor) -> int:
+    """Return how many elements of the storage lie before this tensor's first."""
+    return (self.data_ptr() - self._backend.storage(self._array).start) // self.dtype.itemsize
+
+
+@op()
+def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
+    """Return the view with these sizes and strides, from this offset in the storage or else from the tensor's own."""
+    shift = 0 if storage_offset is None else operator.index(storage_offset) - input.storage_offset()
+    return _as_strided(input, *_geometry("as_strided", size, stride), shift, input.stride())
+
+
+bind_in_place("as_strided")
+
+
+@op()
+def as_strided_scatter(
+    input: Tensor, src: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    """Return a copy that has `src` in place of that `as_strided` view."""
+    check_tensors("as_strided_scatter", src=src)
+    if src._shape != _geometry("as_strided_scatter", size, stride)[0]:
+        raise RuntimeError(f"as_strided_scatter: expected a source of shape {tuple(size)}, got {describe(src)}")
+    whole = as_strided(input, [len(input._backend.storage(input._array)) // input.dtype.itemsize], [1], 0).clone()
+    own = input.storage_offset()
+    as_strided(whole, size, stride, own if storage_offset is None else storage_offset).copy_(src)
+    return whole[_places(input._shape, input.stride(), own, input)].view(input._shape)
+
+
+def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
+    """Return a tensor with these strides, whose elements are not set."""
+    shape, strides = _geometry("empty_strided", size, stride)
+    storage = empty(_reach(shape, strides).stop * (0 not in shape), **options)
+    return as_strided(storage, shape, strides).detach().requires_grad_(storage.requires_grad)
+
+
+@method
+def new_empty_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
+    """`empty_strided`, with this tensor's dtype and device."""
+    return empty_strided(size, stride, **like(self, options))
+
+
+@method
+def resize_(self: Tensor, *sizes: Any, memory_format: formats = formats.contiguous_format) -> Tensor:
+    """Read the storage from this tensor's first element on in another shape. Elements past its end are not set.
+
+    A storage that is too short is replaced, and other views keep the old one.
+    """
+    shape = integers_of("resize_", sizes)
+    if shape == self._shape:
+        return self
+    if self.requires_grad:
+        raise RuntimeError(f"resize_: {describe(self)} requires grad, so it cannot take the shape {shape}")
+    fresh = self.new_empty(shape, memory_format=memory_format)
+    room = (self._backend.storage(self._array).stop - self.data_ptr()) // self.dtype.itemsize
+    if room >= math.prod(shape):
+        return set_(self, as_strided(self.detach(), shape, fresh.stride()))
+    as_strided(fresh, [room], [1]).copy_(as_strided(self.detach(), [room], [1]))
+    return set_(self, fresh)
+
+
+@method
+def resize_as_(self: Tensor, the_template: Tensor, *, memory_format: formats = formats.contiguous_format) -> Tensor:
+    """`resize_`, to another tensor's shape."""
+    return resize_(self, the_template.shape, memory_format=memory_format)
+
+
+@method
+def set_(self: Tensor, source: Tensor | None = None) -> Tensor:
+    """Take another tensor's memory, shape and strides, or else become empty."""
+    source = self.new_empty(0) if source is None else source
+    check_one_dtype("set_", self, source)
+    if self.requires_grad and is_grad_enabled():
+        raise RuntimeError(f"set_: {describe(self)} requires grad; call this under no_grad")
+    self.data = source
+    self._count_change()
+    return self
+
+
+@method
+def is_set_to(self: Tensor, tensor: Tensor) -> bool:
+    """Return whether the two are the same view of the same memory."""
+    return (self.data_ptr(), self._shape, self.stride()) == (tensor.data_ptr(), tensor._shape, tensor.stride())
