@@ -6,7 +6,7 @@ from importlib import import_module as _import_module
 from math import e as e, inf as inf, nan as nan, pi as pi
 from types import ModuleType as _ModuleType
 
-from microtorch import _lazy, _missing, _moved
+from microtorch import _kernels, _lazy, _missing, _moved  # the first explains a missing build
 from microtorch._config import show_config as show_config
 from microtorch._kernels.runtime import (
     get_num_threads as get_num_threads,

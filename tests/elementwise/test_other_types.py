@@ -87,3 +87,11 @@ def test_a_result_may_overlap_its_operands():
     x = np.arange(100_000)
     CPU.add(x[:-1], x[1:], out=x[1:])
     assert (x[1:] == np.arange(1, 199_999, 2)).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_hypot_neither_overflows_nor_vanishes(dtype):
+    info = np.finfo(dtype)
+    sides = np.geomspace(info.tiny, info.max / 2, 301, dtype=dtype)
+    found = mt.hypot(mt.tensor(sides)[:, None], mt.tensor(-sides))
+    np.testing.assert_allclose(found.numpy(), np.hypot(sides[:, None], sides), 2 * info.eps)

@@ -6,7 +6,7 @@ from table.row import COMPLEX, FLOATS, INTEGERS, NUMBERS, REALS, Row, call, posi
 
 ONE, TWO = [call(x()), call(x(2, 3)), call(x(0, 2))], [call(x(2, 3), x(2, 3)), call(x(3, 1), x(4)), call(x(), x(0))]
 EDGES = np.array([0.0, -0.0, 1, -3, np.inf, -np.inf, np.nan])
-EVERY_PAIR = call(EDGES[:, None], EDGES)
+EVERY_PAIR = call(np.tile(EDGES, (7, 1)).T, EDGES)
 NO_NUMBER = [(call(x(2), 1.0), TypeError, "float"), (call(x(2), x(3)), RuntimeError, r"\(2,\).*\(3,\)")]
 WIDE = ("float64", "float32")
 

@@ -1,6 +1,7 @@
 """The elementwise functions that few models use."""
 
 import math
+from typing import Any
 
 from microtorch.backends import Array, Backend
 from microtorch.backends.common.arrays import narrow, widen
@@ -11,6 +12,7 @@ from microtorch.core.shortcuts import Direct
 from microtorch.core.tensor import Tensor, describe
 from microtorch.formulas import Formula, arithmetic, elementary
 from microtorch.formulas.arithmetic import where
+from microtorch.formulas.elementary import sqrt
 from microtorch.ops.arguments import Number, Operand, check_floating, check_one_dtype, check_real, check_tensors
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.arithmetic import pow, sub
@@ -25,13 +27,21 @@ __all__ = [
 LN2 = math.log(2)
 
 
-def _binary(name: str, *body: object, **options: object) -> Primitive:
-    return primitive_of(Formula(name, "ab", *body, **options))  # type: ignore[arg-type]
+def _binary(name: str, *body: Any, **options: Any) -> Primitive:
+    return primitive_of(Formula(name, "ab", *body, **options))
 
 
-def _base_2_sum(a: object, b: object) -> object:
+def _base_2_sum(a: Any, b: Any) -> Any:
     top, gap = arithmetic.maximum(a, b), where(a == b, 0, abs(a - b))
     return top + elementary.log1p_of_fraction(elementary.exp2(-gap)) / LN2
+
+
+def _length(a: Any, b: Any) -> Any:
+    """From the squares, unless those would overflow or vanish even in float32."""
+    long, short = arithmetic.maximum(abs(a), abs(b)), arithmetic.minimum(abs(a), abs(b))
+    ratio = where(short == 0, 0, short / long)
+    length = where((long > 1e-15) & (long < 1e15), sqrt(a * a + b * b), long * sqrt(1 + ratio * ratio))
+    return where(arithmetic.isinf(a) | arithmetic.isinf(b), math.inf, length)
 
 
 _copysign = primitive_of(arithmetic.copysign)
@@ -40,9 +50,9 @@ _fmin = _binary("fmin", lambda a, b: where((a <= b) | (b != b), a, b))
 _gcd, _lcm = _binary("gcd", numpy="gcd"), _binary("lcm", numpy="lcm")
 _hypot = _binary(
     "hypot",
+    _length,
     numpy="hypot",
     cuda="hypot({}, {})",
-    cost=12,
     a=lambda grad, a, result: grad * (a / result),
     b=lambda grad, b, result: grad * (b / result),
 )

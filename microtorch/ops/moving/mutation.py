@@ -70,6 +70,13 @@ class Window(NamedTuple):
         first = memory[start + self.offset :][: self.dtype.itemsize].view(self.dtype)
         return backend.strided(first, self.shape, self.strides)
 
+    def reach_if_overlapping(self) -> int:
+        """The bytes that the window spans, if it may meet an element more than once, and otherwise 0."""
+        reach, overlaps = self.dtype.itemsize, False
+        for stride, n in sorted((abs(stride), n) for stride, n in zip(self.strides, self.shape) if n > 1):
+            overlaps, reach = overlaps or stride < reach, reach + stride * (n - 1)
+        return reach * overlaps
+
     def _extent(self) -> tuple[int, int]:
         """The bytes of the base's memory that lie before its first element, and those that it spans in all."""
         reaches = [(n - 1) * stride for n, stride in zip(self.base_shape, self.base_strides) if n]
@@ -85,10 +92,7 @@ def _spread(backend: Backend, values: Array, window: Window) -> Array:
     """Zeros but for `values`, which add up where the window meets an element more than once."""
     whole = window.new_base(backend, zeros=True)
     part = window.onto(backend, whole)
-    reach, overlaps = part.itemsize, False
-    for stride, n in sorted((abs(stride), n) for stride, n in zip(window.strides, window.shape) if n > 1):
-        overlaps, reach = overlaps or stride < reach, reach + stride * (n - 1)
-    if overlaps:
+    if reach := window.reach_if_overlapping():
         # Each element of the window takes the whole sum for its place, so that 16-bit floats are rounded once.
         places = sum(at * (stride // part.itemsize) for at, stride in zip(backend.grid(window.shape), window.strides))
         sums = backend.full(values.dtype, (reach // part.itemsize,), 0)
@@ -109,12 +113,12 @@ def _written(backend: Backend, base: Array, values: Array, window: Window) -> Ar
     return base  # which holds the values already: the call is made for the history that it records
 
 
-_spread_window: Primitive = Primitive("Spread", _spread, values=lambda grad, window: _read_window(grad, window))
-_read_window: Primitive = Primitive(
-    "ReadWindow", _read, name="Window", base=lambda grad, window: _spread_window(grad, window)
+spread_window: Primitive = Primitive("Spread", _spread, values=lambda grad, window: read_window(grad, window))
+read_window: Primitive = Primitive(
+    "ReadWindow", _read, name="Window", base=lambda grad, window: spread_window(grad, window)
 )
 _window = Primitive(
-    "Window", lambda backend, base, view, window: view, base=lambda grad, window: _spread_window(grad, window)
+    "Window", lambda backend, base, view, window: view, base=lambda grad, window: spread_window(grad, window)
 )
 _clear_window: Primitive = Primitive("Overwrite", _cleared, base=lambda grad, window: _clear_window(grad, window))
 _note_overwrite = Primitive(
@@ -122,7 +126,7 @@ _note_overwrite = Primitive(
     _written,
     name="Overwrite",
     base=lambda grad, window: _clear_window(grad, window),
-    values=lambda grad, window: _read_window(grad, window),
+    values=lambda grad, window: read_window(grad, window),
 )
 _note_copy = Primitive(
     "NoteCopy",

@@ -11,7 +11,8 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import Shape, check_one_dtype, check_tensors, integers_of
 from microtorch.ops.binding import method, op
-from microtorch.ops.making.creation import Options, arange, empty, like
+from microtorch.ops.making.creation import Options, empty, like
+from microtorch.ops.moving.mutation import Window, read_window, spread_window
 from microtorch.ops.moving.views import bind_in_place
 
 __all__ = ["as_strided", "as_strided_scatter", "empty_strided", "resize_as_"]
@@ -35,11 +36,10 @@ def _restrided(backend: Backend, x: Array, shape: Shape, strides: Shape, shift: 
     return backend.strided(start, shape, [stride * size for stride in strides])
 
 
-def _places(shape: Shape, strides: Shape, first: int, beside: Tensor) -> Tensor:
-    places = arange(first, first + 1, device=beside.device)
-    for n, stride in zip(shape, strides):
-        places = places.unsqueeze(-1) + arange(n, device=beside.device) * stride
-    return places.flatten()
+def _window(length: int, first: int, shape: Shape, strides: Shape, of: Tensor) -> Window:
+    """Where a view lies in a vector of `length` elements."""
+    size, dtype = of.dtype.itemsize, of.dtype._numpy
+    return Window((length,), (size,), dtype, first * size, shape, tuple(stride * size for stride in strides), dtype)
 
 
 def _restrided_gradient(grad: Tensor, strides: Shape, shift: int, x_shape: Shape, x_strides: Shape) -> Tensor:
@@ -48,10 +48,11 @@ def _restrided_gradient(grad: Tensor, strides: Shape, shift: int, x_shape: Shape
         return grad.new_zeros(x_shape)
     own = _reach(x_shape, x_strides)
     start, stop = min(own.start, shift), max(own.stop, shift + _reach(grad._shape, strides).stop)
-    zeros, places = grad.new_zeros(stop - start), _places(x_shape, x_strides, -start, grad)
-    sums = zeros.index_add(0, _places(grad._shape, strides, shift - start, grad), grad.flatten())
-    counts = zeros.index_add(0, places, grad.new_ones(()).expand(places._shape))
-    return (sums[places] / counts[places]).view(x_shape)
+    sums = spread_window(grad, _window(stop - start, shift - start, grad._shape, strides, grad))
+    window = _window(stop - start, -start, x_shape, x_strides, grad)
+    if window.reach_if_overlapping():
+        sums = sums / spread_window(grad.new_ones(x_shape), window).real.clamp_min(1)
+    return read_window(sums, window)
 
 
 _as_strided = Primitive("AsStrided", _restrided, name="as_strided", view=True, x=_restrided_gradient)
@@ -91,7 +92,7 @@ def as_strided_scatter(
     whole = as_strided(input, [len(input._backend.storage(input._array)) // input.dtype.itemsize], [1], 0).clone()
     own = input.storage_offset()
     as_strided(whole, size, stride, own if storage_offset is None else storage_offset).copy_(src)
-    return whole[_places(input._shape, input.stride(), own, input)].view(input._shape)
+    return read_window(whole, _window(len(whole), own, input._shape, input.stride(), input))
 
 
 def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:

@@ -63,7 +63,8 @@ def apply_(self: Tensor, callable: Callable[[Any], Any]) -> Tensor:
 
 def scalar_tensor(s: Number, **options: Unpack[Options]) -> Tensor:
     """Return a number as a tensor without dimensions, of the default dtype unless another is given."""
-    return full((), s, **{**options, "dtype": options.get("dtype") or dtypes.get_default_dtype()})
+    options["dtype"] = options.get("dtype") or dtypes.get_default_dtype()
+    return full((), s, **options)
 
 
 def asarray(

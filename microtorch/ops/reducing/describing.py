@@ -1,5 +1,6 @@
 """The rarer statistics of a sample: ranges, modes, medians among NaN, covariances and histograms."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -194,7 +195,7 @@ def histogramdd(
     bins = bins if isinstance(bins, Sequence) else [bins] * count
     if not count or len(bins) != count or (range is not None and len(range) != 2 * count):
         raise RuntimeError(f"histogramdd: the bins or the range {range} do not suit the points {describe(input)}")
-    points, limits = input.reshape(-1, count), iter(range or [None] * (2 * count))
+    points, limits = input.reshape(-1, count), itertools.repeat(None) if range is None else iter(range)
     edges = tuple(
         n if isinstance(n, Tensor) else _edges("histogram", x, n, low, high, 0.5)
         for x, n, low, high in zip(points.unbind(1), bins, limits, limits)

@@ -19,6 +19,8 @@ from microtorch.ops.reducing.scans import shifted, sums_from_the_end
 
 __all__ = ["cummax", "cummin", "cumulative_trapezoid", "gradient", "logcumsumexp", "trapezoid", "trapz"]
 
+WIDEST_GAP = 64  # between logarithms: shifting by so much costs a float64 result about 1e-14
+
 
 def _accumulated(backend: Backend, how: str, x: Array, axis: int) -> Array:
     """The running results of the ufunc of this name."""
@@ -39,6 +41,16 @@ def _running_extreme(backend: Backend, x: Array, axis: int, how: str) -> tuple[A
     return narrow(values, x), _accumulated(backend, "maximum", places, axis)
 
 
+def _running_log_sums(backend: Backend, x: Array, axis: int) -> Array:
+    wide = backend.cast(x, np.dtype("float64"))
+    if backend.xp is np and x.size:  # where no line's first term vanishes beside its largest, one shift will do
+        top = backend.reduce(wide, (axis,), True, "max")
+        if (top - wide[along(axis, slice(1))] < WIDEST_GAP).all():
+            sums = backend.scan(backend.exp(backend.sub(wide, top)), axis, False, False)
+            return backend.cast(backend.add(backend.log(sums), top), x.dtype)
+    return backend.cast(_accumulated(backend, "logaddexp", wide, axis), x.dtype)
+
+
 def _log_sums_gradient(grad: Tensor, x: Tensor, result: Tensor, axis: int) -> Tensor:
     """No exponent here is above zero, so nothing overflows. Elements that are minus infinity get no gradient."""
     x, result = widened(x), widened(result)
@@ -50,11 +62,7 @@ def _log_sums_gradient(grad: Tensor, x: Tensor, result: Tensor, axis: int) -> Te
 
 
 _extremes = Primitive("running_extreme", _running_extreme, labelled=True)
-_log_sums = Primitive(
-    "Logcumsumexp",
-    lambda backend, x, axis: _accumulated(backend, "logaddexp", x.astype("float64"), axis).astype(x.dtype),
-    x=_log_sums_gradient,
-)
+_log_sums = Primitive("Logcumsumexp", _running_log_sums, x=_log_sums_gradient)
 
 
 def _extremes_so_far(op: str, how: str, input: Tensor, dim: int) -> ValuesAndIndices:
