@@ -64,6 +64,7 @@ if _typing.TYPE_CHECKING:
         contraction,
         cuda,
         distributed,
+        fft,
         fused,
         linalg,
         nn,
@@ -72,7 +73,9 @@ if _typing.TYPE_CHECKING:
         profiler,
         quant,
         random,
+        signal,
         sparse,
+        special,
         testing,
         utils,
     )
@@ -82,6 +85,7 @@ if _typing.TYPE_CHECKING:
         is_autocast_enabled as is_autocast_enabled,
     )
     from microtorch.contraction import contract as contract, einsum as einsum, tensordot as tensordot
+    from microtorch.linalg.older import *
     from microtorch.ops.elementwise.uncommon import *
     from microtorch.ops.moving.arranging import *
     from microtorch.ops.moving.copies import *
@@ -93,9 +97,20 @@ if _typing.TYPE_CHECKING:
     from microtorch.ops.reducing.normalization import cosine_similarity as cosine_similarity
     from microtorch.ops.reducing.running import *
     from microtorch.serialization import load as load, save as save
+    from microtorch.signal.frames import *
     from microtorch.sparse.construction import *
     from microtorch.sparse.products import spmm as spmm
     from microtorch.sparse.solving import triangular_solve as triangular_solve
+    from microtorch.special import (
+        digamma as digamma,
+        i0 as i0,
+        igamma as igamma,
+        igammac as igammac,
+        lgamma as lgamma,
+        mvlgamma as mvlgamma,
+        polygamma as polygamma,
+        sinc as sinc,
+    )
 
 __version__ = "0.1.0"
 

@@ -17,6 +17,7 @@ PACKAGES = {
     "contraction",
     "cuda",
     "distributed",
+    "fft",
     "fused",
     "linalg",
     "nn",
@@ -26,7 +27,9 @@ PACKAGES = {
     "quant",
     "random",
     "serialization",
+    "signal",
     "sparse",
+    "special",
     "testing",
     "utils",
 }
@@ -61,8 +64,18 @@ defer("amp", functions="GradScaler autocast")
 defer("amp.autocast_mode", functions="get_autocast_dtype is_autocast_enabled")
 defer("autograd", methods="backward")
 defer("contraction", functions="contract einsum tensordot")
+defer(
+    "linalg.older",
+    """cholesky cholesky_inverse cholesky_solve cross det geqrf inverse logdet lu lu_solve matrix_exp matrix_power orgqr
+    ormqr pinverse qr slogdet svd""",
+    functions="chain_matmul lu_unpack pca_lowrank svd_lowrank",
+)
 defer("ops.reducing.normalization", functions="cosine_similarity")
 defer("serialization", functions="load save")
+defer(
+    "signal.frames", "istft stft", functions="bartlett_window blackman_window hamming_window hann_window kaiser_window"
+)
+defer("special", "digamma_ i0_ igamma_ igammac_ lgamma_ mvlgamma_ polygamma_ sinc_")
 defer(
     "sparse",
     methods="""ccol_indices coalesce col_indices crow_indices dense_dim indices is_coalesced row_indices sparse_dim

@@ -15,8 +15,9 @@ ROOT = Path(__file__).parent.parent
 REFERENCE, PINNED = ROOT / "docs" / "reference.md", ROOT / "tests" / "fixtures" / "public_names.txt"
 SUBMODULES = """
 accelerator amp autograd autograd.function autograd.functional backends.cuda backends.cudnn backends.mps contraction
-cuda cuda.amp distributed fused linalg nn nn.functional nn.init nn.parallel nn.utils nn.utils.rnn onnx onnx.backend
-optim optim.lr_scheduler optim.swa_utils profiler quant random sparse testing utils utils.data
+cuda cuda.amp distributed fft fused linalg nn nn.functional nn.init nn.parallel nn.utils nn.utils.rnn onnx onnx.backend
+optim optim.lr_scheduler optim.swa_utils profiler quant random signal signal.windows sparse special testing
+utils utils.data
 """
 MODULES = ["microtorch", *(f"microtorch.{name}" for name in SUBMODULES.split())]
 HEADING = """# API reference

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from microtorch.core import dtypes
@@ -55,18 +56,23 @@ def _raised_on_a_gpu(operation: Operation, /, *args: Any) -> Any:
     return _raised(operation, *args) if any(isinstance(x, Tensor) and x.is_cuda for x in args) else operation(*args)
 
 
+def _unlowered(operation: Operation, kinds: set[str], /, *args: Any, **kwargs: Any) -> Any:
+    enabled, state.enabled = state.enabled, state.enabled - kinds
+    try:
+        return operation(*args, **kwargs)
+    finally:
+        state.enabled = enabled
+
+
 def _widest(operation: Operation, /, *args: Any, **kwargs: Any) -> Any:
     """Mixed operands become float32. On the CPU, as in PyTorch, the products inside are not lowered either."""
     mixed = len({x.dtype for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dtype in CASTABLE}) > 1
-
-    def unlowered(*args: Any, **kwargs: Any) -> Any:
-        enabled, state.enabled = state.enabled, state.enabled - {"cpu"}
-        try:
-            return operation(*args, **kwargs)
-        finally:
-            state.enabled = enabled
-
+    unlowered = partial(_unlowered, operation, {"cpu"})
     return _raised(unlowered, *args, **kwargs) if mixed else unlowered(*args, **kwargs)
+
+
+def _precise(operation: Operation, /, *args: Any, **kwargs: Any) -> Any:
+    return _raised(partial(_unlowered, operation, {"cpu", "cuda"}), *args, **kwargs)
 
 
 def _mv(operation: Operation, input: Tensor, vec: Tensor) -> Tensor:
@@ -87,4 +93,5 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(IN_THE_WIDEST.split(), _widest),
     "mv": _mv,
     "pad": _pad,
+    "precise": _precise,
 }

@@ -7,6 +7,7 @@ from microtorch.backends.common.sparse import Rows
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
+from microtorch.linalg import solve_triangular
 from microtorch.ops.arguments import check_tensors
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.comparison import where
@@ -43,7 +44,9 @@ def _solution(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool) ->
     if is_narrow("triangular_solve", b, a):
         return _solution(b.float(), a.float(), upper, transpose, unit).to(b.dtype)
     if a.layout is STRIDED:
-        a = a.sparse_mask(a.new_ones(a._shape).to_sparse_csr())
+        columns = b.unsqueeze(-1) if b.ndim == 1 else b
+        x = solve_triangular(a.mT if transpose else a, columns, upper=upper != transpose, unitriangular=unit)
+        return x.squeeze(-1) if b.ndim == 1 else x
     rows, values, by_columns = as_rows(a)
     rows, values = oriented(rows, values, by_columns != transpose)
     x = from_columns(_solve(rows, values, as_columns(b), upper != transpose, unit), b._shape)
@@ -62,8 +65,11 @@ def triangular_solve(
     """
     check_tensors("triangular_solve", A=A)
     both = f"{describe(A)} and {describe(input)}"
-    if A.ndim > 2 or input.layout is not STRIDED:
-        raise NotImplementedError(f"triangular_solve: expected one matrix and a strided right-hand side, got {both}")
-    if not input.ndim or A._shape != (input._shape[max(input.ndim - 2, 0)],) * 2:
+    if (A.ndim > 2 and A.layout is not STRIDED) or input.layout is not STRIDED:
+        raise NotImplementedError(
+            f"triangular_solve: expected one sparse matrix at most, and a strided right-hand side, got {both}"
+        )
+    if not input.ndim or A._shape[-2:] != (input._shape[max(input.ndim - 2, 0)],) * 2:
         raise RuntimeError(f"triangular_solve: A must be square, with as many rows as the right-hand side; got {both}")
-    return TriangularSolution(_solution(input, A, bool(upper), bool(transpose), bool(unitriangular)), A.clone())
+    x = _solution(input, A, bool(upper), bool(transpose), bool(unitriangular))
+    return TriangularSolution(x, (A.expand(*x._shape[:-2], -1, -1) if A.ndim > 2 < x.ndim else A).clone())

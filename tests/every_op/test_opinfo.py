@@ -12,8 +12,16 @@ ROOT = Path(__file__).parents[2]
 SHARES = 8
 DIFFERING = {  # these do not count towards the coverage
     "as_strided_scatter": "PyTorch's gradient for the input is not that of finite differences",
+    **dict.fromkeys(
+        ["cholesky_inverse", "cholesky_solve"], "PyTorch gives a gradient to the triangle that is not read"
+    ),
+    "linalg.norm": "at a matrix of zeros, the nuclear norm has many subgradients, and we take zero",
     "nn.functional.hardsigmoid": "PyTorch's gradient has its 1/6 in single precision",
     "sparse.mm": "the reductions amax and amin are refused",
+    **dict.fromkeys(
+        [f"special.{name}" for name in ("airy_ai", "bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1")],
+        "PyTorch's values are right to only seven or eight digits",
+    ),
     "to_sparse": "dense dimensions are refused",
 }
 

@@ -6,6 +6,7 @@ It is the test oracle for the kernels. A device subclasses it and overrides what
 from microtorch.backends.common.arrays import Array
 from microtorch.backends.reference.elementwise.updates import Updates
 from microtorch.backends.reference.fused.product import FusedProducts
+from microtorch.backends.reference.linalg import LinearAlgebra
 from microtorch.backends.reference.making import Making
 from microtorch.backends.reference.moving import Moving
 from microtorch.backends.reference.products.dense import Products
@@ -33,6 +34,7 @@ class Backend(
     Sparse,
     Ordering,
     Products,
+    LinearAlgebra,
     Making,
     Updates,
 ):

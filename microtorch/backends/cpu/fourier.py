@@ -1,0 +1,31 @@
+"""Fourier transforms by SciPy, a piece of the batch at a time: on our threads, and within the level 2 cache."""
+
+import numpy as np
+import scipy.fft
+
+from microtorch._kernels.borrowed import share_out
+from microtorch._kernels.runtime import get_num_threads
+from microtorch.backends.common.arrays import Array, Shape, along
+from microtorch.backends.cpu import CPU
+from microtorch.backends.reference import Backend
+
+PIECE_BYTES = 1 << 18
+
+
+def fourier(x: Array, axes: Shape, kind: str, length: int, *weights: float) -> Array:
+    shape = [n if i != axes[-1] else length // 2 + 1 if kind == "rfft" else length for i, n in enumerate(x.shape)]
+    out = np.empty(shape, x.real.dtype if kind == "irfft" else np.promote_types(x.dtype, "F"))
+
+    def transform(index: tuple[object, ...]) -> None:
+        Backend.fourier(CPU, x[index], axes, kind, length, *weights, out=out[index])
+
+    axis = next((i for i, n in enumerate(shape) if n > 1 and i not in axes), None)
+    if x.nbytes < 2 * PIECE_BYTES:
+        transform(())
+    elif axis is None:  # one large signal, which only SciPy's own threads can share
+        with scipy.fft.set_workers(get_num_threads()):
+            transform(())
+    else:
+        step = max(1, shape[axis] * PIECE_BYTES // x.nbytes)
+        share_out(transform, [along(axis, slice(start, start + step)) for start in range(0, shape[axis], step)])
+    return out

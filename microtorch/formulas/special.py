@@ -1,0 +1,121 @@
+"""Special functions, nearly all of them SciPy's. They are not in the table, so the build does not compile them."""
+
+import math
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from microtorch.formulas.arithmetic import round_, sgn, where
+from microtorch.formulas.elementary import ERF_SLOPE, cos, exp, log, log1p, normal_density, sin
+from microtorch.formulas.formula import Formula, Function
+
+
+def _borrowed(name: str, parameters: str = "x", **options: Any) -> Formula:
+    """The function of this name in `scipy.special`, and in CuPy's twin of it."""
+    return Formula(name, parameters.split(), numpy=f"special.{name}", **options)
+
+
+def _unknown(grad: Any) -> Any:
+    """A derivative that has no closed form."""
+    return grad * math.nan
+
+
+def _over(a: Any, x: Any, at_zero: Any) -> Any:
+    return where(x == 0, at_zero, a / x)
+
+
+def _trigamma(x: Any) -> Any:
+    """The sum of `1 / (x + k)**2`: ten terms, and an asymptotic series for the rest. A negative `x` is reflected."""
+    y = where(x < 0, 1 - x, x)
+    step, series = 1 / (y + 10), 0.0
+    for bernoulli in (7 / 6, -691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6):
+        series = (series + bernoulli) * (step * step)
+    total = step * (series + step * 0.5 + 1)
+    for k in reversed(range(10)):
+        total = total + 1 / ((y + k) * (y + k))
+    wave = sin(math.pi * (x - round_(x)))
+    return where(x < 0, math.pi**2 / (wave * wave) - total, total)
+
+
+zeta: Formula = _borrowed("zeta", "s x", s=_unknown, x=lambda grad, s, x: grad * -s * zeta(s + 1, x))
+scaled_zeta = Formula("polygamma", ["x", "s", "scale"], lambda x, s, scale: scale * zeta(s, x), settings=["s", "scale"])
+trigamma = Formula("trigamma", ["x"], _trigamma, x=lambda grad, x: grad * -2 * zeta(3, x))
+digamma = _borrowed("digamma", x=lambda grad, x: grad * trigamma(x))
+lgamma = Formula("lgamma", ["x"], numpy="special.gammaln", cuda="lgamma({})", x=lambda grad, x: grad * digamma(x))
+
+
+def _gamma_density(a: Any, x: Any) -> Any:
+    return exp((a - 1) * log(where((a == 1) & (x == 0), 1, x)) - x - lgamma(a))
+
+
+gammainc = _borrowed("gammainc", "a x", a=_unknown, x=lambda grad, a, x: grad * _gamma_density(a, x))
+gammaincc = _borrowed("gammaincc", "a x", a=_unknown, x=lambda grad, a, x: -grad * _gamma_density(a, x))
+
+i0: Formula = _borrowed("i0", x=lambda grad, x: grad * i1(x))
+i1: Formula = _borrowed("i1", x=lambda grad, x, result: grad * (i0(x) - _over(result, x, 0.5)))
+i0e: Formula = _borrowed("i0e", x=lambda grad, x, result: grad * (i1e(x) - sgn(x) * result))
+i1e: Formula = _borrowed("i1e", x=lambda grad, x, result: grad * (i0e(x) - sgn(x) * result - _over(result, x, 0.5)))
+j0: Formula = _borrowed("j0", x=lambda grad, x: -grad * j1(x))
+j1: Formula = _borrowed("j1", x=lambda grad, x, result: grad * (j0(x) - _over(result, x, 0.5)))
+y0: Formula = _borrowed("y0", x=lambda grad, x: -grad * y1(x))
+y1: Formula = _borrowed("y1", x=lambda grad, x, result: grad * (y0(x) - result / x))
+k0: Formula = _borrowed("k0", x=lambda grad, x: -grad * k1(x))
+k1: Formula = _borrowed("k1", x=lambda grad, x, result: -grad * (k0(x) + result / x))
+k0e: Formula = _borrowed("k0e", x=lambda grad, x, result: grad * (result - k1e(x)))
+k1e: Formula = _borrowed("k1e", x=lambda grad, x, result: grad * (result - k0e(x) - result / x))
+spherical_j0 = Formula(
+    "spherical_bessel_j0",
+    ["x"],
+    lambda x: where(abs(x) == math.inf, 0, _over(sin(x), x, 1)),
+    x=lambda grad, x, result: grad * _over(cos(x) - result, x, x / -3),
+)
+sinc = Formula("sinc", ["x"], lambda x: spherical_j0(math.pi * x))
+
+erfcx = _borrowed("erfcx", x=lambda grad, x, result: grad * (2 * x * result - ERF_SLOPE))
+ndtri = _borrowed("ndtri", x=lambda grad, result: grad / normal_density(result))
+log_ndtr = _borrowed(  # in the lower tail, the density and the probability both vanish
+    "log_ndtr",
+    x=lambda grad, x, result: (
+        grad * where(x < 0, math.sqrt(2 / math.pi) / erfcx(x * -math.sqrt(0.5)), normal_density(x) / exp(result))
+    ),
+)
+entr = Formula(
+    "entr",
+    ["x"],
+    lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * log(x))),
+    x=lambda grad, x: -grad * (1 + log(x)),
+)
+xlog1py = Formula("xlog1py", ["a", "b"], lambda a, b: a * log1p(where((a == 0) & ((b <= -1) | (b == math.inf)), 0, b)))
+
+
+def _scipy_only(xp: Any) -> Any:
+    if xp.__name__ != "numpy":
+        raise NotImplementedError("CuPy does not have this function")
+    return import_module("scipy.special")
+
+
+def _polynomial(value: Function, xp: Any, x: Any, n: Any) -> Any:
+    special, degree = _scipy_only(xp), xp.asarray(n).astype("l")
+    return xp.where(degree < 0, 0, value(special, degree.clip(0), xp.asarray(x, "d")))
+
+
+_CHEBYSHEV: dict[str, Function] = {
+    "t": lambda special, n, x: special.eval_chebyt(n, x),
+    "u": lambda special, n, x: special.eval_chebyu(n, x),
+    "v": lambda special, n, x: special.eval_chebyu(n, x) - special.eval_chebyu(n - 1, x),
+    "w": lambda special, n, x: special.eval_chebyu(n, x) + special.eval_chebyu(n - 1, x),
+}
+_FAMILIES: dict[str, Function] = {
+    **{f"chebyshev_polynomial_{kind}": value for kind, value in _CHEBYSHEV.items()},
+    **{
+        f"shifted_chebyshev_polynomial_{kind}": lambda special, n, x, value=value: value(special, n, 2 * x - 1)
+        for kind, value in _CHEBYSHEV.items()
+    },
+    "hermite_polynomial_h": lambda special, n, x: special.eval_hermite(n, x),
+    "hermite_polynomial_he": lambda special, n, x: special.eval_hermitenorm(n, x),
+    "laguerre_polynomial_l": lambda special, n, x: special.eval_laguerre(n, x),
+    "legendre_polynomial_p": lambda special, n, x: special.eval_legendre(n, x),
+}
+# As in PyTorch, these have no gradients.
+POLYNOMIALS = {name: Formula(name, ["x", "n"], numpy=partial(_polynomial, value)) for name, value in _FAMILIES.items()}
+airy_ai = Formula("airy_ai", ["x"], numpy=lambda xp, x: _scipy_only(xp).airy(x)[0])
