@@ -8,11 +8,12 @@ import sys
 import warnings
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 from harness import OURS, Case, Work, main
 from products import normal, on
-from training import LEARNING_RATE, initial_value, labels, stack
+from training import LEARNING_RATE, Problem, cnn, gpt, initial_value, lstm, perceptron
 
 REPEATS = 20
 
@@ -38,20 +39,20 @@ def gemm(size: int, dtype: str, tolerance: float) -> Case:
     return Case(f"gemm/{size}-{dtype}", 0.95, on(build, "torch"), tolerance)
 
 
-def mlp_steps(widths: list[int], batch: int, captured: bool, library: str) -> Work:
+def steps(problem: Problem, captured: bool, library: str) -> Work:
     """The answer compared is the first parameter's gradient, after the same number of steps."""
     t = import_module(library)
-    model = stack(t, widths, t.nn.ReLU).to("cuda")
-    parameters = list(model.parameters())
+    t.backends.cudnn.allow_tf32 = False  # so that both libraries compute in float32
+    model, loss = problem(SimpleNamespace(nn=t.nn, from_numpy=lambda array: t.from_numpy(array).to("cuda")))
+    parameters = list(model.to("cuda").parameters())
     with t.no_grad():
         for index, parameter in enumerate(parameters):
             parameter.copy_(t.from_numpy(initial_value(tuple(parameter.shape), index)))
-    x, y = (t.from_numpy(array).to("cuda") for array in (normal((batch, widths[0])), labels(widths[-1], batch)))
     optimizer = t.optim.Adam(parameters, lr=LEARNING_RATE, fused=True, capturable=captured)
 
     def step() -> Any:
         optimizer.zero_grad()
-        t.nn.functional.cross_entropy(model(x), y).backward()
+        loss().backward()
         optimizer.step()
         return parameters[0].grad
 
@@ -74,12 +75,10 @@ def mlp_steps(widths: list[int], batch: int, captured: bool, library: str) -> Wo
     return synchronised(t, replay)
 
 
-def mlp(name: str, widths: list[int], batch: int) -> list[Case]:
+def training(name: str, problem: Problem) -> list[Case]:
     def case(row: str, target: float, theirs: bool, ours: bool) -> Case:
         modes = {"torch": theirs, OURS: ours}
-        return Case(
-            row, target, {key: partial(mlp_steps, widths, batch, mode, key) for key, mode in modes.items()}, 1e-2
-        )
+        return Case(row, target, {key: partial(steps, problem, mode, key) for key, mode in modes.items()}, 1e-2)
 
     return [
         case(f"eager/{name}", 1.5, False, False),
@@ -90,8 +89,11 @@ def mlp(name: str, widths: list[int], batch: int) -> list[Case]:
 
 CASES = [
     *(gemm(size, *precision) for size in (4096, 8192) for precision in (("float32", 1e-4), ("bfloat16", 1e-2))),
-    *mlp("tiny", [2, 32, 32, 2], 32),
-    *mlp("mnist", [784, 256, 128, 10], 128),
+    *training("tiny", perceptron([2, 32, 32, 2], 32)),
+    *training("mnist", perceptron([784, 256, 128, 10], 128)),
+    *training("cnn", cnn(32, 64)),
+    *training("gpt", gpt(depth=4, width=128, heads=4, length=64, batch=12)),
+    *training("lstm", lstm(128, 32, 32)),
 ]
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ class CUDAGraph:
         if not self._recorded:
             raise RuntimeError("replay: nothing has been captured; use `with cuda.graph(g):` first")
         launches, capture = self._recorded
-        capture.renew_keys()
+        capture.renew()
         launches.launch()
 
     def reset(self) -> None:

@@ -9,23 +9,48 @@ from pathlib import Path
 
 import numpy as np
 
-from microtorch.backends.cuda import elementwise as maps, faults, making as sampling, reducing as reductions, updates
+from microtorch.backends.cuda import (
+    capturing,
+    elementwise,
+    faults,
+    making,
+    normalization,
+    reducing,
+    sequences,
+    sliding,
+    updates,
+)
 from microtorch.backends.cuda.backend import Cuda
 from microtorch.backends.cuda.compiling import FLOAT_TYPES, source_of
+from microtorch.formulas import arithmetic
 from microtorch.formulas.sources import with_gradients
 
 FORMULAS = with_gradients()
 
 
 def every_kernel():
-    found = [updates.COUNT_STEPS, faults.check_kernel("Index"), sampling.draw_kernel("Integers", "Index")]
-    found += [sampling.draw_kernel(name, type) for name in ("Uniform", "Normal") for type in ("float", "double")]
+    found = [
+        updates.COUNT_STEPS,
+        capturing.STORE,
+        faults.check_kernel("Index"),
+        making.draw_kernel("Integers", "Index"),
+    ]
+    for type in ("float", "double"):
+        found += [making.draw_kernel(name, type) for name in ("Uniform", "Normal")]
+        found += [
+            sequences.attention_kernel(type),
+            *(sequences.gates_kernel(x, type) for x in ("Gates", "GatesBackward")),
+        ]
     for type in FLOAT_TYPES.values():
-        found += filter(None, (maps.map_kernel(formula, type) for formula in FORMULAS))
-        found += [reductions.sum_kernel(*pair) for pair in ((type, type), (type, "double"), ("double", type))]
-        found += [reductions.line_kernel(name, type) for name in ("Softmax", "SoftmaxBackward", "CrossEntropy")]
-        found += [updates.update_kernel(rule, type) for rule in ("Sgd", "Adam", "Unscale")]
-        found += [faults.check_kernel(type), sampling.draw_kernel("DropoutMask", type)]
+        found += [elementwise.map_kernel(formula, type) for formula in FORMULAS if elementwise.source_for(formula)]
+        found += [
+            reducing.sum_kernel(arithmetic.copy, *pair) for pair in ((type, type), (type, "double"), ("double", type))
+        ]
+        found += [reducing.line_kernel(name, type) for name in ("Softmax", "SoftmaxBackward", "CrossEntropy")]
+        found += [updates.update_kernel(work, type) for work in (*updates.RULES, "Scale", "Squares")]
+        found += [faults.check_kernel(type), making.draw_kernel("DropoutMask", type)]
+        found += [sliding.sliding_kernel(name, type) for name in sliding.FIELDS]
+        found += [normalization.normalizing_kernel(name, type) for name in normalization.FIELDS if type != "double"]
     return list(dict.fromkeys(found))
 
 
@@ -56,6 +81,7 @@ class OnHost(Cuda):
     def __init__(self):
         super().__init__(np, "cuda", 0)
         self.launches, self.waits = [], 0
+        self.watch(np.empty(3, np.uint64))
 
     def build(self, compiler, folder):
         self._compiler, self._folder, self._entries = compiler, folder, {}
@@ -88,6 +114,9 @@ class OnHost(Cuda):
     def from_host(self, array):
         return array.copy()
 
+    def upload(self, table):
+        return np.frombuffer(table, np.uint8).copy()
+
     def fetch(self, array):
         self.waits += 1
         return array.copy()
@@ -96,4 +125,5 @@ class OnHost(Cuda):
         pass
 
     def synchronize(self):
+        self.refuse_in_capture()
         self.raise_fault()

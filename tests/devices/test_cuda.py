@@ -188,7 +188,7 @@ def test_recorded_draws_are_fresh_at_each_replay_and_follow_the_seed(kernels):
     kernels.capture, recorded = None, kernels.launches[:2]
 
     def replay():
-        capture.renew_keys()
+        capture.renew()
         for launch, *arguments in recorded:
             launch(*arguments)
         return first.tolist() + second.tolist()

@@ -1,13 +1,21 @@
 """What only a GPU can show: CuPy, cuBLAS, graphs, streams and memory. `make gpu` runs these with the rest."""
 
+import threading
+
 import numpy as np
 import pytest
+from every_op import test_ops
 
 import microtorch
 from devices.test_cuda import training
-from microtorch import cuda
+from microtorch import cuda, nn, quant
 
 pytestmark = pytest.mark.gpu
+F = nn.functional
+SPECIAL = {
+    "float32": [np.nan, np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, 0.1, -3.0, 1e10],
+    "int64": [0, 1, -1, 10, 2**62 + 1, -(2**62) - 1],
+}
 
 
 def test_the_gpu_is_described():
@@ -95,3 +103,112 @@ def test_events_time_work():
     start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
     start.record(), microtorch.ones(2**20, device="cuda").exp(), end.record(), end.synchronize()
     assert end.query() and 0 < start.elapsed_time(end) < np.inf
+
+
+@test_ops.rows(lambda row: {*SPECIAL} & {*row.dtypes})
+def test_special_values_give_what_the_cpu_gives(row):
+    for dtype in sorted({*SPECIAL} & {*row.dtypes}):
+        for sample in row.samples:
+
+            def on(device, dtype=dtype, sample=sample):
+                rng = np.random.default_rng(1)
+
+                def make(operand):
+                    if not isinstance(operand, test_ops.x):
+                        return microtorch.tensor(operand, device=device)
+                    values = operand.draw(rng, np.dtype(dtype))
+                    special = rng.choice(np.array(SPECIAL[dtype], dtype), values.shape)
+                    share = min(0.5, 4 / max(values.size, 1))
+                    return microtorch.tensor(np.where(rng.random(values.shape) < share, special, values), device=device)
+
+                args, kwargs = test_ops.substitute(sample, make)
+                return test_ops.as_arrays(row.bind(microtorch)(*args, **kwargs))
+
+            try:
+                wanted = on("cpu")
+            except (RuntimeError, ValueError, IndexError):  # such as a probability above 1
+                continue
+            for got, expected in zip(on("cuda"), wanted, strict=True):
+                if expected.dtype.kind in "biu":
+                    np.testing.assert_array_equal(got, expected, str(sample))
+                else:
+                    test_ops.assert_matches(got, expected, "float32", sample)
+
+
+def test_arithmetic_is_numpys_where_cupys_is_not():
+    a, b = np.array([1.0, 5.0, 1e10]), np.array([0.1, np.inf, 3.0])
+    x, y = (microtorch.tensor(each, device="cuda") for each in (a, b))
+    assert ((x // y).tolist(), (x % y).tolist()) == ((a // b).tolist(), (a % b).tolist())
+    for zero in (microtorch.full((2,), -0.0, device="cuda"), microtorch.tensor(-0.0).cuda(), x.clone().fill_(-0.0)):
+        assert np.signbit(zero.tolist()).all()
+    row = microtorch.arange(5000.0, device="cuda")
+    row[[700, 4000, 4001]] = np.nan
+    assert row.argmax().item() == row.argmin().item() == row.max(0).indices.item() == 700
+    assert row.topk(4).indices.tolist() == [700, 4000, 4001, 4999] and row.topk(2, largest=False).values.tolist() == [
+        0,
+        1,
+    ]
+
+
+def test_an_assignment_by_index_may_read_what_it_writes():
+    x = microtorch.arange(5000, device="cuda")
+    x[microtorch.arange(1, 5000, device="cuda")] = x[:-1]
+    assert x.tolist() == [0, *range(4999)]
+    square = microtorch.arange(4, device="cuda").view(2, 2)
+    square[[1, 1], [0, 1]] = square.view(-1)[1:3]
+    assert square.tolist() == [[0, 1], [1, 2]]
+
+
+def test_a_misaligned_view_is_refused():
+    x = microtorch.ones(5, device="cuda")
+    for view in (lambda: microtorch.view_as_complex(x[1:].view(2, 2)), lambda: x[1:].view(microtorch.float64)):
+        with pytest.raises(RuntimeError, match="multiples of 8 bytes"):
+            view()
+    assert (microtorch.view_as_complex(x[1:].clone().view(2, 2)) * 2).tolist() == [2 + 2j] * 2
+
+
+def test_streams_and_threads_keep_no_workspace():
+    x = microtorch.ones(8, 8, device="cuda")
+    x @ x
+    before = cuda.memory_allocated()
+    for _ in range(3):
+        with cuda.stream(side := cuda.Stream()):
+            side.wait_stream(cuda.default_stream())
+            assert (x @ x).sum().item() == 512
+        (thread := threading.Thread(target=x.matmul, args=(x,))).start()
+        thread.join()
+    assert cuda.memory_allocated() <= before
+
+
+def _clipped(x):
+    parameters = [nn.Parameter(part) for part in x.flatten(0, 1)]
+    for parameter in parameters:
+        parameter.grad = parameter.detach().clone()
+    return nn.utils.clip_grad_norm_(parameters, 1.0) + parameters[-1].grad
+
+
+def _quantized():
+    model = quant.quantize_model(nn.Sequential(nn.Linear(32, 8)), "int4").cuda()
+    return lambda x: model(x[..., :4].flatten(-2))
+
+
+IN_GRAPHS = {
+    "clipping": lambda: _clipped,
+    "interpolate": lambda: lambda x: F.interpolate(x, (5, 11), mode="bilinear"),
+    "interpolate-bytes": lambda: lambda x: F.interpolate(x.abs().byte(), (3, 13)),
+    "pooling": lambda: lambda x: F.adaptive_avg_pool2d(x, 3) + F.adaptive_max_pool2d(x, 3),
+    "quantised": _quantized,
+    "one_hot": lambda: lambda x: F.one_hot(x.argmax(-1), 7),
+    "repeat_interleave": lambda: lambda x: x.repeat_interleave(2, 1),
+    "cat": lambda: lambda x: microtorch.cat([x] * 20),
+}
+
+
+@pytest.mark.parametrize("name", IN_GRAPHS)
+def test_ops_that_need_no_values_can_be_captured(name):
+    function, x = IN_GRAPHS[name](), microtorch.randn(3, 4, 8, 7, device="cuda")
+    with cuda.graph(graph := cuda.CUDAGraph()):
+        result = function(x)
+    x.normal_()
+    graph.replay()
+    microtorch.testing.assert_close(result, function(x))

@@ -11,8 +11,11 @@ import scipy.stats
 from cuda_host import FORMULAS, every_kernel
 
 from microtorch.backends import Backend
-from microtorch.backends.cuda import compiling, discovery
-from microtorch.formulas import sources
+from microtorch.backends.common.reducing import Grouping
+from microtorch.backends.common.sequences import GATE_COUNTS, AttentionOptions, Unrolling
+from microtorch.backends.common.sliding import Geometry, Slide, taps_of
+from microtorch.backends.cuda import compiling, discovery, sequences, sliding
+from microtorch.formulas import arithmetic, sources
 
 REFERENCE = Backend(np, "cpu", None)
 TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "float64": 1e-12}
@@ -30,6 +33,9 @@ def normal(dtype, *shape, seed=0):
 
 
 def assert_close(backend, got, wanted, note=""):
+    if wanted is None:
+        assert got is None, note
+        return
     got = backend.to_host(got)
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), note
     tolerance = TOLERANCE.get(got.dtype.name, 0)
@@ -38,7 +44,7 @@ def assert_close(backend, got, wanted, note=""):
 
 def compare(backend, name, *arguments, view=lambda x: x):
     there = [view(backend.from_host(x)) if isinstance(x, np.ndarray) else x for x in arguments]
-    here = [view(x) if isinstance(x, np.ndarray) else x for x in arguments]
+    here = [view(x.copy()) if isinstance(x, np.ndarray) else x for x in arguments]
     functions = (getattr(x, name) if isinstance(name, str) else x.elementwise(name) for x in (backend, REFERENCE))
     got, wanted = (function(*given) for function, given in zip(functions, (there, here)))
     for pair in zip(got, wanted) if isinstance(got, tuple) else [(got, wanted)]:
@@ -93,7 +99,23 @@ def test_maps_take_numbers_and_any_strides(backend):
     ):
         compare(backend, "add_product", a, 2.5, b, view=view)
         compare(backend, "sub", 3, a, view=view)
-    compare(backend, "add", normal("float32", *[2] * 8), normal("float32", *[2, 1] * 4))  # too many axes for the kernel
+    compare(
+        backend, "add", normal("float32", *[2] * 8), normal("float32", *[2, 1] * 4)
+    )  # more axes than a kernel walks
+
+
+@pytest.mark.parametrize("other", ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16"])
+def test_maps_read_operands_of_any_real_dtype(backend, other):
+    compare(backend, "mul", normal("float32", 9), np.arange(-4, 5).astype(other))
+    compare(backend, "mul", normal("float32", 9), normal("float64"))
+
+
+def test_fmod_of_integers_is_exact(backend):
+    a, b = np.array([2**62 + 1, -(2**62) - 1, -(2**63), 7, 0, -6]), np.array([[10], [-10], [3]])
+    assert (
+        backend.to_host(backend.elementwise(arithmetic.fmod)(*map(backend.from_host, (a, b)))).tolist()
+        == np.fmod(a, b).tolist()
+    )
 
 
 def test_denormals_survive_and_halves_round_to_even(backend):
@@ -122,6 +144,103 @@ def test_a_result_may_overlap_its_operands(backend):
 def test_sums(backend, dtype, shape, axes):
     compare(backend, "sum", normal(dtype, *shape), axes, False)
     compare(backend, "sum", normal(dtype, *shape[::-1]), axes, True, view=lambda x: x.T)
+
+
+@pytest.mark.parametrize("dtype, wanted", [("float32", None), ("float16", None), ("float32", np.dtype("float64"))])
+@pytest.mark.parametrize("rows, axes", [(9, (1,)), (9000, (0, 1))])
+def test_sums_of_a_formula(backend, dtype, wanted, rows, axes):
+    operands = [normal(dtype, rows, 3), normal(dtype, 3, seed=1)]
+    got = backend.sum_of(arithmetic.add_product, [0.5, *map(backend.from_host, operands)], axes, True, 7, wanted)
+    assert_close(backend, got, REFERENCE.sum_of(arithmetic.add_product, [0.5, *operands], axes, True, 7, wanted))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "grouping",
+    [Grouping((70, 1, 1, 33), 1e-5, False), Grouping((2, 1, 1, 17000), 1e-5, False, centred=False),
+     Grouping((3, 2, 4, 5), 1e-2, True), Grouping((9, 2, 1, 1900), 1e-5, True, True), Grouping((600, 37, 1, 1), 1e-5, True, True)],
+)  # fmt: skip
+def test_normalization(backend, dtype, grouping):
+    x, grad = normal(dtype, *grouping.shape), (normal("float32", *grouping.shape, seed=1) / 16).astype(dtype)
+    weight = normal("float32", np.prod(grouping.affine_shape), seed=2)
+    compare(backend, "normalize", x, weight, weight[::-1].astype(dtype), grouping)
+    compare(backend, "normalize", x, None, None, grouping)
+    compare(backend, "normalize_backward", grad, x, weight, grouping)
+
+
+@pytest.mark.parametrize("scale, shift", [(1e30, 0), (1e-30, 0), (1, 1e6)])
+def test_normalization_keeps_its_digits_and_its_range(backend, scale, shift):
+    x = normal("float32", 3, 2, 1, 50) * np.float32(scale) + np.float32(shift)
+    x[0, 0, 0, 0], x[1, 0, 0, 9] = np.inf, np.nan
+    compare(backend, "normalize", x.reshape(6, 1, 1, 50), None, None, Grouping((6, 1, 1, 50), 0.0, False))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16"])
+@pytest.mark.parametrize("mask", [None, "bool", "float"])
+@pytest.mark.parametrize("causal, dropout, most_scores", [(False, 0.0, 1 << 20), (True, 0.3, 300)])
+def test_attention(backend, monkeypatch, dtype, mask, causal, dropout, most_scores):
+    monkeypatch.setattr(sequences, "MOST_SCORES", most_scores)
+    query, key, value = normal(dtype, 2, 3, 7, 4), normal(dtype, 2, 1, 21, 4, seed=1), normal(dtype, 21, 5, seed=2)
+    mask = {None: None, "bool": normal("float32", 3, 7, 21) > 1.5, "float": normal(dtype, 2, 1, 1, 21)}[mask]
+    seeds = np.arange(42, dtype="int32").reshape(2, 3, 7, 1) * -7919 if dropout else None
+    operands = query, key, value, mask, seeds, AttentionOptions(causal, 0.5, dropout, True)
+    compare(backend, "attend", *operands)
+    compare(backend, "attend_backward", *operands, *REFERENCE.attend(*operands), normal(dtype, 2, 3, 7, 5), False)
+
+
+@pytest.mark.parametrize("mode", GATE_COUNTS)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_recurrent_steps(backend, mode, reverse):
+    run, gates = Unrolling(mode, [50, 50, 3, 1], reverse), 6 * GATE_COUNTS[mode]
+    weight, state = normal("float64", gates, 6), [normal("float64", 50, 6, seed=seed) for seed in (1, 2)]
+    operands = run, weight, normal("float64", gates) if reverse else None, normal("float64", 104, gates), *state
+    compare(backend, "run_steps", *operands)
+    kept = REFERENCE.run_steps(*operands)[3:]
+    compare(backend, "run_steps_backward", run, weight, *kept, normal("float64", 104, 6), None, None)
+    compare(backend, "run_steps_backward", run, weight, *kept, None, *state)
+
+
+SLIDES = [
+    ((11,), (Slide(4, 3, 3, 2, 2),)),
+    ((6, 7), (Slide(6, 3, 1, 1, 1), Slide(3, 2, 2))),
+    ((3, 4, 5), (Slide(2, 2), Slide(3, 3, 2, 1, 2), Slide(1, 5))),
+]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+@pytest.mark.parametrize("extents, slides", SLIDES)
+@pytest.mark.parametrize("groups, most", [(1, 1 << 20), (2, 1)])
+def test_convolution(backend, monkeypatch, dtype, extents, slides, groups, most):
+    monkeypatch.setattr(sliding, "MOST_WINDOW_ELEMENTS", most)
+    geometry, x = Geometry(extents, slides, groups), normal(dtype, 3, 4, *extents)
+    weight = normal(dtype, 6, 4 // groups, *(s.size for s in slides), seed=1)
+    grad = (normal("float64", 3, 6, *(s.windows for s in slides), seed=2) / 4).astype(dtype)
+    compare(backend, "convolve", x, weight, normal(dtype, 6), geometry)
+    compare(backend, "convolve_transposed", grad, weight, normal(dtype, 4), geometry)
+    compare(backend, "convolve_weight", x, grad, geometry)
+
+
+@each_dtype
+@pytest.mark.parametrize("extents, slides", SLIDES)
+def test_pooling(backend, dtype, extents, slides):
+    x = normal(dtype, 2, 30, *extents).round()
+    axes = [taps_of(slide, extent) for slide, extent in zip(slides, extents)]
+    axes = [taps.replaced(weights=normal("float64", taps.longest), divisors=taps.starts + 1) for taps in axes]
+    compare(backend, "weigh_taps", x, tuple(axes))
+    x.flat[::7], x.flat[::11] = -np.inf, np.nan
+    compare(backend, "max_pool", x, slides, True)
+    indices = REFERENCE.max_pool(x, slides, True)[1]
+    compare(backend, "unpool", normal(dtype, *indices.shape), indices, extents)
+
+
+@each_dtype
+@pytest.mark.parametrize("limit", [1.0, 1e4])
+def test_clipping_more_gradients_than_a_launch_takes(backend, dtype, limit):
+    arrays = [normal(dtype, *shape) for shape in [(3, 4), (5000,), (0,), (), *[(2,)] * 55]]
+    there = [backend.from_host(x) for x in arrays]
+    norms = backend.clip(limit, there[0].T, *there[1:]), REFERENCE.clip(limit, *arrays)
+    for pair in [norms, *zip(there, arrays)]:
+        assert_close(backend, *pair)
 
 
 @each_dtype
@@ -162,15 +281,23 @@ def test_a_bad_label_gives_nan_and_is_raised_once_at_the_next_wait(backend, labe
         ("sgd", 1, (0.1, 0.9, 0, 0.1, True, False)),
         ("adam", 2, (0.1, 0.9, 0.99, 1e-3, 0.1, False, False)),
         ("adam", 3, (0.1, 0.8, 0.999, 1e-8, 0.1, True, True)),
+        ("rmsprop", 1, (0.1, 0.9, 1e-3, 0.1, 0, False, True)),
+        ("rmsprop", 2, (0.1, 0.9, 1e-3, 0, 0.5, False, False)),
+        ("rmsprop", 2, (0.1, 0.9, 1e-3, 0, 0, True, False)),
+        ("rmsprop", 3, (0.1, 0.9, 1e-3, 0, 0.5, True, False)),
+        ("adagrad", 1, (0.1, 0.2, 1e-3, 0.1, True)),
+        ("adadelta", 2, (0.1, 0.9, 1e-3, 0.1, False)),
     ],
 )
 def test_updates_of_more_parameters_than_a_launch_takes(backend, dtype, name, states, settings):
     shapes = [(5000,), (0,), (), (3, 4), *[(2,)] * 55]
     rows = [[np.asarray(abs(normal(dtype, *shape, seed=i))) for i in range(2 + states)] for shape in shapes]
-    rows = [row + [np.array(i, "float32")] * (name == "adam") for i, row in enumerate(rows)]
+    for row in rows * (name == "rmsprop"):
+        row[2] += 30  # a mean of squares is above the square of the mean
+    rows = [row + [np.array(i, "float32")] * (name != "sgd") for i, row in enumerate(rows)]
     there = [[backend.from_host(x) for x in row] for row in rows]
     for each in (rows, there):
-        each[3][:-1] = [x.T for x in each[3][:-1]] if name == "adam" else each[3][:-1]
+        each[3] = [x.T for x in each[3]]
     getattr(backend, name)(there, *settings)
     getattr(REFERENCE, name)(rows, *settings)
     for got, wanted in zip(there, rows):

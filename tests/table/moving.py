@@ -301,7 +301,7 @@ ROWS = [
         lambda a, count=3: np.eye(count, dtype=np.int64)[a],
         [call(PLACES), call(PICKS, 5)],
         ("int64",),
-        [(call(PICKS, 2), RuntimeError, "num_classes=2"), (call(-PICKS), RuntimeError, "-2")],
+        [(call(PICKS, 2), RuntimeError, "(num_classes=|size )2"), (call(-PICKS), RuntimeError, "-2")],
         order=0,
         large=[call(drawn(10, 50_000), 10), call(drawn(1000, 512), 1000)],
     ),

@@ -7,13 +7,14 @@ from microtorch.backends.common.arrays import Array, along
 from microtorch.backends.common.fused import Coded, Finish
 from microtorch.backends.common.sparse import Rows
 from microtorch.backends.cuda.making import CudaSampling
-from microtorch.backends.cuda.products import CudaProducts
-from microtorch.backends.cuda.reducing import CudaReductions
+from microtorch.backends.cuda.normalization import CudaNormalization
+from microtorch.backends.cuda.sequences import CudaSequences
+from microtorch.backends.cuda.sliding import CudaSliding
 from microtorch.backends.cuda.sparse import CudaSparse
 from microtorch.backends.cuda.updates import CudaUpdates
 
 
-class Cuda(CudaProducts, CudaReductions, CudaSampling, CudaUpdates, CudaSparse):
+class Cuda(CudaSequences, CudaSliding, CudaNormalization, CudaUpdates, CudaSampling, CudaSparse):
     """One base for each family of kernels. `Gpu` gives it a device."""
 
     # The rest are reference forms that would wait for the host, or go wrong in a graph.

@@ -1,16 +1,24 @@
-"""What a graph needs besides its launches: memory that stays its own, and fresh random keys."""
+"""What a graph needs besides its launches: memory that stays its own, and numbers that change between replays."""
 
+import struct
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from microtorch.backends.common.arrays import Array
-from microtorch.backends.reference import Backend
+from microtorch.backends.cuda.compiling import THREADS, kernel
+from microtorch.backends.cuda.launching import Launching
 
-MOST_GENERATORS = 16
+MOST_GENERATORS, MOST_GROUPS = 16, 1024
+SETTINGS = struct.Struct("=7d")  # of an optimiser's rule, as in updates.cu
+STORE = kernel("Store", f"Qq{8 * THREADS}s")
+
+
+def packed(settings: Sequence[Any]) -> bytes:
+    return SETTINGS.pack(*settings, *[0] * (7 - len(settings)))
 
 
 class Lease:
@@ -27,7 +35,7 @@ class Capture:
     its spare blocks back to the driver when memory is short. `allocate(size)` returns a block, with its address `ptr`.
     """
 
-    def __init__(self, backend: Backend, allocate: Callable[[int], Any]) -> None:
+    def __init__(self, backend: Launching, allocate: Callable[[int], Any]) -> None:
         self._backend, self._allocate = backend, allocate
         self._spare: defaultdict[int, list[Any]] = defaultdict(list)
         self._addresses: set[int] = set()
@@ -35,6 +43,10 @@ class Capture:
         self._keys = backend.xp.zeros(MOST_GENERATORS, np.uint64)
         self._sources: list[np.random.Generator] = []
         self._draws = 0
+        self._settings, self._written = backend.xp.zeros(MOST_GROUPS * SETTINGS.size, np.uint8), b""
+        self.settings: list[Sequence[Any]] = []  # of each optimiser's group, in turn; a replay uses what is here
+        self.has_fixed_settings = False  # whether some launch holds them as plain numbers all the same
+        self.kept: list[Any] = []  # what the launches read, and was made outside the graph's own memory
 
     def lease(self, size: int) -> Lease:
         spare = self._spare[size]
@@ -56,7 +68,22 @@ class Capture:
         self._draws += 1
         return self._backend.address(self._keys) + 8 * self._sources.index(source), 0, self._draws
 
-    def renew_keys(self) -> None:
+    def next_settings(self, settings: Sequence[Any]) -> int:
+        """For a `Step` kernel: where its settings are stored."""
+        if len(self.settings) == MOST_GROUPS:
+            raise RuntimeError(f"a graph can step at most {MOST_GROUPS} groups of parameters")
+        self.settings.append(settings)
+        return self._backend.address(self._settings) + SETTINGS.size * (len(self.settings) - 1)
+
+    def renew(self) -> None:
         """Before a replay. The keys come from the host's generators, so seeds and saved states govern replays too."""
-        for slot, source in enumerate(self._sources):
-            self._keys[slot : slot + 1].fill(np.uint64(source.bit_generator.random_raw()))
+        if self._sources:
+            self._store(self._keys, b"".join([struct.pack("=Q", x.bit_generator.random_raw()) for x in self._sources]))
+        if (settings := b"".join(map(packed, self.settings))) != self._written:
+            self._store(self._settings, settings)
+            self._written = settings
+
+    def _store(self, array: Array, words: bytes) -> None:
+        for start in range(0, len(words), 8 * THREADS):
+            part = words[start : start + 8 * THREADS]
+            self._backend.run(STORE, 1, self._backend.address(array) + start, len(part) // 8, part)

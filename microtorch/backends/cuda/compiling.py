@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module, resources
 from typing import Any
 
-FILES = ("common.cu", "maps.cu", "reductions.cu", "sampling.cu", "updates.cu")
+FILES = ("common", "maps", "reductions", "normalization", "sequences", "sliding", "sampling", "updates")
 FLOAT_TYPES = {"float16": "Half", "bfloat16": "BFloat", "float32": "float", "float64": "double"}
 THREADS, RANK = 256, 6  # as in common.cu
 
@@ -27,7 +27,7 @@ kernel = cache(Kernel)
 
 def source_of(kernels: Sequence[Kernel]) -> str:
     """A program in which the entry point `kernel_i` runs `kernels[i]`."""
-    parts = [resources.files(__package__).joinpath("kernels", name).read_text("utf-8") for name in FILES]
+    parts = [resources.files(__package__).joinpath("kernels", f"{name}.cu").read_text("utf-8") for name in FILES]
     for i, each in enumerate(kernels):
         parts.append(f"""
 namespace scope_{i} {{

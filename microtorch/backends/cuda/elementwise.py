@@ -1,42 +1,38 @@
 """Elementwise functions of real floats, one launch each, and copies."""
 
 import math
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from microtorch.backends.common.arrays import FLOAT32, Array, Shape, deciding
+from microtorch.backends.common.arrays import Array, Shape, deciding
 from microtorch.backends.cuda import launching
 from microtorch.backends.cuda.compiling import Kernel, kernel
-from microtorch.backends.cuda.launching import Launching, float_type, reach
+from microtorch.backends.cuda.launching import Launching, float_type, reach, storage
 from microtorch.backends.cuda.planning import broadcast_strides, contiguous_strides
 from microtorch.formulas import Formula, arithmetic, sources
 
 NUMBERS = (float, int, bool)
-SAME, BOOLEAN, FLOAT = range(3)  # how an operand is stored, as in maps.cu
+SAME, NUMBER = -1, -2  # as in maps.cu
+MOST_OPERANDS = 32  # so that a kernel's arguments fit in 4 KiB
+_DOUBLE, _WORD = struct.Struct("=d"), struct.Struct("=Q")
 
 
 @cache
-def map_kernel(formula: Formula, type: str) -> Kernel | None:
-    """A formula's kernel, if CUDA can spell all its opcodes."""
-    if (found := sources.translate(formula, sources.CUDA)) is None:
+def source_for(formula: Formula) -> str | None:
+    """A formula as the struct `Formula`, if CUDA can spell all its opcodes."""
+    if len(formula.parameters) > MOST_OPERANDS or (found := sources.translate(formula, sources.CUDA)) is None:
         return None
-    arity = len(formula.parameters)
-    source = f"struct Formula {{ template <class C> static DEVICE C of(const C *x) {{ {found[0]} }} }};"
-    fields = f"q{launching.walk_field(arity + 1)}{arity}q{arity}Q{arity}dQ"
-    return kernel(f"Map<{type}, {'bool' if formula.is_truth else type}, {arity}, Formula>", fields, source)
+    return f"struct Formula {{ template <class C> static DEVICE C of(const C *x) {{ {found[0]} }} }};"
 
 
-class MapLaunch(NamedTuple):
-    kernel: Kernel
-    blocks: int
-    size: int
-    walk: bytes
-    storages: tuple[int, ...]
-    shape: Shape
-    dtype: np.dtype
+def map_kernel(formula: Formula, type: str) -> Kernel:
+    arity, out = len(formula.parameters), "bool" if formula.is_truth else type
+    fields = f"q{launching.walk_field(arity + 1)}{arity}q{arity}QQ"
+    return kernel(f"Map<{type}, {out}, {arity}, Formula>", fields, source_for(formula))
 
 
 class _Form(NamedTuple):
@@ -55,52 +51,89 @@ class _Form(NamedTuple):
         return self.dtype.itemsize
 
 
-@lru_cache(maxsize=4096)
-def plan(formula: Formula, out: Any, *operands: Any) -> MapLaunch | None:
-    """A launch for arrays given as (dtype, shape, strides) and numbers as their types, if the kernel takes them."""
+class Reading(NamedTuple):
+    """How a kernel reads a formula's operands."""
+
+    dtype: np.dtype  # that decides the result's
+    type: str
+    shape: Shape
+    strides: list[Shape]
+    storages: list[int | None]
+
+
+def reading(formula: Formula, operands: Sequence[Any]) -> Reading | None:
+    """For arrays given as (dtype, shape, strides) and numbers as their types, if a kernel can take them."""
     if any(type(x) is not tuple and x not in NUMBERS for x in operands):
         return None
     forms = [_Form(*x) if type(x) is tuple else None for x in operands]
-    arrays = [x for x in forms if x]
-    main = deciding(arrays)
-    storages = {FLOAT32: FLOAT, np.dtype(bool): BOOLEAN, main: SAME}
-    if main is None or (name := float_type(main)) is None or any(x.dtype not in storages for x in arrays):
+    if (main := deciding(forms)) is None or (name := float_type(main)) is None or source_for(formula) is None:
         return None
-    dtype = np.dtype(bool) if formula.is_truth else main
-    shape = np.broadcast_shapes(*(x.shape for x in arrays))
-    result = _Form(*out or (dtype, shape, contiguous_strides(shape, dtype.itemsize)))
-    layouts = [x[1:] if x else ((), ()) for x in (*forms, result)]
-    steps = launching.walk(shape, *(broadcast_strides(*x, len(shape)) for x in layouts))
-    if result[:2] != (dtype, shape) or steps is None or (found := map_kernel(formula, name)) is None:
-        return None
-    count, stored = math.prod(shape), tuple(storages[x.dtype] if x else SAME for x in forms)
-    return MapLaunch(found, launching.blocks_for(count), count, steps, stored, shape, dtype)
+    shape = np.broadcast_shapes(*(x.shape for x in forms if x))
+    strides = [broadcast_strides(*x[1:], len(shape)) if x else (0,) * len(shape) for x in forms]
+    storages = [NUMBER if x is None else SAME if x.dtype == main else storage(x.dtype) for x in forms]
+    return None if None in storages else Reading(main, name, shape, strides, storages)
 
 
+@lru_cache(maxsize=4096)
+def _plan(formula: Formula, out: Any, *operands: Any) -> tuple[Shape, np.dtype, tuple[Any, ...] | None] | None:
+    """The result's shape and dtype, and a launch but for its addresses, or None for that if there are too many axes."""
+    if (read := reading(formula, operands)) is None:
+        return None
+    shape, dtype = read.shape, np.dtype(bool) if formula.is_truth else read.dtype
+    if out is not None and out[:2] != (dtype, shape):
+        return None
+    steps = launching.walk(shape, *read.strides, contiguous_strides(shape, dtype.itemsize) if out is None else out[2])
+    count = math.prod(shape)
+    launch = map_kernel(formula, read.type), launching.blocks_for(count), count, steps, *read.storages
+    return shape, dtype, None if steps is None else launch
+
+
+def _fmod_of_integers(xp: Any, a: Any, b: Any) -> Array:
+    rest = xp.remainder(a, b)
+    return xp.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
+
+
+_whole_fmod = Formula("fmod", ("a", "b"), numpy=_fmod_of_integers)
 _reach = lru_cache(maxsize=4096)(reach)
 
 
 class Maps(Launching):
+    def forms(self, operands: Sequence[Any]) -> list[Any]:
+        array = self.xp.ndarray
+        return [(x.dtype, x.shape, x.strides) if type(x) is array else type(x) for x in operands]
+
+    def given(self, operands: Sequence[Any]) -> list[int]:
+        """For a kernel's `Operands`: each array's address, and each number's bits."""
+        array, address = self.xp.ndarray, self.address
+        return [address(x) if type(x) is array else _WORD.unpack(_DOUBLE.pack(float(x)))[0] for x in operands]
+
     def _elementwise(self, formula: Formula) -> Callable[..., Array]:
-        reference, array, empty, address = super()._elementwise(formula), self.xp.ndarray, self.xp.empty, self.address
+        reference, xp = super()._elementwise(formula), self.xp
         if formula is arithmetic.copy:  # CuPy's keeps the layout, and every bit of a NaN
             return reference
+        if formula is arithmetic.fmod:  # CuPy's goes through floats
+            reference = super()._elementwise(_whole_fmod)
 
         def apply(*operands: Any, out: Array = None) -> Array:
             if out is not None:  # an element must not be written before another thread has read it
-                operands = tuple(x.copy() if x is not out and self.overlaps(x, out) else x for x in operands)
-            forms: list[Any] = [(x.dtype, x.shape, x.strides) if type(x) is array else type(x) for x in operands]
-            found = plan(formula, None if out is None else (out.dtype, out.shape, out.strides), *forms)
+                operands = tuple([x if x is out else self.apart(x, out) for x in operands])
+            found = _plan(formula, None if out is None else (out.dtype, out.shape, out.strides), *self.forms(operands))
             if found is None:
                 return reference(*operands, out=out)
+            shape, dtype, launch = found
+            if launch is None:  # the axes of contiguous copies merge into one
+                whole = apply(*[xp.broadcast_to(x, shape).copy() if type(x) is xp.ndarray else x for x in operands])
+                return whole if out is None else self.copy(whole, out=out)
             if out is None:
-                out = empty(found.shape, found.dtype)
-            pointers = [address(x) if type(x) is array else 0 for x in operands]
-            numbers = [0.0 if type(x) is array else float(x) for x in operands]
-            self.run(*found[:4], *found.storages, *pointers, *numbers, address(out))
+                out = xp.ndarray(shape, dtype)
+            self.run(*launch, *self.given(operands), self.address(out))
             return out
 
         return apply
+
+    def apart(self, x: Any, destination: Array) -> Any:
+        """`x`, or a copy if writing to the destination might change it."""
+        return x.copy() if self.overlaps(x, destination) else x
 
     def overlaps(self, a: Any, b: Array) -> bool:
         """Whether two arrays may share memory, going by their bounds."""
@@ -115,9 +148,17 @@ class Maps(Launching):
     def assign(self, destination: Array, source: Array) -> None:
         if source.dtype != destination.dtype:
             source = self.cast(source, destination.dtype)
-        elif self.overlaps(source, destination):  # CuPy would hand like layouts to memcpy, overlapping or not
-            source = source.copy()
-        destination[...] = source
+        destination[...] = self.apart(source, destination)  # CuPy hands like layouts to memcpy, overlapping or not
+
+    def put(self, x: Array, values: Array, indices: tuple[Any, ...], adds: bool) -> None:
+        super().put(x, self.apart(values, x), tuple([self.apart(index, x) for index in indices]), adds)
+
+    def reinterpret(self, x: Array, dtype: np.dtype) -> Array:
+        view = super().reinterpret(x, dtype)
+        steps = [stride for n, stride in zip(view.shape, view.strides) if n > 1]
+        if view.size and any(each % view.itemsize for each in (self.address(view), *steps)):
+            raise ValueError(f"a GPU can read {dtype} only at multiples of {view.itemsize} bytes; clone() it first")
+        return view
 
     def contiguous_copy(self, array: Array) -> Array:
         return array.copy()

@@ -24,9 +24,10 @@ def check_kernel(type: str) -> Kernel:
 
 
 class Faults(Launching):
-    def __init__(self, xp: Any, kind: str, index: int | None) -> None:
-        super().__init__(xp, kind, index)
-        self._fault = xp.zeros(3, np.uint64)
+    def watch(self, note: np.ndarray) -> None:
+        """Have kernels note faults in these three words of the host's memory, which the device can write."""
+        note.fill(0)
+        self._fault, self._fault_at = note, note.ctypes.data
 
     def check_range(
         self, kind: int, values: Array, low: float, high: float, ignored: float = math.nan, counted: Array = None
@@ -34,7 +35,7 @@ class Faults(Launching):
         type = float_type(values.dtype)
         values = self.dense(values if type else values.astype(np.int64, copy=False))
         blocks, count_at = (blocks_for(values.size), 0) if counted is None else (1, self.address(counted))
-        arguments = self.address(values), values.size, kind, low, high, ignored, self.address(self._fault), count_at
+        arguments = self.address(values), values.size, kind, low, high, ignored, self._fault_at, count_at
         self.run(check_kernel(type or "Index"), blocks, *arguments)
 
     def check_labels(self, labels: Array, classes: int, ignore_index: int) -> None:
@@ -67,14 +68,19 @@ class Faults(Launching):
         raise NotImplementedError
 
     def to_host(self, array: Array) -> np.ndarray:
+        self.refuse_in_capture()
+        copy = self.fetch(array)
         self.raise_fault()
-        return self.fetch(array)
+        return copy
 
-    def raise_fault(self) -> None:
+    def refuse_in_capture(self) -> None:
         if self.capture is not None:
             raise RuntimeError("a value cannot be read from the GPU, or waited for, while a graph is being captured")
-        kind, value, high = struct.unpack("=Q2d", self.fetch(self._fault).tobytes())
-        if kind:
+
+    def raise_fault(self) -> None:
+        """Call it after waiting."""
+        if self._fault[0]:
+            kind, value, high = struct.unpack("=Q2d", self._fault.tobytes())
             self._fault.fill(0)
             error, text = REPORTS[kind]
             raise error(text.format(value=value, size=high + 1) + ", in an earlier op on the GPU")

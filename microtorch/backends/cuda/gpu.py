@@ -2,16 +2,18 @@
 
 import ctypes
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import cupy
 import numpy as np
 from nvmath.bindings import cublas  # CuPy's own wrappers refuse to run while a graph is being captured
 
-from microtorch.backends.common.arrays import Array
+from microtorch.backends.common.arrays import Array, Shape
 from microtorch.backends.cuda.backend import Cuda
 from microtorch.backends.cuda.capturing import Capture
 from microtorch.backends.cuda.compiling import THREADS, Kernel, compile_for
@@ -38,30 +40,50 @@ def blas_settings(dtype: np.dtype, alpha: complex, beta: complex, tf32: bool) ->
     return data, int(compute), (part * 2)(alpha.real, alpha.imag), (part * 2)(beta.real, beta.imag)
 
 
+class _Blas(threading.local):
+    """A thread's cuBLAS handle, and the stream that it was last given, with a workspace for that stream."""
+
+    handle, stream, workspace = 0, None, None
+
+
 class Gpu(Cuda):
+    address = staticmethod(attrgetter("data.ptr"))
+
     def __init__(self, index: int) -> None:
         runtime.setDevice(index)
         super().__init__(cupy, "cuda", index)
         self.pool = cupy.get_default_memory_pool()
         self._capability = int(cupy.cuda.Device(index).compute_capability)
         self._functions: dict[Kernel, Any] = {}
-        self._handles: dict[tuple[int, int], tuple[int, Any]] = {}
-        self._capture_stream = cupy.cuda.Stream(non_blocking=True)
-        self.synchronize()  # the note of faults is zeroed before any other stream can use it
+        self._blas = _Blas()
+        self._capture_stream, self._side_stream = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+        self.watch(np.frombuffer(cupy.cuda.alloc_pinned_memory(24), np.uint64, 3))
 
     def make_current(self) -> None:
         runtime.setDevice(self.index)
 
-    def address(self, array: Array) -> int:
-        return array.data.ptr
+    def full(self, dtype: np.dtype, shape: Shape, number: complex) -> Array:
+        array = super().full(dtype, shape, number)
+        if number == 0 and any(dtype.type(number).tobytes()):  # CuPy fills with zero bytes for -0.0 too
+            cupy.copyto(array, dtype.type(number))
+        return array
 
     def storage(self, array: Array) -> range:
         return range(array.data.mem.ptr, array.data.mem.ptr + array.data.mem.size)
 
     def from_host(self, array: np.ndarray) -> Array:
-        if self.capture is not None and array.ndim:
+        if not array.ndim:
+            return self.full(array.dtype, (), array[()])
+        if self.capture is not None:
             raise RuntimeError("data cannot be copied to the GPU while a graph is being captured; copy it before")
         return cupy.asarray(array)
+
+    def upload(self, table: bytes) -> Array:
+        with cupy.cuda.get_current_stream() if self.capture is None else self._side_stream as stream:
+            array = cupy.ndarray(len(table), np.uint8, self.pool.malloc(len(table)))
+            array.set(np.frombuffer(table, np.uint8))
+            stream.synchronize()
+        return array
 
     def fetch(self, array: Array) -> np.ndarray:
         return array.get()
@@ -71,8 +93,8 @@ class Gpu(Cuda):
         return cupy.ndarray(tuple(shape), array.dtype, array.data, tuple(strides)).view()
 
     def synchronize(self) -> None:
-        if self.capture is None:
-            runtime.deviceSynchronize()
+        self.refuse_in_capture()
+        runtime.deviceSynchronize()
         self.raise_fault()
 
     def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
@@ -84,16 +106,19 @@ class Gpu(Cuda):
         found[0]((blocks,), (THREADS,), (np.frombuffer(arguments, found[1]),))
 
     def _handle(self) -> int:
-        """One for each thread and stream, with a workspace of its own: cuBLAS must not allocate in a graph."""
-        stream = cupy.cuda.get_current_stream().ptr
-        key = threading.get_ident(), stream
-        if key not in self._handles:
-            workspace, handle = self.pool.malloc(WORKSPACE), cublas.create()
-            cublas.set_stream(handle, stream)  # first, since it resets the workspace
-            cublas.set_workspace(handle, workspace.ptr, WORKSPACE)
-            cublas.set_math_mode(handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
-            self._handles[key] = handle, workspace
-        return self._handles[key][0]
+        """This thread's, on its current stream. It is given a workspace, since cuBLAS must not allocate in a graph."""
+        blas, stream = self._blas, cupy.cuda.get_current_stream()
+        if blas.stream is not stream:
+            if not blas.handle:
+                blas.handle = cublas.create()
+                weakref.finalize(threading.current_thread(), cublas.destroy, blas.handle).atexit = False
+                cublas.set_math_mode(blas.handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+            blas.stream = blas.workspace = None  # the pool keeps the last one for work on its own stream
+            blas.workspace = cupy.cuda.alloc(WORKSPACE)
+            cublas.set_stream(blas.handle, stream.ptr)  # first, since it resets the workspace
+            cublas.set_workspace(blas.handle, blas.workspace.ptr, WORKSPACE)
+            blas.stream = stream
+        return blas.handle
 
     def call_blas(self, call: BlasCall, dtype: np.dtype, a: int, b: int, c: int, alpha: complex, beta: complex) -> None:
         data, compute, scale, keep = blas_settings(dtype, alpha, beta, matmul.allow_tf32)
@@ -117,14 +142,13 @@ class Gpu(Cuda):
             lease = capture.lease(size)
             return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(lease.block.ptr, size, lease, self.index), 0)
 
-        with stream:
-            self._handle()
-            with cupy.cuda.using_allocator(allocate):
-                stream.begin_capture()  # CuPy's relaxed mode, which allows allocating and loading kernels
-                self.capture = capture
-                try:
-                    yield
-                finally:
-                    self.capture = None
-                    graph = stream.end_capture()
+        self._handle()  # since making one is not allowed in a graph
+        with stream, cupy.cuda.using_allocator(allocate):
+            stream.begin_capture()  # CuPy's relaxed mode, which allows allocating and loading kernels
+            self.capture, self._blas.stream = capture, None  # so that the graph has a workspace of its own
+            try:
+                yield
+            finally:
+                self.capture = self._blas.stream = self._blas.workspace = None
+                graph = stream.end_capture()
         recorded += [graph, capture]

@@ -4,8 +4,8 @@ All but `gpu.py` is written against `Launching`, so it can be tested on host mem
 """
 
 import struct
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from microtorch.backends.cuda.capturing import Capture
 
 MOST_BLOCKS = 1 << 16  # enough to fill any GPU; beyond that a thread takes several elements
+BUSY = 1024  # blocks that keep a large GPU busy: a sum with fewer is split
+LEAST_TERMS = 32  # for each thread, below which a second launch costs more than a split saves
+STORAGES = (*FLOAT_TYPES, "bool", "uint8", "int8", "int16", "int32", "int64")  # as in common.cu's `load_as`
 
 
 class Launching(Backend):
@@ -30,19 +33,46 @@ class Launching(Backend):
     def call_blas(self, call: BlasCall, dtype: np.dtype, a: int, b: int, c: int, alpha: complex, beta: complex) -> None:
         raise NotImplementedError
 
+    def upload(self, table: bytes) -> Array:
+        """Bytes on the device, ready for any stream at once. It works during a capture, and is no part of the graph."""
+        raise NotImplementedError
+
     def run(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
         if blocks:
             self.launch(kernel, blocks, kernel.pack(*arguments))
 
+    def pointers(self, *arrays: Array) -> list[int]:
+        return [0 if array is None else self.address(array) for array in arrays]
+
     def dense(self, array: Array) -> Array:
         """The array, or a contiguous copy. Keep it in a variable until the launch that reads it is queued."""
-        return array if array.flags.c_contiguous else self.contiguous_copy(array)
+        return array if array is None or array.flags.c_contiguous else self.contiguous_copy(array)
+
+    @cached_property
+    def _uploaded(self) -> Callable[[bytes], Array]:
+        return lru_cache(maxsize=256)(self.upload)
+
+    def stored(self, table: bytes) -> Array:
+        """A table that only kernels read. The latest stay on the device, as do those that a graph uses."""
+        array = self._uploaded(table)
+        if self.capture is not None:
+            self.capture.kept.append(array)
+        return array
+
+    def constant(self, array: np.ndarray) -> Array:
+        return self.stored(array.tobytes()).view(array.dtype).reshape(array.shape)
 
 
 @cache
 def float_type(dtype: np.dtype) -> str | None:
     """The kernels' name for a real floating-point dtype."""
     return FLOAT_TYPES.get(dtype.name)
+
+
+@cache
+def storage(dtype: np.dtype) -> int | None:
+    """How a kernel that takes any real dtype is told of this one."""
+    return STORAGES.index(dtype.name) if dtype.name in STORAGES else None
 
 
 def blocks_for(count: int) -> int:
@@ -76,7 +106,12 @@ def walk_field(arrays: int) -> str:
 
 def team(jobs: int, length: int, adjacent: bool) -> tuple[int, int, int]:
     """A `Team` for jobs of `length` elements each, `adjacent` in memory or not: its two fields, and the blocks."""
-    size = min(1 << max(length - 1, 0).bit_length(), THREADS)
+    size = min(1 << (max(length - 1, 0) // 4).bit_length(), THREADS)  # a member takes four elements or so
     if not adjacent:  # leave a warp's worth of threads for neighbouring jobs
         size = min(size, THREADS // min(1 << max(jobs - 1, 0).bit_length(), 32))
     return size, 1 if adjacent else THREADS // size, -(-jobs // (THREADS // size))
+
+
+def splits_for(length: int, size: int, blocks: int) -> int:
+    """How many teams of this size should share each sum, where one for each would take so many blocks."""
+    return max(min(BUSY // max(blocks, 1), length // (size * LEAST_TERMS)), 1)

@@ -34,6 +34,11 @@ class CudaProducts(Maps):
             return super().matmul(a, b, trans_a, trans_b, batch, addend, alpha, beta)
         return self._follow(plan, a, b, self.xp.empty(shape, a.dtype), addend, alpha, beta)
 
+    def multiply_into(self, out: Array, a: Array, b: Array, trans_b: bool, adds: bool = False) -> None:
+        """Put or add the product of two float matrices in the first rows of a contiguous one."""
+        _, plan = plan_matmul(a.itemsize, (a.shape, a.strides), (b.shape, b.strides), False, trans_b, None)
+        self._follow(plan, a, b, out, out if adds else None, 1, 1)
+
     def contract(
         self, a: Array, b: Array, out: Array, addend: Array = None, alpha: complex = 1, beta: complex = 1
     ) -> Array:

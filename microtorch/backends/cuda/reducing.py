@@ -1,22 +1,26 @@
 """Sums (a bias's gradient is one), softmax and cross-entropy."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from microtorch.backends.common.arrays import FLOAT32, Array, Shape, is_half
+from microtorch.backends.common.arrays import FLOAT32, Array, Shape, is_half, is_real_float, widen
 from microtorch.backends.cuda.compiling import Kernel, kernel
+from microtorch.backends.cuda.elementwise import Maps, reading, source_for
 from microtorch.backends.cuda.faults import LABEL, Faults
-from microtorch.backends.cuda.launching import float_type, team, walk, walk_field
+from microtorch.backends.cuda.launching import float_type, splits_for, team, walk, walk_field
+from microtorch.formulas import Formula, arithmetic, statistics
 
-BUSY = 1024  # blocks that keep a large GPU busy: a sum with fewer is split
-LEAST_TERMS = 32  # for each thread, below which a second launch costs more than a split saves
+FLOAT64 = np.dtype(np.float64)
 
 
-def sum_kernel(type: str, out: str) -> Kernel:
-    return kernel(f"Sum<{type}, {out}>", f"2Q5q{walk_field(1)}{walk_field(1)}")
+def sum_kernel(formula: Formula, type: str, out: str) -> Kernel:
+    arity = len(formula.parameters)
+    fields = f"5q{walk_field(arity) * 2}d{arity}q{arity}QQ"
+    return kernel(f"Sum<{type}, {out}, {arity}, Formula>", fields, source_for(formula))
 
 
 def line_kernel(name: str, type: str) -> Kernel:
@@ -25,23 +29,37 @@ def line_kernel(name: str, type: str) -> Kernel:
 
 
 @lru_cache(maxsize=4096)
-def _plan_sum(shape: Shape, strides: Shape, axes: Shape, keepdims: bool, may_split: bool) -> Any:
-    """The result's shape, the splits, the blocks and the kernel's last arguments; None if there are too many axes."""
-    kept = [axis for axis in range(len(shape)) if axis not in axes]
-    summed = sorted(axes, key=lambda axis: -abs(strides[axis]))
-    walks = [walk([shape[i] for i in group], [strides[i] for i in group]) for group in (kept, summed)]
-    if None in walks:
+def _plan_sum(
+    formula: Formula, axes: Shape, keepdims: bool, divisor: int, dtype: Any, may_split: bool, *operands: Any
+) -> Any:
+    """The result's shape and dtype, the splits, and a launch but for its addresses; None if no kernel takes the sum."""
+    if (read := reading(formula, operands)) is None:
         return None
-    outputs, terms = (math.prod(shape[i] for i in group) for group in (kept, summed))
-    closest = min((i for i, n in enumerate(shape) if n > 1), key=lambda i: abs(strides[i]), default=None)
+    shape, dtype = read.shape, read.dtype if dtype is None else dtype
+    steps = [max(map(abs, each)) for each in zip(*read.strides)]
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    groups = kept, sorted(axes, key=lambda axis: -steps[axis])
+    walks = [walk(*([each[i] for i in group] for each in (shape, *read.strides))) for group in groups]
+    if None in walks or (out := float_type(dtype)) is None:
+        return None
+    outputs, terms = (math.prod(shape[i] for i in group) for group in groups)
+    closest = min((i for i, n in enumerate(shape) if n > 1), key=steps.__getitem__, default=None)
     size, apart, blocks = team(outputs, terms, closest in axes)
-    splits = max(min(BUSY // max(blocks, 1), terms // (size * LEAST_TERMS)), 1) if may_split else 1
+    splits = splits_for(terms, size, blocks) if may_split else 1
     result = tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
-    return result, splits, blocks * splits, (outputs, terms, splits, size, apart, *walks)
+    found, by = (
+        (sum_kernel(formula, read.type, "double"), 1) if splits > 1 else (sum_kernel(formula, read.type, out), divisor)
+    )
+    return (
+        result,
+        dtype,
+        splits,
+        (found, blocks * splits, outputs, terms, splits, size, apart, *walks, by, *read.storages),
+    )
 
 
 @lru_cache(maxsize=4096)
-def _lines(shape: Shape, axis: int) -> Shape:
+def lines_of(shape: Shape, axis: int) -> Shape:
     """The blocks, then the fields of a `Lines`."""
     length, inner = shape[axis], math.prod(shape[axis + 1 :])
     count = math.prod(shape[:axis]) * inner
@@ -49,25 +67,49 @@ def _lines(shape: Shape, axis: int) -> Shape:
     return blocks, count, length, inner, size, apart
 
 
-class CudaReductions(Faults):
+class CudaReductions(Maps, Faults):
+    short_row = math.inf  # CuPy's partition does not take NaN for the largest number
+
+    def _sum(
+        self,
+        formula: Formula,
+        operands: Sequence[Any],
+        axes: Shape,
+        keepdims: bool,
+        divisor: int,
+        dtype: Any,
+        may_split: bool = True,
+    ) -> Array | None:
+        plan = _plan_sum(formula, tuple(axes), keepdims, divisor, dtype, may_split, *self.forms(operands))
+        if plan is None:
+            return None
+        shape, dtype, splits, launch = plan
+        out = self.xp.ndarray(shape, dtype) if splits == 1 else self.xp.ndarray((*shape, splits), FLOAT64)
+        self.run(*launch, *self.given(operands), self.address(out))
+        return out if splits == 1 else self._sum(arithmetic.copy, [out], (len(shape),), False, divisor, dtype, False)
+
     def sum(self, x: Array, axes: Shape, keepdims: bool) -> Array:
-        type = float_type(x.dtype)
-        if type is None or (plan := _plan_sum(x.shape, x.strides, tuple(axes), keepdims, True)) is None:
-            return super().sum(x, axes, keepdims)
-        shape, splits, blocks, arguments = plan
-        out = self.xp.empty(shape, x.dtype)
-        if splits > 1:
-            whole, x = x, self.xp.empty((out.size, splits), np.float64)
-            self.run(sum_kernel(type, "double"), blocks, self.address(whole), self.address(x), *arguments)
-            _, _, blocks, arguments = _plan_sum(x.shape, x.strides, (1,), False, False)
-        first = "double" if splits > 1 else type
-        self.run(sum_kernel(first, type), blocks, self.address(x), self.address(out), *arguments)
-        return out
+        total = self._sum(arithmetic.copy, [x], axes, keepdims, 1, None)
+        return super().sum(x, axes, keepdims) if total is None else total
+
+    def sum_of(
+        self, formula: Formula, operands: Sequence[Any], axes: Shape, keepdims: bool, divisor: int, dtype: Any = None
+    ) -> Array:
+        total = self._sum(formula, operands, axes, keepdims, divisor, dtype)
+        return super().sum_of(formula, operands, axes, keepdims, divisor, dtype) if total is None else total
+
+    def extreme(self, x: Array, axes: Shape, keepdims: bool, largest: bool) -> tuple[Array, Array]:
+        if not is_real_float(x.dtype):
+            return super().extreme(x, axes, keepdims, largest)
+        values = self.reduce(x, axes, True, "max" if largest else "min")
+        ties = widen(self.elementwise(statistics.ties)(x, values))  # of several NaNs, CuPy would not find the first
+        places = self.xp.asarray(ties.argmax(axes[0] if len(axes) == 1 else None, keepdims=keepdims))
+        return values if keepdims else values.squeeze(axes), places
 
     def _along(self, name: str, type: str, axis: int, log: bool, *operands: Array) -> Array:
         arrays = [*map(self.dense, operands), self.xp.empty(operands[0].shape, operands[0].dtype)]
         self.run(
-            line_kernel(name, type), *_lines(arrays[0].shape, axis % arrays[0].ndim), log, *map(self.address, arrays)
+            line_kernel(name, type), *lines_of(arrays[0].shape, axis % arrays[0].ndim), log, *map(self.address, arrays)
         )
         return arrays[-1]
 
@@ -102,5 +144,7 @@ class CudaReductions(Faults):
         dtype = FLOAT32 if is_half(logits.dtype) else logits.dtype
         losses, slope = xp.empty(labels.shape, dtype), xp.empty(logits.shape, dtype)
         inputs = address(logits), address(labels), address(counted) if mean else 0, ignore_index
-        self.run(line_kernel("CrossEntropy", type), *_lines(logits.shape, 1), *inputs, address(losses), address(slope))
+        self.run(
+            line_kernel("CrossEntropy", type), *lines_of(logits.shape, 1), *inputs, address(losses), address(slope)
+        )
         return losses, slope

@@ -1,71 +1,109 @@
-"""Optimiser steps and loss scaling, with many parameters to a launch."""
+"""Optimiser steps, clipping and loss scaling, with many parameters to a launch."""
 
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partialmethod
 from typing import Any
 
 from microtorch.backends.common.arrays import FLOAT32, Array
+from microtorch.backends.cuda.capturing import SETTINGS, packed
 from microtorch.backends.cuda.compiling import THREADS, Kernel, kernel
-from microtorch.backends.cuda.launching import Launching, float_type
+from microtorch.backends.cuda.launching import float_type, storage
+from microtorch.backends.cuda.reducing import FLOAT64, CudaReductions
+from microtorch.formulas import Formula, arithmetic, elementary
 
 ROWS, CHUNK, ROW = 56, 8 * THREADS, struct.Struct("=2q6Q")  # as in updates.cu
 COUNT_STEPS = kernel("CountSteps", f"Qq{ROWS}Q")
+RULES = ("sgd", "adam", "rmsprop", "adagrad", "adadelta")
 Rows = list[list[Array]]
 
+_shrinking = Formula(
+    "shrinking",
+    ("squares", "limit"),
+    lambda squares, limit: arithmetic.minimum(limit / (elementary.sqrt(squares) + 1e-6), 1),
+)
 
-def update_kernel(rule: str, type: str) -> Kernel:
-    fields = {"Sgd": "6d", "Adam": "7d", "Unscale": "2Q"}[rule]
-    return kernel(f"Update<{rule}<{type}>>", f"Qq{fields}{ROWS * ROW.size}s")
+
+def update_kernel(work: str, type: str) -> Kernel:
+    if work in RULES:
+        name, fields = f"Step<{type}, {work.title()}>", f"Q{SETTINGS.size}s"
+    else:
+        name, fields = f"{work}<{type}>", {"Scale": "QqQ", "Squares": "Q"}[work]
+    return kernel(f"Update<{name}>", f"Qq{fields}{ROWS * ROW.size}s")
 
 
 class _Veto(threading.local):
     flag: Array = None
 
 
-class CudaUpdates(Launching):
+class CudaUpdates(CudaReductions):
     _veto = _Veto()
 
-    def _update(self, rule: str, rows: Rows, *settings: Any) -> Rows:
-        """Apply a rule to the rows that its kernel takes. Return the others, unless the step is vetoed."""
-        counts, address, flag = rule == "Adam", self.address, self._veto.flag
+    def _tables(self, rows: Rows, counts: bool, left: Rows) -> Iterator[tuple[str, int, list[int], bytes]]:
+        """For each launch: its type, its blocks, where each row's steps are counted, and its table of rows.
+
+        The rows that no kernel takes are added to `left`.
+        """
         by_type: dict[str, Rows] = {}
-        left = []
         for row in rows:
-            dtype, arrays = row[0].dtype, row[:-1] if counts else row
-            if self.capture is not None and any(self.capture.made(x) for x in row[2:]):
-                raise RuntimeError("each replay would reset the optimiser's state: take one step before capturing")
+            dtype, shape, arrays = row[0].dtype, row[0].shape, row[:-1] if counts else row
             type = float_type(dtype)
-            alike = all(x.dtype == dtype and x.shape == row[0].shape and x.flags.c_contiguous for x in arrays)
+            alike = all(x.dtype == dtype and x.shape == shape and x.flags.c_contiguous for x in arrays)
             if type and alike and (not counts or row[-1].dtype == FLOAT32):
                 by_type.setdefault(type, []).append(row)
             else:
                 left.append(row)
-        skip = 0 if flag is None else address(flag)
         for type, chosen in by_type.items():
             for start in range(0, len(chosen), ROWS):
-                part, blocks, table = chosen[start : start + ROWS], 0, []
-                steps = [address(row[-1]) if counts else 0 for row in part]
-                for row, step in zip(part, steps):
-                    pointers = [address(x) for x in (row[:-1] if counts else row)]
-                    table.append(ROW.pack(blocks, row[0].size, *pointers, *(0,) * (5 - len(pointers)), step))
+                blocks, table, steps = 0, [], []
+                for row in chosen[start : start + ROWS]:
+                    pointers = list(map(self.address, row))
+                    steps.append(pointers.pop() if counts else 0)
+                    table.append(ROW.pack(blocks, row[0].size, *pointers, *(0,) * (5 - len(pointers)), steps[-1]))
                     blocks += -(-row[0].size // CHUNK)
-                if counts:
-                    self.run(COUNT_STEPS, 1, skip, len(part), *steps, *(0,) * (ROWS - len(part)))
-                self.run(update_kernel(rule, type), blocks, skip, len(part), *settings, b"".join(table))
-        return [] if left and flag is not None and self.to_host(flag) else left
+                yield type, blocks, steps, b"".join(table)
 
-    def sgd(self, rows: Rows, *settings: Any) -> None:
-        if left := self._update("Sgd", rows, *settings):
-            super().sgd(left, *settings)
+    def _step(self, rule: str, rows: Rows, *settings: Any) -> None:
+        capture, flag, counts, left = self.capture, self._veto.flag, rule != "sgd", Rows()
+        if capture is not None and any(capture.made(x) for row in rows for x in row[2:]):
+            raise RuntimeError("each replay would reset the optimiser's state: take one step before capturing")
+        rows = [[parameter, self.dense(gradient), *state] for parameter, gradient, *state in rows]
+        (skip,), stored = self.pointers(flag), 0 if capture is None else capture.next_settings(settings)
+        for type, blocks, steps, table in self._tables(rows, counts, left):
+            if counts:
+                self.run(COUNT_STEPS, 1, skip, len(steps), *steps, *(0,) * (ROWS - len(steps)))
+            self.run(update_kernel(rule, type), blocks, skip, len(steps), stored, packed(settings), table)
+        if left and (flag is None or not self.to_host(flag)):
+            getattr(super(), rule)(left, *settings)
+            if capture is not None:
+                capture.has_fixed_settings = True
 
-    def adam(self, rows: Rows, *settings: Any) -> None:
-        if left := self._update("Adam", rows, *settings):
-            super().adam(left, *settings)
+    sgd, adam, rmsprop, adagrad, adadelta = map(partialmethod, [_step] * len(RULES), RULES)  # type: ignore[assignment]
+
+    def _scaled(self, arrays: Any, factor: Array, overflowed: Array) -> list[Array]:
+        """Multiply those arrays that the kernel takes, and return the others."""
+        fields, left = (self.address(factor), storage(factor.dtype), *self.pointers(overflowed)), Rows()
+        for type, blocks, steps, table in self._tables([[x] for x in arrays], False, left):
+            self.run(update_kernel("Scale", type), blocks, 0, len(steps), *fields, table)
+        return [x for (x,) in left]
 
     def unscale(self, factor: Array, overflowed: Array, *gradients: Array) -> None:
-        left = self._update("Unscale", [[x] for x in gradients], self.address(factor), self.address(overflowed))
-        super().unscale(factor, overflowed, *[row[0] for row in left])
+        super().unscale(factor, overflowed, *self._scaled(gradients, factor, overflowed))
+
+    def clip(self, limit: float, *arrays: Array) -> Array:
+        if not float_type(arrays[0].dtype):
+            return super().clip(limit, *arrays)
+        rows = [[self.dense(x)] for x in arrays]
+        parts = self.xp.ndarray(sum(-(-x.size // CHUNK) for x in arrays), FLOAT64)
+        next_part = self.address(parts)
+        for type, blocks, steps, table in self._tables(rows, False, []):
+            self.run(update_kernel("Squares", type), blocks, 0, len(steps), next_part, table)
+            next_part += blocks * parts.itemsize
+        squares = self.sum(parts, (0,), False)
+        factor = self.elementwise(_shrinking)(squares, limit)
+        self._scale(self._scaled(arrays, factor, None), factor)
+        return self.sqrt(squares).astype(arrays[0].dtype, copy=False)
 
     def step_unless(self, flag: Array, step: Callable[[], Any]) -> Any:
         self._veto.flag = flag

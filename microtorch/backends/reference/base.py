@@ -39,6 +39,10 @@ class Arrays:
     def from_host(self, array: np.ndarray) -> Array:
         return self.xp.asarray(array)
 
+    def constant(self, array: np.ndarray) -> Array:
+        """A small table from the host, which depends on no tensor's values and will only be read."""
+        return self.from_host(array)
+
     def to_host(self, array: Array) -> np.ndarray:
         return array
 
@@ -62,6 +66,10 @@ class Arrays:
         if source.dtype != destination.dtype:
             source = self.cast(source, destination.dtype)
         self.copy(source, out=destination)
+
+    def reinterpret(self, x: Array, dtype: np.dtype) -> Array:
+        """The same bytes, as another dtype."""
+        return x.view(dtype)
 
     def contiguous_copy(self, array: Array) -> Array:
         return self.copy(array, out=self.xp.empty(array.shape, array.dtype))
@@ -93,13 +101,17 @@ class Arrays:
         """Index arrays that broadcast to every position of a shape. CuPy's `indices` has no `sparse`."""
         return tuple(self.xp.arange(n).reshape(n, *[1] * (len(shape) - axis - 1)) for axis, n in enumerate(shape))
 
-    def scatter_add(self, destination: Array, index: Any, values: Array) -> None:
-        """`destination[index] += values`, where a repeated index adds each time. 16-bit floats add in float32."""
-        if self.deterministic != "off" and self.kind != "cpu" and destination.dtype.kind not in "biu":
+    def note_unordered_sum(self) -> None:
+        if self.deterministic != "off" and self.kind != "cpu":
             message = f"use_deterministic_algorithms is on, but {self.kind} adds by index in no fixed order"
             if self.deterministic == "error":
                 raise RuntimeError(message)
             warnings.warn(message, stacklevel=2)
+
+    def scatter_add(self, destination: Array, index: Any, values: Array) -> None:
+        """`destination[index] += values`, where a repeated index adds each time. 16-bit floats add in float32."""
+        if destination.dtype.kind not in "biu":
+            self.note_unordered_sum()
         if not is_half(destination.dtype):
             self.xp.add.at(destination, index, values)
             return

@@ -49,7 +49,10 @@ def _pairs(backend: Backend, x: Array) -> Array:
 
 _as_real: Primitive = Primitive("ViewAsReal", _pairs, view=True, x=lambda grad: _as_complex(grad.contiguous()))
 _as_complex: Primitive = Primitive(
-    "ViewAsComplex", lambda backend, x: x.view(f"c{2 * x.itemsize}")[..., 0], view=True, x=lambda grad: _as_real(grad)
+    "ViewAsComplex",
+    lambda backend, x: backend.reinterpret(x, np.dtype(f"c{2 * x.itemsize}"))[..., 0],
+    view=True,
+    x=lambda grad: _as_real(grad),
 )
 
 

@@ -65,11 +65,13 @@ def _source_gradient(grad: Tensor, mask: Tensor, source_shape: Shape) -> Tensor:
 
 
 def _one_hot_rows(backend: Backend, classes: Array, num_classes: int) -> Array:
-    flat = classes.reshape(-1)
-    least, most = (int(flat[flat.argmin()]), int(flat[flat.argmax()])) if flat.size else (0, -1)
-    count = most + 1 if num_classes == -1 else num_classes
-    if least < 0 or most >= count or count < 1:
-        raise ValueError(f"classes {least} to {most} do not suit num_classes={num_classes}")
+    count = num_classes
+    if count < 1 or backend.kind == "cpu":  # otherwise a GPU checks as it scatters, and need not be waited for
+        flat = classes.reshape(-1)
+        least, most = (int(flat[flat.argmin()]), int(flat[flat.argmax()])) if flat.size else (0, -1)
+        count = most + 1 if num_classes == -1 else num_classes
+        if least < 0 or most >= count or count < 1:
+            raise ValueError(f"classes {least} to {most} do not suit num_classes={num_classes}")
     rows = backend.full(classes.dtype, (*classes.shape, count), 0)
     backend.scatter(
         rows, classes.ndim, classes[..., None], backend.full(classes.dtype, (), 1), False, False, False, True

@@ -64,7 +64,7 @@ def _resized(backend: Backend, x: Array, resizing: Resizing) -> Array:
     if is_real_float(x.dtype):
         return backend.weigh_taps(x, axes)
     for axis in reversed(range(len(axes))):  # the last is the slowest to resize, so it goes while the data is small
-        x = backend.take(x, 2 + axis, backend.xp.asarray(axes[axis].starts))
+        x = backend.take(x, 2 + axis, backend.constant(axes[axis].starts))
     return x
 
 

@@ -42,6 +42,24 @@ template <class V> DEVICE void store(BFloat *at, V value) {
     at->bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
 }
 
+// An element of any real dtype. `storage` is its place in launching.py's STORAGES.
+template <class C> DEVICE C load_as(const char *at, Index storage) {
+    switch (storage) {
+        case 0: return load((const Half *)at);
+        case 1: return load((const BFloat *)at);
+        case 2: return *(const float *)at;
+        case 3: return *(const double *)at;
+        case 4: return *at != 0;
+        case 5: return *(const unsigned char *)at;
+        case 6: return *(const signed char *)at;
+        case 7: return *(const short *)at;
+        case 8: return *(const int *)at;
+        default: return *(const Index *)at;
+    }
+}
+
+DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
 // As in NumPy, these pass a NaN on.
 template <class C> DEVICE C maximum(C a, C b) { return a > b || a != a ? a : b; }
 template <class C> DEVICE C minimum(C a, C b) { return a < b || a != a ? a : b; }

@@ -1,26 +1,30 @@
 // Sums, softmax and cross-entropy. No float is added atomically, so the same input always gives the same bits.
 
-// Sums in double precision. With `splits` above 1, that many blocks share each sum, and each stores its part.
-template <class T, class Out> struct Sum {
-    const char *x;
-    Out *out;
+// Sums a formula's values in double precision. With `splits` above 1, that many blocks share each sum, and each
+// stores its part.
+template <class T, class Out, int N, class Formula> struct Sum {
     Index outputs, terms, splits;
     Team team;
-    Walk<1> kept, summed;
+    Walk<N> kept, summed;
+    double divisor;
+    Operands<T, N, Formula> operands;
+    Out *out;
 
     DEVICE void run() const {
         const Index job = team.job(blockIdx.x / splits), split = blockIdx.x % splits;
         double total = 0;
         if (job < outputs) {
-            Index start[1], offset[1];
-            kept.locate(job, start);
+            Index starts[N], offsets[N];
+            kept.locate(job, starts);
             for (Index term = split * team.size + team.member(); term < terms; term += splits * team.size) {
-                summed.locate(term, offset);
-                total += load((const T *)(x + start[0] + offset[0]));
+                summed.locate(term, offsets);
+#pragma unroll
+                for (int i = 0; i < N; i++) offsets[i] += starts[i];
+                total += operands.value(offsets);
             }
         }
         total = team.reduce(total, Add());
-        if (job < outputs && !team.member()) store(out + job * splits + split, total);
+        if (job < outputs && !team.member()) store(out + job * splits + split, total / divisor);
     }
 };
 
@@ -39,7 +43,7 @@ struct Lines {
 
     // The line's largest element, and the sum of the exponentials of the elements less that.
     template <class T> DEVICE void measure(const T *x, Share mine, Wide<T> &largest, Wide<T> &total) const {
-        largest = -__uint_as_float(0x7f800000), total = 0;
+        largest = -infinity(), total = 0;
         for (Index i = mine.first; i < mine.end; i += mine.step) largest = maximum(largest, load(x + i));
         largest = team.reduce(largest, Larger());
         for (Index i = mine.first; i < mine.end; i += mine.step) total += exp(load(x + i) - largest);
@@ -112,23 +116,29 @@ template <class T> struct CrossEntropy {
 
 struct Fault { Word kind; double value, high; };
 
-// Notes the first value outside [low, high] that any launch has met. The host reads the note when it next waits.
+// Notes a value outside [low, high], unless an earlier launch has. Threads that race here all have a true note to make.
+// The note lies in the host's memory, so the host reads it with no copy when it next waits.
 // With `counted`, which needs a grid of one block, it also counts the values that are not `ignored`.
 template <class T> struct CheckRange {
     const T *values;
     Index count, kind;
     double low, high, ignored;
-    Fault *fault;
+    volatile Fault *fault;
     Index *counted;
 
     DEVICE void run() const {
         Index seen = 0;
+        bool is_noted = false;
         for (Index i = first_in_grid(); i < count; i += grid_size()) {
             const double value = load(values + i);
             if (value == ignored) continue;
             seen++;
-            if (!(value >= low && value <= high) && !atomicCAS(&fault->kind, (Word)0, (Word)kind))
-                fault->value = value, fault->high = high;
+            if (is_noted || (value >= low && value <= high)) continue;
+            is_noted = true;
+            if (fault->kind) continue;
+            fault->value = value, fault->high = high;
+            __threadfence_system();
+            fault->kind = kind;
         }
         if (!counted) return;
         seen = Team{THREADS, 1}.reduce(seen, Add());

@@ -27,7 +27,7 @@ class Formats(Arrays):
             codes = codes.swapaxes(x.packed_axis, -1)
             codes = self.xp.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
             codes = codes[..., : x.shape[x.packed_axis]].swapaxes(x.packed_axis, -1)
-        return self.from_host(x.format.values.astype(dtype))[codes]
+        return self.constant(x.format.values.astype(dtype))[codes]
 
     def spread(self, grouped: Grouped, shape: Shape, unit: tuple[int, int] = (1, 1)) -> Array:
         """Values that broadcast to one for each `unit` of rows and columns, in matrices of this shape."""
@@ -68,5 +68,5 @@ class Formats(Arrays):
             return x.astype(form.storage)
         sign = 1 << (form.bits - 1)
         sizes = form.values[:sign]
-        codes = xp.searchsorted(self.from_host(sizes[sizes == sizes].astype(x.dtype)), abs(x)) + sign * xp.signbit(x)
+        codes = xp.searchsorted(self.constant(sizes[sizes == sizes].astype(x.dtype)), abs(x)) + sign * xp.signbit(x)
         return xp.where(x == x, codes, sign - 1).astype(np.uint8).view(form.storage)

@@ -3,11 +3,12 @@
 from microtorch.backends.common.arrays import Array, along, widen
 from microtorch.backends.reference.base import Arrays
 
-SHORT_ROW = 32  # is sorted whole sooner than it is partitioned
 LONG_ROW = 1 << 16  # is bisected sooner than it is scanned
 
 
 class Ordering(Arrays):
+    short_row: float = 32  # is sorted whole sooner than it is partitioned
+
     def argsort(self, x: Array, axis: int, descending: bool) -> Array:
         """Equal elements keep their order, in either direction."""
         xp = self.xp
@@ -19,7 +20,7 @@ class Ordering(Arrays):
         """The `k` largest or smallest elements, the most extreme first, and their indices. All of them sort stably."""
         xp, extent = self.xp, x.shape[axis]
         rows = widen(x).swapaxes(axis, -1)
-        if not rows.size or extent <= SHORT_ROW or not 0 < 2 * k < extent:
+        if not rows.size or extent <= self.short_row or not 0 < 2 * k < extent:
             chosen = self.argsort(rows, -1, largest)[..., :k]
         else:
             parted = xp.argpartition(rows, extent - k if largest else k - 1, -1)

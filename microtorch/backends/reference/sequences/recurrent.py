@@ -9,7 +9,7 @@ from microtorch.backends.common.sequences import GATE_COUNTS, Unrolling
 from microtorch.backends.reference.products.dense import Products
 
 
-def _steps(run: Unrolling, backward: bool) -> list[tuple[slice, slice]]:
+def steps_of(run: Unrolling, backward: bool) -> list[tuple[slice, slice]]:
     """Each step's rows, and the sequences that they belong to, in the order of a visit."""
     steps = [(slice(stop - size, stop), slice(size)) for size, stop in zip(run.sizes, accumulate(run.sizes))]
     return steps[::-1] if run.reverse != backward else steps
@@ -28,7 +28,7 @@ class Recurrent(Products):
         hidden, cell = self._copied_state(run, weight, hidden, cell)
         output, previous = xp.empty(shape, weight.dtype), xp.empty(shape, weight.dtype)
         extra: Array = xp.empty(shape, weight.dtype) if GATE_COUNTS[mode] > 1 else None
-        for rows, present in _steps(run, False):
+        for rows, present in steps_of(run, False):
             previous[rows] = hidden[present]
             gates, sums = all_gates[rows], self.matmul(hidden[present], weight, False, True, addend=bias)
             if mode == "LSTM":
@@ -72,7 +72,7 @@ class Recurrent(Products):
         hidden, cell = self._copied_state(run, weight, hidden, cell)
         slopes = xp.empty_like(all_gates)
         hidden_slopes = xp.empty_like(slopes) if mode == "GRU" else slopes
-        for rows, present in _steps(run, True):
+        for rows, present in steps_of(run, True):
             gates, incoming, direct = all_gates[rows], hidden[present] + (0 if grad is None else grad[rows]), None
             if mode == "LSTM":
                 into, forget, fresh, out = self._gates(gates, 4)

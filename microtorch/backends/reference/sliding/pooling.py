@@ -17,19 +17,19 @@ class Pooling(Arrays):
             sums: Array = 0
             together = max(1, taps.extent // max(taps.windows, 1))  # taps, which take as much memory as the input
             for first in range(0, taps.longest, together):
-                places, weights, exists = map(xp.asarray, taps.spelt_out(first, min(first + together, taps.longest)))
+                places, weights, exists = map(self.constant, taps.spelt_out(first, min(first + together, taps.longest)))
                 terms = xp.take(result, places, axis) * weights.astype(result.dtype)[lined_up]
                 terms = xp.where(exists[lined_up], terms, xp.zeros((), result.dtype)).sum(axis + 1)
                 sums = sums + terms if first else terms
             result = sums
             if taps.divisors is not None:
-                divisors = divisors * xp.asarray(taps.divisors).astype(result.dtype)[lined_up]
+                divisors = divisors * self.constant(taps.divisors).astype(result.dtype)[lined_up]
         return self.contiguous_copy(narrow(result / divisors, x))
 
     def max_pool(self, x: Array, axes: tuple[Slide | Taps, ...], with_indices: bool) -> Array | tuple[Array, Array]:
         """The largest element of each window, and if wanted its index: the first of equals, or the last NaN."""
         xp, others, extents = self.xp, x.shape[: -len(axes)], x.shape[-len(axes) :]
-        tables = [[xp.asarray(part) for part in taps_of(axis, n).spelt_out()] for axis, n in zip(axes, extents)]
+        tables = [[self.constant(part) for part in taps_of(axis, n).spelt_out()] for axis, n in zip(axes, extents)]
         values = widen(x).reshape(*others, math.prod(extents))
         lowest = xp.iinfo(x.dtype).min if x.dtype.kind in "iu" else -math.inf
         best = xp.full((*others, *(axis.windows for axis in axes)), lowest, values.dtype)
