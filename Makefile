@@ -1,5 +1,8 @@
 PYTHON ?= python3
 CUDA ?= 13
+# PyPI's builds of PyTorch are for CUDA 13 from 2.11 on, and would replace CUDA 12's packages.
+TORCH_FOR_CUDA12 := torch<2.11
+TORCH_FOR_CUDA13 := torch>=2.11
 BIN := .venv/bin
 KERNEL_TESTS ?= $(addprefix tests/,elementwise reducing moving making sliding sequences products fused) \
 	tests/sparse_tensors/test_sparse_products.py tests/training/test_optim.py tests/core/test_autograd.py tests/core/test_seam.py
@@ -33,7 +36,7 @@ benchmark: build .venv/.benchmarks  ## ROWS="gemm train/mlp" picks rows
 
 gpu: build .venv/.test .venv/.examples .venv/.cuda$(CUDA)  ## the tests that need a GPU, then its benchmark; CUDA=12 for CUDA 12
 	$(BIN)/python -c "import microtorch; print(microtorch.cuda.get_device_name())"
-	$(BIN)/python -c "import torch; assert torch.version.cuda" 2>/dev/null || $(BIN)/pip install --quiet --upgrade torch
+	$(BIN)/python -c "import torch; assert torch.version.cuda" 2>/dev/null || $(BIN)/pip install --quiet --upgrade "$(TORCH_FOR_CUDA$(CUDA))"
 	$(BIN)/python -m pytest -m gpu
 	$(BIN)/python examples/train_mlp.py --device cuda
 	$(BIN)/python benchmarks/gpu.py $(ROWS)

@@ -33,7 +33,7 @@ def every_kernel():
         updates.COUNT_STEPS,
         capturing.STORE,
         faults.check_kernel("Index"),
-        making.draw_kernel("Integers", "Index"),
+        *(making.draw_kernel("Integers", type) for type in ("Index", "int")),
     ]
     for type in ("float", "double"):
         found += [making.draw_kernel(name, type) for name in ("Uniform", "Normal")]

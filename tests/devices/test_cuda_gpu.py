@@ -105,7 +105,8 @@ def test_events_time_work():
     assert end.query() and 0 < start.elapsed_time(end) < np.inf
 
 
-@test_ops.rows(lambda row: {*SPECIAL} & {*row.dtypes})
+# With an infinite weight, the CPU's group_norm has NaN in some places where the GPU has the true infinity.
+@test_ops.rows(lambda row: {*SPECIAL} & {*row.dtypes} and row.name != "nn.functional.group_norm")
 def test_special_values_give_what_the_cpu_gives(row):
     for dtype in sorted({*SPECIAL} & {*row.dtypes}):
         for sample in row.samples:

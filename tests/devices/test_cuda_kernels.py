@@ -177,15 +177,15 @@ def test_normalization_keeps_its_digits_and_its_range(backend, scale, shift):
 
 @pytest.mark.parametrize("dtype", ["float64", "float16"])
 @pytest.mark.parametrize("mask", [None, "bool", "float"])
-@pytest.mark.parametrize("causal, dropout, most_scores", [(False, 0.0, 1 << 20), (True, 0.3, 300)])
+@pytest.mark.parametrize("causal, dropout, most_scores", [(False, 0.0, 1 << 20), (True, 0.3, 1200)])
 def test_attention(backend, monkeypatch, dtype, mask, causal, dropout, most_scores):
     monkeypatch.setattr(sequences, "MOST_SCORES", most_scores)
-    query, key, value = normal(dtype, 2, 3, 7, 4), normal(dtype, 2, 1, 21, 4, seed=1), normal(dtype, 21, 5, seed=2)
-    mask = {None: None, "bool": normal("float32", 3, 7, 21) > 1.5, "float": normal(dtype, 2, 1, 1, 21)}[mask]
-    seeds = np.arange(42, dtype="int32").reshape(2, 3, 7, 1) * -7919 if dropout else None
+    query, key, value = normal(dtype, 2, 3, 23, 4), normal(dtype, 2, 1, 21, 4, seed=1), normal(dtype, 21, 5, seed=2)
+    mask = {None: None, "bool": normal("float32", 3, 23, 21) > 1.5, "float": normal(dtype, 2, 1, 1, 21)}[mask]
+    seeds = np.arange(138, dtype="int32").reshape(2, 3, 23, 1) * -7919 if dropout else None
     operands = query, key, value, mask, seeds, AttentionOptions(causal, 0.5, dropout, True)
     compare(backend, "attend", *operands)
-    compare(backend, "attend_backward", *operands, *REFERENCE.attend(*operands), normal(dtype, 2, 3, 7, 5), False)
+    compare(backend, "attend_backward", *operands, *REFERENCE.attend(*operands), normal(dtype, 2, 3, 23, 5), False)
 
 
 @pytest.mark.parametrize("mode", GATE_COUNTS)

@@ -94,7 +94,7 @@ def test_a_pickle_from_version_1_still_loads():
 
 def test_every_dtype_and_stride(device):
     for x in of_each_dtype(mt).values():
-        x = x.to(device)
+        x = x.to("cpu" if "float8" in str(x.dtype) else device)  # CuPy cannot hold 8-bit floats
         for view in x, x.t(), x[:, ::2], x[1, 1], x[:1].expand(4, 3), x[:0], x.flip(0):
             assert summary(loaded(saved(view))) == summary(view)
     backwards = mt.from_numpy((array := np.arange(4.0))[::-1])

@@ -168,6 +168,8 @@ def test_sliding_windows_give_a_convolution(settings):
 
 @pytest.mark.parametrize("name", ["int8", "uint8", "int16", "int32", "float8_e4m3fn", "float16", "bfloat16"])
 def test_scaled_values_may_be_narrow(name, device):
+    if device == "cuda" and name.startswith("float8"):
+        pytest.skip("CuPy cannot hold 8-bit floats")
     values = microtorch.randint(-8 * (name != "uint8"), 8, (6, 8)).to(device, getattr(microtorch, name))
     blocks, whole = microtorch.rand(6, 2, device=device, requires_grad=True), microtorch.tensor(0.5, device=device)
     x = microtorch.randn(3, 8, device=device)

@@ -15,7 +15,7 @@ class CudaSampling(Launching):
     def _draw(self, name: str, source: np.random.Generator, shape: Shape, dtype: np.dtype, *parameters: float) -> Array:
         out = self.xp.empty(shape, dtype)
         key = (0, source.bit_generator.random_raw(), 0) if self.capture is None else self.capture.next_draw(source)
-        found = draw_kernel(name, float_type(out.dtype) or "Index")
+        found = draw_kernel(name, float_type(out.dtype) or ("int" if out.itemsize == 4 else "Index"))
         self.run(found, blocks_for(-(-out.size // 2)), self.address(out), out.size, *key, *parameters)
         return out
 
@@ -29,6 +29,11 @@ class CudaSampling(Launching):
         if not -(2**63) <= low < high <= 2**63:
             raise ValueError(f"cannot draw int64 numbers from {low} up to {high}")
         return self._draw("Integers", source, shape, np.dtype(np.int64), low, (high - low) % 2**64)
+
+    def draw_integers(self, dtype: np.dtype, shape: Shape, source: np.random.Generator, low: int, high: int) -> Array:
+        if dtype == np.int32 and -(2**31) <= low < high <= 2**31:  # such as the seeds of attention's dropout
+            return self._draw("Integers", source, shape, dtype, low, high - low)
+        return super().draw_integers(dtype, shape, source, low, high)
 
     def permutation(self, source: np.random.Generator, count: int) -> Array:
         return self.integers(source, (count,), -(2**63), 2**63).argsort()

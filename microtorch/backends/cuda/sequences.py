@@ -26,6 +26,11 @@ def gates_kernel(name: str, type: str) -> Kernel:
     return kernel(f"{name}<{type}>", "4q8Q")
 
 
+def _suits(query: Array, key: Array, value: Array, options: AttentionOptions) -> bool:
+    """Keys that no query sees are left to the reference form, which does not read them."""
+    return bool(query.size and key.size and value.size) and not (options.causal and key.shape[-2] > query.shape[-2])
+
+
 def _query_blocks(shape: Shape, keys: int) -> Iterator[slice]:
     step = max(MOST_SCORES // (math.prod(shape[:-1]) * keys), 1)
     return (slice(start, min(start + step, shape[-1])) for start in range(0, shape[-1], step))
@@ -68,7 +73,7 @@ class CudaSequences(CudaProducts):
     def attend(
         self, query: Array, key: Array, value: Array, mask: Array, seeds: Array, options: AttentionOptions
     ) -> tuple[Array, Array]:
-        if not (query.size and key.size and value.size):
+        if not _suits(query, key, value, options):
             return super().attend(query, key, value, mask, seeds, options)
         like, (query, key, value) = query, map(self._wide, (query, key, value))
         shape = (*np.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2]), query.shape[-2])
@@ -92,7 +97,7 @@ class CudaSequences(CudaProducts):
         grad: Array,
         for_mask: bool,
     ) -> tuple[Array, Array, Array, Array]:
-        if for_mask or not (query.size and key.size and value.size):
+        if for_mask or not _suits(query, key, value, options):
             return super().attend_backward(query, key, value, mask, seeds, options, result, statistics, grad, for_mask)
         like, (query, key, value, grad) = query, map(self._wide, (query, key, value, grad))
         groups = np.broadcast_shapes(key.shape[:-2], value.shape[:-2], (1,) * (grad.ndim - 2))
