@@ -76,7 +76,7 @@ ROWS = [
         lambda indices, weight: weight[indices],
         [call(indices, x(5, 3)) for indices in (INDICES, INDICES.astype(np.int32), np.array(4), INDICES[:0])],
         bad=[
-            (call(INDICES, x(3, 2)), IndexError, "index 3 .* 3 rows"),
+            (call(INDICES, x(3, 2)), IndexError, "index 3 .* (3 rows|size 3)"),
             (call(-INDICES, x(5, 2)), IndexError, "index -3"),
             (call(-INDICES.astype(np.int32), x(5, 2)), IndexError, "index -3"),
             (call(x(2), x(5, 2)), RuntimeError, "int64 or int32.*float64"),
