@@ -29,28 +29,22 @@ FORMULAS = with_gradients()
 
 
 def every_kernel():
-    found = [
-        updates.COUNT_STEPS,
-        capturing.STORE,
-        faults.check_kernel("Index"),
-        *(making.draw_kernel("Integers", type) for type in ("Index", "int")),
-    ]
-    for type in ("float", "double"):
-        found += [making.draw_kernel(name, type) for name in ("Uniform", "Normal")]
-        found += [
-            sequences.attention_kernel(type),
-            *(sequences.gates_kernel(x, type) for x in ("Gates", "GatesBackward")),
-        ]
-    for type in FLOAT_TYPES.values():
+    found = [updates.COUNT_STEPS, capturing.STORE, faults.check_kernel("Index")]
+    found += [making.draw_kernel("Integers", type) for type in ("Index", "int")]
+    for name, type in FLOAT_TYPES.items():
+        dtype, sums = np.dtype(name), [(type, type), (type, "double"), ("double", type)]
         found += [elementwise.map_kernel(formula, type) for formula in FORMULAS if elementwise.source_for(formula)]
-        found += [
-            reducing.sum_kernel(arithmetic.copy, *pair) for pair in ((type, type), (type, "double"), ("double", type))
-        ]
+        found += [reducing.sum_kernel(arithmetic.copy, *pair) for pair in sums]
         found += [reducing.line_kernel(name, type) for name in ("Softmax", "SoftmaxBackward", "CrossEntropy")]
         found += [updates.update_kernel(work, type) for work in (*updates.RULES, "Scale", "Squares")]
         found += [faults.check_kernel(type), making.draw_kernel("DropoutMask", type)]
-        found += [sliding.sliding_kernel(name, type) for name in sliding.FIELDS]
-        found += [normalization.normalizing_kernel(name, type) for name in normalization.FIELDS if type != "double"]
+        found += [sliding.sliding_kernel(name, dtype) for name in sliding.FIELDS]
+        if dtype.itemsize < 8:
+            found += [normalization.normalizing_kernel(name, dtype) for name in normalization.FIELDS]
+        if dtype.itemsize > 2:
+            found += [making.draw_kernel(name, type) for name in ("Uniform", "Normal")]
+            found += [sequences.gates_kernel(name, dtype) for name in ("Gates", "GatesBackward")]
+            found.append(sequences.attention_kernel(dtype))
     return list(dict.fromkeys(found))
 
 

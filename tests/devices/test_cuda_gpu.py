@@ -163,9 +163,12 @@ def test_an_assignment_by_index_may_read_what_it_writes():
 def test_a_misaligned_view_is_refused():
     x = microtorch.ones(5, device="cuda")
     for view in (lambda: microtorch.view_as_complex(x[1:].view(2, 2)), lambda: x[1:].view(microtorch.float64)):
-        with pytest.raises(RuntimeError, match="multiples of 8 bytes"):
+        with pytest.raises(RuntimeError, match="whole elements"):
             view()
     assert (microtorch.view_as_complex(x[1:].clone().view(2, 2)) * 2).tolist() == [2 + 2j] * 2
+    z = microtorch.ones(2, dtype=microtorch.complex64, device="cuda", requires_grad=True)
+    microtorch.cat([x[:1], microtorch.view_as_real(z * 2).flatten()]).backward(x)  # its gradient starts at x[1]
+    assert z.grad.tolist() == [2 + 2j] * 2
 
 
 def test_streams_and_threads_keep_no_workspace():

@@ -158,7 +158,8 @@ def test_sums_of_a_formula(backend, dtype, wanted, rows, axes):
 @pytest.mark.parametrize(
     "grouping",
     [Grouping((70, 1, 1, 33), 1e-5, False), Grouping((2, 1, 1, 17000), 1e-5, False, centred=False),
-     Grouping((3, 2, 4, 5), 1e-2, True), Grouping((9, 2, 1, 1900), 1e-5, True, True), Grouping((600, 37, 1, 1), 1e-5, True, True)],
+     Grouping((3, 2, 4, 5), 1e-2, True), Grouping((9, 2, 1, 1900), 1e-5, True, True),
+     Grouping((600, 37, 1, 1), 1e-5, True, True)],
 )  # fmt: skip
 def test_normalization(backend, dtype, grouping):
     x, grad = normal(dtype, *grouping.shape), (normal("float32", *grouping.shape, seed=1) / 16).astype(dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from microtorch.backends.common.arrays import Array, Shape, deciding
 from microtorch.backends.cuda import launching
 from microtorch.backends.cuda.compiling import Kernel, kernel
-from microtorch.backends.cuda.launching import Launching, float_type, reach, storage
+from microtorch.backends.cuda.launching import Launching, float_type, reach, stored_as
 from microtorch.backends.cuda.planning import broadcast_strides, contiguous_strides
 from microtorch.formulas import Formula, arithmetic, sources
 
@@ -70,7 +70,7 @@ def reading(formula: Formula, operands: Sequence[Any]) -> Reading | None:
         return None
     shape = np.broadcast_shapes(*(x.shape for x in forms if x))
     strides = [broadcast_strides(*x[1:], len(shape)) if x else (0,) * len(shape) for x in forms]
-    storages = [NUMBER if x is None else SAME if x.dtype == main else storage(x.dtype) for x in forms]
+    storages = [NUMBER if x is None else SAME if x.dtype == main else stored_as(x.dtype) for x in forms]
     return None if None in storages else Reading(main, name, shape, strides, storages)
 
 
@@ -152,13 +152,6 @@ class Maps(Launching):
 
     def put(self, x: Array, values: Array, indices: tuple[Any, ...], adds: bool) -> None:
         super().put(x, self.apart(values, x), tuple([self.apart(index, x) for index in indices]), adds)
-
-    def reinterpret(self, x: Array, dtype: np.dtype) -> Array:
-        view = super().reinterpret(x, dtype)
-        steps = [stride for n, stride in zip(view.shape, view.strides) if n > 1]
-        if view.size and any(each % view.itemsize for each in (self.address(view), *steps)):
-            raise ValueError(f"a GPU can read {dtype} only at multiples of {view.itemsize} bytes; clone() it first")
-        return view
 
     def contiguous_copy(self, array: Array) -> Array:
         return array.copy()

@@ -43,11 +43,13 @@ def blas_settings(dtype: np.dtype, alpha: complex, beta: complex, tf32: bool) ->
 class _Blas(threading.local):
     """A thread's cuBLAS handle, and the stream that it was last given, with a workspace for that stream."""
 
-    handle, stream, workspace = 0, None, None
+    handle = 0
+    stream: Any = None
+    workspace: Any = None
 
 
 class Gpu(Cuda):
-    address = staticmethod(attrgetter("data.ptr"))
+    address: Any = staticmethod(attrgetter("data.ptr"))
 
     def __init__(self, index: int) -> None:
         runtime.setDevice(index)
@@ -73,7 +75,7 @@ class Gpu(Cuda):
 
     def from_host(self, array: np.ndarray) -> Array:
         if not array.ndim:
-            return self.full(array.dtype, (), array[()])
+            return self.full(array.dtype, (), array.flat[0])
         if self.capture is not None:
             raise RuntimeError("data cannot be copied to the GPU while a graph is being captured; copy it before")
         return cupy.asarray(array)

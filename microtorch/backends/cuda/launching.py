@@ -70,7 +70,7 @@ def float_type(dtype: np.dtype) -> str | None:
 
 
 @cache
-def storage(dtype: np.dtype) -> int | None:
+def stored_as(dtype: np.dtype) -> int | None:
     """How a kernel that takes any real dtype is told of this one."""
     return STORAGES.index(dtype.name) if dtype.name in STORAGES else None
 

@@ -1,20 +1,23 @@
 """Layer, RMS, group and batch normalisation. float64 keeps its reference form, which has no wider type to add up in."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
+
+import numpy as np
 
 from microtorch.backends.common.arrays import FLOAT32, Array
 from microtorch.backends.common.reducing import Grouping
-from microtorch.backends.cuda.compiling import Kernel, kernel
-from microtorch.backends.cuda.launching import float_type, splits_for, storage, team
+from microtorch.backends.cuda.compiling import FLOAT_TYPES, Kernel, kernel
+from microtorch.backends.cuda.launching import splits_for, stored_as, team
 from microtorch.backends.cuda.reducing import FLOAT64, CudaReductions
 
 Dealing = tuple[int, int]  # as in normalization.cu
 FIELDS = {"Normalize": "dq2Q2qQ2q4Q", "NormalizeBackward": "dq2Q2q3Q", "AffineBackward": "5Q"}
 
 
-def normalizing_kernel(name: str, type: str) -> Kernel:
-    return kernel(f"{name}<{type}>", f"6qQq2q{FIELDS[name]}")
+@cache
+def normalizing_kernel(name: str, dtype: np.dtype) -> Kernel:
+    return kernel(f"{name}<{FLOAT_TYPES[dtype.name]}>", f"6qQq2q{FIELDS[name]}")
 
 
 def _dealings(grouping: Grouping) -> tuple[Dealing, Dealing]:
@@ -35,13 +38,13 @@ def _plan(count: int, length: int, size: int) -> tuple[int, int, tuple[int, ...]
 class CudaNormalization(CudaReductions):
     def _over_groups(self, name: str, x: Array, dealing: Dealing, *arguments: Any) -> None:
         blocks, splits, fields = _plan(*dealing, x.size // dealing[0])
-        found = normalizing_kernel(name, float_type(x.dtype))
+        found = normalizing_kernel(name, x.dtype)
         parts = self.xp.ndarray((dealing[0], splits, 4), FLOAT64) if splits > 1 else None
         for has_parts in range(1 + (splits > 1)):
             self.run(found, blocks, *fields, *self.pointers(parts), has_parts, *arguments)
 
     def _affine(self, values: Array) -> tuple[Any, ...]:
-        return (0, 0, 0) if values is None else (self.address(values), storage(values.dtype), values.itemsize)
+        return (0, 0, 0) if values is None else (self.address(values), stored_as(values.dtype), values.itemsize)
 
     def normalize(self, x: Array, weight: Array, bias: Array, grouping: Grouping) -> tuple[Array, ...]:
         if x.itemsize > 4 or not x.size:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from microtorch.backends.common.arrays import Array, Shape, narrow
 from microtorch.backends.common.sequences import GATE_COUNTS, AttentionOptions, Unrolling
-from microtorch.backends.cuda.compiling import Kernel, kernel
-from microtorch.backends.cuda.launching import blocks_for, float_type, storage, walk, walk_field
+from microtorch.backends.cuda.compiling import FLOAT_TYPES, Kernel, kernel
+from microtorch.backends.cuda.launching import blocks_for, stored_as, walk, walk_field
 from microtorch.backends.cuda.planning import broadcast_strides
 from microtorch.backends.cuda.products import CudaProducts
 from microtorch.backends.cuda.reducing import lines_of
@@ -18,12 +19,14 @@ from microtorch.backends.reference.sequences.recurrent import steps_of
 MOST_SCORES = 1 << 26  # at once, so that memory stays linear in the lengths
 
 
-def attention_kernel(type: str) -> Kernel:
-    return kernel(f"AttentionWeights<{type}>", f"9qQ3q{walk_field(1)}2Qd3Q")
+@cache
+def attention_kernel(dtype: np.dtype) -> Kernel:
+    return kernel(f"AttentionWeights<{FLOAT_TYPES[dtype.name]}>", f"9qQ3q{walk_field(1)}2Qd3Q")
 
 
-def gates_kernel(name: str, type: str) -> Kernel:
-    return kernel(f"{name}<{type}>", "4q8Q")
+@cache
+def gates_kernel(name: str, dtype: np.dtype) -> Kernel:
+    return kernel(f"{name}<{FLOAT_TYPES[dtype.name]}>", "4q8Q")
 
 
 def _suits(query: Array, key: Array, value: Array, options: AttentionOptions) -> bool:
@@ -62,11 +65,11 @@ class CudaSequences(CudaProducts):
             if (mask_rows := walk(scores.shape[:-1], strides)) is None:  # there are too many axes
                 mask = self.xp.broadcast_to(mask, scores.shape).copy()
                 mask_rows, step = walk(scores.shape[:-1], mask.strides[:-1]), mask.itemsize
-            masking = self.address(mask), storage(mask.dtype), mask.dtype.kind == "b", step, mask_rows
+            masking = self.address(mask), stored_as(mask.dtype), mask.dtype.kind == "b", step, mask_rows
         p, seeds = options.dropout, self.dense(seeds)
         dropout = *self.pointers(seeds), min(int(p * 2**32), 2**32 - 1), 1 / (1 - p) if p < 1 else 0
         place = *lines_of(scores.shape, scores.ndim - 1), scores.shape[-2], rows.start, shape[-1], options.causal
-        found = attention_kernel(float_type(scores.dtype))
+        found = attention_kernel(scores.dtype)
         self.run(found, *place, *masking, *dropout, *self.pointers(scores, slopes, statistics))
         return scores
 
@@ -115,7 +118,7 @@ class CudaSequences(CudaProducts):
 
     def _gate(self, name: str, run: Unrolling, hidden: Array, rows: slice, pointers: list[int]) -> None:
         count, width, mode = rows.stop - rows.start, hidden.shape[1], list(GATE_COUNTS).index(run.mode)
-        found = gates_kernel(name, float_type(hidden.dtype))
+        found = gates_kernel(name, hidden.dtype)
         self.run(found, blocks_for(count * width), rows.start, count, mode, width, *pointers)
 
     def run_steps(

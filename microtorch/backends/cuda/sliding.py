@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 from microtorch.backends.common.arrays import FLOAT32, Array, Shape, is_half, narrow
 from microtorch.backends.common.sliding import MOST_CACHED, Geometry, Slide, Taps, taps_of
-from microtorch.backends.cuda.compiling import Kernel, kernel
+from microtorch.backends.cuda.compiling import FLOAT_TYPES, Kernel, kernel
 from microtorch.backends.cuda.launching import blocks_for, float_type
 from microtorch.backends.cuda.products import CudaProducts
 
@@ -18,8 +18,9 @@ _COLUMNS, _POOL = "22q2Q", "q" + "3q5Q" * 3 + "2Q"
 FIELDS = {"Unfold": _COLUMNS, "Fold": f"{_COLUMNS}Q", "WeighTaps": _POOL, "MaxPool": f"{_POOL}Q", "Unpool": "3q3Q"}
 
 
-def sliding_kernel(name: str, type: str) -> Kernel:
-    return kernel(f"{name}<{type}>", FIELDS[name])
+@cache
+def sliding_kernel(name: str, dtype: np.dtype) -> Kernel:
+    return kernel(f"{name}<{FLOAT_TYPES[dtype.name]}>", FIELDS[name])
 
 
 def _suits(axes: Sequence[Any], *arrays: Array) -> bool:
@@ -37,13 +38,13 @@ def _batches(samples: int, channels: int, slides: tuple[Slide, ...]) -> Iterator
 @lru_cache(maxsize=MOST_CACHED)
 def _table(axes: tuple[Slide | Taps, ...], extents: Shape) -> tuple[bytes, list[tuple[int, bool]]]:
     """The arrays of three axes' `Taps`, end to end; and their fields, each with whether it is a place among those."""
-    parts, fields = [], []
+    table, fields = b"", []
     for taps in [taps_of(Slide(1, 1), 1)] * (3 - len(axes)) + list(map(taps_of, axes, extents)):
         fields += [(taps.extent, False), (taps.windows, False), (taps.gap, False)]
         for array, dtype in zip((taps.starts, taps.lengths, taps.offsets, taps.weights, taps.divisors), "qqqdd"):
-            fields.append((0, False) if array is None else (sum(map(len, parts)), True))
-            parts.append(b"" if array is None else np.asarray(array, dtype).tobytes())
-    return b"".join(parts), fields
+            fields.append((0, False) if array is None else (len(table), True))
+            table += b"" if array is None else np.asarray(array, dtype).tobytes()
+    return table, fields
 
 
 class CudaSliding(CudaProducts):
@@ -54,7 +55,7 @@ class CudaSliding(CudaProducts):
         axes = [(1, Slide(1, 1))] * (3 - len(slides)) + list(zip(planes.shape[2:], slides))
         fields = [value for extent, slide in axes for value in (extent, *slide)]
         steps = columns.strides[0] // columns.itemsize, columns.strides[3] // columns.itemsize
-        found, pointers = sliding_kernel(name, float_type(planes.dtype)), self.pointers(planes, columns, *bias)
+        found, pointers = sliding_kernel(name, planes.dtype), self.pointers(planes, columns, *bias)
         self.run(found, blocks_for(count), count, planes.shape[1], *steps, *fields, *pointers)
 
     def _columns(self, planes: Array, geometry: Geometry, samples_inside: bool = False) -> Array:
@@ -108,7 +109,7 @@ class CudaSliding(CudaProducts):
         x, (table, fields) = self.dense(x), _table(axes, x.shape[-len(axes) :])
         out, start = self.xp.ndarray(_pooled_shape(x, axes), x.dtype), self.address(self.stored(table))
         taps = [start + value if is_place else value for value, is_place in fields]
-        found = sliding_kernel(name, float_type(x.dtype))
+        found = sliding_kernel(name, x.dtype)
         self.run(found, blocks_for(out.size), out.size, *taps, *self.pointers(x, out, *indices))
         return out
 
@@ -129,7 +130,7 @@ class CudaSliding(CudaProducts):
         values, indices, rank = self.dense(values), self.dense(indices), len(extents)
         out = self.xp.zeros((*values.shape[:-rank], *extents), FLOAT32 if is_half(values.dtype) else values.dtype)
         sizes = values.size, math.prod(values.shape[-rank:]), math.prod(extents)
-        found = sliding_kernel("Unpool", float_type(values.dtype))
+        found = sliding_kernel("Unpool", values.dtype)
         self.run(found, blocks_for(values.size), *sizes, *self.pointers(values, indices, out))
         return narrow(out, values)
 

@@ -9,7 +9,7 @@ from typing import Any
 from microtorch.backends.common.arrays import FLOAT32, Array
 from microtorch.backends.cuda.capturing import SETTINGS, packed
 from microtorch.backends.cuda.compiling import THREADS, Kernel, kernel
-from microtorch.backends.cuda.launching import float_type, storage
+from microtorch.backends.cuda.launching import float_type, stored_as
 from microtorch.backends.cuda.reducing import FLOAT64, CudaReductions
 from microtorch.formulas import Formula, arithmetic, elementary
 
@@ -79,11 +79,11 @@ class CudaUpdates(CudaReductions):
             if capture is not None:
                 capture.has_fixed_settings = True
 
-    sgd, adam, rmsprop, adagrad, adadelta = map(partialmethod, [_step] * len(RULES), RULES)  # type: ignore[assignment]
+    sgd, adam, rmsprop, adagrad, adadelta = map(partialmethod, [_step] * len(RULES), RULES)
 
     def _scaled(self, arrays: Any, factor: Array, overflowed: Array) -> list[Array]:
         """Multiply those arrays that the kernel takes, and return the others."""
-        fields, left = (self.address(factor), storage(factor.dtype), *self.pointers(overflowed)), Rows()
+        fields, left = (self.address(factor), stored_as(factor.dtype), *self.pointers(overflowed)), Rows()
         for type, blocks, steps, table in self._tables([[x] for x in arrays], False, left):
             self.run(update_kernel("Scale", type), blocks, 0, len(steps), *fields, table)
         return [x for (x,) in left]

@@ -67,10 +67,6 @@ class Arrays:
             source = self.cast(source, destination.dtype)
         self.copy(source, out=destination)
 
-    def reinterpret(self, x: Array, dtype: np.dtype) -> Array:
-        """The same bytes, as another dtype."""
-        return x.view(dtype)
-
     def contiguous_copy(self, array: Array) -> Array:
         return self.copy(array, out=self.xp.empty(array.shape, array.dtype))
 

@@ -47,13 +47,22 @@ def _pairs(backend: Backend, x: Array) -> Array:
     return backend.strided(x.real, (*x.shape, 2), (*x.strides, x.itemsize // 2))
 
 
-_as_real: Primitive = Primitive("ViewAsReal", _pairs, view=True, x=lambda grad: _as_complex(grad.contiguous()))
-_as_complex: Primitive = Primitive(
-    "ViewAsComplex",
-    lambda backend, x: backend.reinterpret(x, np.dtype(f"c{2 * x.itemsize}"))[..., 0],
-    view=True,
-    x=lambda grad: _as_real(grad),
-)
+def _numbers(backend: Backend, x: Array) -> Array:
+    result = x.view(f"c{2 * x.itemsize}")[..., 0]
+    if backend.kind != "cpu" and result.size:  # a misaligned load would end the process's use of the GPU
+        steps = [stride for n, stride in zip(result.shape, result.strides) if n > 1]
+        if any(step % result.itemsize for step in (backend.address(result), *steps)):
+            raise ValueError("on a GPU, its offset and its strides must be whole elements of the result; clone() it")
+    return result
+
+
+def _aligned(pairs: Tensor) -> Tensor:
+    pairs = pairs.contiguous()
+    return pairs if pairs._backend.kind == "cpu" else pairs.clone()
+
+
+_as_real: Primitive = Primitive("ViewAsReal", _pairs, view=True, x=lambda grad: _as_complex(_aligned(grad)))
+_as_complex: Primitive = Primitive("ViewAsComplex", _numbers, view=True, x=lambda grad: _as_real(grad))
 
 
 @op(is_method=False)
