@@ -1,8 +1,10 @@
 """The rarer products, each a few steps around a common one."""
 
+from microtorch.core.promotion import result_type
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Number, broadcasts_to, check_tensors
 from microtorch.ops.binding import op
+from microtorch.ops.elementwise.arithmetic import scaled
 from microtorch.ops.products import outer
 
 __all__ = ["addr", "inner", "kron", "vdot"]
@@ -46,5 +48,9 @@ def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: 
         raise RuntimeError(f"addr: {describe(input)} does not broadcast to the product, {describe(product)}")
     start = input.expand(product._shape)
     if beta != 1:
-        start = start * beta if beta else start.masked_fill(input.new_ones((), dtype=bool), 0)
+        start = (
+            scaled("addr", start, beta, result_type(start, product))
+            if beta
+            else start.masked_fill(input.new_ones((), dtype=bool), 0)
+        )
     return start.add(product, alpha=alpha)

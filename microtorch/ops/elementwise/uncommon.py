@@ -1,7 +1,7 @@
 """The elementwise functions that few models use."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from microtorch.backends import Array, Backend
 from microtorch.backends.common.arrays import narrow, widen
@@ -25,6 +25,11 @@ __all__ = [
 ]  # fmt: skip
 
 LN2 = math.log(2)
+
+
+class MantissaAndExponent(NamedTuple):
+    mantissa: Tensor
+    exponent: Tensor
 
 
 def _binary(name: str, *body: Any, **options: Any) -> Primitive:
@@ -154,10 +159,10 @@ def heaviside(input: Tensor, values: Tensor) -> Tensor:
 
 
 @op()
-def frexp(input: Tensor) -> tuple[Tensor, Tensor]:
+def frexp(input: Tensor) -> MantissaAndExponent:
     """Return mantissas whose size is in [0.5, 1), and the int32 exponents from which `ldexp` makes `input` again."""
     check_floating("frexp", input)
-    return _frexp(input)
+    return MantissaAndExponent(*_frexp(input))
 
 
 @op(in_place=True)

@@ -44,6 +44,7 @@ BFloat16Tensor = _kind("BFloat16", dtypes.bfloat16)
 FloatTensor = _kind("Float", dtypes.float32)
 DoubleTensor = _kind("Double", dtypes.float64)
 OTHER_NAMES = {dtypes.complex64: "ComplexFloat", dtypes.complex128: "ComplexDouble"}
+OTHER_NAMES |= {dtypes.uint16: "UInt16", dtypes.uint32: "UInt32", dtypes.uint64: "UInt64"}
 
 
 def _type_name(dtype: dtypes.dtype, device: str) -> str:

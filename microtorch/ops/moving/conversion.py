@@ -67,8 +67,10 @@ def to(
 
 
 @method
-def cpu(self: Tensor) -> Tensor:
+def cpu(self: Tensor, memory_format: formats = PRESERVE) -> Tensor:
     """Return the tensor on the CPU."""
+    if memory_format is not PRESERVE:
+        return to(self, "cpu", memory_format=memory_format)
     return self if self._backend is CPU else _move(self, CPU)
 
 

@@ -102,8 +102,8 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
 
 
 def _check_weights(backend: Backend, weights: Array) -> None:
-    if (weights < 0).any():
-        raise ValueError(f"weights must not be negative, got {weights.min()}")
+    if weights.size and ((weights < 0).any() or not weights.any()):
+        raise ValueError(f"weights must not be negative, nor all zero, but the least is {weights.min()}")
 
 
 _weights_check = Primitive("check_weights", _check_weights, name="cov", inspects=True)
@@ -154,16 +154,16 @@ def _even_edges(backend: Backend, x: Array, bins: int, low: float | None, high: 
 _edges = Primitive("histogram", _even_edges, labelled=True, inspects=True)
 
 
-def _counted(op: str, points: Tensor, edges: Sequence[Tensor], weight: Tensor | None, density: bool) -> Tensor:
+def _counted(points: Tensor, edges: Sequence[Tensor], weight: Tensor | None, density: bool) -> Tensor:
     """The histogram of the rows of a matrix. The last bin includes its upper edge."""
     if weight is not None and weight.numel() != len(points):
-        raise RuntimeError(f"{op}: expected a weight for each of {len(points)} points, got {describe(weight)}")
+        raise RuntimeError(f"histogram: expected a weight for each of {len(points)} points, got {describe(weight)}")
     weights = points.new_ones((), dtype=dtypes.int64) if weight is None else weight.detach().double().flatten()
     cells, volumes = points.new_zeros(len(points), dtype=dtypes.int64), points.new_ones(())
     for x, limits in zip(points.detach().unbind(1), edges):
-        check_one_dtype(op, x, limits)
+        check_one_dtype("histogram", x, limits)
         if limits.ndim != 1 or len(limits) < 2:
-            raise RuntimeError(f"{op}: expected a vector of 2 or more edges, got {describe(limits)}")
+            raise RuntimeError(f"histogram: expected a vector of 2 or more edges, got {describe(limits)}")
         cells = cells * (len(limits) - 1) + searchsorted(limits[1:-1], x, right=True)
         weights = weights.where((x >= limits[0]) & (x <= limits[-1]), 0)
         volumes = volumes.unsqueeze(-1) * limits.detach().diff()
@@ -175,9 +175,11 @@ def _counted(op: str, points: Tensor, edges: Sequence[Tensor], weight: Tensor | 
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """Count the elements in equal bins from `min` to `max` or, if those are equal, over all that there are."""
     check_floating("histc", input)
-    x = input.detach().double().reshape(input.numel(), 1)
+    x = widened(input.detach().flatten())
     edges = _edges("histc", x, bins, None if min == max else min, max, 1)
-    return _counted("histc", x, [edges], None, False).to(input.dtype)
+    low, high = edges[0], edges[-1]
+    cells = ((x - low) * bins / (high - low)).long().clamp(0, bins - 1)
+    return cells.new_zeros(bins).index_add(0, cells, ((x >= low) & (x <= high)).long()).to(input.dtype)
 
 
 @op(is_method=False)
@@ -195,12 +197,14 @@ def histogramdd(
     bins = bins if isinstance(bins, Sequence) else [bins] * count
     if not count or len(bins) != count or (range is not None and len(range) != 2 * count):
         raise RuntimeError(f"histogramdd: the bins or the range {range} do not suit the points {describe(input)}")
+    if range is not None and any(isinstance(n, Tensor) for n in bins):
+        raise TypeError("histogram: give the edges or a range, not both")
     points, limits = input.reshape(-1, count), itertools.repeat(None) if range is None else iter(range)
     edges = tuple(
         n if isinstance(n, Tensor) else _edges("histogram", x, n, low, high, 0.5)
         for x, n, low, high in zip(points.unbind(1), bins, limits, limits)
     )
-    return Histogram(_counted("histogram", points, edges, weight, density), edges)
+    return Histogram(_counted(points, edges, weight, density), edges)
 
 
 @op()

@@ -10,6 +10,7 @@ from microtorch.backends import Array, Backend
 from microtorch.backends.common.arrays import along, narrow, widen
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
+from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Dims, Operand, axis_of, check_floating, check_real, integers_of, widened
 from microtorch.ops.binding import op
@@ -35,7 +36,7 @@ def _accumulated(backend: Backend, how: str, x: Array, axis: int) -> Array:
 
 
 def _running_extreme(backend: Backend, x: Array, axis: int, how: str) -> tuple[Array, Array]:
-    wide = widen(x)
+    wide = backend.xp.ascontiguousarray(widen(x))
     values = _accumulated(backend, how, wide, axis)
     places = ((wide == values) | (wide != wide)) * backend.grid(x.shape)[axis]
     return narrow(values, x), _accumulated(backend, "maximum", places, axis)
@@ -97,7 +98,7 @@ def _areas(op: str, y: Tensor, x: Tensor | None, dx: float | None, dim: int) -> 
         raise TypeError(f"{op}: give x or dx, not both")
     if not y.ndim:
         raise IndexError(f"{op}: the tensor has no dimensions")
-    axis = axis_of(op, dim, y.ndim) - y.ndim
+    (y,), axis = promote(op, y, floating=True), axis_of(op, dim, y.ndim) - y.ndim
     later, earlier = (along(axis + y.ndim, part) for part in (slice(1, None), slice(-1)))
     if x is None:
         return (y[later] + y[earlier]) * ((1 if dx is None else dx) / 2), axis
