@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from microtorch.core import dtypes
+from microtorch.core.promotion import result_type
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import axis_of, integers_of
 from microtorch.ops.binding import attribute, bind, op
@@ -76,7 +77,7 @@ def block_diag(*tensors: Tensor) -> Tensor:
         raise RuntimeError(f"block_diag: expected at most 2 dimensions, got {', '.join(map(describe, tensors))}")
     edges = [0, *itertools.accumulate(block._shape[1] for block in blocks)]
     rows = [pad(block, (start, edges[-1] - stop)) for block, (start, stop) in zip(blocks, itertools.pairwise(edges))]
-    return cat(rows) if rows else ones(1, 0)
+    return cat(rows).to(result_type(*listed("block_diag", tensors))) if rows else ones(1, 0)
 
 
 @op(remembered=True)
