@@ -65,6 +65,7 @@ if _typing.TYPE_CHECKING:
         cuda,
         distributed,
         fft,
+        func,
         fused,
         linalg,
         nn,
@@ -94,6 +95,7 @@ if _typing.TYPE_CHECKING:
     from microtorch.ops.objects.queries import *
     from microtorch.ops.outer_products import *
     from microtorch.ops.reducing.describing import *
+    from microtorch.func import vmap as vmap
     from microtorch.ops.reducing.normalization import cosine_similarity as cosine_similarity
     from microtorch.ops.reducing.running import *
     from microtorch.serialization import load as load, save as save

@@ -18,6 +18,7 @@ PACKAGES = {
     "cuda",
     "distributed",
     "fft",
+    "func",
     "fused",
     "linalg",
     "nn",
@@ -63,6 +64,7 @@ def defer(module: str, ops: str = "", *, functions: str = "", methods: str = "")
 defer("amp", functions="GradScaler autocast")
 defer("amp.autocast_mode", functions="get_autocast_dtype is_autocast_enabled")
 defer("autograd", methods="backward")
+defer("func", functions="vmap")
 defer("contraction", functions="contract einsum tensordot")
 defer(
     "linalg.older",

@@ -1,20 +1,24 @@
 """Checking gradients against finite differences."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from microtorch._transforms.batching import map_over
+from microtorch._transforms.reverse import is_continuous
+from microtorch._transforms.tangents import push_forward
 from microtorch.autograd.gradients import grad
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.tensor import Tensor
-from microtorch.ops.making.creation import tensor
+from microtorch.ops.making.creation import tensor, zeros_like
 from microtorch.ops.making.sampling import Generator, randn_like
 from microtorch.ops.moving.mutation import check_writable
 
 Element = tuple[tuple[int, ...], complex]  # an index, and 1 or 1j for the real or the imaginary part
+Jacobians = dict[tuple[int, int], np.ndarray]  # by output and input, each as [input element, output element]
 
 
 class GradcheckError(RuntimeError):
@@ -23,10 +27,6 @@ class GradcheckError(RuntimeError):
 
 def _as_tuple(values: Any) -> tuple[Any, ...]:
     return tuple(values) if isinstance(values, tuple | list) else (values,)
-
-
-def _is_continuous(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype._category >= dtypes.FLOATING
 
 
 def _is_tracked(value: Any) -> bool:
@@ -64,17 +64,50 @@ def _numerical(call: Callable[[], list[np.ndarray]], input: Tensor, eps: float) 
     return slopes
 
 
-def _analytical(output: Tensor, inputs: Sequence[Tensor]) -> list[np.ndarray]:
-    """For each input, the Jacobian as [input element, output element]."""
-    jacobians = [np.zeros((_flat(input).size, _flat(output).size)) for input in inputs]
-    for column, (index, part) in enumerate(_elements(output) if output.requires_grad else ()):
-        seed = np.zeros(output.shape, output.dtype._numpy)
-        seed[index] = part
-        found = grad(output, inputs, tensor(seed, device=output.device), retain_graph=True, allow_unused=True)
-        for jacobian, gradient in zip(jacobians, found):
-            if gradient is not None:
-                jacobian[:, column] = _flat(gradient)
-    return jacobians
+def _for_each_element(function: Callable[[Tensor], list[Tensor]], x: Tensor, batched: bool) -> list[np.ndarray]:
+    """Each of a linear function's results as a matrix, with a row for each of the `_elements` of its argument."""
+    count = _flat(x).size
+    units = np.eye(count).view(np.complex128) if x.dtype.is_complex else np.eye(count)
+    seeds = tensor(units.reshape(count, *x.shape), dtype=x.dtype, device=x.device)
+    if batched:
+        rows: Any = zip(*map(Tensor.unbind, map_over(function, (seeds,))))
+    else:
+        rows = map(function, seeds)
+    return [np.array(list(map(_flat, column))) for column in zip(*rows)]
+
+
+def _by_backward(func: Callable[..., Any], inputs: tuple[Any, ...], batched: bool) -> Jacobians:
+    places = [place for place, value in enumerate(inputs) if _is_tracked(value)]
+    tracked, outputs, found = [inputs[place] for place in places], _as_tuple(func(*inputs)), {}
+    some_tracked = any(map(_is_tracked, outputs))
+    for order, output in enumerate(outputs):
+        if not is_continuous(output) or (some_tracked and not output.requires_grad):
+            continue
+
+        def pulled(seed: Tensor, output: Tensor = output) -> list[Tensor]:
+            if not output.requires_grad:
+                return list(map(zeros_like, tracked))
+            return list(grad(output, tracked, seed, retain_graph=True, materialize_grads=True))
+
+        found |= {(order, place): each.T for place, each in zip(places, _for_each_element(pulled, output, batched))}
+    return found
+
+
+def _by_forward(func: Callable[..., Any], inputs: tuple[Any, ...], batched: bool) -> Jacobians:
+    orders, found = [order for order, value in enumerate(_as_tuple(func(*inputs))) if is_continuous(value)], {}
+    for place in [place for place, value in enumerate(inputs) if _is_tracked(value)]:
+
+        def pushed(seed: Tensor, place: int = place) -> list[Tensor]:
+            def call(duals: list[Tensor]) -> list[Tensor]:
+                return list(filter(is_continuous, _as_tuple(func(*inputs[:place], *duals, *inputs[place + 1 :]))))
+
+            pairs = zip(*push_forward("gradcheck", call, [inputs[place]], [seed]))
+            return [zeros_like(output) if tangent is None else tangent for output, tangent in pairs]
+
+        found |= {
+            (order, place): each for order, each in zip(orders, _for_each_element(pushed, inputs[place], batched))
+        }
+    return found
 
 
 @enable_grad
@@ -86,13 +119,26 @@ def gradcheck(
     atol: float = 1e-5,
     rtol: float = 1e-3,
     raise_exception: bool = True,
+    check_batched_grad: bool = False,
+    check_batched_forward_grad: bool = False,
+    check_forward_ad: bool = False,
+    check_backward_ad: bool = True,
     fast_mode: bool = False,
 ) -> bool:
     """Compare the gradients of `func(*inputs)` with central differences, for each input that requires grad.
 
     Use float64 or complex128. A mismatch raises `GradcheckError`, naming the input, the output and the element of
     each that is furthest off, or returns False without `raise_exception`. Every element is checked, `fast_mode` or not.
+    The `check_` flags choose among backward passes and forward mode, each plain or under `vmap`.
     """
+    ways = {
+        "backward": (check_backward_ad, _by_backward, False),
+        "forward mode": (check_forward_ad, _by_forward, False),
+        "batched backward": (check_batched_grad, _by_backward, True),
+        "batched forward mode": (check_batched_forward_grad, _by_forward, True),
+    }
+    if not any(is_asked for is_asked, *_ in ways.values()):
+        raise ValueError("gradcheck: every check is turned off")
     inputs = _as_tuple(inputs)
     tracked = {place: value for place, value in enumerate(inputs) if _is_tracked(value)}
     if not tracked:
@@ -103,16 +149,12 @@ def gradcheck(
             warnings.warn(f"gradcheck: input {place} is {value.dtype}, too coarse for finite differences", stacklevel=4)
 
     def call() -> list[np.ndarray]:
-        return [_flat(value) for value in _as_tuple(func(*inputs)) if _is_continuous(value)]
+        return [_flat(value) if is_continuous(value) else np.zeros(0) for value in _as_tuple(func(*inputs))]
 
-    slopes = [_numerical(call, value, eps) for value in tracked.values()]
-    outputs = [(place, value) for place, value in enumerate(_as_tuple(func(*inputs))) if _is_continuous(value)]
-    some_tracked = any(output.requires_grad for _, output in outputs)
-    for order, (output_place, output) in enumerate(outputs):
-        if some_tracked and not output.requires_grad:
-            continue
-        for (place, input), rows, analytical in zip(tracked.items(), slopes, _analytical(output, [*tracked.values()])):
-            numerical = np.reshape([row[order] for row in rows], analytical.shape)
+    slopes = {place: _numerical(call, value, eps) for place, value in tracked.items()}
+    for way, (is_asked, find, batched) in ways.items():
+        for (order, place), analytical in find(func, inputs, batched).items() if is_asked else ():
+            numerical = np.reshape([row[order] for row in slopes[place]], analytical.shape)
             with np.errstate(invalid="ignore"):
                 excess = np.abs(analytical - numerical) - (atol + rtol * np.abs(numerical))
             wrong = ~(excess <= 0)
@@ -121,10 +163,11 @@ def gradcheck(
             if not raise_exception:
                 return False
             i, j = np.unravel_index(excess.argmax(), excess.shape)
+            input, output = inputs[place], _as_tuple(func(*inputs))[order]
             raise GradcheckError(
-                f"Jacobian mismatch for output {output_place} with respect to input {place}: at output element "
+                f"Jacobian mismatch for output {order} with respect to input {place}: at output element "
                 f"{_name([*_elements(output)][j], output)} and input element {_name([*_elements(input)][i], input)}, "
-                f"backward gives {analytical[i, j]:.8g} and finite differences give {numerical[i, j]:.8g} "
+                f"{way} gives {analytical[i, j]:.8g} and finite differences give {numerical[i, j]:.8g} "
                 f"({wrong.sum()} of {wrong.size} entries differ)"
             )
     return True
@@ -140,6 +183,9 @@ def gradgradcheck(
     atol: float = 1e-5,
     rtol: float = 1e-3,
     raise_exception: bool = True,
+    check_batched_grad: bool = False,
+    check_fwd_over_rev: bool = False,
+    check_rev_over_rev: bool = True,
     fast_mode: bool = False,
 ) -> bool:
     """Run `gradcheck` on the gradients of `func`, as a function of `inputs` and then `grad_outputs`.
@@ -160,4 +206,7 @@ def gradgradcheck(
         return [next(found) + 0 * value if _is_tracked(value) else None for value in given]
 
     arguments = (*inputs, *_as_tuple(grad_outputs))
-    return gradcheck(gradients, arguments, eps=eps, atol=atol, rtol=rtol, raise_exception=raise_exception)
+    return gradcheck(
+        gradients, arguments, eps=eps, atol=atol, rtol=rtol, raise_exception=raise_exception,
+        check_batched_grad=check_batched_grad, check_forward_ad=check_fwd_over_rev, check_backward_ad=check_rev_over_rev,
+    )  # fmt: skip

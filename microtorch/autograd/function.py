@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from microtorch.autograd.anomaly import users_line, watch
 from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.recording import PythonNode
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, is_grad_enabled, type_name
 from microtorch.ops.making.creation import zeros
 from microtorch.ops.moving.mutation import write
@@ -24,8 +25,11 @@ class FunctionCtx(PythonNode):
     def __init__(self, function: type["Function"]) -> None:
         self._function = function
         self._saved: list[tuple[Tensor | None, int | None]] = []  # each with its place among the outputs, if any
+        self._for_forward: tuple[Tensor | None, ...] = ()
+        self._is_in_jvp = False
         self._dirty: tuple[Tensor, ...] = ()
         self._constant: tuple[Tensor, ...] = ()
+        self._constant_places: list[int] = []
         self._materializes = True
         self._zeros: list[Callable[[], Tensor] | None] = []
 
@@ -38,12 +42,20 @@ class FunctionCtx(PythonNode):
             raise TypeError(f"save_for_backward: expected tensors or None, got {wrong[0]}")
         self._saved = [(tensor, None) for tensor in tensors]
 
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors for `jvp`."""
+        if wrong := [type_name(x) for x in tensors if x is not None and not isinstance(x, Tensor)]:
+            raise TypeError(f"save_for_forward: expected tensors or None, got {wrong[0]}")
+        self._for_forward = tensors
+
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
-        """What `save_for_backward` kept."""
+        """What `save_for_backward` kept or, within `jvp`, what `save_for_forward` did."""
+        if self._is_in_jvp:
+            return self._for_forward
         self._check()
         return tuple(
-            x if x is None or place is None else self._as_output(x.detach(), place) for x, place in self._saved
+            x if x is None or place is None else self._as_output(x._alias(), place) for x, place in self._saved
         )
 
     def mark_dirty(self, *tensors: Tensor) -> None:
@@ -64,6 +76,19 @@ class FunctionCtx(PythonNode):
         self._produce(tensor, place)
         return tensor
 
+    def _conclude(self, inputs: tuple[Any, ...], result: Any) -> Any:
+        """What `apply` returns, once `forward` has given this."""
+        results = result if isinstance(result, tuple) else (result,)
+        self._constant_places = [place for place, y in enumerate(results) if _among(y, self._constant)]
+        if not any(self.needs_input_grad):
+            return result
+        if watch.on:
+            self.metadata["line"] = users_line()
+        outputs = self._record(inputs, results)
+        recorded = {id(y): output for y, output in zip(results, outputs) if not _among(y, inputs)}
+        self._for_forward = tuple(recorded.get(id(x), x) for x in self._for_forward)
+        return outputs if isinstance(result, tuple) else outputs[0]
+
     def _record(self, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
         """Give the results this node as their history."""
         if not all(_among(x, results) for x in self._dirty):
@@ -74,12 +99,12 @@ class FunctionCtx(PythonNode):
             if not isinstance(result, Tensor):
                 continue
             self._zeros[place] = functools.partial(zeros, result.shape, dtype=result.dtype, device=result.device)
-            outputs[place] = result.detach()
             if _among(result, self._constant) or not (result.dtype.is_floating_point or result.dtype.is_complex):
+                outputs[place] = result.detach()
                 continue
-            dirty = _among(result, self._dirty)
+            outputs[place], dirty = result._alias(), _among(result, self._dirty)
             if dirty or not _among(result, inputs):  # a saved result is kept without history, which would be a cycle
-                self._saved = [(result.detach(), place) if x is result else (x, at) for x, at in self._saved]
+                self._saved = [(result._alias(), place) if x is result else (x, at) for x, at in self._saved]
             if not dirty and result.layout is layout.strided and _among(_base_of(result), bases):
                 with no_grad():  # such a view refuses a change in place, which the input's history would miss
                     outputs[place] = result.view_as(result)
@@ -100,6 +125,13 @@ class FunctionCtx(PythonNode):
             raise RuntimeError(f"{self.name()}: returned {len(gradients)} gradients for {len(needs)} inputs")
         return gradients
 
+    def _tangents_from(self, tangents: Sequence[Any]) -> Any:
+        self._is_in_jvp = True
+        try:
+            return self._function.jvp(self, *tangents)
+        finally:
+            self._is_in_jvp = False
+
     def _release(self) -> None:
         self._saved = []
 
@@ -117,7 +149,12 @@ class Function:
 
     `backward` returns one gradient or None for each input. Written with ops, it can be differentiated again.
     `forward` may leave out `ctx` if the class has `setup_context(ctx, inputs, output)`.
+
+    Forward mode needs `jvp`. Derivatives under `vmap` need `setup_context`, and either `vmap` or `generate_vmap_rule`,
+    which maps the methods as they are written.
     """
+
+    generate_vmap_rule = False
 
     @staticmethod
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -131,6 +168,16 @@ class Function:
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
         raise NotImplementedError(f"{ctx.name()}: the Function does not define backward()")
 
+    @staticmethod
+    def jvp(ctx: Any, *grad_inputs: Any) -> Any:
+        """Return a tangent for each result, given one for each input."""
+        raise NotImplementedError(f"{ctx._function.__name__}: for forward mode, the Function must define jvp()")
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
+        """Return the results for a whole batch, and their `out_dims`. `info` has `batch_size` and `randomness`."""
+        raise NotImplementedError("the Function does not define vmap()")
+
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         """Run `forward`, and record it."""
@@ -139,16 +186,20 @@ class Function:
             bound = inspect.signature(cls.forward).bind(*(args if separate else (ctx, *args)), **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args[not separate :], bound.kwargs
-        ctx.needs_input_grad = ctx._connect(args)
-        with no_grad():
-            result = cls.forward(*args, **kwargs) if separate else cls.forward(ctx, *args, **kwargs)
-            if separate:
-                cls.setup_context(ctx, args, result)
-        if not any(ctx.needs_input_grad):
-            return result
-        if watch.on:
-            ctx.metadata["line"] = users_line()
-        return ctx._record(args, result) if isinstance(result, tuple) else ctx._record(args, (result,))[0]
+        result = _run(ctx, kwargs, *args)
+        ctx._for_forward = ()  # a result among them would keep itself alive
+        return result
+
+
+@composite("Function")
+def _run(ctx: FunctionCtx, keywords: dict[str, Any], *args: Any) -> Any:
+    function, ctx.needs_input_grad = ctx._function, ctx._connect(args)
+    with no_grad():
+        if function.setup_context is Function.setup_context:
+            result = function.forward(ctx, *args, **keywords)
+        else:
+            function.setup_context(ctx, args, result := function.forward(*args, **keywords))
+    return ctx._conclude(args, result)
 
 
 class _OnceDifferentiable(Function):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from microtorch._transforms.batching import Batching
 from microtorch.core.engine import run_backward
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.binding import bind
@@ -55,6 +56,16 @@ def _run(
     return run_backward(roots, grads, wanted, retain, create_graph, op == "backward")
 
 
+def _run_batched(outputs: Tensors, seeds: Seeds, *rest: Any) -> list[Any]:
+    given = [] if seeds is None else [seeds] if isinstance(seeds, Tensor) else list(seeds)
+    sizes = {seed._shape[:1] for seed in given if isinstance(seed, Tensor)}
+    if len(sizes) != 1 or () in sizes:
+        raise RuntimeError("grad: with is_grads_batched=True, grad_outputs must have one first dimension, the batch")
+    level = Batching(sizes.pop()[0], "error")
+    samples = [level.sample(seed, 0 if isinstance(seed, Tensor) else None) for seed in given]
+    return [x if x is None else level.batch(x) for x in level.run(_run, "grad", outputs, samples, *rest)]
+
+
 def backward(
     tensors: Tensors,
     grad_tensors: Seeds = None,
@@ -75,20 +86,24 @@ def grad(
     create_graph: bool = False,
     only_inputs: bool = True,
     allow_unused: bool | None = None,
-    *,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """Return the gradients of `outputs` with respect to `inputs`. Only a retained `grad` changes.
 
     With `create_graph` they have a history of their own, to any order. An input that was not used is an error,
-    or gives None with `allow_unused`, or zeros with `materialize_grads`.
+    or gives None with `allow_unused`, or zeros with `materialize_grads`. With `is_grads_batched`, `grad_outputs` and
+    the gradients have a first dimension more, over which one pass is mapped.
     """
     if not only_inputs:
         raise NotImplementedError("grad: only_inputs=False is not supported; use backward()")
     if materialize_grads and allow_unused is False:
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True or None")
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-    found = _run("grad", outputs, grad_outputs, inputs, retain_graph, create_graph)
+    if is_grads_batched:
+        found = _run_batched(outputs, grad_outputs, inputs, retain_graph, create_graph)
+    else:
+        found = _run("grad", outputs, grad_outputs, inputs, retain_graph, create_graph)
     for position, tensor in enumerate(inputs):
         if found[position] is None and materialize_grads:
             found[position] = tensor.new_zeros(tensor.shape, requires_grad=create_graph)

@@ -11,7 +11,8 @@ from microtorch.contraction.operands import Virtual, grid, read, tensors_of
 from microtorch.contraction.semirings import log_sums, reduce_terms
 from microtorch.contraction.spec import Extents, distinct, without
 from microtorch.core import dtypes
-from microtorch.core.tensor import Tensor, is_grad_enabled
+from microtorch.core.tensor import Tensor
+from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.ops.arguments import Shape
 
 Cuts = dict[str, slice]  # a label that it lacks is taken whole
@@ -56,7 +57,7 @@ class Pair(NamedTuple):
 
     @property
     def is_tracked(self) -> bool:
-        return is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
+        return is_differentiated(*self.tensors)
 
     def shape(self, labels: Iterable[str]) -> Shape:
         return tuple(self.extents[label] for label in labels)

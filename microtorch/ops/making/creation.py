@@ -13,6 +13,7 @@ from microtorch.core import dtypes
 from microtorch.core.attributes import CHANNELS_LAST, DeviceLike, Size, backend_of, layout, memory_format
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import result_type
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor
 from microtorch.ops.arguments import Number, Shape, check_tensors, integers_of
 from microtorch.ops.binding import method
@@ -36,6 +37,7 @@ class Options(TypedDict, total=False):
     out: Tensor | None
 
 
+Make = Callable[..., Tensor]
 STRIDED = layout.strided
 HOLDERS = (Tensor, np.generic)  # of one number
 USUAL_OPTIONS = {"dtype", "device", "requires_grad"}
@@ -54,7 +56,7 @@ def _check_options(op: str, options: Options) -> None:
         raise NotImplementedError(f"{op}: makes strided tensors only, not {options['layout']}")
 
 
-def create(op: str, default: dtypes.dtype | None, options: Options, make: Primitive, *arguments: Any) -> Tensor:
+def create(op: str, default: dtypes.dtype | None, options: Options, make: Make, *arguments: Any) -> Tensor:
     """Call a `maker` on the device and in the dtype that the options give. Unless they give one, that is `default`."""
     if not options:  # the usual cases come first, with the least delay
         return make(op, CPU, (default or dtypes.get_default_dtype())._numpy, *arguments)
@@ -82,8 +84,16 @@ def _delivered(op: str, result: Tensor, options: Options) -> Tensor:
     return result
 
 
+@composite("BatchedLike")
+def batched_like(model: Tensor, made: Tensor) -> Tensor:
+    """A new tensor as it is or, if `model` is batched under vmap, with a copy for each sample to change."""
+    return made
+
+
 def create_like(op: str, input: Tensor, options: Options, make: Primitive, *arguments: Any) -> Tensor:
     """`create`, with another tensor's dtype and device where the options give none."""
+    if input._batch is not None:
+        return create(op, None, like(input, options), lambda *given: batched_like(input, make(*given)), *arguments)
     if not options:
         return make(op, input._backend, input.dtype._numpy, *arguments)
     return create(op, None, like(input, options), make, *arguments)
@@ -249,14 +259,14 @@ def full(size: Sequence[int], fill_value: Number | Tensor, **options: Unpack[Opt
 
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """Return an unset tensor with the shape, dtype and device of `input`."""
-    if not options and isinstance(input, Tensor):  # here and below, the usual case spares two calls
+    if not options and isinstance(input, Tensor) and input._batch is None:  # the usual case spares two calls
         return _empty("empty_like", input._backend, input.dtype._numpy, input._shape)
     return create_like("empty_like", input, options, _empty, shape_of("empty_like", input))
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """Return zeros with the shape, dtype and device of `input`, and its pattern if it is sparse."""
-    if not options and isinstance(input, Tensor) and input.layout is STRIDED:
+    if not options and isinstance(input, Tensor) and input._batch is None and input.layout is STRIDED:
         return full_of("zeros_like", input._backend, input.dtype._numpy, input._shape, 0)
     shape = shape_of("zeros_like", input)
     if STRIDED is not input.layout is (options.get("layout") or input.layout):
@@ -267,7 +277,7 @@ def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """Return ones with the shape, dtype and device of `input`."""
-    if not options and isinstance(input, Tensor):
+    if not options and isinstance(input, Tensor) and input._batch is None:
         return full_of("ones_like", input._backend, input.dtype._numpy, input._shape, 1)
     return create_like("ones_like", input, options, full_of, shape_of("ones_like", input), 1)
 
@@ -275,7 +285,7 @@ def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """Return one number with the shape, dtype and device of `input`."""
     op = "full_like"
-    if not options and isinstance(input, Tensor):
+    if not options and isinstance(input, Tensor) and input._batch is None:
         return full_of(op, input._backend, input.dtype._numpy, input._shape, _number(op, fill_value))
     return create_like(op, input, options, full_of, shape_of(op, input), _number(op, fill_value))
 

@@ -123,7 +123,7 @@ def _read_item(source: Tensor, item: Any) -> Any:
         raise IndexError(f"index: a tensor used as an index must be int64, int32 or bool, got {describe(item)}")
     if item.dtype is dtypes.uint8:
         item = item.bool()
-    if not item.ndim and item.dtype is not dtypes.bool_:
+    if not item.ndim and item.dtype is not dtypes.bool_ and item._batch is None:
         return int(item)
     return item.to(source.device) if item._backend is not source._backend and item._backend.kind == "cpu" else item
 

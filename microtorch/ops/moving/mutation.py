@@ -14,7 +14,9 @@ from microtorch.backends import Array, Backend
 from microtorch.core.attributes import layout
 from microtorch.core.dtypes import can_cast
 from microtorch.core.grad_mode import enable_grad
+from microtorch.core.levels import levels
 from microtorch.core.primitive import Primitive, check_memory
+from microtorch.core.recording import Origin
 from microtorch.core.remembering import remembered
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled, type_name
 from microtorch.ops.arguments import Operand, Shape, broadcasts_to
@@ -39,6 +41,16 @@ class Window(NamedTuple):
         inner, outer = view._array, base._array
         offset = view._backend.address(inner) - base._backend.address(outer) if inner.size else 0
         return cls(outer.shape, outer.strides, outer.dtype, offset, inner.shape, inner.strides, inner.dtype)
+
+    def stacked(self, count: int) -> "Window":
+        """The same window onto each of so many bases, which lie one after another."""
+        step = self._extent()[1]
+        return self._replace(
+            base_shape=(count, *self.base_shape),
+            base_strides=(step, *self.base_strides),
+            shape=(count, *self.shape),
+            strides=(step, *self.strides),
+        )
 
     def new_base(self, backend: Backend, zeros: bool) -> Array:
         """A new array with the base's layout."""
@@ -144,7 +156,11 @@ def _replay_view(self: Tensor) -> None:
     if self._base.layout is not STRIDED:
         return  # its history never changes in place
     with enable_grad():
-        self._take_history(_window(self._base, self._array, Window.of(self, self._base)))
+        window = Window.of(self, self._base)
+        if self._batch is None:
+            self._take_history(_window(self._base, self._array, window))
+        else:  # under vmap this is the sample's history alone, and the batch sees to its own
+            self._take_history(_window.claim((self._base, None, window), self._alias()))
 
 
 def is_recorded(destination: Tensor, *sources: Any) -> bool:
@@ -153,6 +169,15 @@ def is_recorded(destination: Tensor, *sources: Any) -> bool:
             if isinstance(x, Tensor) and x.requires_grad:
                 return True
     return False
+
+
+def is_differentiated(*operands: Any) -> bool:
+    """Whether a result of these needs a derivative, in either mode. If not, an op may take a way that has none."""
+    return is_recorded(*operands) or (bool(levels.tangents) and any(map(_has_tangent, operands)))
+
+
+def _has_tangent(x: Any) -> bool:
+    return isinstance(x, Tensor) and bool(x._tangents or _has_tangent(x._base) or _has_tangent(x._batch))
 
 
 def check_writable(op: str, destination: Tensor, recorded: bool) -> None:
@@ -165,6 +190,10 @@ def check_writable(op: str, destination: Tensor, recorded: bool) -> None:
     if any(x is not None and x.requires_grad and x.is_leaf for x in (destination, base)):
         raise RuntimeError(
             f"{op}: a leaf that requires grad, or a view of one, cannot be changed by an in-place operation"
+        )
+    if type(_root_of(destination).grad_fn) is Origin:
+        raise RuntimeError(
+            f"{op}: the argument that a transform differentiates by cannot be changed in place; clone() it"
         )
     if destination._is_untracked_view:
         raise RuntimeError(

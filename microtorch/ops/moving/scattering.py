@@ -9,6 +9,7 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import axis_of, check_index, check_one_dtype, check_real, check_tensors, narrowed, widened
 from microtorch.ops.binding import op
+from microtorch.ops.making.creation import batched_like
 from microtorch.ops.moving.gathering import scattered_operands, slice_operands
 
 __all__ = [
@@ -118,7 +119,7 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
 
 def _replaced(op: str, input: Tensor, src: Tensor, part_of: Callable[[Tensor], Tensor]) -> Tensor:
     check_tensors(op, src=src)
-    part = part_of(whole := input.clone())
+    part = part_of(whole := batched_like(src, input.clone()))
     if part._shape != src._shape:
         raise RuntimeError(f"{op}: expected a source of shape {part._shape}, got {describe(src)}")
     part.copy_(src)

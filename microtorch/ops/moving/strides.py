@@ -87,6 +87,8 @@ def as_strided_scatter(
 ) -> Tensor:
     """Return a copy that has `src` in place of that `as_strided` view."""
     check_tensors("as_strided_scatter", src=src)
+    if input._batch is not None:
+        raise RuntimeError("as_strided_scatter: under vmap, the samples have no storage of their own")
     if src._shape != _geometry("as_strided_scatter", size, stride)[0]:
         raise RuntimeError(f"as_strided_scatter: expected a source of shape {tuple(size)}, got {describe(src)}")
     whole = as_strided(input, [len(input._backend.storage(input._array)) // input.dtype.itemsize], [1], 0).clone()

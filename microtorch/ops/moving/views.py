@@ -285,6 +285,7 @@ def bind_in_place(name: str) -> None:
             self._share(view)
         if recorded:
             self._take_history(view)
+        self._tangents = view._tangents
         self._count_change()
         return self
 

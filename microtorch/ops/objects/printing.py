@@ -95,6 +95,8 @@ def format_notes(tensor: Tensor) -> list[str]:
 
 @method
 def __repr__(self: Tensor) -> str:
+    if self._batch is not None:
+        return f"each slice of {self._batch!r}"
     text = "tensor(" + format_values(self, "tensor(")
     for note in format_notes(self):
         fits = len(text) - text.rfind("\n") + len(note) + 3 <= _options["linewidth"]
@@ -106,4 +108,4 @@ def __repr__(self: Tensor) -> str:
 def __format__(self: Tensor, spec: str) -> str:
     if spec and self.ndim:
         raise TypeError(f"format: {spec!r} needs a tensor without dimensions, got shape {self._shape}")
-    return repr(self) if self.ndim else format(self.item(), spec)
+    return repr(self) if self.ndim or (self._batch is not None and not spec) else format(self.item(), spec)

@@ -9,7 +9,7 @@ from microtorch.ops.arguments import Dims, Shape, axes_of, axis_of, check_real, 
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.bounds import maximum, minimum
 from microtorch.ops.elementwise.primitives import primitive_of, sum_of
-from microtorch.ops.moving.mutation import is_recorded
+from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.ops.reducing.reductions import kept
 
 __all__ = ["amax", "amin", "argmax", "argmin", "max", "min"]
@@ -58,7 +58,7 @@ def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 def picked(input: Tensor, dim: int, values: Tensor, indices: Tensor) -> ValuesAndIndices:
     """The result of an op that chose these elements along `dim`. For a history, they are gathered again."""
-    if input.requires_grad and is_recorded(input):
+    if is_differentiated(input):
         drops = indices.ndim < input.ndim
         values = input.gather(dim, indices.unsqueeze(dim)).squeeze(dim) if drops else input.gather(dim, indices)
     return ValuesAndIndices(values, indices)

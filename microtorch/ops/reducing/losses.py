@@ -12,7 +12,7 @@ from microtorch.formulas import arithmetic
 from microtorch.ops.arguments import Shape, check_floating, check_tensors, narrowed, widened
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.elementwise.primitives import sum_of
-from microtorch.ops.moving.mutation import is_recorded
+from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.ops.recomputation import composed_gradients
 
 
@@ -60,8 +60,9 @@ def _(
 @_nll_loss.gradient("logs")
 def _(grad: Tensor, extras: tuple[Tensor, Tensor], logs_shape: Shape) -> Tensor:
     places, slopes = extras
-    zeros = grad.new_zeros(logs_shape)
-    return zeros.scatter_(1, places, (slopes * grad).to(grad.dtype).unsqueeze(1)) if zeros.numel() else zeros
+    values = (slopes * grad).to(grad.dtype)
+    zeros = values.new_zeros(logs_shape)
+    return zeros.scatter_(1, places, values.unsqueeze(1)) if zeros.numel() else zeros
 
 
 def _check_labels(op: str, input: Tensor, target: Tensor, weight: Tensor | None) -> None:
@@ -110,7 +111,7 @@ def _labelled_loss(
     scores, labels, rank = input, target if target.dtype is dtypes.int64 else target.long(), input.ndim
     if rank not in (2, 3):
         scores, labels = (scores.unsqueeze(0), labels.view(1)) if rank == 1 else (scores.flatten(2), labels.flatten(1))
-    if weight is not None and is_recorded(weight):
+    if weight is not None and is_differentiated(weight):
         _check_range(op, labels, scores._shape[1], ignore_index)
         logs = widened(scores) if op == "nll_loss" else widened(scores).log_softmax(1)
         loss = _picked_loss(logs, labels, weight, ignore_index, reduction, smoothing)

@@ -15,7 +15,7 @@ from microtorch.ops.arguments import Dims, Shape, axes_of, check_floating, check
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.primitives import primitive_of, sum_of
 from microtorch.ops.moving.broadcasting import broadcast_tensors
-from microtorch.ops.moving.mutation import is_recorded
+from microtorch.ops.moving.mutation import is_differentiated, is_recorded
 from microtorch.ops.reducing.statistics import std_mean, wide_norm
 
 
@@ -204,7 +204,7 @@ def batch_norm(
     if not training:
         if running_mean is None or running_var is None:
             raise RuntimeError("batch_norm: running_mean and running_var are needed outside training")
-        if not is_recorded(running_mean, running_var):
+        if not is_differentiated(running_mean, running_var):
             return _normalize_by(input, running_mean, running_var, weight, bias, float(eps))[0]
         shape, scale = (
             channel_shape(input._shape),

@@ -70,7 +70,7 @@ def _gradients(
     if not is_grad_enabled():
         return _recur_backward(x, w_ih, w_hh, run, needs, *extras, *grad)
     inputs = x, hidden, cell, w_ih, w_hh, b_ih, b_hh
-    return composed_gradients(lambda *inputs: _composed(run, *inputs), inputs, grad, needs)
+    return composed_gradients(lambda *inputs: unrolled(run, *inputs), inputs, grad, needs)
 
 
 def _step(mode: str, given: Tensor, sums: Tensor, hidden: Tensor, cell: Any = None) -> list[Tensor]:
@@ -86,7 +86,7 @@ def _step(mode: str, given: Tensor, sums: Tensor, hidden: Tensor, cell: Any = No
     return [(given + sums).tanh() if mode == "RNN_TANH" else (given + sums).relu()]
 
 
-def _composed(
+def unrolled(
     run: Unrolling,
     x: Tensor,
     hidden: Tensor,
@@ -119,5 +119,5 @@ def recur(run: Unrolling, input: Tensor, state: Sequence[Tensor], weights: Optio
     if input.dtype.itemsize < 4:
         operands = [None if x is None else x.float() for x in operands]
     fuses = weights[4] is None and not input.dtype.is_complex
-    results = _recur(*operands[:-1], run)[: 1 + len(state)] if fuses else _composed(run, *operands)
+    results = _recur(*operands[:-1], run)[: 1 + len(state)] if fuses else unrolled(run, *operands)
     return [x if x.dtype is input.dtype else x.to(input.dtype) for x in results]

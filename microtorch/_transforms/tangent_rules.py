@@ -1,0 +1,62 @@
+"""Tangents that take less work than transposing a primitive's gradients would."""
+
+from typing import Any
+
+from microtorch._transforms.batching import listed_in
+from microtorch._transforms.reverse import is_continuous
+from microtorch._transforms.tangents import RULES, computed, constant, from_gradients, slopes, total
+from microtorch.core.primitive import Primitive
+from microtorch.core.seam import OPERATIONS
+from microtorch.core.tensor import Tensor
+from microtorch.ops.making.creation import zeros_like
+from microtorch.ops.multiplying import GEMM
+
+# Where their values are to have a derivative, the ops gather them again.
+RULES |= dict.fromkeys("ReduceTerms extreme running_extreme select_rank top".split(), constant)
+RULES |= dict.fromkeys(["Reinterpret", "Window", "Zeros"], constant)
+RULES |= dict.fromkeys(["ComplexAbs", "ComplexSgn"], from_gradients)  # their formulas' gradients are for real numbers
+RULES |= dict.fromkeys(["Clone", "Expand", "Move", "To"], lambda primitive, result, tangents, *_: tangents[0])
+RULES["View"] = lambda primitive, result, tangents, x, shape: tangents[0].reshape(shape)
+RULES["ViewAsComplex"] = lambda primitive, result, tangents, x: primitive(tangents[0].contiguous())
+
+
+@listed_in(
+    RULES,
+    """AdaptiveAveragePool AveragePool Cat Complex Conj Cumsum DiagEmbed Diagonal Embed Embedding EmbeddingBackward Flip
+    Gather Imag Index IndexAccumulate IndexAdd IndexCopy IndexFill IndexPut IndexSelect LayWindows MaskedScatter
+    MaxPoolBackward MaxPoolGather Mean Overwrite Pad Permute ReadWindow Real Relabel RepeatEach Resize Scatter ScatterAdd
+    Slice Splice Split Spread SpreadElements SpreadPicks SpreadSlices Stack Sum Transpose Triangle Unbind Unfold Unslice
+    Unsplice ViewAsReal WeighTaps""",
+)
+def linear(primitive: Primitive, result: Any, tangents: list[Any], *arguments: Any) -> Any:
+    """For a primitive that is linear in all its real or complex operands together."""
+    pairs = zip(arguments, tangents)
+    return primitive(*[(zeros_like(x) if is_continuous(x) else x) if t is None else t for x, t in pairs])
+
+
+@listed_in(RULES, "Contract Convolution ConvolutionTransposed ConvolutionWeight Gemm MatMul")
+def bilinear(primitive: Primitive, result: Any, tangents: list[Any], a: Tensor, b: Tensor, c: Any, *rest: Any) -> Any:
+    """For a product of the first two operands. If the third is a tensor, it is added."""
+    of_a, of_b, of_c = tangents[:3]
+    pairs = [pair for pair in ((of_a, b), (a, of_b)) if pair[0] is not None and pair[1] is not None]
+    addends = (of_c, None) if isinstance(c, Tensor) else (c, c)
+    return total([primitive(*pair, third, *rest) for pair, third in zip(pairs or [(zeros_like(a), b)], addends)])
+
+
+@listed_in(RULES, "ActivatedGemm")
+def _(primitive: Primitive, result: Tensor, tangents: list[Any], *arguments: Any) -> Any:
+    """These activations' slopes follow from their results alone."""
+    return slopes(arguments[-1], [None], [bilinear(GEMM, None, tangents, *arguments[:-1], None)], result, computed)
+
+
+@listed_in(RULES, "Softmax")
+def _(primitive: Primitive, result: Tensor, tangents: list[Any], x: Tensor, axis: int, log: bool) -> Tensor:
+    shares = result.exp() if log else result
+    centred = tangents[0] - (tangents[0] * shares).sum(axis, True)
+    return centred if log else centred * shares
+
+
+@listed_in(RULES, "MaxPool")
+def _(primitive: Primitive, result: Any, tangents: list[Any], x: Tensor, axes: Any, with_indices: bool) -> Tensor:
+    indices = (result if with_indices else primitive(x.detach(), axes, True))[1]
+    return OPERATIONS["MaxPoolGather"](tangents[0], indices, len(axes))

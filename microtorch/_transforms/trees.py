@@ -1,0 +1,59 @@
+"""Nested tuples, lists and dictionaries, whose leaves are anything else."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from microtorch.core.tensor import Tensor, type_name
+
+
+def _children(tree: Any) -> Iterable[Any] | None:
+    if type(tree) in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
+        return tree
+    return tree.values() if isinstance(tree, dict) else None
+
+
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, Tensor) or (children := _children(tree)) is None:
+        return [tree]
+    return [leaf for child in children for leaf in leaves(child)]
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Tensor) or (children := _children(tree)) is None:
+        return function(tree)
+    items = [mapped(function, child) for child in children]
+    if not isinstance(tree, dict):
+        return getattr(tree, "_make", type(tree))(items)
+    twin = copy.copy(tree)
+    twin.update(zip(tree, items))
+    return twin
+
+
+def rebuilt(tree: Any, items: Iterable[Any]) -> Any:
+    """The same containers, with these leaves."""
+    remaining = iter(items)
+    return mapped(lambda _: next(remaining), tree)
+
+
+def matched(op: str, name: str, given: Any, tree: Any, spreads: bool = False) -> list[Any]:
+    """What `given` has for each leaf of `tree`. With `spreads`, one of its leaves may serve a whole branch."""
+    ours, theirs = _children(given), _children(tree)
+    if ours is None and (theirs is None or spreads):
+        return [given] * len(leaves(tree))
+    alike = ours is not None and theirs is not None and isinstance(given, dict) == isinstance(tree, dict)
+    if not alike or (given.keys() != tree.keys() if isinstance(tree, dict) else len(given) != len(tree)):
+        outline, expected = (mapped(lambda _: ..., each) for each in (given, tree))
+        error = ValueError if spreads else RuntimeError
+        raise error(f"{op}: the structure of {name} is {outline}, where {expected} is needed".replace("Ellipsis", "*"))
+    keys = tree if isinstance(tree, dict) else range(len(tree))
+    return [leaf for key in keys for leaf in matched(op, name, given[key], tree[key], spreads)]
+
+
+def tensors_in(op: str, name: str, tree: Any) -> list[Tensor]:
+    """The leaves, which must be tensors."""
+    found = leaves(tree)
+    wrong = [type_name(x) for x in found if not isinstance(x, Tensor)]
+    if wrong or not found:
+        raise RuntimeError(f"{op}: expected {name} to hold only tensors, got {wrong[0] if wrong else 'none'}")
+    return found
