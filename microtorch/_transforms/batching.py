@@ -7,7 +7,7 @@ sample, and outside it. A tensor that is not batched is shared by both histories
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from microtorch._transforms.trees import leaves, matched, rebuilt
 from microtorch.core.levels import levels
@@ -30,7 +30,7 @@ COMPOSED: dict[str, Rule] = {}
 # The rules for composites, which get the operation in the primitive's place, and return samples.
 COMPOSITES: dict[str, Rule] = {}
 
-VIEW, EXPAND, CLONE = OPERATIONS["View"], OPERATIONS["Expand"], OPERATIONS["Clone"]
+VIEW, EXPAND, CLONE = (cast(Primitive, OPERATIONS[key]) for key in ("View", "Expand", "Clone"))
 
 
 def listed_in(table: dict[str, Rule], keys: str) -> Callable[[Rule], Rule]:
@@ -64,7 +64,7 @@ class Batching:
         return x._batch if x._level is self else EXPAND(x, (self.batch_size, *x._shape))
 
     def aligned(self, x: Any, rank: int, expands: bool = False) -> Any:
-        """The batch of samples raised to this rank. What is shared stays as it is, to broadcast, unless it `expands`."""
+        """A sample's batch, with samples of this rank. What is shared is left to broadcast, unless it `expands`."""
         if not isinstance(x, Tensor) or (x._level is not self and not expands):
             return x
         batch = self.batch(x)
@@ -193,9 +193,16 @@ def _noted(level: Batching, primitive: Primitive, *arguments: Any) -> Tensor:
     return level.batch(next(x for x in arguments if isinstance(x, Tensor)))
 
 
-def _changed(level: Batching, primitive: Primitive, op: str, x: Tensor, *rest: Any) -> None:
+def out_of_place(primitive: Primitive) -> Any:
+    """The primitive that returns what this one writes into its first operand, or None."""
+    if primitive.key == "Accumulate":
+        return OPERATIONS["Add"]
+    return OPERATIONS.get(primitive.key[:-1]) if primitive.key.endswith("_") else None
+
+
+def _changed(level: Batching, primitive: Primitive, *arguments: Any) -> None:
     """The batch is changed by an op, and not by the primitive itself, so that its history follows."""
-    plain: Any = OPERATIONS[primitive.key.removesuffix("_")]
+    op, plain, (x, *rest) = primitive.label(arguments), out_of_place(primitive), arguments[primitive.labelled :]
     if primitive.formula is not None:
         change_by(op, plain, tuple(broadcast(level, (x, *rest))))
     else:
@@ -206,7 +213,7 @@ def _general_rule(primitive: Primitive) -> Rule:
     """For the families of primitives that are made as they are needed, and for those that no table lists."""
     if primitive.key.startswith("Note"):
         return _noted
-    if primitive.key.endswith("_") and primitive.key[:-1] in OPERATIONS:
+    if out_of_place(primitive):
         return _changed
     if primitive.formula is not None:
         return elementwise
@@ -227,7 +234,7 @@ def _(level: Batching, operation: Any, model: Tensor, made: Tensor) -> Tensor:
 
 
 def unit_vectors(x: Tensor, start: int = 0, count: int | None = None) -> Tensor:
-    """A batch of `count` tensors like `x`, all zero but for a one in each from `start` on, at one element after another."""
+    """A batch of `count` tensors like `x`. All are zero, but from `start` on each has a one, at the next element."""
     size = x.numel()
     units = eye(size, dtype=x.dtype, device=x.device)
     if count is not None and count != size:

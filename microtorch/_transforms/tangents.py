@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
+from microtorch._transforms.batching import out_of_place
 from microtorch._transforms.reverse import Tape, is_continuous, released, tangents_of, transposed
 from microtorch._transforms.trees import leaves
 from microtorch.core.grad_mode import enable_grad
@@ -104,7 +105,10 @@ class Tangents:
 
     def _call(self, primitive: Primitive, *arguments: Any) -> Any:
         tangents = [self.of(x) for x in arguments]
-        if all([tangent is None for tangent in tangents]):
+        for tangent in tangents:
+            if tangent is not None:
+                break
+        else:
             return primitive(*arguments)
         if written := primitive.written(arguments):
             return self._write(primitive, written, tangents, arguments)
@@ -131,8 +135,7 @@ class Tangents:
         x, key, tangent = written[0], primitive.key, None
         if key == "Write":
             tangent = tangents[2]
-        elif primitive.formula is not None or (key.endswith("_") and key[:-1] in OPERATIONS):
-            plain: Any = OPERATIONS[key[:-1]] if primitive.labelled else primitive_of(primitive.formula)
+        elif plain := out_of_place(primitive):
             old = x.clone()  # the tangent's history may keep it
             self.give(old, self.of(x))
             tangent = self.of(self._call(plain, *[old if y is x else y for y in arguments[primitive.labelled :]]))

@@ -1,7 +1,7 @@
 """Computing gradients, defining your own, and checking them."""
 
 from microtorch._missing import publish
-from microtorch.autograd import forward_ad, function, functional, transforming  # noqa: F401  (it gives rules)
+from microtorch.autograd import forward_ad, function, functional, transforming
 from microtorch.autograd.anomaly import detect_anomaly, is_anomaly_enabled, set_detect_anomaly
 from microtorch.autograd.checking import GradcheckError, gradcheck, gradgradcheck
 from microtorch.autograd.function import Function

@@ -78,7 +78,7 @@ def _for_each_element(function: Callable[[Tensor], list[Tensor]], x: Tensor, bat
 
 def _by_backward(func: Callable[..., Any], inputs: tuple[Any, ...], batched: bool) -> Jacobians:
     places = [place for place, value in enumerate(inputs) if _is_tracked(value)]
-    tracked, outputs, found = [inputs[place] for place in places], _as_tuple(func(*inputs)), {}
+    tracked, outputs, found = [inputs[place] for place in places], _as_tuple(func(*inputs)), Jacobians()
     some_tracked = any(map(_is_tracked, outputs))
     for order, output in enumerate(outputs):
         if not is_continuous(output) or (some_tracked and not output.requires_grad):
@@ -94,7 +94,7 @@ def _by_backward(func: Callable[..., Any], inputs: tuple[Any, ...], batched: boo
 
 
 def _by_forward(func: Callable[..., Any], inputs: tuple[Any, ...], batched: bool) -> Jacobians:
-    orders, found = [order for order, value in enumerate(_as_tuple(func(*inputs))) if is_continuous(value)], {}
+    orders, found = [order for order, value in enumerate(_as_tuple(func(*inputs))) if is_continuous(value)], Jacobians()
     for place in [place for place, value in enumerate(inputs) if _is_tracked(value)]:
 
         def pushed(seed: Tensor, place: int = place) -> list[Tensor]:
@@ -207,6 +207,13 @@ def gradgradcheck(
 
     arguments = (*inputs, *_as_tuple(grad_outputs))
     return gradcheck(
-        gradients, arguments, eps=eps, atol=atol, rtol=rtol, raise_exception=raise_exception,
-        check_batched_grad=check_batched_grad, check_forward_ad=check_fwd_over_rev, check_backward_ad=check_rev_over_rev,
-    )  # fmt: skip
+        gradients,
+        arguments,
+        eps=eps,
+        atol=atol,
+        rtol=rtol,
+        raise_exception=raise_exception,
+        check_batched_grad=check_batched_grad,
+        check_forward_ad=check_fwd_over_rev,
+        check_backward_ad=check_rev_over_rev,
+    )

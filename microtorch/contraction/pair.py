@@ -12,8 +12,8 @@ from microtorch.contraction.semirings import log_sums, reduce_terms
 from microtorch.contraction.spec import Extents, distinct, without
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor
-from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.ops.arguments import Shape
+from microtorch.ops.moving.mutation import is_differentiated
 
 Cuts = dict[str, slice]  # a label that it lacks is taken whole
 Result = tuple[Tensor, Any]  # values, and where they were asked for, the winners' positions among the summed labels

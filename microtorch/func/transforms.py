@@ -213,7 +213,7 @@ def jacfwd(func: Function, argnums: Argnums = 0, has_aux: bool = False, *, rando
 
     @_standing_for(func)
     def jacobian(*args: Any) -> Any:
-        call, kept = _Call("jacfwd", func, args, argnums, has_aux), []
+        call, kept = _Call("jacfwd", func, args, argnums, has_aux), list[Any]()
         sizes = [math.prod(x._shape) for x in call.primals]
 
         def column(*units: Tensor) -> Any:

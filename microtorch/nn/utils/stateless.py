@@ -55,8 +55,8 @@ def functional_call(
 ) -> Any:
     """Return `module(*args, **kwargs)`, with these tensors in place of the parameters and buffers of their names.
 
-    The module is as it was afterwards: a change to a buffer reaches the dictionary instead. With `tie_weights`, a tensor
-    that has several names is replaced under all. With `strict`, the names must be exactly the module's.
+    The module is as it was afterwards: a change to a buffer reaches the dictionary instead. With `tie_weights`, a
+    tensor that has several names is replaced under all. With `strict`, the names must be exactly the module's.
     """
     if not isinstance(module, Module):
         raise TypeError(f"functional_call: expected a Module, got {type_name(module)}")
