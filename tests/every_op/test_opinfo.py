@@ -16,6 +16,7 @@ DIFFERING = {  # these do not count towards the coverage
         ["cholesky_inverse", "cholesky_solve"], "PyTorch gives a gradient to the triangle that is not read"
     ),
     "linalg.norm": "at a matrix of zeros, the nuclear norm has many subgradients, and we take zero",
+    "cov": "PyTorch sums float32 weights in single precision, which shows where hardly a degree of freedom is left",
     "nn.functional.hardsigmoid": "PyTorch's gradient has its 1/6 in single precision",
     "sparse.mm": "the reductions amax and amin are refused",
     **dict.fromkeys(
