@@ -26,6 +26,7 @@ from microtorch.formulas import arithmetic
 from microtorch.formulas.sources import with_gradients
 
 FORMULAS = with_gradients()
+FLAGS = ["-std=c++17", "-O0", "-U_FORTIFY_SOURCE", "-fPIC", f"-I{Path(__file__).parent}"]
 
 
 def every_kernel():
@@ -79,6 +80,10 @@ class OnHost(Cuda):
 
     def build(self, compiler, folder):
         self._compiler, self._folder, self._entries = compiler, folder, {}
+        # Most of the time that one more kernel takes to compile would go to the shim's headers.
+        subprocess.run(
+            [compiler, *FLAGS, "-c", Path(__file__).with_name("shim.h"), "-o", folder / "shim.h.gch"], check=True
+        )
         self._compile(every_kernel())
         return self
 
@@ -89,8 +94,7 @@ class OnHost(Cuda):
         ]
         source, library = (self._folder / f"kernels{len(self._entries)}.{suffix}" for suffix in ("cpp", "so"))
         source.write_text(f'#include "shim.h"\n{source_of(kernels)}\n{"".join(entries)}')
-        flags = ["-std=c++17", "-O0", "-U_FORTIFY_SOURCE", "-shared", "-fPIC", f"-I{Path(__file__).parent}"]
-        subprocess.run([self._compiler, *flags, source, "-o", library], check=True)
+        subprocess.run([self._compiler, *FLAGS, "-shared", source, "-o", library], check=True)
         loaded = ctypes.CDLL(str(library))
         self._entries |= {kernel: (loaded, getattr(loaded, f"entry_{i}")) for i, kernel in enumerate(kernels)}
 

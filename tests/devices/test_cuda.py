@@ -166,6 +166,46 @@ def test_training_matches_the_cpu_and_never_waits(kernels):
     assert [loss.item() for loss in losses] == pytest.approx([here().item() for _ in range(5)], rel=1e-5)
 
 
+LAYERS = {  # with an input's shape, and the launches of our kernels and cuBLAS's; CuPy's copies are not seen here
+    "cnn": (lambda: nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.MaxPool2d(2)), (4, 2, 6, 6), 0),
+    "transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0), (5, 3, 8), 0),
+    "lstm": (lambda: nn.LSTM(4, 6), (5, 3, 4), 0),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_match_the_cpu_in_few_launches(kernels, name):
+    make, shape, most = LAYERS[name]
+    model, x, gradients = make(), microtorch.randn(shape), []
+    for device in ("cpu", "cuda"):
+        result = model.to(device)(x.to(device))
+        loss = (result[0] if name == "lstm" else result).sin().sum()
+        gradients.append(microtorch.autograd.grad(loss, list(model.parameters())))
+    assert len(kernels.launches) <= most
+    microtorch.testing.assert_close([each.cpu() for each in gradients[1]], list(gradients[0]), rtol=1e-4, atol=1e-4)
+
+
+def test_recorded_updates_read_their_settings_at_each_replay(kernels):
+    weights = [microtorch.zeros(3, device="cuda", requires_grad=True) for _ in range(40)]  # more than one Store holds
+    optimizer = microtorch.optim.SGD([{"params": [weight]} for weight in weights], 1.0)
+    sum(weights).sum().backward()
+    capture = kernels.capture = Capture(kernels, None)
+    kernels.launches.clear()
+    kernels.launch = lambda *arguments: recorded.append(arguments)
+    recorded = []
+    try:
+        optimizer.step()
+    finally:
+        kernels.capture = None
+        del kernels.launch
+    for rate in (1.0, 0.25):
+        capture.settings = [(rate, *settings[1:]) for settings in capture.settings]
+        capture.renew()
+        for arguments in recorded:
+            kernels.launch(*arguments)
+    assert microtorch.cat(weights).tolist() == [-1.25] * 120
+
+
 def test_a_scaled_step_is_skipped_without_waiting(kernels):
     weight = microtorch.ones(3, device="cuda", requires_grad=True)
     optimizer, scaler = microtorch.optim.Adam([weight], 0.1), microtorch.GradScaler()

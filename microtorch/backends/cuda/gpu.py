@@ -20,7 +20,7 @@ from microtorch.backends.cuda.compiling import THREADS, Kernel, compile_for
 from microtorch.backends.cuda.planning import BlasCall
 from microtorch.backends.cuda.precision import matmul
 
-runtime, COMPUTE = cupy.cuda.runtime, cublas.ComputeType
+driver, runtime, COMPUTE = cupy.cuda.driver, cupy.cuda.runtime, cublas.ComputeType
 WORKSPACE = 32 << 20  # the most that cuBLAS's manual recommends for any GPU
 BLAS_TYPES = {  # the data's type, the sums', and that of the real and imaginary parts of alpha and beta
     "float16": (runtime.CUDA_R_16F, COMPUTE.COMPUTE_32F, ctypes.c_float),
@@ -40,12 +40,15 @@ def blas_settings(dtype: np.dtype, alpha: complex, beta: complex, tf32: bool) ->
     return data, int(compute), (part * 2)(alpha.real, alpha.imag), (part * 2)(beta.real, beta.imag)
 
 
-class _Blas(threading.local):
-    """A thread's cuBLAS handle, and the stream that it was last given, with a workspace for that stream."""
+class _Thread(threading.local):
+    """What each thread has of its own: a cuBLAS handle, the stream that it was last given, and a workspace there."""
 
-    handle = 0
-    stream: Any = None
-    workspace: Any = None
+    def __init__(self, index: int) -> None:
+        runtime.setDevice(index)  # which gives the thread the context that a launch needs
+        self.current_stream = cupy.cuda.get_current_stream
+        self.handle = 0
+        self.stream: Any = None
+        self.workspace: Any = None
 
 
 class Gpu(Cuda):
@@ -57,7 +60,7 @@ class Gpu(Cuda):
         self.pool = cupy.get_default_memory_pool()
         self._capability = int(cupy.cuda.Device(index).compute_capability)
         self._functions: dict[Kernel, Any] = {}
-        self._blas = _Blas()
+        self._thread = _Thread(index)
         self._capture_stream, self._side_stream = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
         self.watch(np.frombuffer(cupy.cuda.alloc_pinned_memory(24), np.uint64, 3))
 
@@ -100,27 +103,29 @@ class Gpu(Cuda):
         self.raise_fault()
 
     def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
-        if (found := self._functions.get(kernel)) is None:
+        stream = self._thread.current_stream()
+        if (function := self._functions.get(kernel)) is None:
             module = cupy.cuda.Module()
             module.load(compile_for(self._capability, [kernel]))
-            found = self._functions[kernel] = module.get_function("kernel_0"), np.dtype(f"V{kernel.size}")
-        # A NumPy array of one element is passed by value.
-        found[0]((blocks,), (THREADS,), (np.frombuffer(arguments, found[1]),))
+            function = self._functions[kernel] = module.get_function("kernel_0")
+        job = ctypes.c_char_p(arguments)  # its own address is that of a list of the kernel's one argument
+        driver.launchKernel(function.ptr, blocks, 1, 1, THREADS, 1, 1, 0, stream.ptr, ctypes.addressof(job), 0)
 
     def _handle(self) -> int:
         """This thread's, on its current stream. It is given a workspace, since cuBLAS must not allocate in a graph."""
-        blas, stream = self._blas, cupy.cuda.get_current_stream()
-        if blas.stream is not stream:
-            if not blas.handle:
-                blas.handle = cublas.create()
-                weakref.finalize(threading.current_thread(), cublas.destroy, blas.handle).atexit = False
-                cublas.set_math_mode(blas.handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
-            blas.stream = blas.workspace = None  # the pool keeps the last one for work on its own stream
-            blas.workspace = cupy.cuda.alloc(WORKSPACE)
-            cublas.set_stream(blas.handle, stream.ptr)  # first, since it resets the workspace
-            cublas.set_workspace(blas.handle, blas.workspace.ptr, WORKSPACE)
-            blas.stream = stream
-        return blas.handle
+        own = self._thread
+        stream = own.current_stream()
+        if own.stream is not stream:
+            if not own.handle:
+                own.handle = cublas.create()
+                weakref.finalize(threading.current_thread(), cublas.destroy, own.handle).atexit = False
+                cublas.set_math_mode(own.handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+            own.stream = own.workspace = None  # the pool keeps the last one for work on its own stream
+            own.workspace = cupy.cuda.alloc(WORKSPACE)
+            cublas.set_stream(own.handle, stream.ptr)  # first, since it resets the workspace
+            cublas.set_workspace(own.handle, own.workspace.ptr, WORKSPACE)
+            own.stream = stream
+        return own.handle
 
     def call_blas(self, call: BlasCall, dtype: np.dtype, a: int, b: int, c: int, alpha: complex, beta: complex) -> None:
         data, compute, scale, keep = blas_settings(dtype, alpha, beta, matmul.allow_tf32)
@@ -147,10 +152,10 @@ class Gpu(Cuda):
         self._handle()  # since making one is not allowed in a graph
         with stream, cupy.cuda.using_allocator(allocate):
             stream.begin_capture()  # CuPy's relaxed mode, which allows allocating and loading kernels
-            self.capture, self._blas.stream = capture, None  # so that the graph has a workspace of its own
+            self.capture, self._thread.stream = capture, None  # so that the graph has a workspace of its own
             try:
                 yield
             finally:
-                self.capture = self._blas.stream = self._blas.workspace = None
+                self.capture = self._thread.stream = self._thread.workspace = None
                 graph = stream.end_capture()
         recorded += [graph, capture]

@@ -13,7 +13,7 @@ def draw_kernel(distribution: str, type: str) -> Kernel:
 
 class CudaSampling(Launching):
     def _draw(self, name: str, source: np.random.Generator, shape: Shape, dtype: np.dtype, *parameters: float) -> Array:
-        out = self.xp.empty(shape, dtype)
+        out = self.xp.ndarray(shape, dtype)
         key = (0, source.bit_generator.random_raw(), 0) if self.capture is None else self.capture.next_draw(source)
         found = draw_kernel(name, float_type(out.dtype) or ("int" if out.itemsize == 4 else "Index"))
         self.run(found, blocks_for(-(-out.size // 2)), self.address(out), out.size, *key, *parameters)

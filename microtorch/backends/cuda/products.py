@@ -32,7 +32,7 @@ class CudaProducts(Maps):
         shape, plan = plan_matmul(a.itemsize, (a.shape, a.strides), (b.shape, b.strides), trans_a, trans_b, batch)
         if not _suits_blas(a, b, addend):
             return super().matmul(a, b, trans_a, trans_b, batch, addend, alpha, beta)
-        return self._follow(plan, a, b, self.xp.empty(shape, a.dtype), addend, alpha, beta)
+        return self._follow(plan, a, b, self.xp.ndarray(shape, a.dtype), addend, alpha, beta)
 
     def multiply_into(self, out: Array, a: Array, b: Array, trans_b: bool, adds: bool = False) -> None:
         """Put or add the product of two float matrices in the first rows of a contiguous one."""
@@ -71,7 +71,7 @@ class CudaProducts(Maps):
         c = out
         if for_c:
             view = self.strided(out, *for_c)
-            c = view.copy() if beta else self.xp.empty(view.shape, view.dtype)
+            c = view.copy() if beta else self.xp.ndarray(view.shape, view.dtype)
         if plan.call.swapped:
             a, b = b, a
         self.call_blas(plan.call, c.dtype, self.address(a), self.address(b), self.address(c), alpha, beta)

@@ -107,7 +107,7 @@ class CudaReductions(Maps, Faults):
         return values if keepdims else values.squeeze(axes), places
 
     def _along(self, name: str, type: str, axis: int, log: bool, *operands: Array) -> Array:
-        arrays = [*map(self.dense, operands), self.xp.empty(operands[0].shape, operands[0].dtype)]
+        arrays = [*map(self.dense, operands), self.xp.ndarray(operands[0].shape, operands[0].dtype)]
         self.run(
             line_kernel(name, type), *lines_of(arrays[0].shape, axis % arrays[0].ndim), log, *map(self.address, arrays)
         )
@@ -129,20 +129,24 @@ class CudaReductions(Maps, Faults):
         type, xp = float_type(logits.dtype), self.xp
         if type is None or weight is not None or smoothing or labels.dtype != np.int64 or not logits.size:
             return super().cross_entropy(logits, labels, weight, ignore_index, reduction, smoothing)
-        rows = xp.moveaxis(logits, 1, -1)
-        flat = rows.reshape(labels.size, -1), labels.ravel()
-        losses, slope = self._cross_entropy_of_rows(type, *flat, ignore_index, reduction == "mean")
+        if logits.ndim == 2:
+            losses, slope = self._cross_entropy_of_rows(type, logits, labels, ignore_index, reduction == "mean")
+        else:
+            rows = xp.moveaxis(logits, 1, -1)
+            flat = rows.reshape(labels.size, -1), labels.ravel()
+            losses, slope = self._cross_entropy_of_rows(type, *flat, ignore_index, reduction == "mean")
+            slope = xp.moveaxis(slope.reshape(rows.shape), -1, 1)
         loss = losses.reshape(labels.shape) if reduction == "none" else self.sum(losses, (0,), False)
-        return loss.astype(logits.dtype, copy=False), xp.moveaxis(slope.reshape(rows.shape), -1, 1)
+        return loss.astype(logits.dtype, copy=False), slope
 
     def _cross_entropy_of_rows(
         self, type: str, logits: Array, labels: Array, ignore_index: int, mean: bool
     ) -> tuple[Array, Array]:
         xp, address = self.xp, self.address
-        logits, labels, counted = self.dense(logits), self.dense(labels), xp.empty((), np.int64) if mean else None
+        logits, labels, counted = self.dense(logits), self.dense(labels), xp.ndarray((), np.int64) if mean else None
         self.check_range(LABEL, labels, 0, logits.shape[1] - 1, ignore_index, counted)
         dtype = FLOAT32 if is_half(logits.dtype) else logits.dtype
-        losses, slope = xp.empty(labels.shape, dtype), xp.empty(logits.shape, dtype)
+        losses, slope = xp.ndarray(labels.shape, dtype), xp.ndarray(logits.shape, dtype)
         inputs = address(logits), address(labels), address(counted) if mean else 0, ignore_index
         self.run(
             line_kernel("CrossEntropy", type), *lines_of(logits.shape, 1), *inputs, address(losses), address(slope)

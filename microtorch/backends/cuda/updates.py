@@ -4,6 +4,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from functools import partialmethod
+from operator import attrgetter
 from typing import Any
 
 from microtorch.backends.common.arrays import FLOAT32, Array
@@ -17,6 +18,7 @@ ROWS, CHUNK, ROW = 56, 8 * THREADS, struct.Struct("=2q6Q")  # as in updates.cu
 COUNT_STEPS = kernel("CountSteps", f"Qq{ROWS}Q")
 RULES = ("sgd", "adam", "rmsprop", "adagrad", "adadelta")
 Rows = list[list[Array]]
+_form = attrgetter("dtype", "shape", "flags.c_contiguous")
 
 _shrinking = Formula(
     "shrinking",
@@ -47,10 +49,8 @@ class CudaUpdates(CudaReductions):
         """
         by_type: dict[str, Rows] = {}
         for row in rows:
-            dtype, shape, arrays = row[0].dtype, row[0].shape, row[:-1] if counts else row
-            type = float_type(dtype)
-            alike = all(x.dtype == dtype and x.shape == shape and x.flags.c_contiguous for x in arrays)
-            if type and alike and (not counts or row[-1].dtype == FLOAT32):
+            type, forms = float_type(row[0].dtype), list(map(_form, row[:-1] if counts else row))
+            if type and forms.count((*forms[0][:2], True)) == len(forms) and (not counts or row[-1].dtype == FLOAT32):
                 by_type.setdefault(type, []).append(row)
             else:
                 left.append(row)
