@@ -167,9 +167,9 @@ def test_training_matches_the_cpu_and_never_waits(kernels):
 
 
 LAYERS = {  # with an input's shape, and the launches of our kernels and cuBLAS's; CuPy's copies are not seen here
-    "cnn": (lambda: nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.MaxPool2d(2)), (4, 2, 6, 6), 0),
-    "transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0), (5, 3, 8), 0),
-    "lstm": (lambda: nn.LSTM(4, 6), (5, 3, 4), 0),
+    "cnn": (lambda: nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.MaxPool2d(2)), (4, 2, 6, 6), 15),
+    "transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0), (5, 3, 8), 38),
+    "lstm": (lambda: nn.LSTM(4, 6), (5, 3, 4), 27),
 }
 
 
