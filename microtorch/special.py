@@ -17,7 +17,7 @@ from microtorch.ops.elementwise.arithmetic import round
 from microtorch.ops.elementwise.elementary import erf, erfc, erfinv, exp2, expm1, log1p, logit, xlogy
 from microtorch.ops.elementwise.primitives import primitive_of
 from microtorch.ops.making.creation import arange
-from microtorch.ops.moving.mutation import is_recorded
+from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.ops.reducing.softmax import log_softmax, logsumexp, softmax
 
 __all__ = [
@@ -99,7 +99,7 @@ def _polynomial(name: str) -> Callable[..., Tensor]:
 
 def _of_second(name: str, formula: Formula, first: Tensor | float, second: Tensor | float) -> Tensor:
     """For a function that has a gradient for its second argument only."""
-    is_tracked = isinstance(first, Tensor) and is_recorded(first)
+    is_tracked = isinstance(first, Tensor) and is_differentiated(first)
     return _apply(name, formula, _without_gradient(first, name) if is_tracked else first, second)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from microtorch._transforms.batching import COMPOSED, RULES, VIEW, Batching, listed_in
+from microtorch._transforms.reverse import is_continuous
 from microtorch.backends.common.reducing import Grouping, channel_shape
 from microtorch.backends.common.sliding import Geometry
 from microtorch.core.primitive import Primitive
@@ -242,3 +243,14 @@ def _(level: Batching, primitive: Primitive, x1: Tensor, x2: Tensor, *settings: 
 @listed_in(COMPOSED, "Recurrence")
 def _(primitive: Primitive, *arguments: Any) -> Any:
     return tuple(unrolled(arguments[-1], *arguments[:-1]))
+
+
+@listed_in(
+    RULES,
+    "Cholesky Det Eig Eigh Geqrf LdlFactor LdlSolve LuFactor MatrixExp Pinv Qr Slogdet Solve SolveTriangular Svd SwapRows",
+)
+def _(level: Batching, primitive: Primitive, *arguments: Any) -> Any:
+    """These take batches of matrices, and of vectors of pivots, which broadcast."""
+    cores = [1 + is_continuous(x) for x in arguments]
+    rank = max(x.ndim - core for x, core in zip(arguments, cores) if isinstance(x, Tensor))
+    return primitive(*[level.aligned(x, rank + core) for x, core in zip(arguments, cores)])

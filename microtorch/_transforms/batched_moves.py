@@ -33,11 +33,11 @@ SHIFTS: dict[str, Callable[[Any, int], Any]] = {
 
 @listed_in(
     RULES,
-    """Amax Amin Cat Clone Cumprod CumprodBackward Cumsum DiagEmbed Diagonal Flip Gather Imag LayWindows Logcumsumexp
-    Logsumexp LogsumexpBackward Mean Move Nansum Norm NuclearNorm NuclearNormBackward Overwrite ProdBackward ReadWindow
-    Real RepeatEach Slice Softmax SoftmaxBackward Splice Split Spread SpreadElements Stack Sum To Transpose Unbind
-    Unfold Unslice Unsplice Variance View ViewAsComplex ViewAsReal Zeros reduce running_extreme select_rank top
-    track_statistics""",
+    """Amax Amin Cat CheckInfo Clone Cumprod CumprodBackward Cumsum DiagEmbed Diagonal FirstZero Flip Fourier Gather
+    Imag LayWindows Logcumsumexp Logsumexp LogsumexpBackward Mean Move Nansum Norm NuclearNorm NuclearNormBackward
+    Overwrite ProdBackward ReadWindow Real RepeatEach Slice Softmax SoftmaxBackward Splice Split Spread SpreadElements
+    Stack Sum To Transpose Unbind Unfold Unslice Unsplice Variance View ViewAsComplex ViewAsReal WithoutGradient Zeros
+    reduce running_extreme select_rank top track_statistics""",
 )
 def shifted(level: Batching, primitive: Primitive, *arguments: Any, shared: int | None = None) -> Any:
     """Each tensor has the batch axis in front, but for the argument at `shared`, which must not be batched."""
@@ -52,7 +52,7 @@ def shifted(level: Batching, primitive: Primitive, *arguments: Any, shared: int 
 
 RULES |= {"Pad": partial(shifted, shared=3), "isin": partial(shifted, shared=1)}
 RULES |= dict.fromkeys(
-    ["CheckLabels", "CheckProbabilities", "Complex", "Frexp", "Ldexp", "Nextafter", "Require", "signbit"], elementwise
+    ["CheckLabels", "CheckPhases", "CheckProbabilities", "Complex", "Frexp", "Ldexp", "Nextafter", "Require", "signbit"], elementwise
 )
 RULES |= dict.fromkeys(("Bincount", "nonzero", "repeat_interleave", "unique"), refused)
 

@@ -12,7 +12,7 @@ from microtorch.ops.making.creation import zeros_like
 from microtorch.ops.multiplying import GEMM
 
 # Where their values are to have a derivative, the ops gather them again.
-RULES |= dict.fromkeys(["ReduceTerms", "extreme", "running_extreme", "select_rank", "top"], constant)
+RULES |= dict.fromkeys(["ContractPacked", "ReduceTerms", "extreme", "running_extreme", "select_rank", "top"], constant)
 RULES |= dict.fromkeys(["Reinterpret", "Window", "Zeros"], constant)
 RULES |= dict.fromkeys(["ComplexAbs", "ComplexSgn"], from_gradients)  # their formulas' gradients are for real numbers
 RULES |= dict.fromkeys(["Clone", "Expand", "Move", "To"], lambda primitive, result, tangents, *_: tangents[0])
@@ -23,10 +23,10 @@ RULES["ViewAsComplex"] = lambda primitive, result, tangents, x: primitive(tangen
 @listed_in(
     RULES,
     """AdaptiveAveragePool AveragePool Cat Complex Conj Cumsum DiagEmbed Diagonal Embed Embedding EmbeddingBackward Flip
-    Gather Imag Index IndexAccumulate IndexAdd IndexCopy IndexFill IndexPut IndexSelect LayWindows MaskedScatter
+    Fourier Gather Imag Index IndexAccumulate IndexAdd IndexCopy IndexFill IndexPut IndexSelect LayWindows MaskedScatter
     MaxPoolBackward MaxPoolGather Mean Overwrite Pad Permute ReadWindow Real Relabel RepeatEach Resize Scatter
-    ScatterAdd Slice Splice Split Spread SpreadElements SpreadPicks SpreadSlices Stack Sum Transpose Triangle Unbind
-    Unfold Unslice Unsplice ViewAsReal WeighTaps""",
+    ScatterAdd Slice Splice Split Spread SpreadElements SpreadPicks SpreadSlices Stack Sum SwapRows Transpose Triangle
+    Unbind Unfold Unslice Unsplice ViewAsReal WeighTaps""",
 )
 def linear(primitive: Primitive, result: Any, tangents: list[Any], *arguments: Any) -> Any:
     """For a primitive that is linear in all its real or complex operands together."""

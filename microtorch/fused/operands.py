@@ -184,6 +184,8 @@ class QuantizedTensor:
 
     def _operand(self) -> Coded:
         """The arrays, as a backend takes them. A vector becomes one row."""
+        if any(part._batch is not None for part in self._parts()):
+            raise NotImplementedError("vmap: a QuantizedTensor cannot differ among the samples")
         codes, shape, zero = self.data._array, tuple(self.shape), self.zero_point
         if self._format.bits == 8:
             codes = codes.view(self._format.storage)

@@ -12,6 +12,8 @@ from microtorch.backends.common.fused import FORMATS, Coded, Format, plain
 from microtorch.core import dtypes
 from microtorch.core.caching import WeightCache
 from microtorch.core.grad_mode import no_grad
+from microtorch.core.levels import is_transforming
+from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.core.tensor import Tensor, is_grad_enabled
 from microtorch.formulas.post_ops import POST_OPS
 from microtorch.fused import checks, operands
@@ -207,7 +209,7 @@ class Plan:
         """Run the product on the arguments that were left open. `out` and `seed` are as for `matmul`."""
         held = [(id(x._array), x.requires_grad) for value in self._held for x in _parts_of(value)]
         state, shortcut = (list(map(operands.likeness, given)), held, is_grad_enabled()), self._shortcut
-        if shortcut is None or state != shortcut.state or out is not None or seed is not None:
+        if shortcut is None or state != shortcut.state or out is not None or seed is not None or is_transforming():
             return self._call(given, out, seed, state)
         recipe, tensors = shortcut.recipe, shortcut.tensors.copy()
         if recipe.weights is not None and recipe.weights is not self._kept(self._values[WEIGHTS]):
@@ -222,12 +224,12 @@ class Plan:
         self._shortcut = None
         values, shape = self._take(given, state[0])
         src, weights, *rest = values
-        form, recording = self._format, False
-        if is_grad_enabled():
-            recording = any(map(_needs_grad, values))
-            if recording and (form.is_integer or form.bits == 4):
+        form, recording = self._format, any(map(_needs_grad, values))
+        if recording and (form.is_integer or form.bits == 4):
+            if is_grad_enabled():
                 with no_grad():
                     return self(*given, out=out, seed=seed)
+            recording = False
         if out is not None or self._sums:
             self._read_out(out, shape, rest, operands.stored(src), recording)
         if seed is None:
@@ -241,7 +243,8 @@ class Plan:
             src, weights = (_learnable(factor) for factor in (src, weights))
 
         a = None if isinstance(src, Tensor) else src._operand()
-        if self._keeps_weights and not (recording and _needs_grad(weights)):
+        is_shared = operands.stored(weights)._batch is None  # by all the samples, under vmap
+        if self._keeps_weights and is_shared and not (recording and _needs_grad(weights)):
             b = self._kept(weights)
         else:
             b = None if isinstance(weights, Tensor) else weights._operand()
@@ -256,7 +259,7 @@ class Plan:
         else:
             result, mask = product(recipe, src_data, weights_data, *rest)
             lasting = weights is values[WEIGHTS] and (b is None or b.kept is not None)
-            if self._is_one_product and lasting and src is values[SRC]:
+            if self._is_one_product and lasting and src is values[SRC] and not is_transforming():
                 tensors = [None if place in self._open else x for place, x in enumerate([src, weights_data, *rest])]
                 self._shortcut = Shortcut(state, recipe._replace(src=None), tensors)
 
@@ -300,9 +303,7 @@ def _parts_of(value: Multiplicand) -> list[Tensor]:
 
 
 def _needs_grad(value: Any) -> bool:
-    if isinstance(value, QuantizedTensor):
-        return value.data.requires_grad or (value.scale is not None and value.scale.requires_grad)
-    return isinstance(value, Tensor) and value.requires_grad
+    return is_differentiated(value.data, value.scale) if isinstance(value, QuantizedTensor) else is_differentiated(value)
 
 
 def _values_of(factor: Multiplicand) -> Tensor:

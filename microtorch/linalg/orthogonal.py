@@ -9,7 +9,7 @@ from microtorch.linalg.triangular import left_divide, right_divide
 from microtorch.ops.arguments import check_one_dtype
 from microtorch.ops.moving.arranging import adjoint
 from microtorch.ops.moving.joining import cat
-from microtorch.ops.moving.mutation import is_recorded
+from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.ops.recomputation import Optionals
 
 __all__ = ["householder_product", "qr"]
@@ -51,7 +51,7 @@ def qr(A: Tensor, mode: str = "reduced") -> QrParts:
         raise RuntimeError(f"linalg.qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
     if mode != "r":
         return QrParts(*_qr(A, mode == "complete"))
-    r = _qr(A, False)[1] if is_recorded(A) else reflectors(A)[0][..., : A._shape[-1], :].triu()
+    r = _qr(A, False)[1] if is_differentiated(A) else reflectors(A)[0][..., : A._shape[-1], :].triu()
     return QrParts(A.new_empty(0), r)
 
 

@@ -12,7 +12,7 @@ from microtorch.linalg.checks import check_matrices, check_system, identity, pre
 from microtorch.linalg.elimination import holds_vectors, solve_ex
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.moving.arranging import adjoint
-from microtorch.ops.moving.mutation import is_recorded
+from microtorch.ops.moving.mutation import is_differentiated
 
 __all__ = ["eig", "eigh", "eigvals", "eigvalsh", "lstsq", "matrix_rank", "pinv", "svd", "svdvals"]
 
@@ -143,7 +143,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> Eigensystem:
 @precise_op()
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     """Return the eigenvalues of `eigh`. Their gradient is finite even where they repeat."""
-    return _hermitian("linalg.eigvalsh", A, UPLO, is_recorded(A)).eigenvalues
+    return _hermitian("linalg.eigvalsh", A, UPLO, is_differentiated(A)).eigenvalues
 
 
 @precise_op()
@@ -157,7 +157,7 @@ def eig(A: Tensor) -> Eigensystem:
 def eigvals(A: Tensor) -> Tensor:
     """Return the eigenvalues of `eig`."""
     check_matrices("linalg.eigvals", A)
-    return _eig(A, "linalg.eigvals", is_recorded(A))[0]
+    return _eig(A, "linalg.eigvals", is_differentiated(A))[0]
 
 
 def _singular(op: str, A: Tensor, complete: bool, vectors: bool, driver: str | None = None) -> SvdParts:
@@ -176,7 +176,7 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
 @precise_op()
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     """Return the singular values of `svd`. Their gradient is finite even where they repeat."""
-    return _singular("linalg.svdvals", A, False, is_recorded(A), driver).S
+    return _singular("linalg.svdvals", A, False, is_differentiated(A), driver).S
 
 
 def _significant(A: Tensor, values: Tensor, atol: Tolerance, rtol: Tolerance) -> Tensor:

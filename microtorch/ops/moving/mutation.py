@@ -48,6 +48,7 @@ class Window(NamedTuple):
         return self._replace(
             base_shape=(count, *self.base_shape),
             base_strides=(step, *self.base_strides),
+            offset=self.offset if count else 0,
             shape=(count, *self.shape),
             strides=(step, *self.strides),
         )
