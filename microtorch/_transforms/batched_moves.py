@@ -52,7 +52,18 @@ def shifted(level: Batching, primitive: Primitive, *arguments: Any, shared: int 
 
 RULES |= {"Pad": partial(shifted, shared=3), "isin": partial(shifted, shared=1)}
 RULES |= dict.fromkeys(
-    ["CheckLabels", "CheckPhases", "CheckProbabilities", "Complex", "Frexp", "Ldexp", "Nextafter", "Require", "signbit"], elementwise
+    [
+        "CheckLabels",
+        "CheckPhases",
+        "CheckProbabilities",
+        "Complex",
+        "Frexp",
+        "Ldexp",
+        "Nextafter",
+        "Require",
+        "signbit",
+    ],
+    elementwise,
 )
 RULES |= dict.fromkeys(("Bincount", "nonzero", "repeat_interleave", "unique"), refused)
 

@@ -13,13 +13,13 @@ from microtorch.core import dtypes
 from microtorch.core.caching import WeightCache
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.levels import is_transforming
-from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.core.tensor import Tensor, is_grad_enabled
 from microtorch.formulas.post_ops import POST_OPS
 from microtorch.fused import checks, operands
 from microtorch.fused.operands import GroupSize, QuantizedTensor, Spec, TypeLike, format_of
 from microtorch.fused.post_ops import Binary, Eltwise, Named, PostOp, PRelu, Sum
 from microtorch.fused.product import Recipe, draw_seed, product, recorded_product, round_rows
+from microtorch.ops.moving.mutation import is_differentiated
 
 Multiplicand = Tensor | QuantizedTensor
 ADD: Named = ("add", 0, 0)
@@ -303,7 +303,9 @@ def _parts_of(value: Multiplicand) -> list[Tensor]:
 
 
 def _needs_grad(value: Any) -> bool:
-    return is_differentiated(value.data, value.scale) if isinstance(value, QuantizedTensor) else is_differentiated(value)
+    return (
+        is_differentiated(value.data, value.scale) if isinstance(value, QuantizedTensor) else is_differentiated(value)
+    )
 
 
 def _values_of(factor: Multiplicand) -> Tensor:
