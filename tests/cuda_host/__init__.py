@@ -14,6 +14,7 @@ from microtorch.backends.cuda import (
     elementwise,
     faults,
     making,
+    moving,
     normalization,
     reducing,
     sequences,
@@ -32,6 +33,7 @@ FLAGS = ["-std=c++17", "-O0", "-U_FORTIFY_SOURCE", "-fPIC", f"-I{Path(__file__).
 def every_kernel():
     found = [updates.COUNT_STEPS, capturing.STORE, faults.check_kernel("Index")]
     found += [making.draw_kernel("Integers", type) for type in ("Index", "int")]
+    found += map(moving.scatter_kernel, moving.SCATTERED)
     for name, type in FLOAT_TYPES.items():
         dtype, sums = np.dtype(name), [(type, type), (type, "double"), ("double", type)]
         found += [elementwise.map_kernel(formula, type) for formula in FORMULAS if elementwise.source_for(formula)]

@@ -34,6 +34,12 @@ template <class T> T erfinv(T y) {  // by bisection
     return !(fabs(y) <= 1) ? NAN : fabs(y) == 1 ? y * INFINITY : high;
 }
 
+template <class T> T atomicCAS(T *at, T expected, T value) {
+    const T old = *at;
+    if (old == expected) *at = value;
+    return old;
+}
+
 template <class T> void atomicAdd(T *at, T value) { *at += value; }
 inline void __threadfence_system() {}
 

@@ -313,6 +313,22 @@ def test_repeated_indices_add_up_in_every_dtype(backend, dtype):
     assert backend.to_host(total).tolist() == np.array([0, 3]).astype(dtype).tolist()
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int64", "float16", "float64"])
+@pytest.mark.parametrize("how", ["multiply", "maximum", "minimum"])
+def test_many_values_meet_at_one_index(backend, dtype, how):
+    rng = np.random.default_rng(0)
+    x, index = rng.integers(-3, 3, (4, 3)).astype(dtype), rng.integers(3, size=(3, 2000))
+    values = rng.choice([1, -1, 2, 0.5 if "float" in dtype else 3], index.shape, p=[0.5, 0.49, 0.005, 0.005]).astype(
+        dtype
+    )
+    if dtype == "float64":
+        values[0, 7], values[1, 7] = np.nan, np.pi
+    there = backend.from_host(x)
+    backend.scatter_reduce(there, 1, backend.from_host(index), backend.from_host(values), how)
+    REFERENCE.scatter_reduce(x, 1, index, values, how)
+    assert_close(backend, there, x)
+
+
 def test_draws_follow_their_distributions_and_the_generator(backend):
     source, count = np.random.default_rng(0), 20001
     for dtype in map(np.dtype, ("float32", "float64")):

@@ -1,12 +1,10 @@
 """The CUDA backend: the reference, with cuBLAS and fused kernels in front wherever they apply."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-
-from microtorch.backends.common.arrays import Array, along
+from microtorch.backends.common.arrays import Array
 from microtorch.backends.common.fused import Coded, Finish
 from microtorch.backends.common.sparse import Rows
 from microtorch.backends.cuda.making import CudaSampling
+from microtorch.backends.cuda.moving import CudaMoving
 from microtorch.backends.cuda.normalization import CudaNormalization
 from microtorch.backends.cuda.sequences import CudaSequences
 from microtorch.backends.cuda.sliding import CudaSliding
@@ -14,20 +12,10 @@ from microtorch.backends.cuda.sparse import CudaSparse
 from microtorch.backends.cuda.updates import CudaUpdates
 
 
-class Cuda(CudaSequences, CudaSliding, CudaNormalization, CudaUpdates, CudaSampling, CudaSparse):
+class Cuda(CudaSequences, CudaSliding, CudaNormalization, CudaUpdates, CudaMoving, CudaSampling, CudaSparse):
     """One base for each family of kernels. `Gpu` gives it a device."""
 
     # The rest are reference forms that would wait for the host, or go wrong in a graph.
-
-    def concatenate(self, parts: Sequence[Array], axis: int) -> Array:
-        if self.capture is None:
-            return super().concatenate(parts, axis)
-        # For many parts, CuPy would copy a table of their addresses from the host.
-        ends, shape = list(accumulate(part.shape[axis] for part in parts)), parts[0].shape
-        whole = self.xp.empty((*shape[:axis], ends[-1], *shape[axis + 1 :]), parts[0].dtype)
-        for part, end in zip(parts, ends):
-            whole[along(axis, slice(end - part.shape[axis], end))] = part
-        return whole
 
     def row_numbers(self, rows: Rows) -> Array:
         return self.xp.searchsorted(rows.pointers, self.xp.arange(len(rows.indices)), "right") - 1

@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module, resources
 from typing import Any
 
-FILES = ("common", "maps", "reductions", "normalization", "sequences", "sliding", "sampling", "updates")
+FILES = ("common", "maps", "reductions", "normalization", "sequences", "sliding", "moving", "sampling", "updates")
 FLOAT_TYPES = {"float16": "Half", "bfloat16": "BFloat", "float32": "float", "float64": "double"}
 THREADS, RANK = 256, 6  # as in common.cu
 

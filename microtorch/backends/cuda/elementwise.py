@@ -144,26 +144,3 @@ class Maps(Launching):
             _reach(b.shape, b.strides, b.itemsize),
         )
         return a_start - b_end < self.address(b) - self.address(a) < a_end - b_start
-
-    def assign(self, destination: Array, source: Array) -> None:
-        if source.dtype != destination.dtype:
-            source = self.cast(source, destination.dtype)
-        destination[...] = self.apart(source, destination)  # CuPy hands like layouts to memcpy, overlapping or not
-
-    def put(self, x: Array, values: Array, indices: tuple[Any, ...], adds: bool) -> None:
-        super().put(x, self.apart(values, x), tuple([self.apart(index, x) for index in indices]), adds)
-
-    def contiguous_copy(self, array: Array) -> Array:
-        return array.copy()
-
-    def scatter_add(self, destination: Array, index: Any, values: Array) -> None:
-        kind, itemsize = destination.dtype.kind, destination.itemsize
-        if kind == "c":
-            self.scatter_add(destination.real, index, values.real)
-            self.scatter_add(destination.imag, index, values.imag)
-        elif itemsize < 4:  # CuPy's add.at lacks these but for float16, which would round at every addition
-            wide = destination.astype(np.int32 if kind in "biu" else np.float32)
-            super().scatter_add(wide, index, values)
-            destination[...] = wide.astype(destination.dtype)
-        else:
-            super().scatter_add(destination, index, values)

@@ -74,7 +74,9 @@ class Gpu(Cuda):
         return array
 
     def storage(self, array: Array) -> range:
-        return range(array.data.mem.ptr, array.data.mem.ptr + array.data.mem.size)
+        memory, owner = array.data.mem, array if array.base is None else array.base
+        is_padded = isinstance(memory, cupy.cuda.memory.PooledMemory) and owner.data.ptr == memory.ptr
+        return range(memory.ptr, memory.ptr + (owner.nbytes if is_padded else memory.size))
 
     def from_host(self, array: np.ndarray) -> Array:
         if not array.ndim:
@@ -94,8 +96,15 @@ class Gpu(Cuda):
         return array.get()
 
     def strided(self, array: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+        # The new array cannot name the old one as its base, so its memory must tell how long the storage is.
+        data = array.data
+        if isinstance(data.mem, cupy.cuda.memory.PooledMemory):
+            data = self._pointer(data.mem.ptr, len(self.storage(array)), data.mem) + (data.ptr - data.mem.ptr)
         # view() gives it a `base`, by which the engine knows that it does not own its memory.
-        return cupy.ndarray(tuple(shape), array.dtype, array.data, tuple(strides)).view()
+        return cupy.ndarray(tuple(shape), array.dtype, data, tuple(strides)).view()
+
+    def _pointer(self, address: int, size: int, owner: Any) -> Any:
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, owner, self.index), 0)
 
     def synchronize(self) -> None:
         self.refuse_in_capture()
@@ -147,7 +156,7 @@ class Gpu(Cuda):
 
         def allocate(size: int) -> Any:
             lease = capture.lease(size)
-            return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(lease.block.ptr, size, lease, self.index), 0)
+            return self._pointer(lease.block.ptr, size, lease)
 
         self._handle()  # since making one is not allowed in a graph
         with stream, cupy.cuda.using_allocator(allocate):

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from microtorch.backends.common.arrays import Array, Shape, along, widen
 from microtorch.backends.common.moving import Runs
 from microtorch.backends.reference.base import Arrays
@@ -145,12 +143,7 @@ class Moving(Arrays):
 
     def scatter_reduce(self, x: Array, axis: int, index: Array, values: Array, how: str) -> None:
         """Let the elements of a new array `x` that `gather` would read meet `values` in the ufunc named `how`."""
-        places = self._places(x, axis, index, False)
-        if how == "multiply" and self.xp is not np:  # a GPU has no atomic product
-            np.multiply.at(host := self.to_host(x), tuple(map(self.to_host, places)), self.to_host(values))
-            x[...] = self.from_host(host)
-        else:
-            getattr(self.xp, how).at(x, places, values)
+        getattr(self.xp, how).at(x, self._places(x, axis, index, False), values)
 
     def pick(self, x: Array, *indices: Any) -> Array:
         """`x[indices]`, where some are arrays of integers or masks."""
