@@ -51,7 +51,7 @@ class _Form(NamedTuple):
         return self.dtype.itemsize
 
 
-class Reading(NamedTuple):
+class OperandLayout(NamedTuple):
     """How a kernel reads a formula's operands."""
 
     dtype: np.dtype  # that decides the result's
@@ -61,7 +61,7 @@ class Reading(NamedTuple):
     storages: list[int | None]
 
 
-def reading(formula: Formula, operands: Sequence[Any]) -> Reading | None:
+def layout_of(formula: Formula, operands: Sequence[Any]) -> OperandLayout | None:
     """For arrays given as (dtype, shape, strides) and numbers as their types, if a kernel can take them."""
     if any(type(x) is not tuple and x not in NUMBERS for x in operands):
         return None
@@ -71,13 +71,13 @@ def reading(formula: Formula, operands: Sequence[Any]) -> Reading | None:
     shape = np.broadcast_shapes(*(x.shape for x in forms if x))
     strides = [broadcast_strides(*x[1:], len(shape)) if x else (0,) * len(shape) for x in forms]
     storages = [NUMBER if x is None else SAME if x.dtype == main else stored_as(x.dtype) for x in forms]
-    return None if None in storages else Reading(main, name, shape, strides, storages)
+    return None if None in storages else OperandLayout(main, name, shape, strides, storages)
 
 
 @lru_cache(maxsize=4096)
 def _plan(formula: Formula, out: Any, *operands: Any) -> tuple[Shape, np.dtype, tuple[Any, ...] | None] | None:
     """The result's shape and dtype, and a launch but for its addresses, or None for that if there are too many axes."""
-    if (read := reading(formula, operands)) is None:
+    if (read := layout_of(formula, operands)) is None:
         return None
     shape, dtype = read.shape, np.dtype(bool) if formula.is_truth else read.dtype
     if out is not None and out[:2] != (dtype, shape):

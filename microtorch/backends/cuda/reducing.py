@@ -9,7 +9,7 @@ import numpy as np
 
 from microtorch.backends.common.arrays import FLOAT32, Array, Shape, is_half, is_real_float, widen
 from microtorch.backends.cuda.compiling import Kernel, kernel
-from microtorch.backends.cuda.elementwise import Maps, reading, source_for
+from microtorch.backends.cuda.elementwise import Maps, layout_of, source_for
 from microtorch.backends.cuda.faults import LABEL, Faults
 from microtorch.backends.cuda.launching import float_type, splits_for, team, walk, walk_field
 from microtorch.formulas import Formula, arithmetic, statistics
@@ -33,7 +33,7 @@ def _plan_sum(
     formula: Formula, axes: Shape, keepdims: bool, divisor: int, dtype: Any, may_split: bool, *operands: Any
 ) -> Any:
     """The result's shape and dtype, the splits, and a launch but for its addresses; None if no kernel takes the sum."""
-    if (read := reading(formula, operands)) is None:
+    if (read := layout_of(formula, operands)) is None:
         return None
     shape, dtype = read.shape, read.dtype if dtype is None else dtype
     steps = [max(map(abs, each)) for each in zip(*read.strides)]
