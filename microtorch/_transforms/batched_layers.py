@@ -247,7 +247,8 @@ def _(primitive: Primitive, *arguments: Any) -> Any:
 
 @listed_in(
     RULES,
-    "Cholesky Det Eig Eigh Geqrf LdlFactor LdlSolve LuFactor MatrixExp Pinv Qr Slogdet Solve SolveTriangular Svd SwapRows",
+    """Cholesky Det Eig Eigh Geqrf LdlFactor LdlSolve LuFactor MatrixExp Pinv Qr Slogdet Solve
+    SolveTriangular Svd SwapRows""",
 )
 def _(level: Batching, primitive: Primitive, *arguments: Any) -> Any:
     """These take batches of matrices, and of vectors of pivots, which broadcast."""

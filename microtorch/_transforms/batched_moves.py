@@ -37,7 +37,7 @@ SHIFTS: dict[str, Callable[[Any, int], Any]] = {
     Imag LayWindows Logcumsumexp Logsumexp LogsumexpBackward Mean Move Nansum Norm NuclearNorm NuclearNormBackward
     Overwrite ProdBackward ReadWindow Real RepeatEach Slice Softmax SoftmaxBackward Splice Split Spread SpreadElements
     Stack Sum To Transpose Unbind Unfold Unslice Unsplice Variance View ViewAsComplex ViewAsReal WithoutGradient Zeros
-    reduce running_extreme select_rank top track_statistics""",
+    reduce running_extreme select_rank signbit top track_statistics""",
 )
 def shifted(level: Batching, primitive: Primitive, *arguments: Any, shared: int | None = None) -> Any:
     """Each tensor has the batch axis in front, but for the argument at `shared`, which must not be batched."""
@@ -51,21 +51,8 @@ def shifted(level: Batching, primitive: Primitive, *arguments: Any, shared: int 
 
 
 RULES |= {"Pad": partial(shifted, shared=3), "isin": partial(shifted, shared=1)}
-RULES |= dict.fromkeys(
-    [
-        "CheckLabels",
-        "CheckPhases",
-        "CheckProbabilities",
-        "Complex",
-        "Frexp",
-        "Ldexp",
-        "Nextafter",
-        "Require",
-        "signbit",
-    ],
-    elementwise,
-)
-RULES |= dict.fromkeys(("Bincount", "nonzero", "repeat_interleave", "unique"), refused)
+listed_in(RULES, "CheckLabels CheckPhases CheckProbabilities Complex Frexp Ldexp Nextafter Require")(elementwise)
+listed_in(RULES, "Bincount nonzero repeat_interleave unique")(refused)
 
 
 @listed_in(RULES, "Expand")
@@ -92,8 +79,8 @@ def _(level: Batching, primitive: Primitive, x: Tensor, dtype: dtypes.dtype) -> 
 
 
 @listed_in(RULES, "Triangle")
-def of_matrices(level: Batching, primitive: Primitive, *arguments: Any) -> Any:
-    """For one operand whose leading axes are a batch already. The loop explains why a vector is wrong."""
+def _(level: Batching, primitive: Primitive, *arguments: Any) -> Any:
+    """A vector is left to the loop, which explains what is wrong."""
     return shifted(level, primitive, *arguments) if arguments[0].ndim >= 2 else NotImplemented
 
 

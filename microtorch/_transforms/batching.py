@@ -155,6 +155,8 @@ def looped(level: Batching, primitive: Primitive, *arguments: Any) -> Any:
             f"{primitive.label(arguments)}: under vmap, a batched tensor has a value for each sample, so it cannot "
             "become a Python number or an array, or decide an `if` or a `while`. Choose between results with where()"
         )
+    if primitive.view:  # a stack of the views would be a copy, which a write through it would not reach
+        raise NotImplementedError(f"{primitive.label(arguments)}: not implemented under vmap")
     count = level.batch_size
 
     def slices(x: Any) -> Any:  # an empty batch has its shapes found from one sample of zeros

@@ -193,7 +193,7 @@ def by_forward(f, x):
     return jvp(f, (x,), (mt.ones_like(x),))[1]
 
 
-@pytest.mark.parametrize(("outer", "inner"), itertools.product((by_reverse, by_forward), repeat=2))
+@pytest.mark.parametrize(("outer", "inner"), [*itertools.product((by_reverse, by_forward), repeat=2)])
 def test_levels_are_not_confused(outer, inner):
     one = mt.tensor(1.0)
     assert outer(lambda x: x * inner(lambda y: x + y, one), one) == 1
@@ -466,3 +466,27 @@ def test_gradcheck_checks_each_way_that_it_is_asked_to():
         gradcheck(WrongTangent.apply, x, check_forward_ad=True)
     with pytest.raises(GradcheckError, match="batched forward mode gives 3"):
         gradcheck(WrongTangent.apply, x, check_batched_forward_grad=True)
+
+
+def test_a_custom_function_can_change_its_input_in_forward_mode():
+    class Doubled(Plain):
+        forward = staticmethod(lambda ctx, x: ctx.mark_dirty(x) or x.mul_(2))
+        jvp = staticmethod(lambda ctx, tangent: 2 * tangent)
+
+    def function(x):
+        head = (y := x.sin())[:2]
+        Doubled.apply(y)
+        return head * y[1:]
+
+    assert gradcheck(function, randn(3).requires_grad_(), check_forward_ad=True)
+
+
+def fused_product(a, b):
+    return mt.fused.Plan(mt.fused.Spec(a.shape, a.dtype), b, post_ops=[mt.fused.Eltwise("tanh")])(a)
+
+
+@pytest.mark.parametrize("function", [fused_product, lambda a, b: a * (mt.eye(2).double().to_sparse_csr() @ b).sum()])
+def test_products_that_keep_an_operand_apart_are_transformed_too(function):
+    a, b = randn(3, 4, 2), randn(3, 2, 5)
+    assert_same(vmap(function)(a, b), mt.stack(list(map(function, a, b))))
+    assert_same(jacfwd(function, (0, 1))(a[0], b[0]), functional.jacobian(function, (a[0], b[0])))

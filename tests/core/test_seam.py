@@ -10,6 +10,7 @@ from tapes import Tape, watched
 
 import microtorch as mt
 from microtorch import nn
+from microtorch._transforms import batching, tangents
 from microtorch.amp.precisions import RULES
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import OPERATIONS, SPARSE, Transform, composite
@@ -106,7 +107,8 @@ def test_every_rule_in_every_table_is_for_an_operation_that_exists():
         if not module.name.endswith(".gpu"):
             importlib.import_module(module.name)
     known = OPERATIONS.keys() | map(key_of, TABLE.values())  # a formula's primitive is made when it is first needed
-    assert not (RULES.keys() | SPARSE.rules.keys() | emitters.keys()) - known
+    tables = RULES, SPARSE.rules, emitters, batching.RULES, batching.COMPOSED, tangents.RULES
+    assert not set().union(*tables) - known
 
 
 def noting(log, label):

@@ -17,6 +17,7 @@ from microtorch.ops.binding import method, op
 from microtorch.ops.making.creation import arange
 from microtorch.ops.moving.indexing import slice_view, take_slices
 from microtorch.ops.moving.joining import cat
+from microtorch.ops.moving.mutation import filling
 
 __all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "tile", "tril", "triu"]
 
@@ -173,7 +174,7 @@ def _pad_constant(input: Tensor, margins: list[Shape], value: float) -> Tensor:
         input = slice_view(input, _inside([max(-before, 0) for before, _ in margins], kept))
     is_zero = type(value) in (int, float) and not value and math.copysign(1, value) > 0
     corner = tuple(max(before, 0) for before, _ in margins)
-    return _pad(input, shape, corner, None if is_zero else input.new_full((), value))
+    return _pad(input, shape, corner, None if is_zero else filling("pad", input, value))
 
 
 def _runs(mode: str, n: int, before: int, after: int) -> tuple[tuple[int, int, int], ...]:
