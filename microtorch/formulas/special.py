@@ -1,18 +1,28 @@
 """Special functions, nearly all of them SciPy's. They are not in the table, so the build does not compile them."""
 
 import math
-from functools import partial
+from collections.abc import Sequence
+from functools import partial, reduce
 from importlib import import_module
 from typing import Any
 
-from microtorch.formulas.arithmetic import round_, sgn, where
-from microtorch.formulas.elementary import ERF_SLOPE, cos, exp, log, log1p, normal_density, sin
+from microtorch.formulas.arithmetic import add_product, round_, sgn, where
+from microtorch.formulas.elementary import ERF_SLOPE, cos, exp, log, log1p, normal_density, sin, square, tan
 from microtorch.formulas.formula import Formula, Function
+
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # the even ones, from the second
+NEAR_TWO = (  # `lgamma(2 + t) / t` for `t` within a half of 0, by interpolation at Chebyshev's points
+    0.42278433509846713, 0.3224670334241132, -0.06735230105319563, 0.02058080842778338, -0.007385551028935545,
+    0.002890510330865901, -0.0011927539009983087, 0.0005096695196526673, -0.00022315497746292723,
+    9.945761692157133e-05, -4.4923727564247656e-05, 2.050601970174762e-05, -9.45628851510172e-06,
+    4.3828545383846665e-06, -1.9743106888421067e-06, 9.242852225162277e-07, -5.811277768921246e-07,
+    2.7475390051909663e-07,
+)  # fmt: skip
 
 
 def _borrowed(name: str, parameters: str = "x", **options: Any) -> Formula:
     """The function of this name in `scipy.special`, and in CuPy's twin of it."""
-    return Formula(name, parameters.split(), numpy=f"special.{name}", **options)
+    return Formula(name, parameters.split(), numpy=f"special.{name}", cost=50, **options)
 
 
 def _unknown(grad: Any) -> Any:
@@ -24,24 +34,58 @@ def _over(a: Any, x: Any, at_zero: Any) -> Any:
     return where(x == 0, at_zero, a / x)
 
 
-def _trigamma(x: Any) -> Any:
-    """The sum of `1 / (x + k)**2`: ten terms, and an asymptotic series for the rest. A negative `x` is reflected."""
+def _horner(coefficients: Sequence[float], x: Any) -> Any:
+    """The polynomial with these coefficients, the constant one first."""
+    return reduce(lambda total, each: add_product(each, total, x), reversed(coefficients))
+
+
+def _turn(x: Any) -> Any:
+    """`pi * x`, less whole half turns, which are taken off exactly."""
+    return math.pi * (x - round_(x))
+
+
+def _lgamma(x: Any) -> Any:
+    """Below 8, whole steps lead to within a half of 2, so that the zeros at 1 and 2 lose no digits."""
+    y = where(x < -0.5, -x, x)
+    whole = round_(y)
+    steps = where(whole < 1, abs(y * (1 + y)), where(whole < 2, y, where(whole < 3, 1, y - 1)))
+    for k in range(2, 7):
+        steps = where(whole > k + 1, steps * (y - k), steps)
+    logarithm = log(where(y < 8, steps, y))
+    near = (y - whole) * _horner(NEAR_TWO, y - whole) + where(whole < 2, -logarithm, logarithm)
+    series = _horner([b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)], 1 / (y * y)) / y
+    value = where(y < 8, near, (y - 0.5) * (logarithm - 1) + (series + (math.log(2 * math.pi) - 1) / 2))
+    return where(y == math.inf, y, where(x < -0.5, -log(abs(y / math.pi * sin(_turn(x)))) - value, value))
+
+
+# These two take ten steps up by their recurrences, and then an asymptotic series. A negative argument is reflected.
+def _digamma(x: Any) -> Any:
     y = where(x < 0, 1 - x, x)
-    step, series = 1 / (y + 10), 0.0
-    for bernoulli in (7 / 6, -691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6):
-        series = (series + bernoulli) * (step * step)
-    total = step * (series + step * 0.5 + 1)
-    for k in reversed(range(10)):
-        total = total + 1 / ((y + k) * (y + k))
-    wave = sin(math.pi * (x - round_(x)))
-    return where(x < 0, math.pi**2 / (wave * wave) - total, total)
+    step = 1 / (y + 10)
+    total = step * (0.5 + step * _horner([b / (2 * k) for k, b in enumerate(BERNOULLI, 1)], step * step))
+    for k in range(9, 0, -1):
+        total = total + 1 / (y + k)
+    value = log(y + 10) - total - 1 / y
+    return where(x < 0, where(_turn(x) == 0, math.nan, value - math.pi / tan(_turn(x))), value)
+
+
+def _trigamma(x: Any) -> Any:
+    y = where(x < 0, 1 - x, x)
+    step = 1 / (y + 10)
+    total = step * (1 + step * (0.5 + step * _horner(BERNOULLI, step * step)))
+    for k in range(9, -1, -1):
+        total = total + square(1 / (y + k))
+    return where(x < 0, square(math.pi / sin(_turn(x))) - total, total)
 
 
 zeta: Formula = _borrowed("zeta", "s x", s=_unknown, x=lambda grad, s, x: grad * -s * zeta(s + 1, x))
 scaled_zeta = Formula("polygamma", ["x", "s", "scale"], lambda x, s, scale: scale * zeta(s, x), settings=["s", "scale"])
+# Likelihoods are full of these three, so they have bodies for the CPU's vectors.
 trigamma = Formula("trigamma", ["x"], _trigamma, x=lambda grad, x: grad * -2 * zeta(3, x))
-digamma = _borrowed("digamma", x=lambda grad, x: grad * trigamma(x))
-lgamma = Formula("lgamma", ["x"], numpy="special.gammaln", cuda="lgamma({})", x=lambda grad, x: grad * digamma(x))
+digamma = _borrowed("digamma", body=_digamma, x=lambda grad, x: grad * trigamma(x))
+lgamma = Formula(
+    "lgamma", ["x"], _lgamma, numpy="special.gammaln", cuda="lgamma({})", x=lambda grad, x: grad * digamma(x)
+)
 
 
 def _gamma_density(a: Any, x: Any) -> Any:
@@ -117,5 +161,7 @@ _FAMILIES: dict[str, Function] = {
     "legendre_polynomial_p": lambda special, n, x: special.eval_legendre(n, x),
 }
 # As in PyTorch, these have no gradients.
-POLYNOMIALS = {name: Formula(name, ["x", "n"], numpy=partial(_polynomial, value)) for name, value in _FAMILIES.items()}
-airy_ai = Formula("airy_ai", ["x"], numpy=lambda xp, x: _scipy_only(xp).airy(x)[0])
+POLYNOMIALS = {
+    name: Formula(name, ["x", "n"], numpy=partial(_polynomial, value), cost=50) for name, value in _FAMILIES.items()
+}
+airy_ai = Formula("airy_ai", ["x"], numpy=lambda xp, x: _scipy_only(xp).airy(x)[0], cost=50)

@@ -15,6 +15,7 @@ DIFFERING = {  # these do not count towards the coverage
     **dict.fromkeys(
         ["cholesky_inverse", "cholesky_solve"], "PyTorch gives a gradient to the triangle that is not read"
     ),
+    "istft": "on two samples PyTorch gives the window no gradient",
     "linalg.norm": "at a matrix of zeros, the nuclear norm has many subgradients, and we take zero",
     "cov": "PyTorch sums float32 weights in single precision, which shows where hardly a degree of freedom is left",
     "nn.functional.hardsigmoid": "PyTorch's gradient has its 1/6 in single precision",

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from microtorch._kernels.borrowed import share_out
 from microtorch._kernels.elementwise import chains, compiled, loops, updates
 from microtorch._kernels.jobs import Accelerated, Job
-from microtorch.backends.common.arrays import Array, Shape
+from microtorch.backends.common.arrays import Array, Shape, along
 from microtorch.backends.reference.elementwise.formulas import evaluate
 from microtorch.formulas import Formula, arithmetic, losses
 
 COPY = chains.Chain(1, (), [], False)
+SLOW, PIECE = 20, 1 << 14  # a formula's cost, and the elements on which that takes some hundreds of microseconds
 SHORTEST_CAST = 1024  # elements: on fewer, NumPy has finished before a job is prepared
 
 
@@ -68,10 +70,37 @@ def _loop_for(formula: Formula) -> Callable[..., Job | None] | None:
     return loops.UfuncLoop(function, formula.cost) if isinstance(function, np.ufunc) else None
 
 
+@cache
+def _is_slow(formula: Formula) -> bool:
+    """Whether its reference form takes so long that threads pay, even though they must take turns at the GIL."""
+    calls = formula.program.calls if formula.numpy is None else ()
+    return formula.cost >= SLOW or any(_is_slow(callee) for callee, _ in calls)
+
+
+def _in_pieces(formula: Formula, *operands: Any, out: Array = None) -> Array:
+    """The reference form. A large result of a slow formula is computed a piece at a time, on our threads."""
+    largest: Array = max(operands, key=np.size) if out is None and _is_slow(formula) else None
+    if getattr(largest, "size", 0) < 2 * PIECE or np.broadcast(*operands).shape != largest.shape:
+        return evaluate(np, formula, *operands, out=out)
+    axis = max(range(-largest.ndim, 0), key=lambda i: (largest.shape[i] > 1, abs(largest.strides[i])))
+
+    def part(x: Any, start: int, stop: int) -> Any:
+        is_cut = np.ndim(x) >= -axis and x.shape[axis] > 1
+        return x[along(x.ndim + axis, slice(start, stop))] if is_cut else x
+
+    def compute(start: int) -> None:
+        evaluate(np, formula, *[part(x, start, start + step) for x in operands], out=part(result, start, start + step))
+
+    result = np.empty_like(largest, evaluate(np, formula, *[part(x, 0, 0) for x in operands]).dtype)
+    step = max(1, largest.shape[axis] * PIECE // largest.size)
+    share_out(compute, range(0, largest.shape[axis], step))
+    return result
+
+
 def _call_by_call(formula: Formula, *operands: Any, out: Array = None) -> Array:
     """For a formula of other formulas that no chain takes. On whole numbers, each of its calls has a threaded loop."""
     if out is not None or not all(type(x) is int or (type(x) is np.ndarray and x.dtype.kind in "iu") for x in operands):
-        return evaluate(np, formula, *operands, out=out)
+        return _in_pieces(formula, *operands, out=out)
     result = formula.program.run(operands, lambda callee, *values: _elementwise(callee)(*values))
     shape = np.broadcast_shapes(*map(np.shape, operands)) if len(operands) > 1 else result.shape
     return result if result.shape == shape else np.broadcast_to(result, shape).copy()
@@ -80,7 +109,7 @@ def _call_by_call(formula: Formula, *operands: Any, out: Array = None) -> Array:
 @cache
 def _elementwise(formula: Formula) -> Callable[..., Array]:
     """Real floats go to the chain, other types to NumPy's loop, and the rest to the reference."""
-    function: Any = partial(_call_by_call, formula) if formula.numpy is None else partial(evaluate, np, formula)
+    function: Any = partial(_call_by_call if formula.numpy is None else _in_pieces, formula)
     for prepare in (_loop_for(formula), chain_of(formula)):
         function = function if prepare is None else Accelerated(prepare, function)
     return function

@@ -9,7 +9,7 @@ from microtorch.backends.common.arrays import Array, Shape, along
 from microtorch.backends.cpu import CPU
 from microtorch.backends.reference import Backend
 
-PIECE_BYTES = 1 << 18
+SMALLEST_PIECE, LARGEST_PIECE = 1 << 17, 1 << 20  # bytes: each piece costs some Python, which holds the GIL
 
 
 def fourier(x: Array, axes: Shape, kind: str, length: int, *weights: float) -> Array:
@@ -20,12 +20,12 @@ def fourier(x: Array, axes: Shape, kind: str, length: int, *weights: float) -> A
         Backend.fourier(CPU, x[index], axes, kind, length, *weights, out=out[index])
 
     axis = next((i for i, n in enumerate(shape) if n > 1 and i not in axes), None)
-    if x.nbytes < 2 * PIECE_BYTES:
+    if x.nbytes < 2 * SMALLEST_PIECE:
         transform(())
     elif axis is None:  # one large signal, which only SciPy's own threads can share
         with scipy.fft.set_workers(get_num_threads()):
             transform(())
     else:
-        step = max(1, shape[axis] * PIECE_BYTES // x.nbytes)
+        step = max(1, shape[axis] * min(max(x.nbytes // 8, SMALLEST_PIECE), LARGEST_PIECE) // x.nbytes)
         share_out(transform, [along(axis, slice(start, start + step)) for start in range(0, shape[axis], step)])
     return out

@@ -1,6 +1,7 @@
 """Factorisations and solvers by SciPy's LAPACK, which takes matrices by columns. Our threads share out the batch."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,28 +13,28 @@ from microtorch.backends.cpu import CPU
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 FOR_COMPLEX = {"orgqr": "ungqr", "syevd": "heevd"}
 COLUMNS_A_TASK = 128  # of a right-hand side: enough that reading the matrix again for each task costs little
+WORTH_A_LOCK = 100  # nanoseconds of work: on less, threads mostly wait for the lock on OpenBLAS's buffers
 UNREAD = Space(4)  # for the status of a routine that cannot fail
 
 
-def _call(name: str, a: Array, *arguments: Any, batch: Shape | None = None) -> None:
+def _call(name: str, a: Array, *arguments: Any, batch: Shape | None = None, columns: int = 0) -> None:
     """Run a routine for each matrix of `a`. A dtype among the arguments stands for working space and its length."""
     name = PREFIXES[a.dtype.char] + (FOR_COMPLEX.get(name, name) if a.dtype.kind == "c" else name)
-    wishes = {i: np.zeros((), x) for i, x in enumerate(arguments) if isinstance(x, np.dtype)}
-
-    def with_space(pair: Any) -> list[Any]:
-        return [each for i, x in enumerate(arguments) for each in (pair(wishes[i]) if i in wishes else (x,))]
-
-    def granted(wish: Array) -> tuple[Space, int]:
-        count = int(wish.item().real * (1 + 2**-22)) + 1  # a float32 may have rounded it down
-        return Space(count * wish.itemsize), count
-
-    if wishes:  # given a length of -1, a routine only says how much it would like
-        call_each(name, (), 0, *with_space(lambda wish: (wish, -1)))
     m, n = a.shape[-2:]
-    nanoseconds = 100 + m * n * (2 + min(m, n) / 16) * (1 + 4 * len(wishes))
-    call_each(
-        name, a.shape[:-2] if batch is None else batch, nanoseconds, *(with_space(granted) if wishes else arguments)
-    )
+    nanoseconds = m * n * (columns or 32 + min(m, n)) / 16
+    if places := [i for i, x in enumerate(arguments) if isinstance(x, np.dtype)]:
+        asking, granted = list(arguments), list(arguments)
+        wishes = {i: np.zeros((), arguments[i]) for i in reversed(places)}
+        for i, wish in wishes.items():
+            asking[i : i + 1] = wish, -1  # given this length, a routine only says how much it would like
+        call_each(name, (), 0, *asking)
+        for i, wish in wishes.items():
+            count = int(wish.item().real * (1 + 2**-22)) + 1  # a float32 may have rounded it down
+            granted[i : i + 1] = Space(count * wish.itemsize), count
+        arguments, nanoseconds = tuple(granted), 300 + 8 * nanoseconds
+    elif nanoseconds < WORTH_A_LOCK:
+        nanoseconds = 0
+    call_each(name, a.shape[:-2] if batch is None else batch, nanoseconds, *arguments)
 
 
 def _empty(shape: Shape, dtype: np.dtype) -> Array:
@@ -53,22 +54,22 @@ def _integers(*shape: int) -> Array:
     return np.zeros(shape, np.int32)
 
 
-def _solved(name: str, b: Array, arguments: Any, a: Array, *others: Array) -> Array:
-    """Solve for groups of columns at once. `arguments(columns, x, a, *others)` gives the routine's."""
+def _solved(name: str, b: Array, arguments: Callable[..., tuple[Any, ...]], a: Array, *pivots: Array) -> Array:
+    """Solve for groups of columns, so that one matrix can use all our threads.
+
+    `arguments(columns, x, a, *pivots)` gives the routine's, which is to overwrite that many columns at `x`.
+    """
     batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     result = _by_columns(b, batch)
     if not result.size:
         return result
-    x, extra = result.mT, len(batch) + 2 - a.ndim
+    x = result.mT
     if batch and math.prod(a.shape[:-2]) == 1:  # one matrix serves them all
-        x, batch = x.reshape(*[1] * len(batch), -1, x.shape[-1]), (1,) * len(batch)
-    columns: Any = x.shape[-2]
-    if columns > COLUMNS_A_TASK:
-        columns = np.minimum(np.arange(columns, 0, -COLUMNS_A_TASK, np.int32), COLUMNS_A_TASK)[(None,) * len(batch)]
-        x = x[..., ::COLUMNS_A_TASK, :]
-        a, *rest = (np.expand_dims(each, len(batch) - extra) for each in (a, *others))
-        others, batch = tuple(rest), x.shape[:-1]
-    _call(name, a, *arguments(columns, x, *(each[(None,) * extra] for each in (a, *others))), batch=batch)
+        x = x.reshape(*[1] * len(batch), -1, x.shape[-1])
+    counts = np.minimum(np.arange(x.shape[-2], 0, -COLUMNS_A_TASK, np.int32), COLUMNS_A_TASK)
+    x, aligned = x[..., ::COLUMNS_A_TASK, :], (*[None] * (result.ndim - a.ndim), *[slice(None)] * (a.ndim - 2), None)
+    given = arguments(counts[(None,) * len(batch)], x, *[each[aligned] for each in (a, *pivots)])
+    _call(name, a, *given, batch=x.shape[:-1], columns=int(counts[0]))
     return result
 
 
@@ -84,6 +85,8 @@ def solve_triangular(a: Array, b: Array, upper: bool, unit: bool) -> Array:
     turned, n, one = _lies_by_columns(a.mT), a.shape[-1], np.ones((), a.dtype)
     a = a.mT if turned else a if _lies_by_columns(a) else _by_columns(a)
     form = "LU"[upper != turned], "NT"[turned], "NU"[unit]
+    if b.shape[-1] == 1 and a.shape[:-2] == b.shape[:-2]:  # which spares packing the matrix
+        return _solved("trsv", b, lambda _, x, a: (*form, n, a, n, x, 1), a)
     return _solved("trsm", b, lambda k, x, a: ("L", *form, n, k, one, a, n, x, n), a)
 
 

@@ -1,5 +1,6 @@
 """Broadcasting arithmetic."""
 
+import math
 from typing import Any
 
 from microtorch.core import dtypes
@@ -7,9 +8,10 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote, result_type
 from microtorch.core.shortcuts import Direct
 from microtorch.core.tensor import Tensor
-from microtorch.formulas import arithmetic as formulas, elementary
+from microtorch.formulas import arithmetic as formulas, elementary, statistics
 from microtorch.ops.arguments import Number, Operand, check_floating, check_real, narrowed, widened
 from microtorch.ops.binding import BOUND, bind, method, op
+from microtorch.ops.elementwise import complex_parts
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.elementwise.primitives import primitive_of
 
@@ -28,8 +30,16 @@ _pow = primitive_of(elementary.pow_)
 REALS = (dtypes.INTEGER, dtypes.FLOATING)
 SHORT_POWERS = {exponent: primitive_of(formula, "Pow") for exponent, formula in elementary.SHORT_POWERS.items()}
 
+
+def _magnitude_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """`grad * sgn(x)`, a part at a time, since NumPy's complex sign is slow."""
+    size, slope = _complex_abs(x), primitive_of(statistics.euclidean_slope)
+    size = where(size == 0, math.inf, size)
+    return complex_parts.complex(slope(x.real, size, grad), slope(x.imag, size, grad))
+
+
 # A formula's gradients hold for complex numbers only if it is holomorphic, which these two are not.
-_complex_abs = Primitive("ComplexAbs", formulas.absolute, name="Abs", x=lambda grad, x: grad * _complex_sgn(x))
+_complex_abs: Primitive = Primitive("ComplexAbs", formulas.absolute, name="Abs", x=_magnitude_gradient)
 _complex_sgn: Primitive = Primitive(
     "ComplexSgn",
     formulas.sgn,

@@ -80,6 +80,8 @@ def _applied(gradient: Gradient) -> Callable[..., Tensor]:
 
     def rule(shape: Shape, *operands: Any) -> Tensor:
         grad = operands[place]
+        if grad.dtype.is_complex and formula is arithmetic.mul:  # the commonest, which takes two passes at most
+            return primitive(grad, conjugate(operands[1 - place]))
         if grad.dtype.is_complex:
             return primitive(*operands[:place], grad.conj(), *operands[place + 1 :]).conj()
         if not grad._shape or any(_is_sparse(x) for x in operands):

@@ -1,7 +1,5 @@
 """Dense products in reference form."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from microtorch.backends.common.arrays import Array, Shape, narrow, widen
@@ -15,14 +13,9 @@ def _is_composed(dtype: np.dtype) -> bool:
     return dtype.kind == "c" or (dtype.kind in "iu" and dtype.itemsize < 4)
 
 
-def _by_parts(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
-    """Four real products for complex numbers, or one in int32 for narrow integers."""
-    if a.dtype.kind != "c":
-        return product(a.astype(np.int32), b.astype(np.int32))
-    result = product(a.real, b.real).astype(a.dtype)
-    result.real -= product(a.imag, b.imag)
-    result.imag = product(a.real, b.imag) + product(a.imag, b.real)
-    return result
+def _pairs(x: Array) -> Array:
+    """A view of complex numbers as a last axis of two real ones."""
+    return x[..., None].view(x.real.dtype)
 
 
 class Products(Arrays):
@@ -39,7 +32,12 @@ class Products(Arrays):
     ) -> Array:
         """`alpha * a' @ b' + beta * addend` for ranks of 2 or more, summed over the batch axes that `batch` lacks."""
         if _is_composed(a.dtype):
-            product = _by_parts(lambda x, y: self.matmul(x, y, trans_a, trans_b, batch), a, b)
+            if a.dtype.kind == "c":
+                product = self._complex_matmul(
+                    a.swapaxes(-1, -2) if trans_a else a, b.swapaxes(-1, -2) if trans_b else b, batch
+                )
+            else:
+                product = self.matmul(a.astype(np.int32), b.astype(np.int32), trans_a, trans_b, batch)
             return self._scale_and_add(product, addend, alpha, beta).astype(a.dtype, copy=False)
         left, right = widen(a), widen(b)
         product = (left.swapaxes(-1, -2) if trans_a else left) @ (right.swapaxes(-1, -2) if trans_b else right)
@@ -78,7 +76,12 @@ class Products(Arrays):
     ) -> Array:
         """Set `out` to `alpha * (a * b) + beta * addend`, summing the product over axes where `out` has size 1."""
         if _is_composed(a.dtype):
-            product = _by_parts(lambda x, y: self.contract(x, y, self.xp.empty(out.shape, x.dtype)), a, b)
+            product = self.xp.empty(out.shape, a.dtype if a.dtype.kind == "c" else np.int32)
+            if a.dtype.kind == "c":
+                large, small = (a, b) if a.size >= b.size else (b, a)
+                self.contract(_pairs(large)[..., None], self._as_blocks(small), _pairs(product)[..., None, :])
+            else:
+                self.contract(a.astype(np.int32), b.astype(np.int32), product)
             out[...] = self._scale_and_add(product, addend, alpha, beta)
             return out
         rank = max(a.ndim, b.ndim, out.ndim)
@@ -89,6 +92,28 @@ class Products(Arrays):
         product = self.xp.broadcast_to(product, [shape[axis] for axis in kept]).reshape(out.shape)
         out[...] = self._scale_and_add(product, addend, alpha, beta)
         return out
+
+    def _as_blocks(self, x: Array) -> Array:
+        """Each complex number as the real 2 by 2 matrix by which it multiplies a row of two parts."""
+        both = self.xp.empty((2, *x.shape), x.dtype)
+        self.copy(x, out=both[0, ...])
+        self.mul(x, 1j, out=both[1, ...])
+        return self.xp.moveaxis(_pairs(both), 0, -2)
+
+    def _complex_matmul(self, a: Array, b: Array, batch: Shape | None) -> Array:
+        """One real product, for which the smaller factor is doubled."""
+        if b.size > 2 * a.size:
+            return self.contiguous_copy(
+                self._complex_matmul(b.swapaxes(-1, -2), a.swapaxes(-1, -2), batch).swapaxes(-1, -2)
+            )
+        if a.shape[-1] != b.shape[-2]:
+            raise ValueError("the inner sizes differ")
+        both = self.xp.empty((*b.shape[:-1], 2, b.shape[-1]), b.dtype)
+        self.copy(b, out=both[..., 0, :])
+        self.mul(b, 1j, out=both[..., 1, :])
+        rows, real = a if a.flags.c_contiguous else self.contiguous_copy(a), a.real.dtype
+        both = both.reshape(*b.shape[:-2], 2 * b.shape[-2], b.shape[-1])
+        return self.matmul(rows.view(real), both.view(real), False, False, batch).view(a.dtype)
 
     def _sum_to(self, array: Array, shape: Shape) -> Array:
         padded = (1,) * (array.ndim - len(shape)) + shape

@@ -18,6 +18,9 @@ def _accumulator(x: Array) -> type:
 class Reductions(Arrays):
     def sum(self, x: Array, axes: Shape, keepdims: bool) -> Array:
         """Sum over ascending `axes`."""
+        if x.dtype.kind == "c" and x.size:  # as pairs of real numbers, which a device has kernels for
+            parts = self.sum(x[..., None].view(x.real.dtype), axes, keepdims)
+            return self.xp.ascontiguousarray(parts).view(x.dtype)[..., 0]
         wide = x.dtype if x.dtype.kind in "biu" else _accumulator(x)
         return self.xp.asarray(widen(x).sum(axes, dtype=wide, keepdims=keepdims)).astype(x.dtype, copy=False)
 
