@@ -86,6 +86,7 @@ if _typing.TYPE_CHECKING:
         is_autocast_enabled as is_autocast_enabled,
     )
     from microtorch.contraction import contract as contract, einsum as einsum, tensordot as tensordot
+    from microtorch.func import vmap as vmap
     from microtorch.linalg.older import *
     from microtorch.ops.elementwise.uncommon import *
     from microtorch.ops.moving.arranging import *
@@ -95,7 +96,6 @@ if _typing.TYPE_CHECKING:
     from microtorch.ops.objects.queries import *
     from microtorch.ops.outer_products import *
     from microtorch.ops.reducing.describing import *
-    from microtorch.func import vmap as vmap
     from microtorch.ops.reducing.normalization import cosine_similarity as cosine_similarity
     from microtorch.ops.reducing.running import *
     from microtorch.serialization import load as load, save as save

@@ -25,7 +25,7 @@ ctypedef void (*Fortran)(
     void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*
 ) noexcept nogil
 
-cdef struct Argument:
+cdef struct FortranArgument:
     char* data  # null for working space
     int number  # an integer's value, or a letter's
     Py_ssize_t offset  # of working space, within a worker's
@@ -36,7 +36,7 @@ cdef struct FortranCalls:
     int rank, arity
     Py_ssize_t count, tasks, space_bytes
     Py_ssize_t batch[MOST_AXES]
-    Argument arguments[MOST_ARGUMENTS]
+    FortranArgument arguments[MOST_ARGUMENTS]
     char* scratch
 
 cdef dict routines = {}
@@ -116,7 +116,7 @@ def call_each(str name not None, tuple batch not None, double nanoseconds, *argu
         raise ValueError(f"{name}: too many arguments or dimensions")
     cdef Job job = new_job(run_fortran, sizeof(FortranCalls), arguments)
     cdef FortranCalls* p = <FortranCalls*>job.state
-    cdef Argument* argument
+    cdef FortranArgument* argument
     cdef cnp.ndarray array
     cdef int i, axis
     p.routine = <Fortran>PyCapsule_GetPointer(routines[name], PyCapsule_GetName(routines[name]))

@@ -2,7 +2,6 @@
 
 import math
 from collections import namedtuple
-from typing import Any
 
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
@@ -34,6 +33,8 @@ __all__ = [
 Reflections = namedtuple("Reflections", "a tau")
 SvdWithV = namedtuple("SvdWithV", "U S V")
 
+_first_zero = Primitive("FirstZero", lambda backend, x: backend.first_true(x == 0))
+
 
 @op()
 def cholesky(input: Tensor, upper: bool = False) -> Tensor:
@@ -56,9 +57,6 @@ def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     check_info(_first_zero(input.diagonal(0, -2, -1)), "cholesky_inverse", SINGULAR)
     root = left_divide(adjoint(input) if upper else input, identity(input._shape[-1], input), False)
     return adjoint(root) @ root
-
-
-_first_zero = Primitive("FirstZero", lambda backend, x: backend.first_true(x == 0))
 
 
 @op()
@@ -143,14 +141,17 @@ def svd(input: Tensor, some: bool = True, compute_uv: bool = True) -> SvdWithV:
 @precise_op()
 def svd_lowrank(A: Tensor, q: int | None = 6, niter: int | None = 2, M: Tensor | None = None) -> tuple[Tensor, ...]:
     """Approximate the leading `q` parts of `svd(A - M)` by `niter` steps from random vectors. `A` may be sparse."""
-
-    def times(x: Tensor, adjoined: bool = False) -> Tensor:
-        first, *rest = (each.transpose(-2, -1).conj() @ x if adjoined else each @ x for each in terms)
-        return first - rest[0] if rest else first
-
     if A.ndim < 2:
         raise RuntimeError(f"svd_lowrank: expected a matrix or a batch of them, got {describe(A)}")
-    terms = [A] if M is None else [A, M.expand(A._shape)]
+    shift = M if M is None or M._shape[-2:] == (1, A._shape[-1]) else M.expand(A._shape)
+
+    def times(x: Tensor, adjoined: bool = False) -> Tensor:
+        product = (A.transpose(-2, -1).conj() if adjoined else A) @ x
+        if shift is None:
+            return product
+        x = x.sum(-2, True) if adjoined and shift._shape[-2] == 1 else x  # one row stands for all
+        return product - (adjoint(shift) if adjoined else shift) @ x
+
     count = min(6 if q is None else q, *A._shape[-2:])
     basis = orthogonal.qr(times(randn(A._shape[-1], count, dtype=A.dtype, device=A.device))).Q
     for _ in range(2 if niter is None else niter):
@@ -169,7 +170,7 @@ def pca_lowrank(A: Tensor, q: int | None = None, center: bool = True, niter: int
 
 
 @op(is_method=False)
-def chain_matmul(*matrices: Any) -> Tensor:
+def chain_matmul(*matrices: Tensor) -> Tensor:
     """Return `linalg.multi_dot` of the arguments."""
     return matrices[0].clone() if len(matrices) == 1 else products.multi_dot(matrices)
 

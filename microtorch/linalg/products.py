@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.linalg.checks import check_matrices, identity
 from microtorch.linalg.elimination import inv
@@ -104,6 +105,7 @@ def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
 
 
 @op(is_method=False, remembered=True)
+@composite("vecdot")
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     """Return the sums of `x.conj() * y` along `dim`."""
     check_one_dtype("linalg.vecdot", x, y)

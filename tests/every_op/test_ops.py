@@ -25,6 +25,7 @@ WITHOUT_A_ROW = {
 RESHAPED_IN_PLACE = {"squeeze", "unsqueeze"}  # their in-place forms alone may change the first operand's shape
 OTHER_DTYPE_UNDER_AUTOCAST = {
     **dict.fromkeys(["nn.RNN", "nn.GRU", "nn.LSTM"], "ours run in float32; PyTorch's dtype varies with its kernel"),
+    "linalg.pinv": "all of ours runs in float32, but PyTorch lowers the product that ends it",
     "nn.functional.l1_loss": "every loss is float32, but PyTorch's weighted form of this one escapes its autocast",
 }
 

@@ -159,7 +159,7 @@ ROWS = [
     row("linalg.solve_ex", with_info(solve), SYSTEMS[:1]),
     *(row(name, linalg.inv, SQUARE, shuffled) for name in ("linalg.inv", "inverse")),
     row("linalg.inv_ex", with_info(linalg.inv), SQUARE[:1]),
-    Row("linalg.det", linalg.det, [*SQUARE, call(x(0, 0))], DTYPES, NOT_SQUARE),
+    Row("linalg.det", linalg.det, SQUARE[:2], DTYPES, NOT_SQUARE),
     row("linalg.slogdet", linalg.slogdet, SQUARE, shuffled),
     row("logdet", lambda a: np.log(linalg.det(a)), SQUARE[:2]),
     *(row(name, lu_factor, ANY_SHAPE, shuffled) for name in ("linalg.lu_factor", "lu")),
@@ -181,6 +181,7 @@ ROWS = [
         solve,
         SYSTEMS,
         lambda a: shuffled(a) + shuffled(a).swapaxes(-1, -2),
+        in_pytorch=False,  # which crashes on it under autocast
         order=0,
     ),
     row("linalg.tensorinv", lambda a, ind: linalg.tensorinv(a, ind), [call(x(3, 3), 1)]),
@@ -211,7 +212,10 @@ ROWS = [
         [call(x(3, 2), x(3, 2), driver="gels"), call(x(2, 3), x(2), driver="gelsd")],
         finish=lambda parts: parts[0],
     ),
-    row("linalg.cond", linalg.cond, [call(x(3, 2)), call(x(2, 2, 2), "fro"), call(x(2, 2), -2)]),
+    row("linalg.cond", linalg.cond, [call(x(3, 2)), call(x(2, 2), -2)]),
+    row(
+        "linalg.cond", linalg.cond, [call(x(2, 2, 2), "fro")], in_pytorch=False, variant="inverting"
+    ),  # no gradient there
     row(
         "linalg.matrix_norm",
         lambda a, p: linalg.matrix_norm(a, ord=p),

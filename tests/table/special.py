@@ -9,7 +9,7 @@ from table.row import FLOATS, Row, call, positive, x
 WIDE = ("float64", "float32")
 ANYWHERE, POSITIVE = [call(x(5)), call(x())], [call(positive(5)), call(positive())]
 GAMMA = [call(x(6, low=0.2, high=12)), call(x(3, low=-1.8, high=-1.2))]
-SHAPE_AND_POINT = [call(x(3, low=0.5, grad=False), positive(2, 1))]
+SHAPE_AND_POINT = [call(x(3, low=0.5, grad=False), positive(2, 1)), call(x(2, low=0.5, grad=False), positive(2))]
 WITHOUT_PYTORCHS_GRADIENT = {  # there, these have no gradient, and the first four have only seven digits
     "bessel_j0": lambda a: special.jv(0, a),
     "bessel_j1": lambda a: special.jv(1, a),
@@ -39,15 +39,16 @@ FRACTIONS = x(4, low=0.1, high=0.9)
 
 ROWS = [
     Row("lgamma", special.gammaln, GAMMA),
-    Row("digamma", special.digamma, GAMMA),
+    Row("digamma", special.digamma, GAMMA, in_pytorch=False),  # where its gradient has only nine digits
     Row(
-        "polygamma",
-        special.polygamma,
-        [call(n, positive(3)) for n in range(4)],
+        "Tensor.polygamma",
+        lambda a, n: special.polygamma(n, a),
+        [call(positive(3), n) for n in range(4)],
         WIDE,
-        [(call(-1, x(2)), RuntimeError, "-1")],
-        function=lambda library, n, a: library.polygamma(n, a),
+        [(call(x(2), -1), RuntimeError, "-1")],
+        in_pytorch=False,
     ),
+    Row("polygamma", special.polygamma, [call(2, positive(3))], WIDE, function=lambda t, n, a: t.polygamma(n, a)),
     Row("mvlgamma", special.multigammaln, [call(x(4, low=1.2), 3)], FLOATS, [(call(x(2), 0), RuntimeError, "0")]),
     Row("igamma", lambda a, b: stats.gamma.cdf(b, a), SHAPE_AND_POINT),
     Row("igammac", lambda a, b: stats.gamma.sf(b, a), SHAPE_AND_POINT),

@@ -39,6 +39,10 @@ def test_the_physics_informed_network_matches_the_exact_solution(tmp_path, devic
     assert figure_from("train_pinn.py", "exact solution", tmp_path, "--device", device) < 0.005
 
 
+def test_the_fourier_operator_solves_burgers_equation_on_a_grid_that_it_has_not_seen(tmp_path, device):
+    assert figure_from("train_fno.py", "on 256 points", tmp_path, "--device", device, "--epochs", 10) < 0.02
+
+
 def write_idx_folder(folder, name="{part}-{kind}-idx{rank}-ubyte", pack=bytes):
     folder.mkdir(parents=True, exist_ok=True)
     for part in ("train", "t10k"):

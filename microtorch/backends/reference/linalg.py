@@ -114,7 +114,10 @@ class LinearAlgebra(Arrays):
             weights = self.xp.full((length // 2 + 1, *[1] * (x.ndim - last - 1)), scale, x.real.dtype)  # type: ignore[assignment]
             weights[1 : (length + 1) // 2] *= mirrored  # type: ignore[index]
         if kind != "irfft":
-            sums = getattr(fft, f"{kind}n")(x, axes=axes, norm="forward" if kind == "ifft" else "backward")
+            norm = "forward" if kind == "ifft" else "backward"
+            sums = (
+                getattr(fft, f"{kind}n")(x, None, axes, norm) if axes[1:] else getattr(fft, kind)(x, None, last, norm)
+            )
             return self.xp.multiply(sums, weights, out=sums if out is None else out)
         half = self.xp.multiply(x, weights, dtype=np.promote_types(x.dtype, "F"))
         half = fft.ifftn(half, axes=axes[:-1], norm="forward", overwrite_x=True) if axes[:-1] else half
