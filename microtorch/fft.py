@@ -110,6 +110,8 @@ ihfft, ihfft2, ihfftn = _family("ihfft", "the inverse of `hfft`")
 
 
 def _table(backend: Backend, dtype: np.dtype, count: int, function: Callable[[Any, Array], Array]) -> Array:
+    if dtype.kind in "biu":
+        raise ValueError(f"expected a floating-point dtype, got {dtype}")
     return function(backend.xp, backend.xp.arange(count, dtype=np.float64)).astype(dtype)
 
 

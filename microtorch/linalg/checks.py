@@ -32,6 +32,8 @@ def precise_op(is_method: bool = False) -> Callable[[F], F]:
 
     def publish(function: F) -> F:
         def call(*args: Any, **kwargs: Any) -> Any:
+            if "input" in kwargs:  # where PyTorch documents the name `A`, it often takes only this one
+                args = kwargs.pop("input"), *args
             return _precisely(function, *args, **kwargs)
 
         return op(is_method=is_method)(update_wrapper(call, function))  # type: ignore[return-value]

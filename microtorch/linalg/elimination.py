@@ -79,8 +79,8 @@ def _(
     grad: Tensor, a: Tensor, lu: Tensor, pivots: Tensor, adjoined: bool, result: Tensor, needs: list[bool]
 ) -> Optionals:
     of_b = _solve(a, lu, pivots, grad, not adjoined)
-    factors = (result, of_b) if adjoined else (of_b, result)
-    return minus_outer(*factors, a._shape) if needs[0] else None, of_b
+    first, second = (result, of_b) if adjoined else (of_b, result)
+    return minus_outer(first, second, a._shape) if needs[0] else None, of_b
 
 
 def _inverse_adjoint(scale: Tensor, a: Tensor, lu: Tensor, pivots: Tensor) -> Tensor:

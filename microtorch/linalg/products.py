@@ -54,20 +54,22 @@ def _(grad: Tensor, a: Tensor) -> Tensor:
 
 
 @op()
-def matrix_exp(A: Tensor) -> Tensor:
-    """Return the exponential of each matrix: the sum of `matrix_power(A, k) / k!`."""
-    check_matrices("linalg.matrix_exp", widened(A))
-    return narrowed(_exp(widened(A)), A)
+def matrix_exp(input: Tensor) -> Tensor:
+    """Return the exponential of each matrix: the sum of `matrix_power(input, k) / k!`."""
+    check_matrices("linalg.matrix_exp", widened(input))
+    return narrowed(_exp(widened(input)), input)
 
 
 @op()
-def matrix_power(A: Tensor, n: int) -> Tensor:
+def matrix_power(input: Tensor, n: int) -> Tensor:
     """Return the product of `n` copies of each matrix, or for a negative `n`, of its inverse."""
-    if A.ndim < 2 or A._shape[-1] != A._shape[-2]:
-        raise RuntimeError(f"linalg.matrix_power: expected a square matrix or a batch of them, got {describe(A)}")
+    if input.ndim < 2 or input._shape[-1] != input._shape[-2]:
+        raise RuntimeError(f"linalg.matrix_power: expected square matrices, got {describe(input)}")
     if (n := operator.index(n)) == 0:
-        return where(A.new_ones((), dtype=dtypes.bool_), identity(A._shape[-1], A), A)  # whose gradient is zero
-    result = base = inv(A) if n < 0 else A.clone() if n == 1 else A
+        return where(
+            input.new_ones((), dtype=dtypes.bool_), identity(input._shape[-1], input), input
+        )  # whose gradient is zero
+    result = base = inv(input) if n < 0 else input.clone() if n == 1 else input
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result
     return result

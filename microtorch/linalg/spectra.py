@@ -182,7 +182,8 @@ def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
 def _significant(A: Tensor, values: Tensor, atol: Tolerance, rtol: Tolerance) -> Tensor:
     """Which singular values or eigenvalues count as more than zero."""
     sizes = values.abs()
-    floor, share = (x.detach()[..., None] if isinstance(x, Tensor) else x for x in (0 if atol is None else atol, rtol))
+    floor, share = (x.detach()[..., None] if isinstance(x, Tensor) else x for x in (atol, rtol))
+    floor = 0 if floor is None else floor
     if share is None:
         share = (floor <= 0) * (dtypes.finfo(sizes.dtype).eps * max(A._shape[-2:]))
     return (sizes > floor) & (sizes > share * sizes.amax(-1, True)) if sizes.numel() else sizes > 0
@@ -224,8 +225,8 @@ def matrix_rank(
 def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None) -> LeastSquares:
     """Return the shortest `X` that minimises the norm of `A @ X - B`.
 
-    `driver` decides which other parts are not empty: "gelsy" gives the rank, "gels" takes that to be full and gives the
-    squared residuals of a tall system, and "gelsd" and "gelss" give both, and the singular values.
+    `driver` decides which other parts are not empty: "gelsy" gives the rank, "gels" gives the squared residuals of a tall
+    system and takes no `rcond`, and "gelsd" and "gelss" give both, and the singular values.
     """
     op, driver = "linalg.lstsq", (driver or ("gelsy" if A.is_cpu else "gels")).lower()
     if driver not in ("gels", "gelsy", "gelsd", "gelss"):
@@ -233,7 +234,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     is_vectors = holds_vectors(op, A, B)
     B = B.unsqueeze(-1) if is_vectors else B
     check_system(op, A, B, square=False)
-    inverse, values, kept = _pseudo_inverse(op, A, None, 0 if driver == "gels" else rcond, False)
+    inverse, values, kept = _pseudo_inverse(op, A, None, None if driver == "gels" else rcond, False)
     x, nothing, has_values = inverse @ B, values.new_empty(0), driver in ("gelsd", "gelss")
     has_residuals = A._shape[-2] > A._shape[-1] and (driver == "gels" or (has_values and bool(kept.all())))
     return LeastSquares(

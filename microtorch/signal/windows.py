@@ -20,8 +20,6 @@ publish(__name__)
 
 def _window(name: str, M: int, sym: bool, options: Options, shape: Callable[[Any, Array, float], Array]) -> Tensor:
     """`shape(xp, x, half)` gives the values at distances `x` from the middle, where the ends are `half` away."""
-    if not getattr(options.get("dtype"), "is_floating_point", True):
-        raise ValueError(f"{name}: expected a floating-point dtype, got {options['dtype']}")
     half = (M - bool(sym)) / 2
     return tabulated(name, M, options, lambda xp, i: shape(xp, i - half, half) if M > 1 else i + 1)
 
@@ -31,7 +29,7 @@ def general_cosine(M: int, *, a: Iterable[float], sym: bool = True, **options: U
     if not (terms := list(enumerate(a))):
         raise ValueError("general_cosine: expected at least one amplitude")
     return _window(
-        "window", M, sym, options, lambda xp, x, half: sum(c * xp.cos(math.pi * k * x / half) for k, c in terms)
+        "signal.windows", M, sym, options, lambda xp, x, half: sum(c * xp.cos(math.pi * k * x / half) for k, c in terms)
     )
 
 

@@ -204,7 +204,13 @@ ROWS = [
     ),
     row("linalg.svdvals", linalg.svdvals, [*ANY_SHAPE, call(x(0, 2))]),
     *(row(name, linalg.pinv, ANY_SHAPE) for name in ("linalg.pinv", "pinverse")),
-    row("linalg.pinv", linalg.pinv, [call(x(3, 2), 1e-5)], lambda a: regular(a) @ h(regular(a)), variant="singular"),
+    row(
+        "linalg.pinv",
+        linalg.pinv,
+        [call(x(3, 2), 1e-5)],
+        lambda a: regular(a)[:, :1] * h(regular(a))[1:],
+        variant="singular",
+    ),
     row("linalg.matrix_rank", linalg.matrix_rank, [call(x(2, 3, 2), 1e-3)], lambda a: a @ h(a), order=0),
     row(
         "linalg.lstsq",

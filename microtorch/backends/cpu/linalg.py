@@ -66,7 +66,7 @@ def _solved(name: str, b: Array, arguments: Callable[..., tuple[Any, ...]], a: A
     x = result.mT
     if batch and math.prod(a.shape[:-2]) == 1:  # one matrix serves them all
         x = x.reshape(*[1] * len(batch), -1, x.shape[-1])
-    counts = np.minimum(np.arange(x.shape[-2], 0, -COLUMNS_A_TASK, np.int32), COLUMNS_A_TASK)
+    counts = np.minimum(np.arange(x.shape[-2], 0, -COLUMNS_A_TASK, dtype=np.int32), COLUMNS_A_TASK)
     x, aligned = x[..., ::COLUMNS_A_TASK, :], (*[None] * (result.ndim - a.ndim), *[slice(None)] * (a.ndim - 2), None)
     given = arguments(counts[(None,) * len(batch)], x, *[each[aligned] for each in (a, *pivots)])
     _call(name, a, *given, batch=x.shape[:-1], columns=int(counts[0]))

@@ -111,8 +111,8 @@ class LinearAlgebra(Arrays):
         """
         fft, last, weights = self._scipy("fft"), axes[-1], scale
         if mirrored != 1:
-            weights = self.xp.full((length // 2 + 1, *[1] * (x.ndim - last - 1)), scale, x.real.dtype)  # type: ignore[assignment]
-            weights[1 : (length + 1) // 2] *= mirrored  # type: ignore[index]
+            weights = self.xp.full((length // 2 + 1, *[1] * (x.ndim - last - 1)), scale, x.real.dtype)
+            weights[1 : (length + 1) // 2] *= mirrored
         if kind != "irfft":
             norm = "forward" if kind == "ifft" else "backward"
             sums = (

@@ -107,7 +107,7 @@ class Products(Arrays):
                 self._complex_matmul(b.swapaxes(-1, -2), a.swapaxes(-1, -2), batch).swapaxes(-1, -2)
             )
         if a.shape[-1] != b.shape[-2]:
-            raise ValueError("the inner sizes differ")
+            raise ValueError("the inner sizes differ")  # said here, since they are about to be doubled
         both = self.xp.empty((*b.shape[:-1], 2, b.shape[-1]), b.dtype)
         self.copy(b, out=both[..., 0, :])
         self.mul(b, 1j, out=both[..., 1, :])
