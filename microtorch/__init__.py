@@ -64,6 +64,7 @@ if _typing.TYPE_CHECKING:
         contraction,
         cuda,
         distributed,
+        distributions,
         fft,
         func,
         fused,

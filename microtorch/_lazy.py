@@ -17,6 +17,7 @@ PACKAGES = {
     "contraction",
     "cuda",
     "distributed",
+    "distributions",
     "fft",
     "func",
     "fused",

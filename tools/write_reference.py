@@ -15,7 +15,9 @@ ROOT = Path(__file__).parent.parent
 REFERENCE, PINNED = ROOT / "docs" / "reference.md", ROOT / "tests" / "fixtures" / "public_names.txt"
 SUBMODULES = """
 accelerator amp autograd autograd.function autograd.functional backends.cuda backends.cudnn backends.mps contraction
-cuda cuda.amp distributed fft fused linalg nn nn.functional nn.init nn.parallel nn.utils nn.utils.rnn onnx onnx.backend
+cuda cuda.amp distributed
+distributions distributions.constraint_registry distributions.constraints distributions.utils
+fft fused linalg nn nn.functional nn.init nn.parallel nn.utils nn.utils.rnn onnx onnx.backend
 optim optim.lr_scheduler optim.swa_utils profiler quant random signal signal.windows sparse special testing
 utils utils.data
 """
@@ -56,7 +58,8 @@ def parameters(value: Any, is_method: bool = False) -> str:
         makers = [vars(base)[name] for base in value.__mro__ for name in ("__init__", "__new__") if name in vars(base)]
         return parameters(getattr(makers[0], "__func__", makers[0]), True) if not issubclass(value, Enum) else ""
     owner = getattr(value, "__objclass__", value)  # a compiled method has no module of its own
-    if not inspect.isroutine(value) or not (getattr(owner, "__module__", None) or "").startswith("microtorch"):
+    is_function = inspect.isroutine(value) and callable(value)  # a lazy property passes for a routine
+    if not is_function or not (getattr(owner, "__module__", None) or "").startswith("microtorch"):
         return ""
     listed = [
         each.replace(
