@@ -175,7 +175,8 @@ def _backward(level: Tangents, run: Any, *arguments: Any) -> list[Any]:
 COMPOSITES["Backward"] = _backward
 
 
-def total(parts: Sequence[Tensor]) -> Tensor | None:
+def total(parts: Sequence[Tensor]) -> Any:
+    """The sum, or None for no parts."""
     return sum(parts[1:], parts[0]) if parts else None
 
 

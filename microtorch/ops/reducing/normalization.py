@@ -47,7 +47,7 @@ def _(
     grouping: Grouping,
 ) -> list[Tensor | None]:
     if is_grad_enabled():
-        slope, *others = _composed_backward(grad, x, weight, grouping)
+        slope, *others = composed_backward(grad, x, weight, grouping)
     else:
         slope, *others = _normalize_backward(grad, x, weight, grouping, *extras)
     return [slope] + [
@@ -71,7 +71,7 @@ def _(grad: Tensor, extras: tuple[Tensor, Tensor], x: Tensor) -> tuple[Tensor, T
     return (products * scale).flatten(), sums.flatten()
 
 
-def _composed_backward(
+def composed_backward(
     grad: Tensor, x: Tensor, weight: Tensor | None, grouping: Grouping
 ) -> tuple[Tensor, Tensor, Tensor]:
     def centred(values: Tensor) -> Tensor:
