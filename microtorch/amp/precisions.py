@@ -15,7 +15,8 @@ CASTABLE = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 IN_16_BITS = """MatMul Gemm ActivatedGemm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d prelu
     scaled_dot_product_attention tensordot vecdot"""
 IN_FLOAT32 = """Prod binary_cross_entropy binary_cross_entropy_with_logits cdist cross_entropy huber_loss kl_div l1_loss
-    mse_loss nanquantile nll_loss polar quantile rnn rnn_cell rnn_weights smooth_l1_loss trace triangular_solve view_as_complex"""
+    mse_loss nanquantile nll_loss polar quantile rnn rnn_cell rnn_weights smooth_l1_loss trace triangular_solve
+    view_as_complex"""
 IN_FLOAT32_ON_A_GPU = """Acos Asin Cosh Cube Cumprod Cumsum Erfinv Exp Expm1 FirstPower FourthPower HalfPower Inverse
     InverseHalfPower InverseSquare Log Log10 Log1p Log2 Logsigmoid Nansum
     Pow Rsqrt Sinh Softmax Softplus Square Sum Tan"""
