@@ -1,10 +1,11 @@
-"""The functions whose signatures in `nn.functional` differ from those of the ops that they call."""
+"""The functions whose signatures in `nn.functional` differ from those of the ops that they call, or that no op has."""
 
 import warnings
 
 from microtorch.core import dtypes
-from microtorch.core.tensor import Tensor
+from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import check_tensors
+from microtorch.ops.products import linear
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -32,3 +33,21 @@ def log_softmax(input: Tensor, dim: int | None = None, *, dtype: dtypes.dtype | 
     """Return the logarithm of `softmax`, computed stably."""
     dim = _class_axis("log_softmax", input, dim)
     return input.log_softmax(dim, dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    """Return the `softmax` of `-input`."""
+    dim = _class_axis("softmin", input, dim)
+    return (-input).softmax(dim, dtype)
+
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `x1 @ weight[k] @ x2 + bias[k]` for each `k`, and each pair of vectors along the last dimensions."""
+    check_tensors("bilinear", input1=input1, input2=input2, weight=weight)
+    given, batch = (input1, input2, weight, *([] if bias is None else [bias])), input1._shape[:-1]
+    outputs, first, second = weight._shape if weight.ndim == 3 else (-1, -1, -1)
+    if [x._shape for x in given] != [(*batch, first), (*batch, second), weight._shape, (outputs,)][: len(given)]:
+        raise RuntimeError(f"bilinear: the inputs, weight and bias do not fit: {', '.join(map(describe, given))}")
+    halves = linear(input2, weight.flatten(0, 1)).unflatten(-1, (outputs, first))
+    result = (halves @ input1.unsqueeze(-1)).squeeze(-1)
+    return result if bias is None else result + bias

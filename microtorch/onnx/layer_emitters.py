@@ -16,7 +16,7 @@ from microtorch.onnx.building import Builder
 from microtorch.onnx.emitters import emitter, in_dtype, swapped
 from microtorch.onnx.tracing import FittedSize, Value
 from microtorch.ops.sliding.pooling import coverings
-from microtorch.ops.sliding.resizing import LINEAR_RANKS, taps_for
+from microtorch.ops.sliding.resizing import WEIGHING_RANKS, taps_for
 from microtorch.quant import QuantizedLinear
 
 
@@ -108,7 +108,7 @@ def _resize(g: Builder, y: Value, x: Value, resizing: Any) -> str:
         scales = g.constant(np.array([1, 1, *factors], np.float32))
         return g.add("Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     axes = taps_for[g.fixed(extents), g.fixed(resizing)]
-    if resizing.mode in LINEAR_RANKS:
+    if resizing.mode in WEIGHING_RANKS:
         return _weigh_taps(g, y, x, axes)
     result = g.name_of(x)
     for axis, taps in enumerate(axes, 2):

@@ -1,6 +1,7 @@
 """Multi-head attention."""
 
 import math
+from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
@@ -9,6 +10,7 @@ from microtorch.nn import init
 from microtorch.nn.modules.linear import Linear
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
+from microtorch.ops.arguments import check_tensors
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.making.creation import empty
 from microtorch.ops.making.sampling import dropout
@@ -117,12 +119,13 @@ class MultiheadAttention(Module):
         if is_causal and attn_mask is None:
             raise RuntimeError("MultiheadAttention: is_causal is a hint about attn_mask, which must be given too")
         q, k, v = (self._heads(x, axis) for x in self._projections(query, key, value))
-        masks = self._masks(attn_mask, key_padding_mask, q, k._shape[-2])
+        keys = k._shape[-2]
+        masks = self._masks(attn_mask, key_padding_mask, q, keys)
         if self.bias_k is not None and self.bias_v is not None:
             k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
         if self.add_zero_attn:
             k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
-        added = k._shape[-2] - key._shape[axis]
+        added = k._shape[-2] - keys
         trusted = key_padding_mask is None and not need_weights  # elsewhere PyTorch reads the mask despite the hint
         causal, mask = bool(is_causal) and not added and (trusted or is_causal_mask(attn_mask)), None
         if causal:
@@ -183,3 +186,43 @@ class MultiheadAttention(Module):
                 )
             masks["key_padding_mask"] = padding.reshape(*batch, 1, 1, keys)
         return masks
+
+
+class _BorrowedAttention(MultiheadAttention):
+    """The layer, over weights that it does not own. `static` has the keys and values that are projected already."""
+
+    static: tuple[Tensor | None, ...]
+
+    def __init__(self, **members: Any) -> None:
+        vars(self).update(members)
+
+    def _projections(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        return [
+            x if heads is None else heads.transpose(0, 1).reshape(-1, *x._shape[1:])
+            for x, heads in zip(super()._projections(query, key, value), self.static)
+        ]
+
+
+def multi_head_attention_forward(
+    query: Tensor, key: Tensor, value: Tensor, embed_dim_to_check: int, num_heads: int, in_proj_weight: Tensor | None,
+    in_proj_bias: Tensor | None, bias_k: Tensor | None, bias_v: Tensor | None, add_zero_attn: bool, dropout_p: float,
+    out_proj_weight: Tensor, out_proj_bias: Tensor | None, training: bool = True,
+    key_padding_mask: Tensor | None = None, need_weights: bool = True, attn_mask: Tensor | None = None,
+    use_separate_proj_weight: bool = False, q_proj_weight: Tensor | None = None, k_proj_weight: Tensor | None = None,
+    v_proj_weight: Tensor | None = None, static_k: Tensor | None = None, static_v: Tensor | None = None,
+    average_attn_weights: bool = True, is_causal: bool = False,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """`MultiheadAttention` as a function of its weights, for inputs of `(length, [batch,] width)`."""
+    check_tensors("multi_head_attention_forward", query=query, key=key, value=value)
+    if num_heads < 1 or embed_dim_to_check % num_heads:
+        raise AssertionError(
+            f"multi_head_attention_forward: {embed_dim_to_check} does not divide into {num_heads} heads"
+        )
+    layer = _BorrowedAttention(
+        embed_dim=embed_dim_to_check, kdim=key.size(-1), vdim=value.size(-1), num_heads=num_heads, batch_first=False,
+        head_dim=embed_dim_to_check // num_heads, dropout=dropout_p, training=training, add_zero_attn=add_zero_attn,
+        in_proj_weight=None if use_separate_proj_weight else in_proj_weight, in_proj_bias=in_proj_bias,
+        q_proj_weight=q_proj_weight, k_proj_weight=k_proj_weight, v_proj_weight=v_proj_weight, bias_k=bias_k,
+        bias_v=bias_v, out_proj=lambda x: linear(x, out_proj_weight, out_proj_bias), static=(None, static_k, static_v),
+    )  # fmt: skip
+    return layer.forward(query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)

@@ -15,7 +15,7 @@ __all__ = ["relu", "sigmoid", "tanh"]
 _relu, _tanh, _sigmoid = map(primitive_of, (formulas.relu, elementary.tanh, formulas.sigmoid))
 
 
-def _apply(formula: Formula, input: Tensor, inplace: bool = False, *settings: float) -> Tensor:
+def activate(formula: Formula, input: Tensor, inplace: bool = False, *settings: float) -> Tensor:
     if not (isinstance(input, Tensor) and input.dtype.is_floating_point):
         check_floating(formula.name, input)
     operands = (input, *map(float, settings)) if settings else (input,)
@@ -47,64 +47,64 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     check_floating("gelu", input)
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
-    return _apply(formulas.gelu if approximate == "none" else formulas.gelu_tanh, input)
+    return activate(formulas.gelu if approximate == "none" else formulas.gelu_tanh, input)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `input * sigmoid(input)`."""
-    return _apply(formulas.silu, input, inplace)
+    return activate(formulas.silu, input, inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """Return `input` where it is positive, and `negative_slope * input` elsewhere."""
-    return _apply(formulas.leaky_relu, input, inplace, negative_slope)
+    return activate(formulas.leaky_relu, input, inplace, negative_slope)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """Return `input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
-    return _apply(formulas.elu, input, inplace, alpha)
+    return activate(formulas.elu, input, inplace, alpha)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """Return `log(1 + exp(beta * input)) / beta`, or `input` itself where `beta * input` passes `threshold`."""
-    return _apply(formulas.softplus, input, False, beta, threshold)
+    return activate(formulas.softplus, input, False, beta, threshold)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
     """Return the logarithm of `sigmoid`, computed stably."""
-    return _apply(formulas.logsigmoid, input)
+    return activate(formulas.logsigmoid, input)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """Limit each element to the range from `min_val` to `max_val`."""
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val, {min_val}, is greater than max_val, {max_val}")
-    return _apply(formulas.hardtanh, input, inplace, min_val, max_val)
+    return activate(formulas.hardtanh, input, inplace, min_val, max_val)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """Limit each element to the range from 0 to 6."""
-    return _apply(formulas.relu6, input, inplace)
+    return activate(formulas.relu6, input, inplace)
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `relu6(input + 3) / 6`."""
-    return _apply(formulas.hardsigmoid, input, inplace)
+    return activate(formulas.hardsigmoid, input, inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `input * hardsigmoid(input)`."""
-    return _apply(formulas.hardswish, input, inplace)
+    return activate(formulas.hardswish, input, inplace)
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `input * tanh(softplus(input))`."""
-    return _apply(formulas.mish, input, inplace)
+    return activate(formulas.mish, input, inplace)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `elu`, scaled so that standard normal input gives a mean of 0 and a variance of 1."""
-    return _apply(formulas.selu, input, inplace)
+    return activate(formulas.selu, input, inplace)
 
 
 @composite("prelu")

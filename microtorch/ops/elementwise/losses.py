@@ -12,10 +12,13 @@ from microtorch.core.promotion import promote, result_type
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.formulas import Formula, losses as formulas
-from microtorch.ops.arguments import check_floating, check_one_dtype, check_real, check_tensors, widened
+from microtorch.formulas.arithmetic import maximum, where
+from microtorch.formulas.elementary import exp, log, square
+from microtorch.formulas.formula import define
+from microtorch.ops.arguments import broadcasts_to, check_floating, check_one_dtype, check_real, check_tensors, widened
 from microtorch.ops.elementwise.primitives import primitive_of, sum_of
 from microtorch.ops.moving.broadcasting import broadcast_shapes
-from microtorch.ops.reducing.losses import reduced, reduction_of
+from microtorch.ops.reducing.losses import reduced, reduction_of, require
 
 _check_probabilities = Primitive("CheckProbabilities", "check_probabilities(x)", labelled=True, inspects=True)
 _least_divisor = cache(lambda dtype: max(1e-12, finfo(dtype).tiny))
@@ -176,3 +179,62 @@ def kl_div(
     reduction = reduction_of("kl_div", size_average, reduce, reduction, "batchmean")
     formula = formulas.kl_div_of_logs if log_target else formulas.kl_div
     return _loss(formula, reduction, None, *promote("kl_div", input, target))
+
+
+def _log_factorial(y: Any) -> Any:
+    """Stirling's approximation, where `y` is above 1."""
+    return where(y > 1, (y + 0.5) * log(y) - y + 0.5 * math.log(2 * math.pi), 0)
+
+
+_poisson = define(
+    "poisson_nll_loss", lambda x, y, *, eps, full: x - y * log(x + eps) + where(full > 0, _log_factorial(y), 0)
+)
+_poisson_of_logs = define(
+    "poisson_nll_loss_of_logs", lambda x, y, *, full: exp(x) - y * x + where(full > 0, _log_factorial(y), 0)
+)
+_floored = define("floored", lambda x, *, least: maximum(x, least), x=lambda grad: grad)
+_gaussian = define(
+    "gaussian_nll_loss",
+    lambda x, y, var, *, eps, constant: 0.5 * (log(v := _floored(var, eps)) + square(x - y) / v) + constant,
+)
+
+
+@composite("poisson_nll_loss")
+def poisson_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: bool | None = None,
+    eps: float = 1e-8,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Return minus the log-probability of counts, given their rates or the logarithms of those.
+
+    The term `log(target!)`, which has no bearing on training, is left out unless `full`.
+    """
+    check_tensors("poisson_nll_loss", input=input, target=target)
+    reduction = reduction_of("poisson_nll_loss", size_average, reduce, reduction)
+    x, y = promote("poisson_nll_loss", input, target, floating=True)
+    if log_input:
+        return _loss(_poisson_of_logs, reduction, None, x, y, float(full))
+    return _loss(_poisson, reduction, None, x, y, float(eps), float(full))
+
+
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    """Return minus the log-density of targets, given means and variances. The constant is left out unless `full`.
+
+    `var` is a number, or broadcasts to `input`, or lacks its last dimension. Below `eps` it counts as `eps`.
+    """
+    op = "gaussian_nll_loss"
+    check_tensors(op, input=input, target=target)
+    variance = var if isinstance(var, Tensor) else input.new_full(input._shape, var)
+    variance = variance.unsqueeze(-1) if input.ndim and variance._shape == input._shape[:-1] else variance
+    if variance.ndim != input.ndim or not broadcasts_to(variance, input._shape):
+        raise ValueError(f"{op}: var, {describe(variance)}, does not suit the input, {describe(input)}")
+    require(op, ~(variance < 0), ValueError, "var must not be negative")
+    operands, constant = promote(op, input, target, variance, floating=True), 0.5 * math.log(2 * math.pi) * full
+    return _loss(_gaussian, reduction_of(op, None, None, reduction), None, *operands, float(eps), constant)

@@ -9,8 +9,18 @@ from microtorch.core import dtypes
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Shape, check_tensors, widened
+from microtorch.ops.arguments import (
+    Shape,
+    check_floating,
+    check_index,
+    check_one_dtype,
+    check_tensors,
+    narrowed,
+    widened,
+)
 from microtorch.ops.elementwise.comparison import where
+from microtorch.ops.making.creation import arange
+from microtorch.ops.moving.rearranging import pad
 
 
 def _rows(backend: Backend, weight: Array, indices: Array, padding: int, by_frequency: bool) -> Array:
@@ -92,6 +102,78 @@ def embedding(
         _renormalize(weight, input, max_norm, norm_type)
     look_up = _look_up_sparsely if sparse else _look_up
     return look_up(weight, input, -1 if padding is None else padding, bool(scale_grad_by_freq))
+
+
+def _bags_of(backend: Backend, offsets: Array, count: int) -> Array:
+    """The bag of each of so many indices."""
+    if count and (not len(offsets) or offsets[0] != 0 or offsets[-1] > count or (offsets[1:] < offsets[:-1]).any()):
+        raise ValueError(f"offsets must rise from 0 to at most {count}")
+    return backend.xp.bincount(offsets, minlength=count + 1)[:count].cumsum() - 1 if count else offsets[:0].astype("i8")
+
+
+_bag_numbers = Primitive("BagNumbers", _bags_of, name="embedding_bag", inspects=True)
+
+
+def _largest_by_bag(rows: Tensor, bags: Tensor, count: int) -> Tensor:
+    """Among equal elements the first takes the whole gradient. An empty bag picks a last row of zeros."""
+    values, index = rows.detach(), bags.unsqueeze(1).expand_as(rows)
+    best = values.new_zeros(count, rows._shape[1]).scatter_reduce(0, index, values, "amax", include_self=False)
+    is_best = (values == best.index_select(0, bags)) | values.isnan()
+    places = where(is_best, arange(len(rows), device=rows.device).unsqueeze(1), len(rows))
+    return pad(rows, (0, 0, 0, 1)).gather(
+        0, places.new_full(best._shape, len(rows)).scatter_reduce(0, index, places, "amin")
+    )
+
+
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """Return the "mean", "sum" or "max" of the `embedding`s in each bag of indices. An empty bag gives zeros.
+
+    The bags are the rows of a matrix, or the runs of a vector that start at `offsets`, of which with
+    `include_last_offset` the last is the end. `padding_idx` is in no bag. `per_sample_weights` scale the terms of a sum.
+    """
+    op = "embedding_bag"
+    check_index(op, input)
+    check_floating(op, weight)
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError(f"{op}: mode must be 'sum', 'mean' or 'max', not {mode!r}")
+    if input.ndim == 2 and offsets is None:
+        count, bags = len(input), arange(len(input), device=input.device).repeat_interleave(input._shape[1])
+    elif input.ndim == 1 and isinstance(offsets, Tensor) and offsets.ndim == 1 and len(offsets) >= include_last_offset:
+        check_index(op, offsets)
+        count, bags = len(offsets) - include_last_offset, _bag_numbers(offsets, len(input))
+    else:
+        raise ValueError(
+            f"{op}: expected a matrix of indices, or a vector and a vector of offsets, got {describe(input)}"
+        )
+    indices = input.flatten()
+    rows = widened(embedding(indices, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse))
+    if per_sample_weights is not None:
+        check_one_dtype(op, weight, per_sample_weights)
+        if per_sample_weights._shape != input._shape:
+            raise ValueError(f"{op}: per_sample_weights is {describe(per_sample_weights)}, for {describe(input)}")
+        if mode != "sum":
+            raise NotImplementedError(f"{op}: per_sample_weights needs the mode 'sum', not {mode!r}")
+        rows = rows * per_sample_weights.reshape(len(rows), 1)
+    if padding_idx is not None:  # what is in no bag goes to a spare one at the end
+        bags = where(indices == padding_idx % len(weight), count, bags)
+    if mode == "max":
+        return narrowed(_largest_by_bag(rows, bags, count + 1)[:count], weight)
+    sums = rows.new_zeros(count + 1, rows._shape[1]).index_add(0, bags, rows)[:count]
+    if mode == "mean":
+        sums = sums / rows.new_zeros(count + 1, 1).index_add(0, bags, rows.new_ones(len(rows), 1))[:count].clamp_min(1)
+    return narrowed(sums, weight)
 
 
 def padding_row(op: str, padding_idx: int | None, rows: int) -> int | None:

@@ -225,6 +225,36 @@ def batch_norm(
     return result
 
 
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each channel in each sample, then scale and shift it. Running statistics follow the samples' mean.
+
+    Without `use_input_stats`, the running statistics are used instead.
+    """
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+    samples, channels, run = _channel_sizes("instance_norm", input)
+    statistics = {"running_mean": running_mean, "running_var": running_var}
+    _check_parameters("instance_norm", input, (channels,), weight=weight, bias=bias, **statistics)
+    if (running_mean is None) != (running_var is None):
+        raise ValueError("instance_norm: running_mean and running_var must both be given, or neither")
+    if run == 1:
+        raise ValueError(f"instance_norm: expected more than 1 value in each channel, got {describe(input)}")
+    result, *measured, _ = _normalize(input, weight, bias, Grouping((samples, channels, 1, run), float(eps), True))
+    if running_mean is not None and samples * run:
+        variance, mean = (each.reshape(samples, channels).mean(0) for each in measured)
+        _track_statistics("instance_norm", running_mean, running_var, mean, variance, float(momentum), run)
+    return result
+
+
 @op(is_method=False, remembered=True)
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
     """Divide each vector along `dim` by its norm of order `p`, or by `eps` if that is larger."""

@@ -1,4 +1,4 @@
-"""Max, average and adaptive pooling over the last dimensions of ([batch,] channels, *extents)."""
+"""Pooling of every kind, over the last dimensions of ([batch,] channels, *extents)."""
 
 import math
 import operator
@@ -14,7 +14,19 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.remembering import remembered
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.formulas import arithmetic
-from microtorch.ops.arguments import Shape, check_floating, check_real, check_tensors, is_empty
+from microtorch.ops.arguments import (
+    Shape,
+    check_floating,
+    check_index,
+    check_real,
+    check_tensors,
+    integers_of,
+    is_empty,
+    narrowed,
+    widened,
+)
+from microtorch.ops.elementwise.comparison import where
+from microtorch.ops.making.creation import arange
 from microtorch.ops.sliding.convolution import Sizes, sizes_of
 
 OutputSize = int | Sequence[int | None]  # None keeps an extent
@@ -93,6 +105,11 @@ _pooled_at: Primitive = Primitive(
 )
 
 
+def _named(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    function.__name__ = function.__qualname__ = op
+    return function
+
+
 def _check_input(op: str, rank: int, input: Tensor) -> None:
     check_tensors(op, input=input)
     check_real(op, input)
@@ -166,20 +183,23 @@ def avg_pool1d(
     return _average("avg_pool1d", 1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
 
 
-@remembered
-def avg_pool2d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    """Return the mean of each window, or its sum over `divisor_override`. `stride` is `kernel_size` by default."""
-    return _average(
-        "avg_pool2d", 2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    )
+def _define_avg_pool(rank: int) -> Callable[..., Tensor]:
+    op = f"avg_pool{rank}d"
+
+    @remembered
+    def avg_pool(
+        input: Tensor,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Tensor:
+        """Return the mean of each window, or its sum over `divisor_override`. `stride` is `kernel_size` by default."""
+        return _average(op, rank, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+    return _named(op, avg_pool)
 
 
 def _define_max_pool(rank: int) -> Callable[..., Any]:
@@ -204,8 +224,7 @@ def _define_max_pool(rank: int) -> Callable[..., Any]:
             raise NotImplementedError(f"{op}: not implemented for {describe(input)}")
         return _largest(input, slides, return_indices)
 
-    max_pool.__name__ = max_pool.__qualname__ = op
-    return max_pool
+    return _named(op, max_pool)
 
 
 def _adaptive_sizes(op: str, rank: int, input: Tensor, output_size: OutputSize) -> Shape:
@@ -242,11 +261,121 @@ def _define_adaptive(rank: int) -> tuple[Callable[..., Tensor], Callable[..., An
         sizes = _adaptive_sizes(largest.__name__, rank, input, output_size)
         return _largest(input, tuple(map(_covering_slide, input._shape[-rank:], sizes)), return_indices)
 
-    average.__name__ = average.__qualname__ = f"adaptive_avg_pool{rank}d"
-    largest.__name__ = largest.__qualname__ = f"adaptive_max_pool{rank}d"
-    return average, largest
+    return _named(f"adaptive_avg_pool{rank}d", average), _named(f"adaptive_max_pool{rank}d", largest)
 
 
-max_pool1d, max_pool2d = map(_define_max_pool, (1, 2))
+def _define_lp_pool(rank: int) -> Callable[..., Tensor]:
+    op = f"lp_pool{rank}d"
+
+    def lp_pool(
+        input: Tensor, norm_type: float, kernel_size: Sizes, stride: Sizes | None = None, ceil_mode: bool = False
+    ) -> Tensor:
+        """Return `sum(input ** norm_type) ** (1 / norm_type)` of each window. A sum of zero passes no gradient."""
+        check_floating(op, input)
+        slides = _slides(op, rank, input, kernel_size, stride, 0, 1, ceil_mode)
+        if math.isinf(norm_type):
+            sign = math.copysign(1, norm_type)
+            return _largest(input.abs() * sign, slides, False) * sign
+        sums = _average_pool(widened(input) ** norm_type, slides, True, None) * math.prod(x.size for x in slides)
+        return narrowed(where(sums == 0, 0, sums) ** (1 / norm_type), input)
+
+    return _named(op, lp_pool)
+
+
+def _define_max_unpool(rank: int) -> Callable[..., Tensor]:
+    op = f"max_unpool{rank}d"
+
+    def max_unpool(
+        input: Tensor,
+        indices: Tensor,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        output_size: Sequence[int] | None = None,
+    ) -> Tensor:
+        """Put maxima back at the indices that max pooling gave, among zeros. `output_size` is that of its input."""
+        _check_input(op, rank, input)
+        check_index(op, indices)
+        if indices._shape != input._shape:
+            raise RuntimeError(
+                f"{op}: expected an index for each element of {describe(input)}, got {describe(indices)}"
+            )
+        sizes, paddings = sizes_of(op, "kernel_size", kernel_size, rank), sizes_of(op, "padding", padding, rank, 0)
+        strides = sizes if stride is None else sizes_of(op, "stride", stride, rank)
+        usual = [
+            (n - 1) * step + k - 2 * pad for n, step, k, pad in zip(input._shape[-rank:], strides, sizes, paddings)
+        ]
+        given = usual if output_size is None else integers_of(op, (output_size,))
+        extents = given[-rank:]
+        if len(given) not in (rank, input.ndim) or any(
+            abs(n - m) >= step for n, m, step in zip(extents, usual, strides)
+        ):
+            raise ValueError(f"{op}: output_size must be within a stride of {usual}, got {output_size}")
+        planes = input.new_zeros(*input._shape[:-rank], math.prod(extents))
+        return planes.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, extents)
+
+    return _named(op, max_unpool)
+
+
+def _fractional_starts(shifts: Tensor, room: int, count: int) -> Tensor:
+    """For each plane's shift from 0 to 1, where its windows start: evenly from 0 to `room`, but for the rounding."""
+    step, numbers = room / max(count - 1, 1), arange(count, dtype=shifts.dtype, device=shifts.device)
+    return where(numbers == count - 1, room, ((numbers + shifts) * step).long() - (shifts * step).long())
+
+
+def _define_fractional(rank: int) -> Callable[..., Any]:
+    op = f"fractional_max_pool{rank}d"
+
+    def fractional(
+        input: Tensor,
+        kernel_size: Sizes,
+        output_size: Sizes | None = None,
+        output_ratio: float | Sequence[float] | None = None,
+        return_indices: bool = False,
+        _random_samples: Tensor | None = None,
+    ) -> Any:
+        """Return the maxima of `output_size` windows, whose uneven steps are drawn for each plane (Graham, 2014)."""
+        check_floating(op, input)
+        slides, planes = _slides(op, rank, input, kernel_size, 1, 0, 1, False), input._shape[:-rank]
+        if output_size is None:
+            if output_ratio is None:
+                raise ValueError(f"{op}: expected either output_size or output_ratio")
+            output_size = [int(n) for n in np.multiply(input._shape[-rank:], output_ratio)]
+        counts = sizes_of(op, "output_size", output_size, rank)
+        if any(count > slide.windows for count, slide in zip(counts, slides)):
+            raise RuntimeError(f"{op}: {counts} windows of size {kernel_size} do not fit in {describe(input)}")
+        shifts = widened(input.new_empty(*planes, rank).uniform_() if _random_samples is None else _random_samples)
+        shifts = shifts.detach().reshape(*planes, rank).split(1, -1)[:: -1 if rank == 2 else 1]  # in PyTorch's order
+        places = input.new_zeros(*planes, 1, dtype=dtypes.int64)
+        for shift, slide, count in zip(shifts, slides, counts):
+            starts = _fractional_starts(shift, slide.windows - 1, count)
+            places = (places.unsqueeze(-1) * slide.windows + starts.unsqueeze(-2)).flatten(-2)
+        found = [x.flatten(-rank).gather(-1, places).unflatten(-1, counts) for x in _largest(input, slides, True)]
+        return tuple(found) if return_indices else found[0]
+
+    return _named(op, fractional)
+
+
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """Divide by `(k + alpha * mean(input ** 2)) ** beta`, where the mean is over `size` neighbouring channels."""
+    check_floating("local_response_norm", input)
+    if input.ndim < 3 or size < 1:
+        raise ValueError(
+            f"local_response_norm: expected (batch, channels, *) and a size, got {describe(input)}, {size}"
+        )
+    if not input.numel():
+        return input
+    wide = widened(input)
+    slides = Slide(input._shape[1], size, padding=size // 2), Slide(math.prod(input._shape[2:]), 1)
+    sums = _average_pool(wide.square().flatten(2), slides, True, 1).view(input._shape)
+    return narrowed(wide * (k + alpha / size * sums) ** -beta, input)
+
+
+avg_pool2d, avg_pool3d = map(_define_avg_pool, (2, 3))
+max_pool1d, max_pool2d, max_pool3d = map(_define_max_pool, (1, 2, 3))
 adaptive_avg_pool1d, adaptive_max_pool1d = _define_adaptive(1)
 adaptive_avg_pool2d, adaptive_max_pool2d = _define_adaptive(2)
+adaptive_avg_pool3d, adaptive_max_pool3d = _define_adaptive(3)
+lp_pool1d, lp_pool2d, lp_pool3d = map(_define_lp_pool, (1, 2, 3))
+max_unpool1d, max_unpool2d, max_unpool3d = map(_define_max_unpool, (1, 2, 3))
+fractional_max_pool2d, fractional_max_pool3d = map(_define_fractional, (2, 3))
