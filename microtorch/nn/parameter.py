@@ -1,11 +1,13 @@
-"""The tensors that a module learns."""
+"""The tensors that a module learns or keeps."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
+from microtorch.core.attributes import DeviceLike
 from microtorch.core.tensor import Tensor
 from microtorch.ops.arguments import check_tensors
 from microtorch.ops.making.creation import empty
-from microtorch.ops.objects.subclassing import filled_in_new
+from microtorch.ops.objects.subclassing import _make_subclass, filled_in_new
 
 
 @filled_in_new
@@ -26,3 +28,64 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
+
+
+class Buffer(Tensor):
+    """A tensor that a `Module` lists among its buffers when it is set as an attribute. It shares `data`'s memory."""
+
+    persistent = True
+
+    def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Any:
+        data = empty(0) if data is None else data
+        buffer = _make_subclass(cls, data, data.requires_grad)
+        buffer.persistent = persistent
+        return buffer
+
+
+class UninitializedTensorMixin(Tensor):
+    """A tensor whose shape is not known yet. It has no elements until `materialize` makes it a `cls_to_become`."""
+
+    cls_to_become: type[Tensor]
+
+    def materialize(self, shape: Sequence[int], device: DeviceLike = None, dtype: Any = None) -> None:
+        """Take memory of this shape, whose values are yet to be set."""
+        self.data = empty(shape, device=self.device if device is None else device, dtype=dtype or self.dtype)
+        self.__class__ = self.cls_to_become  # type: ignore[assignment]
+
+    def _unknown(self, *args: Any) -> NoReturn:
+        raise RuntimeError(f"an {type(self).__name__} has no shape yet: call its module once, or load a state into it")
+
+    shape, size, numel = property(_unknown), _unknown, _unknown  # type: ignore[assignment]
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        return _make_subclass(type(self), self.detach().to(*args, **kwargs), self.requires_grad)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+class UninitializedParameter(UninitializedTensorMixin, Parameter):
+    """A parameter whose shape a lazy module will find from its first input."""
+
+    cls_to_become = Parameter
+
+    def __new__(cls, requires_grad: bool = True, device: DeviceLike = None, dtype: Any = None) -> Any:
+        return _make_subclass(cls, empty(0, device=device, dtype=dtype), requires_grad)
+
+
+class UninitializedBuffer(UninitializedTensorMixin, Buffer):
+    """A buffer whose shape a lazy module will find from its first input."""
+
+    cls_to_become = Buffer
+
+    def __new__(
+        cls, requires_grad: bool = False, device: DeviceLike = None, dtype: Any = None, persistent: bool = True
+    ) -> Any:
+        return Buffer.__new__(
+            cls, empty(0, device=device, dtype=dtype).requires_grad_(requires_grad), persistent=persistent
+        )
+
+
+def is_lazy(param: Any) -> bool:
+    """Return whether this is a parameter or a buffer whose shape is not known yet."""
+    return isinstance(param, UninitializedTensorMixin)

@@ -1,4 +1,4 @@
-"""The embedding layer."""
+"""The embedding layers."""
 
 from typing import Self
 
@@ -11,17 +11,12 @@ from microtorch.nn.modules.module import Module
 from microtorch.nn.modules.shared import unusual
 from microtorch.nn.parameter import Parameter
 from microtorch.ops.making.creation import empty
-from microtorch.ops.moving.embedding import embedding, padding_row
+from microtorch.ops.moving.embedding import embedding, embedding_bag, padding_row
 
-__all__ = ["Embedding"]
+__all__ = ["Embedding", "EmbeddingBag"]
 
 
-class Embedding(Module):
-    """A table of learned vectors: from indices of shape `(*)` to `(*, embedding_dim)`. See `functional.embedding`.
-
-    The weight starts standard normal, with zeros in row `padding_idx`.
-    """
-
+class _EmbeddingTable(Module):
     def __init__(
         self,
         num_embeddings: int,
@@ -38,14 +33,27 @@ class Embedding(Module):
     ) -> None:
         super().__init__()
         self.num_embeddings, self.embedding_dim = shape = num_embeddings, embedding_dim
-        self.padding_idx = padding_row("Embedding", padding_idx, num_embeddings)
+        self.padding_idx = padding_row(type(self).__name__, padding_idx, num_embeddings)
         self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         self.sparse = sparse
         if _weight is not None and _weight.shape != shape:
-            raise AssertionError(f"Embedding: expected a weight of shape {shape}, got {describe(_weight)}")
+            raise AssertionError(f"{type(self).__name__}: expected a weight of shape {shape}, got {describe(_weight)}")
         self.weight = Parameter(empty(shape, device=device, dtype=dtype) if _weight is None else _weight, not _freeze)
         if _weight is None:
             self.reset_parameters()
+
+    @no_grad()
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            self.weight[self.padding_idx] = 0
+
+
+class Embedding(_EmbeddingTable):
+    """A table of learned vectors: from indices of shape `(*)` to `(*, embedding_dim)`. See `functional.embedding`.
+
+    The weight starts standard normal, with zeros in row `padding_idx`.
+    """
 
     @classmethod
     def from_pretrained(
@@ -64,12 +72,6 @@ class Embedding(Module):
         rows, columns = embeddings.shape
         return cls(rows, columns, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, embeddings, freeze)
 
-    @no_grad()
-    def reset_parameters(self) -> None:
-        init.normal_(self.weight)
-        if self.padding_idx is not None:
-            self.weight[self.padding_idx] = 0
-
     def forward(self, input: Tensor) -> Tensor:
         return embedding(
             input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
@@ -78,3 +80,37 @@ class Embedding(Module):
     def extra_repr(self) -> str:
         rest = unusual(vars(self), padding_idx=None, max_norm=None, norm_type=2, scale_grad_by_freq=False, sparse=False)
         return f"{self.num_embeddings}, {self.embedding_dim}{rest}"
+
+
+class EmbeddingBag(_EmbeddingTable):
+    """The "mean", "sum" or "max" of the `Embedding`s in each bag of indices. See `functional.embedding_bag`."""
+
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, max_norm: float | None = None, norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False, mode: str = "mean", sparse: bool = False, _weight: Tensor | None = None,
+        include_last_offset: bool = False, padding_idx: int | None = None, device: DeviceLike = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:  # fmt: skip
+        settings = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        super().__init__(num_embeddings, embedding_dim, *settings, _weight, False, device, dtype)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Tensor, freeze: bool = True, max_norm: float | None = None, norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False, mode: str = "mean", sparse: bool = False, include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> Self:  # fmt: skip
+        """Make a layer whose weight shares the memory of this matrix, and with `freeze` is not learned."""
+        settings = max_norm, norm_type, scale_grad_by_freq, mode, sparse, embeddings, include_last_offset, padding_idx
+        return cls(len(embeddings), embeddings.size(-1), *settings).requires_grad_(not freeze)
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        settings = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse
+        return embedding_bag(
+            input, self.weight, offsets, *settings, per_sample_weights, self.include_last_offset, self.padding_idx
+        )
+
+    def extra_repr(self) -> str:
+        rest = unusual(vars(self), max_norm=None, norm_type=2, scale_grad_by_freq=False)
+        return f"{self.num_embeddings}, {self.embedding_dim}{rest}, mode={self.mode!r}{unusual(vars(self), padding_idx=None)}"

@@ -13,9 +13,21 @@ from microtorch.core.attributes import DeviceLike, backend_of
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.hooks import RemovableHandle
 from microtorch.core.tensor import Tensor
-from microtorch.nn.modules.registry import Registry
-from microtorch.nn.modules.state import ASSIGN, State, Write, own_state, planned_writes, shares, undone_on_failure
+from microtorch.nn.modules.hooks import GLOBAL_HOOKS, GLOBAL_PRE_HOOKS, call_with_hooks
+from microtorch.nn.modules.registry import REGISTRATION_HOOKS, Registry
+from microtorch.nn.modules.state import (
+    ASSIGN,
+    EXTRA,
+    State,
+    Write,
+    own_state,
+    planned_writes,
+    shares,
+    undone_on_failure,
+)
 from microtorch.ops.moving.conversion import parse_to
+
+Hook = Callable[..., Any]
 
 
 class IncompatibleKeys(NamedTuple):
@@ -34,8 +46,9 @@ class Module(Registry):
     training: bool
     _version = 1  # of the layout of the state, which `_load_from_state_dict` is told
     _optional_state: tuple[str, ...] = ()  # members that a loaded state may lack
-    _forward_pre_hooks: dict[int, tuple[Callable[..., Any], bool]]
-    _forward_hooks: dict[int, tuple[Callable[..., Any], bool]]
+    _forward_pre_hooks: dict[int, tuple[Any, ...]]
+    _forward_hooks: dict[int, tuple[Any, ...]]
+    _state_hooks: Mapping[int, tuple[str, Hook]] = {}  # until a module has one of its own
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,18 +62,7 @@ class Module(Registry):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not (self._forward_pre_hooks or self._forward_hooks):
             return self.forward(*args, **kwargs)
-        for hook, with_kwargs in list(self._forward_pre_hooks.values()):
-            changed = hook(self, args, kwargs) if with_kwargs else hook(self, args)
-            if changed is not None:
-                args, kwargs = (
-                    changed if with_kwargs else (changed if isinstance(changed, tuple) else (changed,), kwargs)
-                )
-        result = self.forward(*args, **kwargs)
-        for hook, with_kwargs in list(self._forward_hooks.values()):
-            changed = hook(self, args, kwargs, result) if with_kwargs else hook(self, args, result)
-            if changed is not None:
-                result = changed
-        return result
+        return call_with_hooks(self, args, kwargs)
 
     def register_forward_pre_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
@@ -72,13 +74,51 @@ class Module(Registry):
         return RemovableHandle(self._forward_pre_hooks, (hook, with_kwargs), prepend)
 
     def register_forward_hook(
-        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+        self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
     ) -> RemovableHandle:
         """Call `hook(module, args, result)` after each `forward`. What it returns, unless None, replaces the result.
 
-        With `with_kwargs` it is `hook(module, args, kwargs, result)`.
+        With `with_kwargs` it is `hook(module, args, kwargs, result)`. With `always_call` it runs after an error too.
         """
-        return RemovableHandle(self._forward_hooks, (hook, with_kwargs), prepend)
+        return RemovableHandle(
+            self._forward_hooks, (hook, with_kwargs, "always" if always_call else "forward"), prepend
+        )
+
+    def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, grad_output)` with the results' gradients. It may return others to take their place."""
+        return RemovableHandle(self._forward_hooks, (hook, False, "before backward"), prepend)
+
+    def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, grad_input, grad_output)` with the gradients of the positional arguments and the results.
+
+        It may return others to take the place of `grad_input`.
+        """
+        return RemovableHandle(self._forward_hooks, (hook, False, "backward"), prepend)
+
+    register_backward_hook = register_full_backward_hook
+
+    def __add_state_hook(self, when: str, hook: Hook) -> RemovableHandle:
+        return RemovableHandle(vars(self).setdefault("_state_hooks", {}), (when, hook))
+
+    def __run_state_hooks(self, when: str, *arguments: Any) -> None:
+        for hook in [hook for time, hook in self._state_hooks.values() if time == when]:
+            hook(self, *arguments)
+
+    def register_state_dict_pre_hook(self, hook: Hook) -> RemovableHandle:
+        """Call `hook(module, prefix, keep_vars)` before this module's state is gathered."""
+        return self.__add_state_hook("before saving", hook)
+
+    def register_state_dict_post_hook(self, hook: Hook) -> RemovableHandle:
+        """Call `hook(module, state, prefix, metadata)` after this module's state is gathered. It may edit the state."""
+        return self.__add_state_hook("after saving", hook)
+
+    def register_load_state_dict_pre_hook(self, hook: Hook) -> RemovableHandle:
+        """Call `hook(module, *arguments)` with the arguments of `_load_from_state_dict`, before that does anything."""
+        return self.__add_state_hook("before loading", hook)
+
+    def register_load_state_dict_post_hook(self, hook: Hook) -> RemovableHandle:
+        """Call `hook(module, incompatible_keys)` after loading. It may edit the two lists of keys."""
+        return self.__add_state_hook("after loading", hook)
 
     def train(self, mode: bool = True) -> Self:
         """Put this module and all below it in training mode, or with False in evaluation mode."""
@@ -184,6 +224,14 @@ class Module(Registry):
         """Cast what is floating-point, and not complex, to bfloat16."""
         return self.__cast_real(dtypes.bfloat16)
 
+    def type(self, dst_type: Any) -> Self:
+        """Cast every parameter and buffer, floating-point or not."""
+        return self.__convert(lambda x: x.type(dst_type))
+
+    def to_empty(self, *, device: DeviceLike, recurse: bool = True) -> Self:
+        """Give parameters and buffers new memory on a device, and copy no values."""
+        return self._apply(lambda x: x.new_empty(x._shape, device=device), recurse)
+
     def state_dict(
         self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
@@ -191,17 +239,21 @@ class Module(Registry):
         if destination is None:
             destination = OrderedDict()
             vars(destination)["_metadata"] = {}
-        getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
+        metadata = getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
+        self.__run_state_hooks("before saving", prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
         for name, module in self._modules.items():
             if module is not None:
                 module.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        self.__run_state_hooks("after saving", destination, prefix, metadata)
         return destination
 
     def _save_to_state_dict(self, destination: State, prefix: str, keep_vars: bool) -> None:
         """Add this module's own entries to a state. An override may add more, or others."""
         for name, tensor in own_state(self).items():
             destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        if hasattr(type(self), "get_extra_state"):
+            destination[prefix + EXTRA] = self.get_extra_state()
 
     def _load_from_state_dict(
         self,
@@ -215,6 +267,12 @@ class Module(Registry):
     ) -> None:
         """Load this module's own entries. An override may first edit the state, which the modules below then see."""
         reports = missing_keys, unexpected_keys, error_msgs
+        self.__run_state_hooks("before loading", state_dict, prefix, local_metadata, strict, *reports)
+        if hasattr(type(self), "set_extra_state"):
+            if prefix + EXTRA in state_dict:
+                self.set_extra_state(state_dict.pop(prefix + EXTRA))
+            elif strict:
+                missing_keys.append(prefix + EXTRA)
         for write in planned_writes(self, state_dict, prefix, local_metadata, strict, *reports):
             write.carry_out()
 
@@ -234,8 +292,7 @@ class Module(Registry):
         keys, faults, writes = IncompatibleKeys([], []), list[str](), list[Write]()
 
         # Writes wait until the whole state is known to fit. An override expects them at once, so they may need undoing.
-        loaders = {getattr(module._load_from_state_dict, "__func__", None) for module in self.modules()}
-        can_wait = loaders == {PLAIN_LOADER}
+        can_wait = all(module.__loads_plainly() for module in self.modules())
         with nullcontext() if can_wait else undone_on_failure(self, with_values=True):
             for module, share, prefix in shares(self, state):
                 local_metadata = {**metadata.get(prefix[:-1], {}), **({ASSIGN: True} if assign else {})}
@@ -243,12 +300,18 @@ class Module(Registry):
                     writes += planned_writes(module, share, prefix, local_metadata, True, *keys, faults)
                 else:
                     module._load_from_state_dict(share, prefix, local_metadata, True, *keys, faults)
+            for module in reversed(list(self.modules())):
+                module.__run_state_hooks("after loading", keys)
             kinds = zip(("Missing", "Unexpected"), keys) if strict else ()
             if faults := [*(f"{kind} key(s): {names}" for kind, names in kinds if names), *faults]:
                 raise RuntimeError("\n\t".join([f"Error(s) in loading state_dict for {type(self).__name__}:", *faults]))
         for write in writes:
             write.carry_out()
         return keys
+
+    def __loads_plainly(self) -> bool:
+        is_plain = getattr(self._load_from_state_dict, "__func__", None) is PLAIN_LOADER
+        return is_plain and not self._state_hooks and not hasattr(type(self), "set_extra_state")
 
     def _get_name(self) -> str:
         return type(self).__name__
@@ -266,3 +329,57 @@ class Module(Registry):
 
 
 PLAIN_LOADER = Module._load_from_state_dict  # by which one that has been replaced is told from the original
+PLAIN_CALL = Module.__call__
+
+
+def _call_with_global_hooks(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """This is `Module.__call__` while there are any, so that no call pays for them at other times."""
+    if not (GLOBAL_PRE_HOOKS or GLOBAL_HOOKS):
+        Module.__call__ = PLAIN_CALL  # type: ignore[method-assign]
+    return call_with_hooks(self, args, kwargs)
+
+
+def _add_global_hook(table: dict[int, Any], *entry: Any) -> RemovableHandle:
+    handle = RemovableHandle(table, entry)
+    Module.__call__ = _call_with_global_hooks  # type: ignore[method-assign]
+    return handle
+
+
+def register_module_forward_pre_hook(hook: Hook) -> RemovableHandle:
+    """`Module.register_forward_pre_hook` for every module. Such hooks run before a module's own."""
+    return _add_global_hook(GLOBAL_PRE_HOOKS, hook)
+
+
+def register_module_forward_hook(
+    hook: Hook, *, with_kwargs: bool = False, always_call: bool = False
+) -> RemovableHandle:
+    """`Module.register_forward_hook` for every module."""
+    return _add_global_hook(GLOBAL_HOOKS, hook, with_kwargs, "always" if always_call else "forward")
+
+
+def register_module_full_backward_pre_hook(hook: Hook) -> RemovableHandle:
+    """`Module.register_full_backward_pre_hook` for every module."""
+    return _add_global_hook(GLOBAL_HOOKS, hook, False, "before backward")
+
+
+def register_module_full_backward_hook(hook: Hook) -> RemovableHandle:
+    """`Module.register_full_backward_hook` for every module."""
+    return _add_global_hook(GLOBAL_HOOKS, hook, False, "backward")
+
+
+register_module_backward_hook = register_module_full_backward_hook
+
+
+def register_module_parameter_registration_hook(hook: Hook) -> RemovableHandle:
+    """Call `hook(module, name, parameter)` whenever one is added. What it returns, unless None, is added instead."""
+    return RemovableHandle(REGISTRATION_HOOKS["_parameters"], hook)
+
+
+def register_module_buffer_registration_hook(hook: Hook) -> RemovableHandle:
+    """Call `hook(module, name, buffer)` whenever one is added. What it returns, unless None, is added instead."""
+    return RemovableHandle(REGISTRATION_HOOKS["_buffers"], hook)
+
+
+def register_module_module_registration_hook(hook: Hook) -> RemovableHandle:
+    """Call `hook(module, name, submodule)` whenever one is added. What it returns, unless None, is added instead."""
+    return RemovableHandle(REGISTRATION_HOOKS["_modules"], hook)

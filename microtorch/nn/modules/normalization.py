@@ -1,7 +1,7 @@
 """Layers that standardise their input, then give it a learned scale and shift."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
@@ -11,9 +11,13 @@ from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
 from microtorch.ops.arguments import Shape, integers_of
 from microtorch.ops.making.creation import ones, zeros
-from microtorch.ops.reducing.normalization import batch_norm, group_norm, layer_norm, rms_norm
+from microtorch.ops.reducing.normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from microtorch.ops.sliding.pooling import local_response_norm
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm2d", "LayerNorm", "RMSNorm"]
+__all__ = [
+    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d",
+    "LayerNorm", "LocalResponseNorm", "RMSNorm",
+]  # fmt: skip
 
 
 class _Affine(Module):
@@ -110,43 +114,8 @@ class GroupNorm(_Affine):
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}, {affine}"
 
 
-class InstanceNorm2d(_Affine):
-    """Standardises each channel in each sample of `([batch,] channels, height, width)`."""
-
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = False,
-        track_running_stats: bool = False,
-        device: DeviceLike = None,
-        dtype: dtypes.dtype | None = None,
-        *,
-        bias: bool = True,
-    ) -> None:
-        if track_running_stats:
-            raise NotImplementedError("InstanceNorm2d: track_running_stats=True is not supported")
-        super().__init__((num_features,), affine, bias, device, dtype)
-        self.num_features, self.eps, self.momentum, self.affine = num_features, eps, momentum, affine
-        self.reset_parameters()
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.ndim not in (3, 4):
-            raise ValueError(f"InstanceNorm2d: expected 3D or 4D input, got {describe(input)}")
-
-    def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
-        batch = input if input.ndim == 4 else input.unsqueeze(0)
-        return group_norm(batch, batch._shape[1], self.weight, self.bias, self.eps).view(input._shape)
-
-    def extra_repr(self) -> str:
-        affine = f"affine={self.affine}, bias={self.bias is not None}"
-        return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}, {affine}, track_running_stats=False"
-
-
-class _BatchNorm(_Affine):
-    """Training uses the batch's statistics, and `eval()` their running averages: plain ones for `momentum=None`."""
+class _NormBase(_Affine):
+    """A norm of each channel, which may keep running statistics."""
 
     _ranks: ClassVar[Shape]
     running_mean: Tensor | None
@@ -192,6 +161,18 @@ class _BatchNorm(_Affine):
             ranks = " or ".join(f"{rank}D" for rank in self._ranks)
             raise ValueError(f"{type(self).__name__}: expected {ranks} input, got {describe(input)}")
 
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_features}, eps={self.eps}, momentum={self.momentum}, affine={self.affine}, "
+            f"bias={self.bias is not None}, track_running_stats={self.track_running_stats}"
+        )
+
+
+class _BatchNorm(_NormBase):
+    """Training uses the batch's statistics, and `eval()` their running averages: plain ones for `momentum=None`."""
+
+    _normalized: Any = staticmethod(batch_norm)
+
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         tracked = self.num_batches_tracked if self.training and self.track_running_stats else None
@@ -201,16 +182,10 @@ class _BatchNorm(_Affine):
         frozen = self.training and not self.track_running_stats
         mean, variance = (None, None) if frozen else (self.running_mean, self.running_var)
         training = self.training or mean is None
-        result = batch_norm(input, mean, variance, self.weight, self.bias, training, momentum, self.eps)
+        result = self._normalized(input, mean, variance, self.weight, self.bias, training, momentum, self.eps)
         if tracked is not None:
             tracked.add_(1)
         return result
-
-    def extra_repr(self) -> str:
-        return (
-            f"{self.num_features}, eps={self.eps}, momentum={self.momentum}, affine={self.affine}, "
-            f"bias={self.bias is not None}, track_running_stats={self.track_running_stats}"
-        )
 
 
 class BatchNorm1d(_BatchNorm):
@@ -229,3 +204,64 @@ class BatchNorm3d(_BatchNorm):
     """Standardises each channel of `(batch, channels, depth, height, width)` over the batch."""
 
     _ranks = (5,)
+
+
+class _InstanceNorm(_NormBase):
+    """With `track_running_stats`, `eval()` uses running averages of the samples' statistics."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: DeviceLike = None,
+        dtype: dtypes.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"track_running_stats": False, "running_mean": None, "running_var": None} | state)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        batch = input if input.ndim == self._ranks[1] else input.unsqueeze(0)
+        members = self.running_mean, self.running_var, self.weight, self.bias
+        measures = self.training or not self.track_running_stats
+        result = instance_norm(batch, *members, measures, self.momentum or 0.0, self.eps)
+        return result if batch is input else result.squeeze(0)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Standardises each channel in each sample of `([batch,] channels, length)`."""
+
+    _ranks = (2, 3)
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Standardises each channel in each sample of `([batch,] channels, height, width)`."""
+
+    _ranks = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Standardises each channel in each sample of `([batch,] channels, depth, height, width)`."""
+
+    _ranks = (4, 5)
+
+
+class LocalResponseNorm(Module):
+    """Divides by `(k + alpha * mean(x ** 2)) ** beta`, where the mean is over `size` neighbouring channels."""
+
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        super().__init__()
+        self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
+
+    def forward(self, input: Tensor) -> Tensor:
+        return local_response_norm(input, self.size, self.alpha, self.beta, self.k)
+
+    def extra_repr(self) -> str:
+        return f"{self.size}, alpha={self.alpha}, beta={self.beta}, k={self.k}"

@@ -8,9 +8,10 @@ from typing import Any
 
 from microtorch.core.lookup import bypass_getattr
 from microtorch.core.tensor import Tensor, is_pytorchs, type_name
-from microtorch.nn.parameter import Parameter
+from microtorch.nn.parameter import Buffer, Parameter
 
 TABLES = ("_parameters", "_buffers", "_modules")
+REGISTRATION_HOOKS: dict[str, dict[int, Callable[..., Any]]] = {table: {} for table in TABLES}  # for every module
 
 
 def dotted(prefix: str, name: str) -> str:
@@ -111,6 +112,8 @@ class Registry:
             raise KeyError(f"{owner}: a member's name cannot be empty or contain '.', got {name!r}")
         if name not in self.__dict__[table] and _has_attribute(self, name):
             raise KeyError(f"{owner}: attribute {name!r} already exists")
+        for hook in list(REGISTRATION_HOOKS[table].values()) if value is not None else ():
+            value = value if (changed := hook(self, name, value)) is None else changed
         self.__dict__[table][name] = self.__dict__[name] = value
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
@@ -136,17 +139,19 @@ class Registry:
             self.register_parameter(name, value)
         elif table == "_modules":
             self.__register(table, name, value, Registry)
-        elif name in self._non_persistent_buffers_set:
+        elif name in self.__dict__.get("_non_persistent_buffers_set", ()) or (
+            isinstance(value, Buffer) and not value.persistent
+        ):
             self.register_buffer(name, value, persistent=False)
         else:
             self.register_buffer(name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        for table, kind in (("_parameters", Parameter), ("_modules", Registry), ("_buffers", Tensor)):
+        for table, kind in (("_parameters", Parameter), ("_modules", Registry), ("_buffers", Buffer)):
             if name in self.__dict__.get(table, ()):
                 if table == "_parameters" or not isinstance(value, Parameter):
                     return self.__assign(table, name, value)
-            elif isinstance(value, kind) and kind is not Tensor:
+            elif isinstance(value, kind):
                 if name in self.__dict__:
                     delattr(self, name)
                 return self.__assign(table, name, value)
@@ -221,6 +226,14 @@ class Registry:
     def get_submodule(self, target: str) -> Any:
         """Return the module with this dotted name."""
         return self.__find(target, Registry) if target else self
+
+    def set_submodule(self, target: str, module: Any, strict: bool = False) -> None:
+        """Put a module at this dotted name. With `strict` there must be one there already."""
+        path, _, name = target.rpartition(".")
+        parent = self.get_submodule(path)
+        if strict:
+            parent.get_submodule(name)
+        parent.add_module(name, module)
 
     def get_parameter(self, target: str) -> Parameter:
         """Return the parameter with this dotted name."""

@@ -4,11 +4,18 @@ from collections.abc import Sequence
 
 from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.module import Module
+from microtorch.nn.modules.shared import FunctionLayer
 from microtorch.ops.moving.rearranging import pad
 from microtorch.ops.sliding.convolution import Sizes
-from microtorch.ops.sliding.resizing import interpolate, pixel_shuffle
+from microtorch.ops.sliding.patches import fold, unfold
+from microtorch.ops.sliding.resizing import channel_shuffle, interpolate, pixel_shuffle, pixel_unshuffle
 
-__all__ = ["Flatten", "PixelShuffle", "ReflectionPad2d", "Unflatten", "Upsample", "ZeroPad2d"]
+__all__ = [
+    "ChannelShuffle", "CircularPad1d", "CircularPad2d", "CircularPad3d", "ConstantPad1d", "ConstantPad2d",
+    "ConstantPad3d", "Flatten", "Fold", "PixelShuffle", "PixelUnshuffle", "ReflectionPad1d", "ReflectionPad2d",
+    "ReflectionPad3d", "ReplicationPad1d", "ReplicationPad2d", "ReplicationPad3d", "Unflatten", "Unfold", "Upsample",
+    "UpsamplingBilinear2d", "UpsamplingNearest2d", "ZeroPad1d", "ZeroPad2d", "ZeroPad3d",
+]  # fmt: skip
 
 
 class Flatten(Module):
@@ -68,6 +75,20 @@ class Upsample(Module):
         return f"{amount}, mode={self.mode!r}"
 
 
+class UpsamplingNearest2d(Upsample):
+    """The older name of `Upsample` in "nearest" mode."""
+
+    def __init__(self, size: Sizes | None = None, scale_factor: float | Sequence[float] | None = None) -> None:
+        super().__init__(size, scale_factor)
+
+
+class UpsamplingBilinear2d(Upsample):
+    """The older name of `Upsample` in "bilinear" mode, with `align_corners`."""
+
+    def __init__(self, size: Sizes | None = None, scale_factor: float | Sequence[float] | None = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", True)
+
+
 class PixelShuffle(Module):
     """Rearranges `(*, channels * r * r, height, width)` into `(*, channels, height * r, width * r)`."""
 
@@ -82,27 +103,158 @@ class PixelShuffle(Module):
         return f"upscale_factor={self.upscale_factor}"
 
 
-class _Pad2d(Module):
-    _mode: str
+class PixelUnshuffle(FunctionLayer):
+    """Undoes `PixelShuffle`."""
+
+    _function = pixel_unshuffle
+
+    def __init__(self, downscale_factor: int) -> None:
+        super().__init__(downscale_factor=downscale_factor)
+
+
+class ChannelShuffle(FunctionLayer):
+    """Interleaves `groups` equal runs of the channels of `(batch, channels, *)`."""
+
+    _function = channel_shuffle
+
+    def __init__(self, groups: int) -> None:
+        super().__init__(groups=groups)
+
+
+class Unfold(FunctionLayer):
+    """Copies each patch of an image to a column: see `functional.unfold`."""
+
+    _function = unfold
+
+    def __init__(self, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> None:
+        super().__init__(kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
+
+
+class Fold(FunctionLayer):
+    """Adds each column to its patch of an image: see `functional.fold`."""
+
+    _function = fold
+
+    def __init__(
+        self, output_size: Sizes, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
+    ) -> None:
+        super().__init__(
+            output_size=output_size, kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride
+        )
+
+
+class _Pad(Module):
+    """`padding` is one width for all margins, or a pair for each dimension from the last backwards."""
+
+    _rank: int
+    _mode = "constant"
+    value = 0.0
 
     def __init__(self, padding: Sizes) -> None:
         super().__init__()
-        self.padding = tuple(padding) if isinstance(padding, Sequence) else (padding,) * 4
+        self.padding = tuple(padding) if isinstance(padding, Sequence) else (padding,) * (2 * self._rank)
 
     def forward(self, input: Tensor) -> Tensor:
-        return pad(input, self.padding, self._mode)
+        return pad(input, self.padding, self._mode, self.value)
 
     def extra_repr(self) -> str:
         return str(self.padding)
 
 
-class ZeroPad2d(_Pad2d):
+class _ConstantPad(_Pad):
+    def __init__(self, padding: Sizes, value: float) -> None:
+        super().__init__(padding)
+        self.value = value
+
+    def extra_repr(self) -> str:
+        return f"padding={self.padding}, value={self.value}"
+
+
+class ConstantPad1d(_ConstantPad):
+    """Adds margins of `value`: one width for all, or left and right."""
+
+    _rank = 1
+
+
+class ConstantPad2d(_ConstantPad):
+    """Adds margins of `value`: one width for all, or left, right, top and bottom."""
+
+    _rank = 2
+
+
+class ConstantPad3d(_ConstantPad):
+    """Adds margins of `value`: one width for all, or left, right, top, bottom, front and back."""
+
+    _rank = 3
+
+
+class ZeroPad1d(_Pad):
+    """Adds margins of zeros: one width for all, or left and right."""
+
+    _rank = 1
+
+
+class ZeroPad2d(_Pad):
     """Adds margins of zeros: one width for all, or left, right, top and bottom."""
 
-    _mode = "constant"
+    _rank = 2
 
 
-class ReflectionPad2d(_Pad2d):
-    """Adds margins that mirror the image: one width for all, or left, right, top and bottom."""
+class ZeroPad3d(_Pad):
+    """Adds margins of zeros: one width for all, or left, right, top, bottom, front and back."""
 
-    _mode = "reflect"
+    _rank = 3
+
+
+class ReflectionPad1d(_Pad):
+    """Adds margins that mirror the input: one width for all, or left and right."""
+
+    _rank, _mode = 1, "reflect"
+
+
+class ReflectionPad2d(_Pad):
+    """Adds margins that mirror the input: one width for all, or left, right, top and bottom."""
+
+    _rank, _mode = 2, "reflect"
+
+
+class ReflectionPad3d(_Pad):
+    """Adds margins that mirror the input: one width for all, or left, right, top, bottom, front and back."""
+
+    _rank, _mode = 3, "reflect"
+
+
+class ReplicationPad1d(_Pad):
+    """Adds margins that repeat the edges: one width for all, or left and right."""
+
+    _rank, _mode = 1, "replicate"
+
+
+class ReplicationPad2d(_Pad):
+    """Adds margins that repeat the edges: one width for all, or left, right, top and bottom."""
+
+    _rank, _mode = 2, "replicate"
+
+
+class ReplicationPad3d(_Pad):
+    """Adds margins that repeat the edges: one width for all, or left, right, top, bottom, front and back."""
+
+    _rank, _mode = 3, "replicate"
+
+
+class CircularPad1d(_Pad):
+    """Adds margins from the far side: one width for all, or left and right."""
+
+    _rank, _mode = 1, "circular"
+
+
+class CircularPad2d(_Pad):
+    """Adds margins from the far side: one width for all, or left, right, top and bottom."""
+
+    _rank, _mode = 2, "circular"
+
+
+class CircularPad3d(_Pad):
+    """Adds margins from the far side: one width for all, or left, right, top, bottom, front and back."""
+
+    _rank, _mode = 3, "circular"

@@ -12,13 +12,12 @@ from microtorch.nn.parameter import Parameter
 from microtorch.ops.moving.mutation import check_writable
 
 State = dict[str, Any]
+EXTRA = "_extra_state"  # the key of what a module's `get_extra_state` returns
 ASSIGN = "assign_to_params_buffers"  # the key of a module's metadata by which PyTorch's overrides learn of `assign`
 
 
 def own_state(module: Registry) -> dict[str, Tensor]:
     """A module's parameters and persistent buffers, without those of the modules below it."""
-    if hasattr(type(module), "get_extra_state"):
-        raise NotImplementedError(f"{type(module).__name__}: get_extra_state is not supported; keep it in a buffer")
     members = {**module._parameters, **module._buffers}
     return {name: x for name, x in members.items() if x is not None and name not in module._non_persistent_buffers_set}
 
@@ -85,7 +84,7 @@ def planned_writes(
             faults.append(f"{key} must be a Tensor, not {type_name(value)}")
         elif value.layout is layout.strided is not member.layout and not assign:
             faults.append(f"layout mismatch for {key}: got a strided tensor for {describe(member)}")
-        elif value.shape != member.shape:
+        elif value._shape != member._shape:
             faults.append(f"size mismatch for {key}: got {describe(value)} for {describe(member)}")
         elif not assign:
             check_writable(f"load_state_dict: {key}", member, False)
@@ -108,15 +107,15 @@ def undone_on_failure(root: Registry, *, with_values: bool) -> Iterator[None]:
     tables = [table for module in modules for table in (vars(module), *(vars(module)[name] for name in TABLES))]
     contents = [dict(table) for table in tables]
     members = [*root.parameters(), *root.buffers()]
-    before = [(x, x.data, x.grad, x.detach().clone() if with_values else None) for x in members]
+    before = [(x, type(x), x.data, x.grad, x.detach().clone() if with_values else None) for x in members]
     try:
         yield
     except BaseException:
         for table, content in zip(tables, contents):
             dict.clear(table)
             dict.update(table, content)
-        for member, data, grad, values in before:
-            member.data = data
+        for member, kind, data, grad, values in before:
+            member.data, member.__class__ = data, kind  # a lazy one may have been materialized
             member.grad = grad
             if values is not None:
                 with no_grad(), suppress(RuntimeError):  # what cannot be written has not changed

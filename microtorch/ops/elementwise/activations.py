@@ -52,6 +52,8 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `input * sigmoid(input)`."""
+    if isinstance(input, Tensor) and input.dtype.is_complex:  # the formula's gradient is for real numbers
+        return input.copy_(silu(input.clone())) if inplace else input * sigmoid(input)
     return activate(formulas.silu, input, inplace)
 
 

@@ -16,9 +16,10 @@ from microtorch.formulas.arithmetic import maximum, where
 from microtorch.formulas.elementary import exp, log, square
 from microtorch.formulas.formula import define
 from microtorch.ops.arguments import broadcasts_to, check_floating, check_one_dtype, check_real, check_tensors, widened
+from microtorch.ops.elementwise.pointwise import require
 from microtorch.ops.elementwise.primitives import primitive_of, sum_of
 from microtorch.ops.moving.broadcasting import broadcast_shapes
-from microtorch.ops.reducing.losses import reduced, reduction_of, require
+from microtorch.ops.reducing.losses import reduced, reduction_of
 
 _check_probabilities = Primitive("CheckProbabilities", "check_probabilities(x)", labelled=True, inspects=True)
 _least_divisor = cache(lambda dtype: max(1e-12, finfo(dtype).tiny))
@@ -235,6 +236,6 @@ def gaussian_nll_loss(
     variance = variance.unsqueeze(-1) if input.ndim and variance._shape == input._shape[:-1] else variance
     if variance.ndim != input.ndim or not broadcasts_to(variance, input._shape):
         raise ValueError(f"{op}: var, {describe(variance)}, does not suit the input, {describe(input)}")
-    require(op, ~(variance < 0), ValueError, "var must not be negative")
+    require(op, ~(variance < 0), "variances that are not negative")
     operands, constant = promote(op, input, target, variance, floating=True), 0.5 * math.log(2 * math.pi) * full
     return _loss(_gaussian, reduction_of(op, None, None, reduction), None, *operands, float(eps), constant)

@@ -2,7 +2,6 @@
 
 import math
 
-from microtorch.backends import Array, Backend
 from microtorch.backends.common.reducing import channel_shape
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
@@ -29,13 +28,6 @@ def reduction_of(op: str, size_average: bool | None, reduce: bool | None, reduct
 def reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
 
-
-def _required(backend: Backend, holds: Array, error: type[Exception], message: str) -> None:
-    if not holds.all():
-        raise error(message)
-
-
-require = Primitive("Require", _required, labelled=True, inspects=True)  # that a condition holds everywhere
 
 # The results after the loss are what its gradient is made from.
 _cross_entropy = Primitive(

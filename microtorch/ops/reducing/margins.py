@@ -10,10 +10,11 @@ from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import check_floating, check_tensors, narrowed, widened
 from microtorch.ops.elementwise.activations import logsigmoid
 from microtorch.ops.elementwise.comparison import where
+from microtorch.ops.elementwise.pointwise import require
 from microtorch.ops.making.creation import arange
 from microtorch.ops.moving.rearranging import pad
+from microtorch.ops.reducing.losses import reduced, reduction_of
 from microtorch.ops.reducing.ordering import searchsorted
-from microtorch.ops.reducing.losses import reduced, reduction_of, require
 from microtorch.ops.reducing.statistics import cdist
 
 
@@ -147,7 +148,7 @@ def multi_margin_loss(
     if p not in (1, 2):
         raise ValueError(f"{op}: p must be 1 or 2, got {p}")
     labels = target.reshape(len(scores), 1)
-    require(op, (labels >= 0) & (labels < scores._shape[1]), RuntimeError, f"{op}: a label is out of range")
+    require(op, (labels >= 0) & (labels < scores._shape[1]), f"labels below {scores._shape[1]}")
     losses = ((margin - scores.gather(1, labels) + scores).relu().scatter(1, labels, 0) ** p).mean(1)
     if weight is not None:
         if weight._shape != scores._shape[1:]:
@@ -169,7 +170,7 @@ def multilabel_margin_loss(
         op, input, target, lambda: target._shape == input._shape or target.numel() == input.numel() == 1
     )
     labels, classes = target.reshape(scores._shape), scores._shape[1]
-    require(op, (labels >= -1) & (labels < classes), RuntimeError, f"{op}: a label is out of range")
+    require(op, (labels >= -1) & (labels < classes), f"labels from -1 and below {classes}")
     listed = (labels < 0).cumsum(1) == 0
     times = scores.new_zeros(scores._shape).scatter_add(1, labels.clamp_min(0), listed.to(scores.dtype))
     # In sorted order, the labels that another class comes too close to are a run from the lowest, which a scan sums.
