@@ -133,6 +133,11 @@ def compare(info: Any, sample: Any) -> None:
     """Raise unless our operator gives PyTorch's values and gradients on this sample."""
     if "dropout_p" in sample.kwargs:  # random streams are our own
         sample.kwargs["dropout_p"] = 0.0
+    if "multi_head_attention" in info.name:  # whose `dropout_p` is positional
+        sample.kwargs["training"] = False
+    if "fractional_max_pool" in info.name:
+        planes = sample.input.shape[: -(rank := int(info.name[-2]))]
+        sample.kwargs["_random_samples"] = torch.rand((1, *planes, rank)[-3:], dtype=sample.input.dtype)
     leaves: dict[int, tuple[Any, Any]] = {}
     args, kwargs = translate([(sample.input, *sample.args), sample.kwargs], leaves)
     is_wrapper = inspect.isfunction(info.op) and info.op.__module__.startswith("torch.testing")

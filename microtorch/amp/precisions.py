@@ -15,12 +15,15 @@ CASTABLE = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 IN_16_BITS = """MatMul Gemm ActivatedGemm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d prelu
     scaled_dot_product_attention tensordot vecdot"""
 IN_FLOAT32 = """Prod binary_cross_entropy binary_cross_entropy_with_logits cdist cross_entropy huber_loss kl_div l1_loss
-    mse_loss nanquantile nll_loss polar quantile rnn rnn_cell rnn_weights smooth_l1_loss trace triangular_solve
-    view_as_complex"""
+    mse_loss nll_loss polar quantile rnn rnn_cell rnn_weights smooth_l1_loss trace triangular_solve view_as_complex
+    cosine_embedding_loss ctc_loss grid_sample hinge_embedding_loss margin_ranking_loss multi_margin_loss
+    multilabel_margin_loss nanquantile poisson_nll_loss soft_margin_loss triplet_margin_loss"""
+IN_FLOAT32_ON_THE_CPU = """adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d fractional_max_pool2d
+    fractional_max_pool3d lp_pool3d max_pool3d max_unpool1d max_unpool2d max_unpool3d"""
 IN_FLOAT32_ON_A_GPU = """Acos Asin Cosh Cube Cumprod Cumsum Erfinv Exp Expm1 FirstPower FourthPower HalfPower Inverse
     InverseHalfPower InverseSquare Log Log10 Log1p Log2 Logsigmoid Nansum
     Pow Rsqrt Sinh Softmax Softplus Square Sum Tan"""
-IN_THE_WIDEST = "addmv dot index_copy sampled_addmm sparse.mm"
+IN_THE_WIDEST = "addmv bilinear dot index_copy sampled_addmm sparse.mm"
 
 
 class _State(threading.local):
@@ -65,6 +68,10 @@ def _unlowered(operation: Operation, kinds: set[str], /, *args: Any, **kwargs: A
         state.enabled = enabled
 
 
+def _raised_on_the_cpu(operation: Operation, input: Any, *args: Any, **kwargs: Any) -> Any:
+    return operation(converted(input, False) if getattr(input, "is_cpu", False) else input, *args, **kwargs)
+
+
 def _widest(operation: Operation, /, *args: Any, **kwargs: Any) -> Any:
     """Mixed operands become float32. On the CPU, as in PyTorch, the products inside are not lowered either."""
     mixed = len({x.dtype for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dtype in CASTABLE}) > 1
@@ -91,6 +98,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(IN_16_BITS.split(), _lowered),
     **dict.fromkeys(IN_FLOAT32.split(), _raised),
     **dict.fromkeys(IN_FLOAT32_ON_A_GPU.split(), _raised_on_a_gpu),
+    **dict.fromkeys(IN_FLOAT32_ON_THE_CPU.split(), _raised_on_the_cpu),
     **dict.fromkeys(IN_THE_WIDEST.split(), _widest),
     "mv": _mv,
     "pad": _pad,

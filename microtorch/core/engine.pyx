@@ -247,6 +247,7 @@ cdef inline int check_destination(TensorBase tensor) except -1:
 
 
 def _run_node(Node node not None, list grads not None, list needs not None):
+    node.check()  # a checkpoint runs nodes that are in no pass of their own
     return node.run(grads, needs)
 
 

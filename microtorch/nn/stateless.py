@@ -3,9 +3,11 @@
 import warnings
 
 from microtorch.core import dtypes
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import check_tensors
 from microtorch.ops.products import linear
+from microtorch.ops.sliding.convolution import conv1d
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -41,6 +43,7 @@ def softmin(input: Tensor, dim: int | None = None, *, dtype: dtypes.dtype | None
     return (-input).softmax(dim, dtype)
 
 
+@composite("bilinear")
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `x1 @ weight[k] @ x2 + bias[k]` for each `k`, and each pair of vectors along the last dimensions."""
     check_tensors("bilinear", input1=input1, input2=input2, weight=weight)
@@ -51,3 +54,9 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     halves = linear(input2, weight.flatten(0, 1)).unflatten(-1, (outputs, first))
     result = (halves @ input1.unsqueeze(-1)).squeeze(-1)
     return result if bias is None else result + bias
+
+
+def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    """`conv1d` of `(time, batch, channels)`, with a weight of `(width, channels, outputs)`."""
+    check_tensors("conv_tbc", input=input, weight=weight)
+    return conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad).permute(2, 0, 1).contiguous()

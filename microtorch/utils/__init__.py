@@ -1,10 +1,10 @@
 """Loading data, and looking at models and their graphs."""
 
 from microtorch._missing import publish as _publish
-from microtorch.utils import data
+from microtorch.utils import checkpoint, data
 from microtorch.utils.drawing import draw_graph
 from microtorch.utils.summaries import summary
 
-__all__ = ["data", "draw_graph", "summary"]
+__all__ = ["checkpoint", "data", "draw_graph", "summary"]
 
-_publish(__name__, data.__name__)
+_publish(__name__, checkpoint.__name__, data.__name__)

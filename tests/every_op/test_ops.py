@@ -27,6 +27,8 @@ OTHER_DTYPE_UNDER_AUTOCAST = {
     **dict.fromkeys(["nn.RNN", "nn.GRU", "nn.LSTM"], "ours run in float32; PyTorch's dtype varies with its kernel"),
     "linalg.pinv": "all of ours runs in float32, but PyTorch lowers the product that ends it",
     "nn.functional.l1_loss": "every loss is float32, but PyTorch's weighted form of this one escapes its autocast",
+    "nn.functional.local_response_norm": "it keeps its dtype; PyTorch's does for three dimensions and not for more",
+    "nn.functional.max_pool3d_with_indices": "it is float32 like max_pool3d, but PyTorch's escapes its autocast",
 }
 
 

@@ -98,20 +98,20 @@ def test_a_parameter_kept_as_a_buffer_stays_one():
     assert not list(loss.parameters()) and next(loss.buffers()) is loss.weight
 
 
-def test_a_submodules_own_idea_of_its_state_is_not_ignored():
-    class Unbiased(nn.Linear):
-        def state_dict(self, **options):
-            state = super().state_dict(**options)
-            del state[options["prefix"] + "bias"]
-            return state
-
+def test_extra_state_is_saved_and_loaded():
     class Extra(nn.Module):
         def get_extra_state(self):
-            return 1
+            return {"count": self.count}
 
-    assert list(nn.Sequential(Unbiased(1, 1)).state_dict(prefix="net.")) == ["net.0.weight"]
-    with pytest.raises(NotImplementedError, match="Extra: get_extra_state"):
-        nn.Sequential(Extra()).state_dict()
+        def set_extra_state(self, state):
+            self.count = state["count"]
+
+    first, second = nn.Sequential(Extra()), nn.Sequential(Extra())
+    first[0].count = 3
+    second.load_state_dict(state := first.state_dict())
+    assert state == {"0._extra_state": {"count": 3}} and second[0].count == 3
+    with pytest.raises(RuntimeError, match=r"Missing.*0\._extra_state"):
+        second.load_state_dict({})
 
 
 def test_parameter_containers_keep_none():

@@ -113,4 +113,5 @@ class EmbeddingBag(_EmbeddingTable):
 
     def extra_repr(self) -> str:
         rest = unusual(vars(self), max_norm=None, norm_type=2, scale_grad_by_freq=False)
-        return f"{self.num_embeddings}, {self.embedding_dim}{rest}, mode={self.mode!r}{unusual(vars(self), padding_idx=None)}"
+        padding = unusual(vars(self), padding_idx=None)
+        return f"{self.num_embeddings}, {self.embedding_dim}{rest}, mode={self.mode!r}{padding}"

@@ -38,13 +38,38 @@ def clip_grad_norm_(
     backend, dtype = grads[0]._backend, grads[0].dtype
     if order == 2 and not error_if_nonfinite and all(x._backend is backend and x.dtype is dtype for x in grads):
         return _clip(float(max_norm), *grads)
-    total = stack([grad.norm(order).to(grads[0].device) for grad in grads]).norm(order)
+    total = get_total_norm(grads, order, error_if_nonfinite)
+    _scale_down(grads, max_norm, total)
+    return total
+
+
+@no_grad
+def get_total_norm(
+    tensors: Tensor | Iterable[Tensor],
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Return the norm of these tensors, all taken as one vector."""
+    parts, order = [tensors] if isinstance(tensors, Tensor) else list(tensors), float(norm_type)
+    total = stack([x.norm(order).to(parts[0].device) for x in parts]).norm(order) if parts else tensor(0.0)
     if error_if_nonfinite and not total.isfinite():
-        raise RuntimeError(f"clip_grad_norm_: the gradients' norm of order {order} is non-finite, {total.item()}")
+        raise RuntimeError(f"the gradients' norm of order {order} is non-finite, {total.item()}")
+    return total
+
+
+def _scale_down(grads: list[Tensor], max_norm: float, total: Tensor) -> None:
     factor = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
     for grad in grads:
         grad.mul_(factor.to(grad.device))
-    return total
+
+
+@no_grad
+def clip_grads_with_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
+) -> None:
+    """`clip_grad_norm_`, for gradients whose norm is known."""
+    _scale_down(_gradients("clip_grads_with_norm_", parameters), max_norm, total_norm)
 
 
 @no_grad

@@ -141,7 +141,7 @@ def embedding_bag(
     """Return the "mean", "sum" or "max" of the `embedding`s in each bag of indices. An empty bag gives zeros.
 
     The bags are the rows of a matrix, or the runs of a vector that start at `offsets`, of which with
-    `include_last_offset` the last is the end. `padding_idx` is in no bag. `per_sample_weights` scale the terms of a sum.
+    `include_last_offset` the last is the end. `padding_idx` is in no bag. `per_sample_weights` weight a sum.
     """
     op = "embedding_bag"
     check_index(op, input)

@@ -82,7 +82,7 @@ def cosine_embedding_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """For the cosine of each pair of rows, return `1 - cosine` if its target is 1, or `max(0, cosine - margin)` if -1."""
+    """For each pair of rows, return `1 - cosine` if its target is 1, or `max(0, cosine - margin)` if it is -1."""
     op = "cosine_embedding_loss"
     check_tensors(op, input1=input1, input2=input2, target=target)
     if not 1 <= input1.ndim == input2.ndim == target.ndim + 1 <= 2:

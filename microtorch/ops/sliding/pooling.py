@@ -1,5 +1,6 @@
 """Pooling of every kind, over the last dimensions of ([batch,] channels, *extents)."""
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from microtorch.backends.common.sliding import Slide, Taps, TapsCache, taps_of
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.remembering import remembered
+from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.formulas import arithmetic
 from microtorch.ops.arguments import (
@@ -107,7 +109,7 @@ _pooled_at: Primitive = Primitive(
 
 def _named(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
     function.__name__ = function.__qualname__ = op
-    return function
+    return composite(op)(function)
 
 
 def _check_input(op: str, rank: int, input: Tensor) -> None:
@@ -264,6 +266,15 @@ def _define_adaptive(rank: int) -> tuple[Callable[..., Tensor], Callable[..., An
     return _named(f"adaptive_avg_pool{rank}d", average), _named(f"adaptive_max_pool{rank}d", largest)
 
 
+def _with_indices(pool: Callable[..., Any]) -> Callable[..., Any]:
+    def both(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(pool).bind(input, *args, **kwargs).arguments
+        return pool(**given | {"return_indices": True})
+
+    both.__doc__ = f"`{pool.__name__}`, which returns the indices too."
+    return _named(f"{pool.__name__}_with_indices", both)
+
+
 def _define_lp_pool(rank: int) -> Callable[..., Tensor]:
     op = f"lp_pool{rank}d"
 
@@ -379,3 +390,11 @@ adaptive_avg_pool3d, adaptive_max_pool3d = _define_adaptive(3)
 lp_pool1d, lp_pool2d, lp_pool3d = map(_define_lp_pool, (1, 2, 3))
 max_unpool1d, max_unpool2d, max_unpool3d = map(_define_max_unpool, (1, 2, 3))
 fractional_max_pool2d, fractional_max_pool3d = map(_define_fractional, (2, 3))
+max_pool1d_with_indices = _with_indices(max_pool1d)
+max_pool2d_with_indices = _with_indices(max_pool2d)
+max_pool3d_with_indices = _with_indices(max_pool3d)
+adaptive_max_pool1d_with_indices = _with_indices(adaptive_max_pool1d)
+adaptive_max_pool2d_with_indices = _with_indices(adaptive_max_pool2d)
+adaptive_max_pool3d_with_indices = _with_indices(adaptive_max_pool3d)
+fractional_max_pool2d_with_indices = _with_indices(fractional_max_pool2d)
+fractional_max_pool3d_with_indices = _with_indices(fractional_max_pool3d)
