@@ -89,6 +89,7 @@ if _typing.TYPE_CHECKING:
     from microtorch.contraction import contract as contract, einsum as einsum, tensordot as tensordot
     from microtorch.func import vmap as vmap
     from microtorch.linalg.older import *
+    from microtorch.ops.elementwise.rare_activations import hardshrink as hardshrink
     from microtorch.ops.elementwise.uncommon import *
     from microtorch.ops.moving.arranging import *
     from microtorch.ops.moving.copies import *
@@ -97,6 +98,7 @@ if _typing.TYPE_CHECKING:
     from microtorch.ops.objects.queries import *
     from microtorch.ops.outer_products import *
     from microtorch.ops.reducing.describing import *
+    from microtorch.ops.reducing.margins import pairwise_distance as pairwise_distance, pdist as pdist
     from microtorch.ops.reducing.normalization import cosine_similarity as cosine_similarity
     from microtorch.ops.reducing.running import *
     from microtorch.serialization import load as load, save as save

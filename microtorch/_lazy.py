@@ -73,6 +73,8 @@ defer(
     ormqr pinverse qr slogdet svd""",
     functions="chain_matmul lu_unpack pca_lowrank svd_lowrank",
 )
+defer("ops.elementwise.rare_activations", "hardshrink")
+defer("ops.reducing.margins", functions="pairwise_distance pdist")
 defer("ops.reducing.normalization", functions="cosine_similarity")
 defer("serialization", functions="load save")
 defer(

@@ -19,7 +19,7 @@ cuda cuda.amp distributed
 distributions distributions.constraint_registry distributions.constraints distributions.utils
 fft fused linalg nn nn.functional nn.init nn.parallel nn.utils nn.utils.rnn onnx onnx.backend
 optim optim.lr_scheduler optim.swa_utils profiler quant random signal signal.windows sparse special testing
-utils utils.data
+nn.utils.parametrizations nn.utils.parametrize nn.utils.prune utils utils.checkpoint utils.data
 """
 MODULES = ["microtorch", *(f"microtorch.{name}" for name in SUBMODULES.split())]
 HEADING = """# API reference

@@ -11,7 +11,7 @@ PACKAGE = Path(microtorch.__file__).parent
 SOURCES = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyx", ".pxd", ".h")]
 PYTORCH_HAS_TWO = {"autocast", "GradScaler"}  # in `amp`, and in their older form in `cuda.amp`
 PYTORCH_HAS_TWO |= {"Transform"}  # a distribution's has PyTorch's name, and the seam's is internal
-PYTORCH_HAS_TWO |= {"Identity"}  # a layer, and a way of pruning
+PYTORCH_HAS_TWO |= {"Fold", "Identity"}  # layers, but also a reduction in our kernels, and a way of pruning
 
 
 def module_of(path):

@@ -172,7 +172,7 @@ def multi_head_attention(q, k, v, width, heads, joined, bias, _k, _v, _zero, _p,
     return np.einsum("nhls,snhd->lnhd", weights, v).reshape(*q.shape[:2], width) @ out.T + out_bias, weights.mean(1)
 
 
-INDICES, OFFSETS = np.array([1, 0, 3, 3, 2, 1]), np.array([0, 2, 2, 5])
+INDICES, OFFSETS = np.array([1, 0, 3, 3, 2, 1]), (0, 2, 2, 5)
 PADDINGS = ("zeros", "border", "reflection")
 POOLS = {
     "max_pool1d": (partial(largest, sliding, 1), call(x(2, 5), 2)),
@@ -202,7 +202,8 @@ ROWS = [
     row("softsign", lambda a: a / (1 + abs(a)), [call(x(9))], (*FLOATS, "int64", "complex128")),
     row("softmin", lambda a, dim: special.softmax(-a, dim), [call(x(3, 4), 0)]),
     row(
-        "gumbel_softmax", lambda a, **_: np.eye(3)[[1, 1]], [call(x(2, 3, grad=False), hard=hard) for hard in (False, True)],
+        "gumbel_softmax", lambda a, **_: np.eye(3)[[1, 1]],
+        [call(x(2, 3, grad=False), hard=hard) for hard in (False, True)],
         order=0, function=lambda t, a, hard: t.nn.functional.gumbel_softmax(a + a.new_tensor([0, 200, 0]), hard=hard),
     ),
     row("dropout3d", lambda a, p, training: a * (not training), [call(x(2, 1, 2, 2), 1, on) for on in (False, True)]),
@@ -210,7 +211,7 @@ ROWS = [
         row(name, lambda a, p, training=False: a * (not training), [call(x(2, 3, 2), 0.5), call(x(2, 3, 2), 1, True)])
         for name in ("alpha_dropout", "feature_alpha_dropout")
     ),
-    *(row(name, reference, [sample], WIDE) for name, (reference, sample) in POOLS.items() if "3d" in name or "frac" in name),
+    *(row(name, POOLS[name][0], POOLS[name][1:], WIDE) for name in POOLS if "3d" in name or "fractional" in name),
     *(
         row(f"{name}_with_indices", partial(reference, return_indices=True), [sample], ["float64"], order=1)
         for name, (reference, sample) in POOLS.items()
@@ -324,7 +325,10 @@ ROWS = [
             (call(INDICES, x(4, 2), OFFSETS[1:]), RuntimeError, "offsets"),
             (call(INDICES, x(4, 2)), ValueError, r"\(6,\)"),
         ],
-        large=[call(np.arange(40_000) * 7 % 20_000, x(20_000, 64), np.arange(0, 40_000, 20))],
+        large=[call(np.arange(40_000) * 7 % 20_000, x(20_000, 64), tuple(range(0, 40_000, 20)))],
+        function=lambda t, indices, weight, offsets=None, **options: t.nn.functional.embedding_bag(
+            indices, weight, offsets and indices.new_tensor(offsets), **options
+        ),
     ),
     row(
         "bilinear", lambda a, b, w, bias=0: np.einsum("...i,kij,...j->...k", a, w, b) + bias,

@@ -110,14 +110,15 @@ ROWS = [
         bad=[(call(x(3, 4), LISTS + 1), RuntimeError, "below 4"), (call(x(3, 3), LISTS), RuntimeError, r"\(3, 4\)")],
     ),
     loss(
-        "triplet_margin_loss", triplet, [call(x(3, 2), x(3, 2), x(3, 2)), call(x(3, 2), x(3, 2), x(3, 2), 2, 1, swap=True)],
+        "triplet_margin_loss", triplet,
+        [call(x(3, 2), x(3, 2), x(3, 2)), call(x(3, 2), x(3, 2), x(3, 2), 2, 1, swap=True)],
         bad=[(call(x(2), x(2), x(2), 0), ValueError, "margin")],
     ),
     loss("triplet_margin_with_distance_loss", triplet, [call(x(3, 2), x(3, 2), x(3, 2), margin=2, swap=True)]),
     loss("poisson_nll_loss", poisson, [call(x(6), positive(6)), call(positive(6), positive(6), False, True)]),
     loss(
         "gaussian_nll_loss", gaussian,
-        [call(x(2, 3), x(2, 3), 0.5), call(x(2, 3), x(2, 3), positive(2)), call(x(2, 3), x(2, 3), positive(2, 3), True)],
+        [call(x(2, 3), x(2, 3), *rest) for rest in ([0.5], [positive(2)], [positive(2, 3), True])],
         bad=[(call(x(2, 3), x(2, 3), positive(3)), ValueError, r"\(3,\)")],
     ),
     row(

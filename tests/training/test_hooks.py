@@ -76,9 +76,9 @@ def test_global_hooks_see_layers_that_a_sequential_would_fuse_and_leave_no_trace
     with hooks.register_module_forward_hook(lambda module, args, result: seen.append(type(module).__name__)):
         model(mt.ones(2, 3))
     assert model[:2](mt.ones(2, 3)).grad_fn.name() == "Gemm" and seen == ["Linear", "ReLU", "Linear", "Sequential"]
-    with hooks.register_module_parameter_registration_hook(lambda module, name, x: nn.Parameter(x.detach() * 0)):
-        assert not nn.Linear(2, 2).weight.any()
-    assert nn.Linear(2, 2).weight.all()
+    with hooks.register_module_parameter_registration_hook(lambda module, name, x: nn.Parameter(x.double())):
+        assert nn.Linear(2, 2).weight.dtype is mt.float64
+    assert nn.Linear(2, 2).weight.dtype is mt.float32
 
 
 def test_a_hook_that_is_always_called_runs_once_even_after_an_error():

@@ -28,17 +28,12 @@ NORMS = [
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(("norm", "options"), NORMS, ids=str)
 @pytest.mark.parametrize("kind", LAYERS)
-def test_norms_store_train_and_come_off_as_pytorchs(torch, device, kind, norm, options):
+def test_norms_store_and_train_as_pytorchs(torch, device, kind, norm, options):
     make, name, x = LAYERS[kind]
 
     def use(t, layer, put):
-        results = [layer(put(x)), layer(put(x)), layer.eval()(put(x))]
-        if "." in norm:
-            plain = t.nn.utils.parametrize.remove_parametrizations(
-                attrgetter(norm)(t.nn.utils)(make(t).double(), name, **options), name
-            )
-            assert type(plain) is type(make(t)) and plain.state_dict().keys() == make(t).state_dict().keys()
-        return results
+        once = t.nn.utils.parametrize.cached()  # each read of a weight improves its spectral norm
+        return [once(layer.train(mode))(put(x)) for mode in (True, True, False)]
 
     def build(t):
         return attrgetter(norm)(t.nn.utils)(make(t), name, **options)
@@ -62,6 +57,10 @@ def test_the_newer_weight_norm_loads_the_older_ones_state():
     older, newer = (norm(nn.Linear(4, 3)) for norm in (nn.utils.weight_norm, parametrizations.weight_norm))
     newer.load_state_dict(older.state_dict())
     assert newer.weight.equal(older.weight)
+    with pytest.raises(ValueError, match="several originals"):
+        parametrize.remove_parametrizations(newer, "weight", leave_parametrized=False)
+    parametrize.remove_parametrizations(newer, "weight")
+    assert dict(newer.named_parameters())["weight"].equal(older.weight) and newer.weight.requires_grad
 
 
 def test_spectral_norm_finds_the_largest_singular_value():

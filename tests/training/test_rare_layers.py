@@ -16,13 +16,14 @@ LINES, IMAGES, VOLUMES = normal(2, 4, 6), normal(2, 4, 6, 4), normal(2, 2, 4, 5,
 BY_RANK = {1: LINES, 2: IMAGES, 3: VOLUMES}
 A, B, C = (normal(4, 3, seed=seed) for seed in range(3))
 SIGNS, LABELS = np.array([1, -1, -1, 1]), np.array([2, 0, 1, 1])
+PADS = ("Zero", "Reflection", "Replication", "Circular")
 LAYERS = [
     *((name, (), [IMAGES]) for name in ("Softmax2d", "Tanhshrink", "Softsign", "Hardshrink")),
-    *((name, (0.3,), [IMAGES]) for name in ("CELU", "Softshrink", "AlphaDropout", "FeatureAlphaDropout", "RReLU")),
+    *((name, (0.25,), [IMAGES]) for name in ("CELU", "Softshrink", "AlphaDropout", "FeatureAlphaDropout", "RReLU")),
     *((name, (2,), [IMAGES]) for name in ("Softmin", "PixelUnshuffle", "ChannelShuffle", "Unfold")),
     *((f"{kind}Pool3d", (2,), [VOLUMES]) for kind in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg")),
     *((f"Upsampling{kind}2d", (None, 2), [IMAGES]) for kind in ("Nearest", "Bilinear")),
-    *((f"{kind}Pad{n}d", (1,), [x]) for kind in ("Zero", "Reflection", "Replication", "Circular") for n, x in BY_RANK.items()),
+    *((f"{kind}Pad{n}d", (1,), [x]) for kind in PADS for n, x in BY_RANK.items()),
     *((f"ConstantPad{n}d", ((1, 2) * n, 0.5), [x]) for n, x in BY_RANK.items()),
     *((f"LPPool{n}d", (2, 3, 2, True), [x]) for n, x in BY_RANK.items()),
     ("LPPool1d", (np.inf, 2), [LINES]), ("Threshold", (0.1, 3), [A]), ("Dropout3d", (0.3,), [VOLUMES]),
@@ -30,7 +31,7 @@ LAYERS = [
     ("CosineSimilarity", (0,), [A, B]), ("PairwiseDistance", (3, 0.1, True), [A, B]),
     ("EmbeddingBag", (3, 2, None, 2, False, "max"), [LABELS, np.array([0, 1, 1])]),
     ("EmbeddingBag", (3, 2, None, 2, False, "mean", False, None, True, 0), [LABELS, np.array([0, 3, 4])]),
-    ("AdaptiveLogSoftmaxWithLoss", (3, 9, [2, 3, 6], 1.2, True), [A, np.array([7, 0, 2, 8])]),
+    ("AdaptiveLogSoftmaxWithLoss", (3, 9, [2, 3, 6], 1.2, True), [A, np.array([7, 0, 2, 4])]),
     ("PoissonNLLLoss", (False, True), [abs(A), abs(B) * 3]), ("GaussianNLLLoss", (), [A, B, abs(C)]),
     ("SoftMarginLoss", (), [A[:, 0], SIGNS]), ("HingeEmbeddingLoss", (), [A[:, 0], SIGNS]),
     ("MarginRankingLoss", (0.5,), [A[:, 0], B[:, 0], SIGNS]), ("CosineEmbeddingLoss", (), [A, B, SIGNS]),
@@ -96,10 +97,10 @@ def test_new_layers_start_as_pytorchs(torch):
 def test_attention_as_a_function_with_every_option(torch):
     found = []
     for t in (mt, torch):
-        shapes = [(3, 2, 4), (5, 2, 6), (5, 2, 2), (12,), (4, 4), (4,), (4, 4), (4, 6), (4, 2), (4, 7, 2), (4, 7, 2)]
+        shapes = [(3, 2, 4), (5, 2, 6), (5, 2, 2), (12,), (4, 4), (4,), (4, 4), (4, 6), (4, 2), (4, 5, 2), (4, 5, 2)]
         q, k, v, bias, out, out_bias, *rest = (t.tensor(normal(*shape, seed=i)) for i, shape in enumerate(shapes))
         names = ["q_proj_weight", "k_proj_weight", "v_proj_weight", "static_k", "static_v"]
-        options = dict(zip(names, rest), use_separate_proj_weight=True, attn_mask=t.tensor(normal(3, 7)))
+        options = dict(zip(names, rest), use_separate_proj_weight=True, attn_mask=t.tensor(normal(3, 5)))
         attend = t.nn.functional.multi_head_attention_forward
         found.append(attend(q, k, v, 4, 2, None, bias, None, None, True, 0.0, out, out_bias, **options))
     for ours, theirs in zip(*found):

@@ -42,7 +42,7 @@ class AdaptiveLogSoftmaxWithLoss(Module):
             self.tail.append(Sequential(*(Linear(*pair, False, device, dtype) for pair in pairwise(sizes))))
 
     def reset_parameters(self) -> None:
-        for layer in (self.head, *(layer for pair in self.tail for layer in pair)):
+        for layer in (self.head, *(layer for pair in self.tail for layer in pair.children())):
             layer.reset_parameters()
 
     def forward(self, input_: Tensor, target_: Tensor) -> OutputAndLoss:

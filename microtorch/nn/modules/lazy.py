@@ -101,9 +101,22 @@ class _LazyConv(_LazyLayer):
 class _LazyNorm(_LazyLayer):
     def _adopt(self, input: Tensor) -> dict[str, Any]:
         self._check_input_dim(input)
-        is_unbatched = isinstance(self, normalization._InstanceNorm) and input.ndim == self._ranks[0]
+        is_unbatched = isinstance(self, _LazyInstanceNorm) and input.ndim == self._ranks[0]
         self.num_features = input.size(0 if is_unbatched else 1)
         return dict.fromkeys(self._lazy_members(), (self.num_features,))
+
+
+class _LazyInstanceNorm(_LazyNorm):
+    def __init__(
+        self,
+        eps: float = 1e-5,
+        momentum: Any = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(eps, momentum, affine, track_running_stats, *args, **kwargs)
 
 
 class LazyConv1d(_LazyConv, convolution.Conv1d):
@@ -142,13 +155,13 @@ class LazyBatchNorm3d(_LazyNorm, normalization.BatchNorm3d):
     """`BatchNorm3d`, without the argument `num_features`."""
 
 
-class LazyInstanceNorm1d(_LazyNorm, normalization.InstanceNorm1d):
-    """`InstanceNorm1d`, without the argument `num_features`."""
+class LazyInstanceNorm1d(_LazyInstanceNorm, normalization.InstanceNorm1d):
+    """`InstanceNorm1d`, without the argument `num_features`. By default it is affine, and tracks statistics."""
 
 
-class LazyInstanceNorm2d(_LazyNorm, normalization.InstanceNorm2d):
-    """`InstanceNorm2d`, without the argument `num_features`."""
+class LazyInstanceNorm2d(_LazyInstanceNorm, normalization.InstanceNorm2d):
+    """`InstanceNorm2d`, without the argument `num_features`. By default it is affine, and tracks statistics."""
 
 
-class LazyInstanceNorm3d(_LazyNorm, normalization.InstanceNorm3d):
-    """`InstanceNorm3d`, without the argument `num_features`."""
+class LazyInstanceNorm3d(_LazyInstanceNorm, normalization.InstanceNorm3d):
+    """`InstanceNorm3d`, without the argument `num_features`. By default it is affine, and tracks statistics."""

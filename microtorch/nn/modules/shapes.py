@@ -258,3 +258,6 @@ class CircularPad3d(_Pad):
     """Adds margins from the far side: one width for all, or left, right, top, bottom, front and back."""
 
     _rank, _mode = 3, "circular"
+
+
+_Pad2d = _Pad  # the name that earlier pickles have

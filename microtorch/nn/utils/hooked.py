@@ -35,11 +35,14 @@ class Recomputing:
         module.register_forward_pre_hook(self)
         return module
 
+    def _key_in(self, module: Module) -> int:
+        return next(key for key, entry in module._forward_pre_hooks.items() if entry[0] is self)
+
     def _detach(self, module: Any, parameter: Parameter) -> Any:
         """Undo `_attach`, leaving this parameter."""
         for suffix in self._suffixes:
             delattr(module, f"{self._tensor_name}_{suffix}")
-        del module._forward_pre_hooks[next(key for key, entry in module._forward_pre_hooks.items() if entry[0] is self)]
+        del module._forward_pre_hooks[self._key_in(module)]
         setattr(module, self._tensor_name, parameter)
         return module
 

@@ -12,6 +12,7 @@ from microtorch.core.tensor import Tensor, describe
 from microtorch.nn.modules.module import Module
 from microtorch.nn.utils.converting import parameters_to_vector
 from microtorch.nn.utils.hooked import Recomputing, hook_for, hooks_of
+from microtorch.nn.utils.parametrizations import weight_of
 from microtorch.ops.making.creation import ones_like
 from microtorch.ops.making.sampling import rand
 
@@ -49,14 +50,16 @@ class BasePruningMethod(Recomputing):
     def apply(cls, module: Any, name: str, *args: Any, importance_scores: Tensor | None = None, **kwargs: Any) -> Any:
         """Prune a parameter by `cls(*args, **kwargs)`, judging by its values or by other scores. Return the hook."""
         method: Any = cls(*args, **kwargs)
-        method._tensor_name, tensor, earlier = name, getattr(module, name), hooks_of(module, BasePruningMethod, name)
-        original, mask = method._members(module, "orig", "mask") if earlier else (tensor, None)
-        if earlier:
-            method = PruningContainer(*(earlier[0] if isinstance(earlier[0], PruningContainer) else earlier), method)
-        mask = method._mask_for(tensor, importance_scores, mask)
-        for hook in earlier:
-            hook._detach(module, original)
-        method(method._attach(module, name, orig=original, mask=mask), None)
+        method._tensor_name, tensor = name, weight_of("prune", module, name)
+        if earlier := hooks_of(module, BasePruningMethod, name):
+            hook = earlier[0]
+            method = PruningContainer(*(hook if isinstance(hook, PruningContainer) else [hook]), method)
+            setattr(module, f"{name}_mask", method._mask_for(tensor, importance_scores, *hook._members(module, "mask")))
+            method._tensor_name, method._suffixes = name, hook._suffixes
+            module._forward_pre_hooks[hook._key_in(module)] = method, False
+        else:
+            method._attach(module, name, orig=tensor, mask=method._mask_for(tensor, importance_scores, None))
+        method(module, None)
         return method
 
     def prune(self, t: Tensor, default_mask: Tensor | None = None, importance_scores: Tensor | None = None) -> Tensor:
@@ -109,13 +112,13 @@ class _ByAmount(BasePruningMethod):
     def __init__(self, amount: float) -> None:
         if not isinstance(amount, Real):
             raise TypeError(f"prune: amount must be an int or a float, not {type(amount).__name__}")
-        self.amount = amount
+        self.amount: Any = amount
 
     def _without_least(self, scores: Tensor, mask: Tensor, dim: int = 0) -> Tensor:
         amount, count = self.amount, len(scores)
         if not 0 <= amount <= (count if isinstance(amount, Integral) else 1):
             raise ValueError(f"prune: amount must be a fraction, or a number up to {count}, got {amount}")
-        least = scores.topk(amount if isinstance(amount, Integral) else round(amount * count), largest=False)
+        least = scores.topk(int(amount) if isinstance(amount, Integral) else round(amount * count), largest=False)
         return mask.index_fill(dim, least.indices, 0)
 
 

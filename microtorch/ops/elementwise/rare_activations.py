@@ -85,8 +85,8 @@ def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return change
 
 
-celu_, elu_, hardtanh_, leaky_relu_ = map(_in_place, (celu, elu, hardtanh, leaky_relu))
-rrelu_, selu_, threshold_ = map(_in_place, (rrelu, selu, threshold))
+celu_, elu_, selu_, rrelu_ = _in_place(celu), _in_place(elu), _in_place(selu), _in_place(rrelu)
+hardtanh_, leaky_relu_, threshold_ = _in_place(hardtanh), _in_place(leaky_relu), _in_place(threshold)
 
 
 def relu_(input: Tensor) -> Tensor:

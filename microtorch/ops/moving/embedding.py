@@ -1,5 +1,6 @@
 """Looking up rows of a table."""
 
+import math
 import operator
 
 import numpy as np
@@ -116,13 +117,12 @@ _bag_numbers = Primitive("BagNumbers", _bags_of, name="embedding_bag", inspects=
 
 def _largest_by_bag(rows: Tensor, bags: Tensor, count: int) -> Tensor:
     """Among equal elements the first takes the whole gradient. An empty bag picks a last row of zeros."""
-    values, index = rows.detach(), bags.unsqueeze(1).expand_as(rows)
-    best = values.new_zeros(count, rows._shape[1]).scatter_reduce(0, index, values, "amax", include_self=False)
-    is_best = (values == best.index_select(0, bags)) | values.isnan()
-    places = where(is_best, arange(len(rows), device=rows.device).unsqueeze(1), len(rows))
-    return pad(rows, (0, 0, 0, 1)).gather(
-        0, places.new_full(best._shape, len(rows)).scatter_reduce(0, index, places, "amin")
-    )
+    values, end = rows.detach(), len(rows)
+    best = values.new_full((count, rows._shape[1]), -math.inf).index_reduce(0, bags, values, "amax")
+    numbers = arange(end, dtype=dtypes.float64 if end >> 24 else dtypes.float32, device=rows.device).unsqueeze(1)
+    places = where((values == best.index_select(0, bags)) | values.isnan(), numbers, end)
+    firsts = places.new_full(best._shape, end).index_reduce(0, bags, places, "amin")
+    return pad(rows, (0, 0, 0, 1)).gather(0, firsts.long())
 
 
 def embedding_bag(

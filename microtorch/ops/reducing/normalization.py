@@ -240,7 +240,8 @@ def instance_norm(
     Without `use_input_stats`, the running statistics are used instead.
     """
     if not use_input_stats:
-        return batch_norm(input, *map(widened, (running_mean, running_var, weight, bias)), False, momentum, eps)
+        means, variances = widened(running_mean), widened(running_var)
+        return batch_norm(input, means, variances, widened(weight), widened(bias), False, momentum, eps)
     samples, channels, run = _channel_sizes("instance_norm", input)
     statistics = {"running_mean": running_mean, "running_var": running_var}
     _check_parameters("instance_norm", input, (channels,), weight=weight, bias=bias, **statistics)

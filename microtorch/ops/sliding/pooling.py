@@ -147,7 +147,22 @@ def _slides(
     return tuple(slides)
 
 
+def _largest_in_volumes(input: Tensor, axes: tuple[Slide | Taps, ...], return_indices: bool) -> Any:
+    """The kernels take two axes, so each slice is pooled, and then the depth."""
+    *others, depth, height, width = input._shape
+    shape, area = (*others, *(axis.windows for axis in axes)), axes[1].windows * axes[2].windows
+    volumes, down = input.reshape(math.prod(others), depth, height, width), (axes[0], Slide(area, 1))
+    if not return_indices:
+        return _largest(_largest(volumes, axes[1:], False).flatten(2), down, False).view(shape)
+    slices, within = _largest(volumes, axes[1:], True)
+    values, chosen = _largest(slices.flatten(2), down, True)
+    within = within + arange(depth, device=input.device).view(depth, 1, 1) * (height * width)
+    return values.view(shape), within.flatten(1).take_along_dim(chosen.flatten(1), 1).view(shape)
+
+
 def _largest(input: Tensor, axes: tuple[Slide | Taps, ...], return_indices: bool) -> Any:
+    if len(axes) == 3:
+        return _largest_in_volumes(input, axes, return_indices)
     if not return_indices and not (input.requires_grad and is_grad_enabled()):
         return _max_pool(input, axes, False)
     values, indices = _max_pool(input, axes, True)
