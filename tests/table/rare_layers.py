@@ -252,7 +252,7 @@ ROWS = [
             call(x(1, 2, 2, 3), None, None, x(2), x(2)),
             call(x(2, 2, 3), x(2, grad=False), x(2, low=0.5, grad=False), x(2), x(2), False),
         ],
-        bad=[(call(x(2, 3, 1)), ValueError, r"\(2, 3, 1\)")],
+        bad=[(call(x(2, 3, 1), x(3), x(3)), ValueError, r"\(2, 3, 1\)")],
     ),
     row(
         "unfold", unfold, [call(x(2, 2, 3, 3), 2), call(x(1, 4, 5), (2, 3), (2, 1), (1, 2), (1, 3))],

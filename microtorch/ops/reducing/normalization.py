@@ -247,8 +247,8 @@ def instance_norm(
     _check_parameters("instance_norm", input, (channels,), weight=weight, bias=bias, **statistics)
     if (running_mean is None) != (running_var is None):
         raise ValueError("instance_norm: running_mean and running_var must both be given, or neither")
-    if run == 1:
-        raise ValueError(f"instance_norm: expected more than 1 value in each channel, got {describe(input)}")
+    if run == 1 and running_mean is not None:
+        raise ValueError(f"instance_norm: a variance needs more than 1 value in each channel, got {describe(input)}")
     result, *measured, _ = _normalize(input, weight, bias, Grouping((samples, channels, 1, run), float(eps), True))
     if running_mean is not None and samples * run:
         variance, mean = (each.reshape(samples, channels).mean(0) for each in measured)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from microtorch.core import dtypes
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
 from microtorch.formulas import arithmetic
@@ -72,7 +71,7 @@ def grid_sample(
     places = weights = None
     for along, extent in zip(coordinates, extents):
         at, shares = _neighbours(along, extent, mode, padding_mode, bool(align_corners))
-        at = at.nan_to_num_(-1).clamp_(-1, extent).add_(1).to(dtypes.int64 if planes.size(2) >> 31 else dtypes.int32)
+        at = at.nan_to_num_(-1).clamp_(-1, extent).add_(1).long()
         places = at if places is None else ((places * (extent + 2)).unsqueeze(2) + at.unsqueeze(1)).flatten(1, 2)
         weights = (
             shares if weights is None or shares is None else (weights.unsqueeze(2) * shares.unsqueeze(1)).flatten(1, 2)
