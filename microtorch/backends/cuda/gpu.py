@@ -88,7 +88,7 @@ class Gpu(Cuda):
     def upload(self, table: bytes) -> Array:
         with cupy.cuda.get_current_stream() if self.capture is None else self._side_stream as stream:
             array = cupy.ndarray(len(table), np.uint8, self.pool.malloc(len(table)))
-            array.set(np.frombuffer(table, np.uint8))
+            array.set(np.frombuffer(table, np.uint8), stream)
             stream.synchronize()
         return array
 
