@@ -64,6 +64,9 @@ def fresh_state():
 
 @pytest.fixture(params=DEVICES)
 def device(request):
+    row = request.node.callspec.params.get("row")
+    if request.param == "cuda" and not getattr(row, "is_on_gpus", True):
+        pytest.skip("a GPU refuses this op")
     return request.param
 
 

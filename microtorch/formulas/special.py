@@ -25,6 +25,21 @@ def _borrowed(name: str, parameters: str = "x", **options: Any) -> Formula:
     return Formula(name, parameters.split(), numpy=f"special.{name}", cost=50, **options)
 
 
+def _scaled_bessel(name: str, xp: Any, x: Any) -> Any:
+    """CuPy's multiply by an exponential that soon overflows, so there an asymptotic series takes over."""
+    if xp.__name__ == "numpy":
+        return getattr(import_module("scipy.special"), name)(x)
+    is_i, order, size, series = name[0] == "i", int(name[1]), xp.maximum(abs(x), 50), 1
+    for k in range(12, 0, -1):
+        series = 1 + series * (4 * order - (2 * k - 1) ** 2) / (-8 * k if is_i else 8 * k) / size
+    far = series / xp.sqrt(size) * math.sqrt(0.5 / math.pi if is_i else math.pi / 2) * (xp.sign(x) if order else 1)
+    return xp.where((abs(x) if is_i else x) > 50, far, getattr(import_module("cupyx.scipy.special"), name)(x))
+
+
+def _scaled(name: str, x: Function) -> Formula:
+    return Formula(name, ["x"], numpy=partial(_scaled_bessel, name), cost=50, x=x)
+
+
 def _unknown(grad: Any) -> Any:
     """A derivative that has no closed form."""
     return grad * math.nan
@@ -97,16 +112,16 @@ gammaincc = _borrowed("gammaincc", "a x", a=_unknown, x=lambda grad, a, x: -grad
 
 i0: Formula = _borrowed("i0", x=lambda grad, x: grad * i1(x))
 i1: Formula = _borrowed("i1", x=lambda grad, x, result: grad * (i0(x) - _over(result, x, 0.5)))
-i0e: Formula = _borrowed("i0e", x=lambda grad, x, result: grad * (i1e(x) - sgn(x) * result))
-i1e: Formula = _borrowed("i1e", x=lambda grad, x, result: grad * (i0e(x) - sgn(x) * result - _over(result, x, 0.5)))
+i0e: Formula = _scaled("i0e", lambda grad, x, result: grad * (i1e(x) - sgn(x) * result))
+i1e: Formula = _scaled("i1e", lambda grad, x, result: grad * (i0e(x) - sgn(x) * result - _over(result, x, 0.5)))
 j0: Formula = _borrowed("j0", x=lambda grad, x: -grad * j1(x))
 j1: Formula = _borrowed("j1", x=lambda grad, x, result: grad * (j0(x) - _over(result, x, 0.5)))
 y0: Formula = _borrowed("y0", x=lambda grad, x: -grad * y1(x))
 y1: Formula = _borrowed("y1", x=lambda grad, x, result: grad * (y0(x) - result / x))
 k0: Formula = _borrowed("k0", x=lambda grad, x: -grad * k1(x))
 k1: Formula = _borrowed("k1", x=lambda grad, x, result: -grad * (k0(x) + result / x))
-k0e: Formula = _borrowed("k0e", x=lambda grad, x, result: grad * (result - k1e(x)))
-k1e: Formula = _borrowed("k1e", x=lambda grad, x, result: grad * (result - k0e(x) - result / x))
+k0e: Formula = _scaled("k0e", lambda grad, x, result: grad * (result - k1e(x)))
+k1e: Formula = _scaled("k1e", lambda grad, x, result: grad * (result - k0e(x) - result / x))
 spherical_j0 = Formula(
     "spherical_bessel_j0",
     ["x"],

@@ -1,5 +1,7 @@
 """What only a GPU can show: CuPy, cuBLAS, graphs, streams and memory. `make gpu` runs these with the rest."""
 
+import itertools
+import re
 import threading
 
 import numpy as np
@@ -12,6 +14,7 @@ from microtorch import cuda, nn, quant
 
 pytestmark = pytest.mark.gpu
 F = nn.functional
+NAN_AT_INFINITY = r"group_norm|\bi[01]$|\.(modified_)?bessel_[ijy]"  # on the CPU, where a GPU has the true limit
 SPECIAL = {
     "float32": [np.nan, np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, 0.1, -3.0, 1e10],
     "int64": [0, 1, -1, 10, 2**62 + 1, -(2**62) - 1],
@@ -105,35 +108,47 @@ def test_events_time_work():
     assert end.query() and 0 < start.elapsed_time(end) < np.inf
 
 
-# With an infinite weight, the CPU's group_norm has NaN in some places where the GPU has the true infinity.
-@test_ops.rows(lambda row: {*SPECIAL} & {*row.dtypes} and row.name != "nn.functional.group_norm")
+def with_special_values(row, sample, dtype, device):
+    rng, choices = np.random.default_rng(1), np.array(SPECIAL[dtype], dtype)
+    if re.search(NAN_AT_INFINITY, row.name):
+        choices = choices[abs(choices) != np.inf]
+
+    def make(operand):
+        if isinstance(operand, test_ops.x):
+            values = operand.draw(rng, np.dtype(dtype))
+            chosen = rng.random(values.shape) < min(0.5, 4 / max(values.size, 1))
+            operand = np.where(chosen, rng.choice(choices, values.shape), values)
+        return microtorch.tensor(operand, device=device)
+
+    args, kwargs = test_ops.substitute(sample, make)
+    return test_ops.as_arrays(row.bind(microtorch)(*args, **kwargs))
+
+
+@test_ops.rows(lambda row: row.is_on_gpus and {*SPECIAL} & {*row.dtypes})
 def test_special_values_give_what_the_cpu_gives(row):
-    for dtype in sorted({*SPECIAL} & {*row.dtypes}):
-        for sample in row.samples:
+    for dtype, sample in itertools.product(sorted({*SPECIAL} & {*row.dtypes}), row.samples):
+        try:
+            wanted = with_special_values(row, sample, dtype, "cpu")
+        except (RuntimeError, ValueError, IndexError):  # such as a probability above 1
+            continue
+        for got, expected in zip(with_special_values(row, sample, dtype, "cuda"), wanted, strict=True):
+            if expected.dtype.kind in "biu":
+                np.testing.assert_array_equal(got, expected, str(sample))
+            else:
+                test_ops.assert_matches(got, expected, "float32", sample)
 
-            def on(device, dtype=dtype, sample=sample):
-                rng = np.random.default_rng(1)
 
-                def make(operand):
-                    if not isinstance(operand, test_ops.x):
-                        return microtorch.tensor(operand, device=device)
-                    values = operand.draw(rng, np.dtype(dtype))
-                    special = rng.choice(np.array(SPECIAL[dtype], dtype), values.shape)
-                    share = min(0.5, 4 / max(values.size, 1))
-                    return microtorch.tensor(np.where(rng.random(values.shape) < share, special, values), device=device)
+@test_ops.rows(lambda row: not row.is_on_gpus)
+def test_what_cupy_lacks_is_refused(row):
+    with pytest.raises(NotImplementedError, match="cuda"):
+        test_ops.run(row.bind(microtorch), row.samples[0], row.dtypes[0], test_ops.on("cuda"))
 
-                args, kwargs = test_ops.substitute(sample, make)
-                return test_ops.as_arrays(row.bind(microtorch)(*args, **kwargs))
 
-            try:
-                wanted = on("cpu")
-            except (RuntimeError, ValueError, IndexError):  # such as a probability above 1
-                continue
-            for got, expected in zip(on("cuda"), wanted, strict=True):
-                if expected.dtype.kind in "biu":
-                    np.testing.assert_array_equal(got, expected, str(sample))
-                else:
-                    test_ops.assert_matches(got, expected, "float32", sample)
+@pytest.mark.parametrize("name", ["i0e", "i1e", "scaled_modified_bessel_k0", "scaled_modified_bessel_k1"])
+@pytest.mark.parametrize("dtype, tolerance", [(microtorch.float32, 1e-5), (microtorch.float64, 1e-13)])
+def test_scaled_bessel_functions_do_not_overflow(name, dtype, tolerance):
+    function, x = getattr(microtorch.special, name), microtorch.tensor([49, 51, -51, 100, -800, 1e30], dtype=dtype)
+    microtorch.testing.assert_close(function(x.cuda()).cpu(), function(x), rtol=tolerance, atol=0, equal_nan=True)
 
 
 def test_arithmetic_is_numpys_where_cupys_is_not():

@@ -1,5 +1,6 @@
 """What a row of the op table holds."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -70,6 +71,11 @@ class Row:
     variant: str = ""  # tells rows of one op apart
     large: Sequence[call] = ()  # for benchmarks/every_op.py, where a sample that is merely grown would not be typical
     family: str = ""  # the module that lists the row
+
+    @property
+    def is_on_gpus(self):
+        """CuPy lacks a few functions, which a GPU therefore refuses."""
+        return not re.search(r"airy_ai|_polynomial_|ldl_", self.name)
 
     def bind(self, library):
         if self.function is None:
