@@ -46,7 +46,7 @@ def _solution(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool) ->
     if a.layout is STRIDED:
         columns = b.unsqueeze(-1) if b.ndim == 1 else b
         x = solve_triangular(a.mT if transpose else a, columns, upper=upper != transpose, unitriangular=unit)
-        return x.squeeze(-1) if b.ndim == 1 else x
+        return (x.squeeze(-1) if b.ndim == 1 else x).contiguous()
     rows, values, by_columns = as_rows(a)
     rows, values = oriented(rows, values, by_columns != transpose)
     x = from_columns(_solve(rows, values, as_columns(b), upper != transpose, unit), b._shape)
@@ -72,4 +72,4 @@ def triangular_solve(
     if not input.ndim or A._shape[-2:] != (input._shape[max(input.ndim - 2, 0)],) * 2:
         raise RuntimeError(f"triangular_solve: A must be square, with as many rows as the right-hand side; got {both}")
     x = _solution(input, A, bool(upper), bool(transpose), bool(unitriangular))
-    return TriangularSolution(x, (A.expand(*x._shape[:-2], -1, -1) if A.ndim > 2 < x.ndim else A).clone())
+    return TriangularSolution(x, (A.expand(*x._shape[:-2], -1, -1) if min(A.ndim, input.ndim) > 2 else A).clone())

@@ -115,9 +115,7 @@ class LinearAlgebra(Arrays):
             weights[1 : (length + 1) // 2] *= mirrored
         if kind != "irfft":
             norm = "forward" if kind == "ifft" else "backward"
-            sums = (
-                getattr(fft, f"{kind}n")(x, None, axes, norm) if axes[1:] else getattr(fft, kind)(x, None, last, norm)
-            )
+            sums = getattr(fft, f"{kind}n" if axes[1:] else kind)(x, None, axes if axes[1:] else last, norm)
             return self.xp.multiply(sums, weights, out=sums if out is None else out)
         half = self.xp.multiply(x, weights, dtype=np.promote_types(x.dtype, "F"))
         half = fft.ifftn(half, axes=axes[:-1], norm="forward", overwrite_x=True) if axes[:-1] else half

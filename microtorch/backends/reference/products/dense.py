@@ -33,9 +33,7 @@ class Products(Arrays):
         """`alpha * a' @ b' + beta * addend` for ranks of 2 or more, summed over the batch axes that `batch` lacks."""
         if _is_composed(a.dtype):
             if a.dtype.kind == "c":
-                product = self._complex_matmul(
-                    a.swapaxes(-1, -2) if trans_a else a, b.swapaxes(-1, -2) if trans_b else b, batch
-                )
+                product = self._complex_matmul(a.mT if trans_a else a, b.mT if trans_b else b, batch)
             else:
                 product = self.matmul(a.astype(np.int32), b.astype(np.int32), trans_a, trans_b, batch)
             return self._scale_and_add(product, addend, alpha, beta).astype(a.dtype, copy=False)
@@ -103,9 +101,7 @@ class Products(Arrays):
     def _complex_matmul(self, a: Array, b: Array, batch: Shape | None) -> Array:
         """One real product, for which the smaller factor is doubled."""
         if b.size > 2 * a.size:
-            return self.contiguous_copy(
-                self._complex_matmul(b.swapaxes(-1, -2), a.swapaxes(-1, -2), batch).swapaxes(-1, -2)
-            )
+            return self.contiguous_copy(self._complex_matmul(b.mT, a.mT, batch).mT)
         if a.shape[-1] != b.shape[-2]:
             raise ValueError("the inner sizes differ")  # said here, since they are about to be doubled
         both = self.xp.empty((*b.shape[:-1], 2, b.shape[-1]), b.dtype)
