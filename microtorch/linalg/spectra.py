@@ -225,8 +225,8 @@ def matrix_rank(
 def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None) -> LeastSquares:
     """Return the shortest `X` that minimises the norm of `A @ X - B`.
 
-    `driver` decides which other parts are not empty: "gelsy" gives the rank, "gels" gives the squared residuals of a tall
-    system and takes no `rcond`, and "gelsd" and "gelss" give both, and the singular values.
+    `driver` decides which other parts are not empty: "gelsy" gives the rank, "gels" gives a tall system's squared
+    residuals and takes no `rcond`, and "gelsd" and "gelss" give both, and the singular values.
     """
     op, driver = "linalg.lstsq", (driver or ("gelsy" if A.is_cpu else "gels")).lower()
     if driver not in ("gels", "gelsy", "gelsd", "gelss"):
