@@ -21,6 +21,7 @@ from microtorch.distributions.distribution import (
 from microtorch.formulas.arithmetic import clamp, where
 from microtorch.formulas.elementary import atan, cos, erfinv, exp, expm1, log, log1p, normal_cdf, square, tan, xlogy
 from microtorch.formulas.special import digamma, i0e, i1e, lgamma
+from microtorch.ops.arguments import check_floating
 from microtorch.ops.making.distributions import drawn
 
 __all__ = [
@@ -259,6 +260,7 @@ class VonMises(Distribution):
         self._start(validate_args, loc=loc, concentration=concentration)
 
     def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        check_floating("sample", self.loc)
         return drawn(
             "vonmises", self.loc.dtype, self.loc.expand(self._extended_shape(sample_shape)), self.concentration
         )

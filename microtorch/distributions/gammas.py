@@ -2,11 +2,10 @@
 
 import math
 from math import inf, nan
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
@@ -23,10 +22,11 @@ from microtorch.distributions.distribution import (
 )
 from microtorch.distributions.transforms import inside_unit_interval
 from microtorch.formulas.arithmetic import maximum, where
-from microtorch.formulas.elementary import log, log1p, square, xlogy
+from microtorch.formulas.elementary import exp, expm1, log, log1p, sqrt, square, xlogy
 from microtorch.formulas.special import digamma, gammainc, lgamma
 from microtorch.ops import empty_like
-from microtorch.ops.arguments import widened
+from microtorch.ops.arguments import check_floating, widened
+from microtorch.ops.elementwise.pointwise import pointwise
 from microtorch.ops.making.distributions import by_numpy
 from microtorch.ops.making.sampling import source_of
 from microtorch.ops.moving.gathering import one_hot
@@ -34,38 +34,43 @@ from microtorch.ops.moving.gathering import one_hot
 __all__ = ["Beta", "Chi2", "Dirichlet", "FisherSnedecor", "Gamma", "StudentT"]
 
 
-def _slope(backend: Backend, shape: Array, x: Array) -> Array:
-    """How a sample moves with the shape while its quantile stays: `-(d cdf / d shape) / density`.
+NODES = 16  # of the quadrature below, which is then good to about six digits
+DEPTH = 20  # it ends where its integrand has fallen by this power of e
 
-    This is the implicit gradient of Figurnov, Mohamed and Mnih (2018). SciPy has no derivative of the `cdf`, so it is a
-    central difference in float64, which is good to about eight digits.
+
+def _slope(shape: Any, x: Any) -> Any:
+    """How a sample moves with the shape while its quantile stays: the implicit gradient (Figurnov and others, 2018).
+
+    That is the integral of `(log(t) - digamma(shape)) * density(t) / density(x)` from `x` to either end of the range.
+    It is taken over `s = log(t / x)`, towards the nearer end. Leftwards a small shape would fall off too slowly, so
+    the recurrence `slope(a) = x / a * (digamma(a + 1) - log(x) + slope(a + 1))` first raises it by two.
     """
-    from scipy import special  # slow to import
+    goes_left = x < maximum(shape, 1)
+    a = where(goes_left, shape + 2, shape)
+    gap, b = log(x) - digamma(a), DEPTH / 2 - (a - x)
+    left = (b + sqrt(b * b + 2 * DEPTH * a)) / a  # each is a little past where the exponent reaches -DEPTH
+    right = log1p((DEPTH + a * 2 * DEPTH / (x - a + sqrt(square(x - a) + 2 * DEPTH * x))) / x)
+    end, total = where(goes_left, -left, right), 0
+    for node, weight in zip(*(each.tolist() for each in np.polynomial.legendre.leggauss(NODES))):
+        s = end * ((node + 1) / 2)
+        total = total + weight / 2 * (gap + s) * exp(a * s - x * expm1(s))
+    slope = x * end * total
+    lowered = x / shape * (x / (shape + 1) * (slope - gap) - gap - 1 / (shape + 1))
+    return where(goes_left, lowered, slope)
 
-    a, at = (backend.to_host(backend.cast(each, np.dtype(np.float64))) for each in (shape, x))
-    step = 1e-5 * np.minimum(a, np.sqrt(a))
-    low, high = a - step, a + step
-    fall = (special.gammainc(low, at) - special.gammainc(high, at)) / (high - low)
-    slope = fall * np.exp(at + special.gammaln(a) - special.xlogy(a - 1, at))
-    slope = np.where(a > 1e6, np.sqrt(at / a), slope)  # the normal limit, where the density would lose its digits
-    return backend.from_host(np.asarray(slope).astype(x.dtype))
 
-
-def _no_second_derivative(grad: Tensor) -> NoReturn:
-    raise NotImplementedError("a sample from a gamma distribution can be differentiated only once")
-
-
-_gamma_slope = Primitive("StandardGammaSlope", _slope, shape=_no_second_derivative, x=_no_second_derivative)
+_gamma_slope = pointwise("standard_gamma_slope", _slope)
 _standard_gamma = Primitive(
     "StandardGamma",
     lambda backend, shape, source: by_numpy(backend, shape.dtype, source, "standard_gamma", shape),
     draws=True,
-    shape=lambda grad, shape, result: grad * _gamma_slope(shape, result),
+    shape=lambda grad, shape, result: grad * _gamma_slope(shape.double(), _above_zero(result).double()).to(grad.dtype),
 )
 
 
 def standard_gamma(shape: Tensor) -> Tensor:
     """A sample of rate 1 for each element, in 32 bits or more. None is zero."""
+    check_floating("sample", shape)
     return _above_zero(_standard_gamma(widened(shape), source_of(None)))
 
 

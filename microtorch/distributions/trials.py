@@ -32,6 +32,8 @@ from microtorch.ops.elementwise.primitives import sum_of
 
 __all__ = ["Bernoulli", "Binomial", "ContinuousBernoulli", "Geometric", "NegativeBinomial", "Poisson"]
 
+_SURPRISE = Formula("surprise", ["x"], lambda x: where(x == -inf, 0, -exp(x) * x))
+
 
 class Chances(Distribution):
     """A distribution that is given either `probs` or `logits`, and works out the other when it is asked for."""
@@ -75,7 +77,7 @@ class Bernoulli(Chances, ExponentialFamily):
     """One trial: 1 with probability `probs`, and otherwise 0."""
 
     support, has_enumerate_support = constraints.boolean, True
-    mean, mode = alias("probs"), closed_form(lambda probs: where(probs == 0.5, nan, floor(probs + 0.5)))
+    mean, mode = alias("probs"), closed_form(lambda probs: where(probs == 0.5, nan, where(probs > 0.5, 1, 0)))
     variance = closed_form(lambda probs: probs * (1 - probs))
     entropy = closed_form(_binary_entropy)
     log_prob = closed_form(lambda value, logits: _log_chance(value, 1 - value, logits))
@@ -134,9 +136,6 @@ class Binomial(_Counted):
 def entropy_of(logs: Tensor, dim: int) -> Tensor:
     """From the logarithms of all the probabilities, in one pass."""
     return sum_of(_SURPRISE)((dim % logs.ndim,), False, 1, logs)
-
-
-_SURPRISE = Formula("surprise", ["x"], lambda x: where(x == -inf, 0, -exp(x) * x))
 
 
 def _negative_binomial_log_prob(value: Any, total_count: Any, logits: Any) -> Any:

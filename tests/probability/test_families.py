@@ -158,8 +158,9 @@ def test_a_gamma_sample_moves_as_its_quantile_does(shape):
     (slope,) = mt.autograd.grad(x.sum(), a, create_graph=True)
     above, below = (special.gammaincinv(shape * k, special.gammainc(shape, array(x))) for k in (1 + 1e-6, 1 - 1e-6))
     np.testing.assert_allclose(array(slope), (above - below) / (2e-6 * shape), rtol=1e-6)
-    with pytest.raises(NotImplementedError, match="only once"):
-        slope.sum().backward()
+    if 0.1 < shape < 10:
+        above, below = (special.gammaincinv(shape + h, special.gammainc(shape, array(x))) for h in (1e-3, -1e-3))
+        close(array(mt.autograd.grad(slope.sum(), a)[0]), (above - 2 * array(x) + below) * 1e6, 1e-5)
 
 
 @each_family
@@ -269,6 +270,10 @@ def test_the_ends_of_the_range():
     assert sure.entropy().tolist() == [0, 0] and d.Geometric(1.0).log_prob(mt.tensor(0.0)) == 0
     assert d.Poisson(0.0).log_prob(mt.tensor(0.0)) == 0 and d.NegativeBinomial(0, 0.5).sample() == 0
     assert d.Categorical(mt.rand(8, 100_000)).sample().shape == (8,)
+    assert d.Categorical(mt.ones(0, 3)).sample((2,)).shape == (2, 0)
+    for whole in d.Gamma(mt.tensor(2), 1.0), d.VonMises(mt.tensor(0), 1.0):
+        with pytest.raises(NotImplementedError, match="floating-point"):
+            whole.sample()
     tiny = d.Beta(1e-3, 3e-3)
     x = tiny.sample((COUNT,))
     assert tiny.log_prob(x).isfinite().all() and abs(x.mean() - 0.25) < 0.02

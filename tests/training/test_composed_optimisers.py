@@ -146,11 +146,24 @@ def test_a_sparse_step_makes_nothing_as_large_as_the_table(name):
     table = mt.ones(1000, 4, requires_grad=True)
     table.grad = mt.sparse_coo_tensor([[7], [2]], [1.0], (1000, 4))
     optimiser = getattr(optim, name)([table])
+    saved = table.square().sum()
     optimiser.step()
+    with pytest.raises(RuntimeError, match="in.?place"):
+        saved.backward()
     tape = watched(optimiser.step)
     new = [x for primitive, _, results in tape.calls if not primitive.view for x in results if isinstance(x, mt.Tensor)]
     assert max(x.numel() for x in new if x.layout is mt.strided) < 10
     assert (table != 1).nonzero().tolist() == [[7, 2]]
+
+
+def test_a_chain_of_schedules_starts_afresh_within_a_sequence():
+    s, optimiser, rates = optim.lr_scheduler, made(mt, "SGD", lr=1), []
+    chain = s.ChainedScheduler([s.ConstantLR(optimiser, 0.5, 2), s.ExponentialLR(optimiser, 0.5)])
+    sequence = s.SequentialLR(optimiser, [s.ConstantLR(optimiser, 0.25), chain], [2])
+    for _ in range(6):
+        rates += sequence.get_last_lr()
+        sequence.step()
+    assert rates == [0.25, 0.25, 0.5, 0.25, 0.25, 0.125]
 
 
 def test_hooks_run_as_pytorchs_do(torch):
