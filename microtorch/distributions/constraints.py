@@ -257,7 +257,7 @@ class _Joined(Constraint):
         self.event_dim = max(part.event_dim for part in self.cseq)
 
 
-class Cat(_Joined):
+class _CatConstraint(_Joined):
     """One constraint for each run of `lengths` along `dim`."""
 
     def __init__(self, cseq: Iterable[Constraint], dim: int = 0, lengths: Iterable[int] | None = None) -> None:
@@ -270,7 +270,7 @@ class Cat(_Joined):
         return _cat(checks, dim) if dim < value.ndim - self.event_dim else _stack(checks).all(0)
 
 
-class Stack(_Joined):
+class _StackConstraint(_Joined):
     """One constraint for each index along `dim`."""
 
     def check(self, value: Tensor) -> Tensor:
@@ -281,7 +281,7 @@ class Stack(_Joined):
 dependent, dependent_property, independent = _Dependent(), _DependentProperty, _IndependentConstraint
 greater_than, greater_than_eq, less_than = _GreaterThan, _GreaterThanEq, _LessThan
 interval, half_open_interval, integer_interval = _Interval, _HalfOpenInterval, _IntegerInterval
-multinomial, cat, stack = _Multinomial, Cat, Stack
+multinomial, cat, stack = _Multinomial, _CatConstraint, _StackConstraint
 real, boolean, simplex, one_hot = _Real(), _Boolean(), _Simplex(), _OneHot()
 positive, nonnegative, unit_interval = greater_than(0.0), greater_than_eq(0.0), interval(0.0, 1.0)
 nonnegative_integer, positive_integer = _IntegerGreaterThan(0), _IntegerGreaterThan(1)

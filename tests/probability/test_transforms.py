@@ -120,7 +120,7 @@ VALUES = np.array(
 def test_constraints_and_their_transforms_match_pytorch(name, torch):
     ours, theirs = (CONSTRAINTS[name](t.distributions.constraints) for t in (mt, torch))
     assert (ours.event_dim, ours.is_discrete) == (theirs.event_dim, theirs.is_discrete)
-    assert repr(ours).startswith(repr(theirs)[:-1])
+    assert repr(ours).startswith(repr(theirs).removesuffix("()"))
     values = VALUES[:-2] if name == "positive_semidefinite" else VALUES  # where rounding decides for a singular matrix
     assert ours.check(mt.tensor(values)).tolist() == (
         [theirs.check(x).tolist() for x in torch.tensor(values)]  # one by one, or an asymmetric matrix hides the rest
