@@ -134,6 +134,16 @@ contiguous_format, preserve_format = memory_format.contiguous_format, memory_for
 channels_last, channels_last_3d = memory_format.channels_last, memory_format.channels_last_3d
 
 
+def stand_in() -> None:
+    """Make `import torch` give microtorch, here and in child processes. Call it before anything imports torch."""
+    _import_module("microtorch._stand_in").activate()
+
+
+def load_ipython_extension(shell: object) -> None:
+    """Let a notebook ask for `stand_in()` with `%load_ext microtorch`."""
+    stand_in()
+
+
 def _load(name: str) -> _typing.Any:
     if name in _lazy.FUNCTIONS:
         return globals().setdefault(name, getattr(_import_module(_lazy.FUNCTIONS[name]), name))

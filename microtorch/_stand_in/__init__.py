@@ -1,0 +1,25 @@
+"""Makes `import torch` give microtorch. It loads only in that mode, and no other part of the package imports it.
+
+`names.py` says what each of PyTorch's modules and names is here, and `importing.py` makes modules from that. `site` is
+put on the path, so that child processes find us too, and so that package metadata shows a PyTorch.
+"""
+
+import os
+import sys
+
+from microtorch._stand_in.importing import SITE, Finder
+
+
+def activate() -> None:
+    if any(isinstance(finder, Finder) for finder in sys.meta_path):
+        return
+    if sys.modules.get("torch") is not None:
+        raise RuntimeError(
+            "microtorch cannot stand in for PyTorch, which is already imported. Restart Python, or the notebook's "
+            "kernel, and ask for microtorch before anything imports torch"
+        )
+    sys.meta_path.insert(0, Finder())
+    if SITE not in sys.path:
+        sys.path.insert(min(1, len(sys.path)), SITE)  # the first place is the script's own folder
+    inherited = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != SITE]
+    os.environ["PYTHONPATH"] = os.pathsep.join([SITE, *inherited])
