@@ -4,19 +4,21 @@ The part runs under a transform that swaps each recorded node for a hollow one w
 its shape. The first hollow node that backward reaches runs the part again, and each then runs its twin from that run.
 """
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial, reduce
 from typing import Any
+from weakref import WeakValueDictionary
 
 from microtorch.amp.precisions import RULES, state as autocasting
 from microtorch.backends import CPU, Backend
 from microtorch.core.grad_mode import enable_grad
+from microtorch.core.levels import is_transforming
 from microtorch.core.primitive import Primitive
 from microtorch.core.recording import PythonNode
 from microtorch.core.seam import OPERATIONS, Transform
 from microtorch.core.tensor import Tensor, is_grad_enabled
+from microtorch.nn.parameter import Parameter
 from microtorch.ops.making.sampling import source_of
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
@@ -35,33 +37,41 @@ _shift = Primitive("ShiftRandomStream", _shift_stream, creates=True, draws=True,
 
 
 class _HollowNode(PythonNode):
-    def __init__(self, part: "_CheckpointedPart", number: int, name: str) -> None:
-        self.part, self.number, self.label = part, number, name
+    """Its `twin` is the node that it replaced, until the first run ends, and later one from the second run."""
+
+    def __init__(self, part: "_CheckpointedPart", twin: Any) -> None:
+        self.part, self.twin, self.label = part, twin, twin.name()
 
     def name(self) -> str:
         return self.label
 
     def _backward(self, grads: list[Tensor | None], needs: list[bool]) -> list[Any]:
-        return OPERATIONS["Backward"](self.part.twin(self.number), grads, needs)
+        if self.part.has_run and (self.twin is None or self.part.serves_a_graph != is_grad_enabled()):
+            self.part.run_again()
+        twin, self.twin = self.twin, None if self.part.has_run else self.twin
+        return OPERATIONS["Backward"](twin, grads, needs)
 
     def _release(self) -> None:
         del self.part
 
 
 class _CheckpointedPart:
-    def __init__(self, run: Callable[[], Any], inputs: list[Tensor], rewinds: bool, context_again: Any) -> None:
-        self.run, self.inputs, self.rewinds, self.context_again = run, inputs, rewinds, context_again
+    def __init__(self, function: Callable[[], Any], inputs: list[Tensor], rewinds: bool, context_again: Any) -> None:
+        self.function, self.inputs, self.rewinds, self.context_again = function, inputs, rewinds, context_again
         self.precisions, self.states = (autocasting.enabled, autocasting.dtypes), dict[str, Any]()
-        self.calls: list[tuple[Any, weakref.ref[_HollowNode]]] = []  # each recorded call's signature and node
-        self.twins: dict[int, Any] = {}
-        self.twins_are_recorded = False  # whether they serve a backward pass that makes a graph, which may free them
+        self.signatures: list[Any] = []  # of the recorded calls, in order
+        self.nodes: WeakValueDictionary[int, _HollowNode] = WeakValueDictionary()  # by their places in that order
+        self.parameters: set[Tensor] = set()
+        self.has_run = False
+        self.serves_a_graph = False  # twins from a pass that makes a graph join that graph, and may be freed with it
 
     @contextmanager
-    def watched(self, notice: Callable[..., None]) -> Iterator[None]:
+    def watched(self, notice: Callable[..., None], parameters: set[Tensor]) -> Iterator[None]:
         """Call `notice` for each call that may have saved something. Autocast goes inside, so its casts are seen."""
 
         def rule(primitive: Primitive, *arguments: Any) -> Any:
             result = primitive(*arguments)
+            parameters.update([x for x in arguments if isinstance(x, Parameter)])
             if primitive.differentiable and not primitive.view:
                 results = (result if type(result) is tuple else (result,))[: primitive.outputs]
                 if tracked := {i: x for i, x in enumerate(results) if x is not None and x.requires_grad}:
@@ -77,8 +87,8 @@ class _CheckpointedPart:
 
     def hollow_out(self, signature: Any, arguments: Any, results: dict[int, Tensor], outputs: int) -> None:
         first: Any = next(iter(results.values()))
-        node = _HollowNode(self, len(self.calls), first.grad_fn.name())
-        self.calls.append((signature, weakref.ref(node)))
+        node = self.nodes[len(self.signatures)] = _HollowNode(self, first.grad_fn)
+        self.signatures.append(signature)
         node._connect(arguments)
         if node.next_functions == first.grad_fn.next_functions:  # an outer transform may have called something else
             node._guard(
@@ -87,28 +97,34 @@ class _CheckpointedPart:
             for place, x in {outputs - 1: first.detach(), **results}.items():
                 node._produce(x, place)
 
-    def twin(self, number: int) -> Any:
-        if number not in self.twins or self.twins_are_recorded != is_grad_enabled():
-            self.twins_are_recorded = is_grad_enabled()
-            self.twins = self._run_again()
-        return self.twins.pop(number)
+    def run_first(self) -> Any:
+        self.shift("start", "start")
+        with self.watched(self.hollow_out, self.parameters):
+            result = self.function()
+        for node in self.nodes.values():
+            node.twin = None
+        self.has_run = True
+        return result
 
-    def _run_again(self) -> dict[int, Any]:
-        found: list[tuple[Any, Any]] = []
+    def run_again(self) -> None:
+        signatures, twins, parameters = list[Any](), dict[int, Any](), set[Tensor]()
 
         def keep(signature: Any, arguments: Any, results: dict[int, Tensor], outputs: int) -> None:
-            is_wanted = len(found) < len(self.calls) and self.calls[len(found)][1]() is not None
-            found.append((signature, next(iter(results.values())).grad_fn if is_wanted else None))
+            if len(signatures) in self.nodes:
+                twins[len(signatures)] = next(iter(results.values())).grad_fn
+            signatures.append(signature)
 
         self.shift("now", "start")
         try:
-            with enable_grad(), self.context_again, self.watched(keep):
-                self.run()
+            with enable_grad(), self.context_again, self.watched(keep, parameters):
+                self.function()
         finally:
             self.shift("end", "now")
-        if [signature for signature, _ in found] != [signature for signature, _ in self.calls]:
-            raise CheckpointError("checkpoint: the function called other ops, or gave other shapes, when it ran again")
-        return {number: node for number, (_, node) in enumerate(found) if node is not None}
+        if signatures != self.signatures or not parameters <= self.parameters:
+            raise CheckpointError("checkpoint: the function used other ops, shapes or parameters when it ran again")
+        self.serves_a_graph = is_grad_enabled()
+        for number, node in self.nodes.items():
+            node.twin = twins[number]
 
     def shift(self, keep_as: str, go_to: str) -> None:
         if self.rewinds:
@@ -132,14 +148,12 @@ def checkpoint(
     context for each run. There is one way of working, which is PyTorch's for `use_reentrant=False`: it always runs the
     whole function and checks that it does the same, so the other options change nothing.
     """
+    if not is_grad_enabled() or is_transforming():  # a second run would come after the transform had ended
+        return function(*args, **kwargs)
     first, again = context_fn() if context_fn else (nullcontext(), nullcontext())
     inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    part = _CheckpointedPart(partial(function, *args, **kwargs), inputs, preserve_rng_state, again)
-    if not is_grad_enabled():
-        return part.run()
-    part.shift("start", "start")
-    with first, part.watched(part.hollow_out):
-        return part.run()
+    with first:
+        return _CheckpointedPart(partial(function, *args, **kwargs), inputs, preserve_rng_state, again).run_first()
 
 
 def _in_turn(functions: Sequence[Any], x: Any) -> Any:

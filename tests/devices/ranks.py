@@ -151,11 +151,27 @@ def check_refusals():
         dist.init_process_group()
 
 
+def check_synchronized_batch_norm(device):
+    """Ranks with batches of different sizes get their parts of what one process gets from the joint batch."""
+    mt.manual_seed(0)
+    plain = nn.Sequential(nn.BatchNorm1d(3, momentum=None)).to(device, mt.float64)
+    shared = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
+    x, seed = (mt.randn(SIZE**2, 3, 2, dtype=mt.float64, device=device) for _ in range(2))
+    mine, found = slice(RANK**2, (RANK + 1) ** 2), []
+    for model, rows in ((plain, slice(None)), (shared, mine)):
+        y = model(x.requires_grad_()[rows])
+        grad, weight_grad = mt.autograd.grad(y, [x, model[0].weight], seed[rows])
+        if model is shared:
+            dist.all_reduce(weight_grad)
+        found.append([y if model is shared else y[mine], grad[mine], weight_grad, *model.buffers(), model.eval()(x)])
+    mt.testing.assert_close(*found)
+
+
 def session(path, epoch, device):
     """Check everything that needs no fault, then go on with the run in the checkpoint for one epoch."""
     assert mt.get_num_threads() <= max(1, len(os.sched_getaffinity(0)) // SIZE)
     check_collectives(device), check_special_values(device)
-    check_gradients(device), check_buffers(device), check_refusals()
+    check_gradients(device), check_buffers(device), check_synchronized_batch_norm(device), check_refusals()
     model, optimiser = build(RANK, device)
     if os.path.exists(path):
         for part, state in zip((model, optimiser), mt.load(path)):

@@ -171,10 +171,23 @@ def test_checkpointing_keeps_only_the_segments_inputs(autocast):
     assert held[2] < held[1] / 5
 
 
+def test_a_checkpointed_function_may_take_gradients_and_be_transformed():
+    def force(x):
+        return mt.autograd.grad(x.tanh().prod(), x, create_graph=True)[0].square().sum()
+
+    x = mt.tensor(normal(3), requires_grad=True)
+    mt.testing.assert_close(mt.autograd.grad(checkpoint(force, x), x), mt.autograd.grad(force(x), x))
+    mt.testing.assert_close(mt.vmap(mt.func.grad(lambda h: checkpoint(mt.sin, h)))(x), x.cos())
+
+
 def test_checkpointing_refuses_what_would_give_a_wrong_gradient():
     x, calls = mt.ones(3, requires_grad=True), []
     with pytest.raises(CheckpointError):
         checkpoint(lambda h: calls.append(0) or (h.sin() if len(calls) == 1 else h.cos()), x).sum().backward()
+    layer = nn.Linear(3, 1)
+    result, layer.weight = checkpoint(layer, x), nn.Parameter(mt.ones(1, 3))
+    with pytest.raises(CheckpointError, match="parameters"):
+        result.backward()
     with pytest.raises(RuntimeError, match="inplace"):
         checkpoint(lambda h: h.sigmoid().mul_(2), x).sum().backward()
     result = checkpoint(mt.sin, h := x * 1)

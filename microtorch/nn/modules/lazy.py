@@ -65,7 +65,7 @@ class _LazyLayer(LazyModuleMixin):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.__module__ == __name__:  # a user's subclass inherits it, as in PyTorch
+        if cls.__name__ in __all__ and cls.__module__ == __name__:  # a user's subclass inherits it, as in PyTorch
             cls.cls_to_become = cls.__bases__[-1]
 
     def reset_parameters(self) -> None:

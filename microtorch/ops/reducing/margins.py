@@ -7,7 +7,7 @@ from microtorch.core import dtypes
 from microtorch.core.promotion import promote
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import check_floating, check_tensors, narrowed, widened
+from microtorch.ops.arguments import broadcasts_to, check_floating, check_tensors, narrowed, widened
 from microtorch.ops.elementwise.activations import logsigmoid
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.elementwise.pointwise import require
@@ -101,8 +101,10 @@ def soft_margin_loss(
     """Return `log(1 + exp(-target * input))`, for targets of 1 or -1."""
     check_floating("soft_margin_loss", input)
     check_tensors("soft_margin_loss", target=target)
+    if not broadcasts_to(target, input._shape):
+        raise RuntimeError(f"soft_margin_loss: the target is {describe(target)}, but the input is {describe(input)}")
     reduction = reduction_of("soft_margin_loss", size_average, reduce, reduction)
-    return narrowed(reduced(-logsigmoid(widened(input) * target.expand_as(input)), reduction), input)
+    return narrowed(reduced(-logsigmoid(widened(input) * target), reduction), input)
 
 
 def multilabel_soft_margin_loss(

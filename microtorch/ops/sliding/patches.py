@@ -19,9 +19,12 @@ def _places(
     reaches = [(size - 1) * gap + 1 for size, gap in zip(sizes, gaps)]
     if reaches[0] > padded[0] or reaches[1] > padded[1]:
         raise RuntimeError(f"{op}: kernel_size {sizes} with dilation {gaps} does not fit in padded planes of {padded}")
-    plane = arange(math.prod(padded), device=input.device).view(padded)
-    patches = plane.unfold(0, reaches[0], steps[0]).unfold(1, reaches[1], steps[1])[:, :, :: gaps[0], :: gaps[1]]
-    return patches.permute(2, 3, 0, 1).reshape(math.prod(sizes), -1), (left, left, top, top)
+    rows, columns = (
+        arange(0, reach, gap, device=input.device).unsqueeze(1) + arange(0, n - reach + 1, step, device=input.device)
+        for n, reach, gap, step in zip(padded, reaches, gaps, steps)
+    )
+    places = rows[:, None, :, None] * padded[1] + columns[:, None]
+    return places.reshape(math.prod(sizes), -1), (left, left, top, top)
 
 
 def unfold(input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> Tensor:
