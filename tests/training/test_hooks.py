@@ -160,15 +160,15 @@ def test_checkpointing_keeps_only_the_segments_inputs(autocast):
         mt.ones(8192, 8),
         [],
     )
-    for segments in (1, 1, 12):
+    for saves in (True, True, False):  # the first run also loads modules
         tracemalloc.start()
         with mt.autocast("cpu", enabled=autocast):
-            loss = checkpoint(checkpoint_sequential, model, 3, x) if segments > 1 else model(x)
+            loss = model(x) if saves else checkpoint(checkpoint_sequential, model, 3, x)
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
         del loss
-    assert held[2] < held[1] / 5
+    assert held[2] < held[1] / 5 and checkpoint_sequential(model, 5, x).equal(model(x))
 
 
 def test_a_checkpointed_function_may_take_gradients_and_be_transformed():

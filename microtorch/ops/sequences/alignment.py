@@ -37,14 +37,14 @@ _share = define(
 
 
 def _states(backend: Backend, logs: Array, targets: Array, steps: Array, lengths: Array, blank: int) -> Array:
-    """The class of each state of each sample."""
-    xp, longest = backend.xp, int(lengths.max())
+    """The class of each state of each sample. For padded targets, the result's shape does not depend on values."""
+    xp, longest = backend.xp, targets.shape[1] if targets.ndim == 2 else int(lengths.max())
     if steps.min() < 0 or steps.max() > len(logs) or lengths.min() < 0:
         raise RuntimeError(f"ctc_loss: lengths must not be negative, nor input_lengths above {len(logs)}")
-    if longest > targets.shape[-1] or (targets.ndim == 1 and lengths.sum() != len(targets)):
+    if lengths.max() > longest or (targets.ndim == 1 and lengths.sum() != len(targets)):
         raise RuntimeError(f"ctc_loss: target_lengths do not suit targets of shape {targets.shape}")
     listed, classes = xp.arange(longest) < lengths[:, None], xp.full((len(lengths), 2 * longest + 1), blank, "int64")
-    classes[:, 1::2][listed] = targets if targets.ndim == 1 else targets[:, :longest][listed]
+    classes[:, 1::2][listed] = targets if targets.ndim == 1 else targets[listed]
     return classes
 
 
