@@ -29,6 +29,8 @@ RULES: dict[str, Rule] = {}
 COMPOSED: dict[str, Rule] = {}
 # The rules for composites, which get the operation in the primitive's place, and return samples.
 COMPOSITES: dict[str, Rule] = {}
+# The rules for draws with `randomness="different"`, which apply even if no operand is batched.
+DRAWS: dict[str, Rule] = {}
 
 VIEW, EXPAND, CLONE = (cast(Primitive, OPERATIONS[key]) for key in ("View", "Expand", "Clone"))
 
@@ -81,7 +83,7 @@ class Batching:
         return each if x.is_leaf else CLONE.claim((each, False), each._alias())  # which may be changed in place
 
     def _call(self, primitive: Primitive, *arguments: Any) -> Any:
-        if primitive.draws:
+        if primitive.draws and primitive.key != "ShiftRandomStream":  # which only rewinds, for a checkpoint
             return self._draw(primitive, arguments)
         for x in arguments:
             if isinstance(x, Tensor) and x._level is self:
@@ -123,12 +125,7 @@ class Batching:
             self._check_written(primitive, arguments)
             if written:
                 return primitive(*[self.aligned(x, written[0].ndim) for x in arguments])
-            if "shape" not in primitive.places:
-                return self._results(primitive, arguments, looped(self, primitive, *arguments))
-            place = primitive.places["shape"] + primitive.labelled + primitive.creates
-            batches = [self.aligned(x, len(arguments[place])) for x in arguments]
-            batches[place] = (self.batch_size, *arguments[place])
-            return self._results(primitive, arguments, primitive(*batches))
+            return self._results(primitive, arguments, DRAWS.get(primitive.key, looped)(self, primitive, *arguments))
         samples = [x for x in arguments if self.holds(x)]
         if not samples:
             return primitive(*arguments)
@@ -220,6 +217,15 @@ def _general_rule(primitive: Primitive) -> Rule:
     if primitive.formula is not None:
         return elementwise
     return _summed if primitive.key.startswith("SumOf") else lambda *_: NotImplemented
+
+
+@listed_in(DRAWS, "Draw DrawByNumpy DrawIntegers DrawMask DrawTrials DrawUnevenTrials StandardGamma")
+def _(level: Batching, primitive: Primitive, *arguments: Any) -> Tensor:
+    """These draw each element apart. The result's shape is an argument, or else that of the operands."""
+    rank = max(len(x) if isinstance(x, tuple) else x.ndim for x in arguments if isinstance(x, tuple | Tensor))
+    return primitive(
+        *[(level.batch_size, *x) if isinstance(x, tuple) else level.aligned(x, rank, True) for x in arguments]
+    )
 
 
 @listed_in(RULES, "Write")

@@ -13,6 +13,7 @@ from microtorch.autograd import Function, GradcheckError, forward_ad, functional
 from microtorch.core.seam import Transform
 from microtorch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from microtorch.nn import functional as F
+from microtorch.utils.checkpoint import checkpoint
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -120,6 +121,8 @@ DRAWS = [
     lambda x: mt.randn_like(x),
     lambda x: mt.randperm(64),
     lambda x: F.dropout(x),
+    lambda x: mt.poisson(mt.ones(64)),
+    lambda x: mt.distributions.Gamma(mt.ones(64), x).rsample(),
     lambda x: x.clone().normal_(),
     lambda x: x.new_empty(64).bernoulli_(0.5),
     lambda x: F.scaled_dot_product_attention(*[x.view(64, 1)] * 3, dropout_p=0.5),
@@ -375,6 +378,13 @@ def test_a_buffer_that_is_assigned_during_a_functional_call_reaches_the_dictiona
     model.register_forward_hook(lambda module, *_: setattr(module, "count", module.count + 1))
     functional_call(model, state, mt.ones(1))
     assert (model.count, state["count"]) == (0, 6)
+
+
+@pytest.mark.parametrize("names", [*itertools.product(("jvp", "jacrev", "vmap"), repeat=2)], ids="-".join)
+def test_checkpoints_hooks_and_masks_of_modules_are_transformed(names):
+    layer = nn.TransformerEncoderLayer(3, 1, 4, dropout=0, activation="gelu").double().requires_grad_(False)
+    layer.register_full_backward_hook(lambda *_: None)
+    check_nesting(lambda x: checkpoint(lambda x: layer(x.outer(x).sin(), x.outer(x))[0], x, use_reentrant=False), names)
 
 
 def test_autocast_applies_outside_a_transform_as_inside():

@@ -107,7 +107,7 @@ def test_every_rule_in_every_table_is_for_an_operation_that_exists():
         if not module.name.endswith(".gpu"):
             importlib.import_module(module.name)
     known = OPERATIONS.keys() | map(key_of, TABLE.values())  # a formula's primitive is made when it is first needed
-    tables = RULES, SPARSE.rules, emitters, batching.RULES, batching.COMPOSED, tangents.RULES
+    tables = RULES, SPARSE.rules, emitters, batching.RULES, batching.COMPOSED, batching.DRAWS, tangents.RULES
     assert not set().union(*tables) - known
 
 

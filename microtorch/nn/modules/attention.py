@@ -15,6 +15,7 @@ from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.making.creation import empty
 from microtorch.ops.making.sampling import dropout
 from microtorch.ops.moving.joining import cat
+from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.ops.moving.rearranging import pad
 from microtorch.ops.products import linear
 from microtorch.ops.sequences.attention import attention_weights, scaled_dot_product_attention
@@ -35,7 +36,7 @@ def _as_bias(name: str, mask: Tensor, like: Tensor) -> Tensor:
 
 def is_causal_mask(mask: Tensor | None) -> bool:
     """Whether a mask only hides later keys, so that it need not be read, nor the hidden scores computed."""
-    if mask is None or mask.ndim != 2 or mask.requires_grad:
+    if mask is None or mask.ndim != 2 or mask._batch is not None or is_differentiated(mask):
         return False
     return mask.equal(mask.new_full(mask.shape, -math.inf if mask.dtype.is_floating_point else True).triu(1))
 

@@ -43,6 +43,10 @@ class _Tap(Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         return None, *ctx.notice(grads)
 
+    @staticmethod
+    def jvp(ctx: Any, _notice: None, *tangents: Tensor) -> Any:
+        return tangents
+
 
 def _tapped(values: Values, notice: Callable[[Values], Values]) -> Values:
     """The values, with those that require grad tapped. `notice` takes and returns a gradient or None for each value."""
