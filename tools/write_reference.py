@@ -14,12 +14,11 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 REFERENCE, PINNED = ROOT / "docs" / "reference.md", ROOT / "tests" / "fixtures" / "public_names.txt"
 SUBMODULES = """
-accelerator amp autograd autograd.function autograd.functional backends.cuda backends.cudnn backends.mps contraction
-cuda cuda.amp distributed
-distributions distributions.constraint_registry distributions.constraints distributions.utils
-fft fused linalg nn nn.functional nn.init nn.parallel nn.utils nn.utils.rnn onnx onnx.backend
-optim optim.lr_scheduler optim.swa_utils profiler quant random signal signal.windows sparse special testing
-nn.utils.parametrizations nn.utils.parametrize nn.utils.prune utils utils.checkpoint utils.data
+accelerator amp autograd autograd.forward_ad autograd.function autograd.functional backends.cuda backends.cudnn
+backends.mps contraction cuda cuda.amp distributed distributions distributions.constraint_registry
+distributions.constraints distributions.utils fft func fused linalg nn nn.functional nn.init nn.parallel nn.utils
+nn.utils.parametrizations nn.utils.parametrize nn.utils.prune nn.utils.rnn onnx onnx.backend optim optim.lr_scheduler
+optim.swa_utils profiler quant random signal signal.windows sparse special testing utils utils.checkpoint utils.data
 """
 MODULES = ["microtorch", *(f"microtorch.{name}" for name in SUBMODULES.split())]
 HEADING = """# API reference

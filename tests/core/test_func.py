@@ -61,6 +61,7 @@ def test_vmap_takes_any_size_in_any_chunks(size, chunk_size):
     x, weight = randn(3, size), randn(2, 3)
     found = vmap(lambda x: (F.linear(x, weight).softmax(0), x.median()), 1, (1, 0), chunk_size=chunk_size)(x)
     assert_same(found, ((weight @ x).softmax(0), x.median(0).values))
+    assert vmap(grad(lambda x: curved(x).sum()), 1, chunk_size=chunk_size)(x).shape == (size, 3)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ class Window(NamedTuple):
     @classmethod
     def of(cls, view: Tensor, base: Tensor) -> "Window":
         inner, outer = view._array, base._array
-        offset = view._backend.address(inner) - base._backend.address(outer) if inner.size else 0
+        is_empty = not inner.size or (view._batch is not None and 0 in view._batch._shape)  # a sample then lies nowhere
+        offset = 0 if is_empty else view._backend.address(inner) - base._backend.address(outer)
         return cls(outer.shape, outer.strides, outer.dtype, offset, inner.shape, inner.strides, inner.dtype)
 
     def stacked(self, count: int) -> "Window":
@@ -48,7 +49,6 @@ class Window(NamedTuple):
         return self._replace(
             base_shape=(count, *self.base_shape),
             base_strides=(step, *self.base_strides),
-            offset=self.offset if count else 0,
             shape=(count, *self.shape),
             strides=(step, *self.strides),
         )
