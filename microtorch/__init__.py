@@ -89,6 +89,24 @@ if _typing.TYPE_CHECKING:
     from microtorch.contraction import contract as contract, einsum as einsum, tensordot as tensordot
     from microtorch.func import vmap as vmap
     from microtorch.linalg.older import *
+    from microtorch.nn.functional import (
+        adaptive_avg_pool1d as adaptive_avg_pool1d,
+        avg_pool1d as avg_pool1d,
+        bilinear as bilinear,
+        celu as celu,
+        channel_shuffle as channel_shuffle,
+        group_norm as group_norm,
+        layer_norm as layer_norm,
+        max_pool1d as max_pool1d,
+        max_pool2d as max_pool2d,
+        max_pool3d as max_pool3d,
+        pixel_shuffle as pixel_shuffle,
+        pixel_unshuffle as pixel_unshuffle,
+        prelu as prelu,
+        relu_ as relu_,
+        rms_norm as rms_norm,
+        selu as selu,
+    )
     from microtorch.ops.elementwise.rare_activations import hardshrink as hardshrink
     from microtorch.ops.elementwise.uncommon import *
     from microtorch.ops.moving.arranging import *

@@ -129,6 +129,11 @@ defer(
     functions="asarray frombuffer scalar_tensor",
     methods="apply_ is_meta is_mkldnn is_mps is_nested is_quantized is_xla is_xpu",
 )
+defer(
+    "nn.functional",
+    functions="""adaptive_avg_pool1d avg_pool1d bilinear celu channel_shuffle group_norm layer_norm max_pool1d
+    max_pool2d max_pool3d pixel_shuffle pixel_unshuffle prelu relu_ rms_norm selu""",
+)
 defer("ops.outer_products", "addr_ inner kron vdot")
 defer(
     "ops.reducing.describing",

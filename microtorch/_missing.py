@@ -5,23 +5,12 @@ from typing import NoReturn
 
 # A `__getattr__` on Tensor would stop CPython from specialising every attribute access, so its names are listed.
 TENSOR_NAMES = """
-H addr addr_ adjoint aminmax apply_ arccos arccos_ arccosh arccosh_ arcsin arcsin_ arcsinh arcsinh_ arctan arctan_
-arctanh arctanh_ as_strided as_strided_ as_strided_scatter cauchy_ chalf cholesky cholesky_inverse
-cholesky_solve conj_physical conj_physical_ const_data_ptr copysign copysign_ corrcoef cov cross cummax cummin deg2rad
-deg2rad_ dequantize det diagflat diagonal_scatter digamma digamma_ dim_order dsplit eig float_power float_power_ fmax
-fmin frexp gcd gcd_ geometric_ geqrf grad_dtype hardshrink hash_tensor heaviside heaviside_ histc histogram hsplit hypot
-hypot_ i0 i0_ igamma igamma_ igammac igammac_ index index_reduce index_reduce_ inner int_repr inverse ipu is_conj
-is_distributed is_inference is_ipu is_maia is_meta is_mkldnn is_mps is_mtia is_neg is_nested is_nonzero is_quantized
-is_same_size is_set_to is_shared is_signed is_vulkan is_xla is_xpu isreal istft kron lcm lcm_ ldexp ldexp_ lgamma
-lgamma_ log_normal_ logaddexp2 logcumsumexp logdet lstsq lu lu_solve mH map2_ map_ matrix_exp matrix_power mode
-module_load msort mtia mvlgamma mvlgamma_ name nanmedian nanquantile narrow_copy new_empty_strided nextafter nextafter_
-nonzero_static orgqr ormqr output_nr pinverse polygamma polygamma_ positive prelu put put_ q_per_channel_axis
-q_per_channel_scales q_per_channel_zero_points q_scale q_zero_point qr qscheme rad2deg rad2deg_ record_stream reinforce
-renorm renorm_ resize resize_ resize_as resize_as_ resize_as_sparse_ resolve_conj resolve_neg rot90 scatter_reduce
-scatter_reduce_ select_scatter set_ share_memory_ signbit sinc sinc_ slice_inverse slice_scatter slogdet smm solve
-sparse_resize_ sparse_resize_and_clear_ split_with_sizes sspaddmm stft storage storage_offset storage_type svd swapaxes_
-swapdims_ symeig to_mkldnn to_padded_tensor unsafe_chunk unsafe_split unsafe_split_with_sizes untyped_storage vdot
-volatile vsplit xpu
+chalf const_data_ptr dequantize dim_order eig grad_dtype hash_tensor index int_repr ipu is_distributed is_ipu is_maia
+is_mtia is_shared is_vulkan lstsq map2_ map_ module_load mtia name output_nr prelu q_per_channel_axis
+q_per_channel_scales q_per_channel_zero_points q_scale q_zero_point qscheme record_stream reinforce resize resize_as
+resize_as_sparse_ share_memory_ slice_inverse smm solve sparse_resize_ sparse_resize_and_clear_ sspaddmm storage
+storage_type symeig to_mkldnn to_padded_tensor unsafe_chunk unsafe_split unsafe_split_with_sizes untyped_storage
+volatile xpu
 """
 
 

@@ -41,3 +41,10 @@ def test_every_operator_that_we_have_agrees_on_pytorchs_own_samples(share, tool)
     assert results and all(count for count, _ in results.values())
     differing = {name: failures[0] for name, (_, failures) in results.items() if failures}
     assert differing.keys() == DIFFERING.keys() & results.keys(), differing
+
+
+def test_nine_in_ten_operators_and_documented_names_are_there(tool):
+    names = [f"{space}.{name}" for space in tool["NAMESPACES"].split() for name in tool["documented_names"](space)]
+    for listed in (names, tool["operators"]()):
+        covered = [name for name in listed if tool["find"](name) is not None]
+        assert len(set(covered) - DIFFERING.keys()) >= 0.9 * len(listed) > 500

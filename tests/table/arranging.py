@@ -143,6 +143,7 @@ ROWS = [
     ),
     Row("diagonal_scatter", lambda a, src, _: replaced(a, ([0, 1], [1, 2]), src), [call(x(2, 3), x(2), 1)], NUMBERS),
     Row("fill", np.full_like, [call(x(2, 3), 2)], NUMBERS, order=0),
+    Row("relu_", lambda a: np.maximum(a, 0), [call(x(2, 3))], function=lambda t, a: t.relu_(a.clone())),
     Row("zero_", np.zeros_like, [call(x(2, 3))], NUMBERS, order=0, function=lambda t, a: t.zero_(a.clone())),
     *(
         Row(
