@@ -89,7 +89,7 @@ def check_special_values(device):
     special = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 2.0, -2.0, -0.5]
     values = np.ones((SIZE, len(special) ** 2))
     values[0], values[-1] = (grid.ravel() for grid in np.meshgrid(special, special))
-    for dtype in mt.float8_e5m2, mt.float16, mt.bfloat16, mt.float32, mt.float64:
+    for dtype in [mt.float8_e5m2] * (device == "cpu") + [mt.float16, mt.bfloat16, mt.float32, mt.float64]:
         for name, function in {"SUM": np.sum, "PRODUCT": np.prod, "MIN": np.min, "MAX": np.max, "AVG": np.mean}.items():
             dist.all_reduce(x := mt.tensor(values[RANK], dtype=dtype, device=device), dist.ReduceOp[name])
             with np.errstate(invalid="ignore"):

@@ -102,6 +102,9 @@ def test_maps_take_numbers_and_any_strides(backend):
     compare(
         backend, "add", normal("float32", *[2] * 8), normal("float32", *[2, 1] * 4)
     )  # more axes than a kernel walks
+    compare(backend, "add", normal("float32", 3, *[2] * 7), normal("float32", *[1, 2] * 4), view=lambda x: x.T)
+    turned = backend.from_host(a).transpose(2, 0, 3, 1)
+    assert backend.add(backend.from_host(a[0, :, 0, 0]), turned).strides == turned.strides
 
 
 @pytest.mark.parametrize("other", ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16"])

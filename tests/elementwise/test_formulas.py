@@ -200,7 +200,7 @@ def test_a_job_computes_on_what_its_arrays_hold_when_it_runs():
     assert job.run().tolist() == [0] * 5
 
 
-SOFTSIGN = Formula("softsign", ["x"], lambda x: x / (1 + abs(x)))
+SQUASHED = Formula("squashed", ["x"], lambda x: x / (1 + abs(x)))
 
 
 @pytest.mark.parametrize("dtype", REALS + HALVES)
@@ -208,9 +208,9 @@ def test_a_new_formula_is_one_call_each_way_with_nothing_more_written(dtype, dev
     x, calls = mt.linspace(-3, 3, 50, device=device).to(getattr(mt, dtype)).requires_grad_(), []
     seed = mt.ones_like(x)
     with Transform({}, lambda primitive, *arguments: calls.append(primitive.key) or primitive(*arguments)):
-        y = primitive_of(SOFTSIGN)(x)
+        y = primitive_of(SQUASHED)(x)
         (slope,) = mt.autograd.grad(y, x, seed)
-    assert calls == ["Softsign", "SoftsignBackward"] and chain_of(SOFTSIGN.gradient("x").formula) is not None
+    assert calls == ["Squashed", "SquashedBackward"] and chain_of(SQUASHED.gradient("x").formula) is not None
     exact = x.detach().double().cpu().numpy()
     np.testing.assert_allclose(y.tolist(), exact / (1 + abs(exact)), tolerance_of(dtype))
     np.testing.assert_allclose(slope.tolist(), 1 / (1 + abs(exact)) ** 2, tolerance_of(dtype))
@@ -218,7 +218,7 @@ def test_a_new_formula_is_one_call_each_way_with_nothing_more_written(dtype, dev
 
 def test_derived_gradients_hold_to_the_fourth_order():
     x = mt.linspace(-2, 2, 6, dtype=mt.float64, requires_grad=True)
-    for function in (primitive_of(SOFTSIGN), F.mish, F.silu, mt.tanh, F.softplus):
+    for function in (primitive_of(SQUASHED), F.mish, F.silu, mt.tanh, F.softplus):
 
         def second(x, function=function):
             (first,) = mt.autograd.grad(function(x).sum(), x, create_graph=True)

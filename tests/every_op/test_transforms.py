@@ -67,6 +67,8 @@ def looped(function, dims):
 
 @rows()
 def test_vmap_matches_a_loop_with_gradients_inside_and_outside(row, device):
+    if device == "cuda" and row.name in ("searchsorted", "bucketize"):
+        pytest.skip("reversed boundaries are not sorted, so a GPU's two ways to search need not agree")
     dtype, refusals = row.dtypes[0], set()
     expected_refusals = {why for why, names in REFUSALS.items() if {row.name, str(row)} & {*names.split()}}
     for sample in row.samples:

@@ -74,18 +74,30 @@ def layout_of(formula: Formula, operands: Sequence[Any]) -> OperandLayout | None
     return None if None in storages else OperandLayout(main, name, shape, strides, storages)
 
 
+class MapPlan(NamedTuple):
+    shape: Shape  # of the result, with its axes in the order in which they lie in memory
+    dtype: np.dtype
+    order: Shape | None  # that transposes it to the true shape, unless it has that
+    launch: tuple[Any, ...] | None  # but for its addresses; None if there are too many axes
+
+
 @lru_cache(maxsize=4096)
-def _plan(formula: Formula, out: Any, *operands: Any) -> tuple[Shape, np.dtype, tuple[Any, ...] | None] | None:
-    """The result's shape and dtype, and a launch but for its addresses, or None for that if there are too many axes."""
+def _plan(formula: Formula, out: tuple[Any, ...], *operands: Any) -> MapPlan | None:
+    """As on the CPU, a new result is laid out like its first full-sized operand."""
     if (read := layout_of(formula, operands)) is None:
         return None
-    shape, dtype = read.shape, np.dtype(bool) if formula.is_truth else read.dtype
-    if out is not None and out[:2] != (dtype, shape):
+    dtype = np.dtype(bool) if formula.is_truth else read.dtype
+    if out and out[:2] != (dtype, read.shape):
         return None
-    steps = launching.walk(shape, *read.strides, contiguous_strides(shape, dtype.itemsize) if out is None else out[2])
-    count = math.prod(shape)
+    long = [axis for axis, n in enumerate(read.shape) if n > 1]
+    model = next((each for each in [*out[2:], *read.strides] if all(each[axis] for axis in long)), None)
+    by_stride = iter(sorted(long, key=lambda axis: -abs(model[axis])) if model else long)
+    axes = [next(by_stride) if axis in long else axis for axis in range(len(read.shape))]
+    shape, *strides = (tuple(each[axis] for axis in axes) for each in (read.shape, *read.strides, *out[2:]))
+    steps = launching.walk(shape, *strides, *[contiguous_strides(shape, dtype.itemsize)] * (not out))
+    count, order = math.prod(shape), None if axes == sorted(axes) else tuple(map(axes.index, sorted(axes)))
     launch = map_kernel(formula, read.type), launching.blocks_for(count), count, steps, *read.storages
-    return shape, dtype, None if steps is None else launch
+    return MapPlan(shape, dtype, order, None if steps is None else launch)
 
 
 def _fmod_of_integers(xp: Any, a: Any, b: Any) -> Array:
@@ -117,15 +129,16 @@ class Maps(Launching):
         def apply(*operands: Any, out: Array = None) -> Array:
             if out is not None:  # an element must not be written before another thread has read it
                 operands = tuple([x if x is out else self.apart(x, out) for x in operands])
-            found = _plan(formula, None if out is None else (out.dtype, out.shape, out.strides), *self.forms(operands))
+            found = _plan(formula, () if out is None else (out.dtype, out.shape, out.strides), *self.forms(operands))
             if found is None:
                 return reference(*operands, out=out)
-            shape, dtype, launch = found
+            shape, dtype, order, launch = found
             if launch is None:  # the axes of contiguous copies merge into one
+                shape = shape if order is None else tuple(shape[axis] for axis in order)
                 whole = apply(*[xp.broadcast_to(x, shape).copy() if type(x) is xp.ndarray else x for x in operands])
                 return whole if out is None else self.copy(whole, out=out)
             if out is None:
-                out = xp.ndarray(shape, dtype)
+                out = xp.ndarray(shape, dtype) if order is None else xp.ndarray(shape, dtype).transpose(order)
             self.run(*launch, *self.given(operands), self.address(out))
             return out
 

@@ -17,6 +17,8 @@ def _call(xp: Any, formula: Formula, *operands: Any) -> Any:
         return formula.program.run(operands, partial(_call, xp))
     if all(type(x) in NUMBERS for x in operands):  # a NumPy scalar would turn float32 into float64
         return _call(np, formula, *map(np.asarray, operands)).item()
+    if formula.conditions and type(operands[0]) in NUMBERS:  # CuPy's `where` takes no number there
+        operands = xp.full((), operands[0]), *operands[1:]
     if callable(formula.numpy):
         return formula.numpy(xp, *operands)
     package, _, name = formula.numpy.rpartition(".")
