@@ -124,7 +124,7 @@ def with_special_values(row, sample, dtype, device):
     return test_ops.as_arrays(row.bind(microtorch)(*args, **kwargs))
 
 
-@test_ops.rows(lambda row: row.is_on_gpus and {*SPECIAL} & {*row.dtypes})
+@test_ops.rows(lambda row: row.is_on_gpus and {*SPECIAL} & {*row.dtypes} and "gumbel" not in row.name)  # which draws
 def test_special_values_give_what_the_cpu_gives(row):
     for dtype, sample in itertools.product(sorted({*SPECIAL} & {*row.dtypes}), row.samples):
         try:
