@@ -5,9 +5,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from microtorch._missing import publish as _publish
-from microtorch.ops.making.sampling import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
+from microtorch.ops.making.sampling import (
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    seed,
+    set_rng_state,
+    use_pytorch_numbers,
+)
 
-__all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
+__all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state", "use_pytorch_numbers"]
 
 
 @contextmanager

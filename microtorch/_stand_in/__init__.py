@@ -8,6 +8,7 @@ import os
 import sys
 
 from microtorch._stand_in.importing import SITE, Finder
+from microtorch.ops.making.sampling import use_pytorch_numbers
 
 
 def activate() -> None:
@@ -18,6 +19,7 @@ def activate() -> None:
             "microtorch cannot stand in for PyTorch, which is already imported. Restart Python, or the notebook's "
             "kernel, and ask for microtorch before anything imports torch"
         )
+    use_pytorch_numbers()
     sys.meta_path.insert(0, Finder())
     if SITE not in sys.path:
         sys.path.insert(min(1, len(sys.path)), SITE)  # the first place is the script's own folder

@@ -13,6 +13,7 @@ from microtorch.formulas.special import lgamma
 from microtorch.ops import arange, broadcast_tensors, eye
 from microtorch.ops.elementwise.pointwise import pointwise
 from microtorch.ops.making.distributions import drawn
+from microtorch.ops.making.sampling import follows_pytorch
 from microtorch.ops.moving.gathering import one_hot
 
 __all__ = ["Categorical", "Multinomial", "OneHotCategorical", "OneHotCategoricalStraightThrough"]
@@ -122,6 +123,10 @@ class Multinomial(Classes):
         super().__init__(probs, logits, validate_args)
 
     def sample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        if follows_pytorch() and self.total_count:  # it counts single draws
+            chosen = self._chosen((self.total_count, *sample_shape)).movedim(0, -1)
+            counts = self._param.new_zeros(self._extended_shape(sample_shape))
+            return counts.scatter_add_(-1, chosen, counts.new_ones(chosen._shape))
         probs = self.probs.detach().double()
         probs = (probs / probs.sum(-1, True)).expand(self._extended_shape(sample_shape))
         return drawn("multinomial", self._param.dtype, probs.new_full((), self.total_count, dtype=dtypes.int64), probs)

@@ -74,6 +74,7 @@ class Laplace(_Centred, Invertible):
 class Cauchy(_Centred, Invertible):
     """The ratio of two normal numbers. It has no mean, and half of it lies within `scale` of `loc`."""
 
+    _pytorch_draws_doubles = True
     mean, variance = constant(nan, "loc"), constant(inf, "loc")
     entropy = closed_form(lambda scale: log(4 * pi * scale))
     log_prob = closed_form(lambda value, loc, scale: -log(pi * scale) - log1p(square((value - loc) / scale)))
@@ -114,7 +115,7 @@ class Exponential(Invertible, ExponentialFamily):
     """The wait for an event that comes at this rate."""
 
     arg_constraints = {"rate": positive}
-    support = constraints.nonnegative
+    support, _pytorch_draws_doubles = constraints.nonnegative, True
     mean, mode = closed_form(lambda rate: 1 / rate), constant(0, "rate")
     variance = closed_form(lambda rate: 1 / square(rate))
     entropy = closed_form(lambda rate: 1 - log(rate))

@@ -15,6 +15,7 @@ from microtorch.distributions import constraints
 from microtorch.distributions.utils import _standard_normal, _sum_rightmost, broadcast_all, lazy_property
 from microtorch.formulas.formula import Function
 from microtorch.ops import rand
+from microtorch.ops.making.sampling import follows_pytorch
 from microtorch.ops.elementwise.pointwise import parameters_of, pointwise, require
 
 __all__ = ["Distribution", "ExponentialFamily"]
@@ -240,9 +241,12 @@ class Invertible(Distribution):
     """A distribution that is sampled through `icdf`."""
 
     has_rsample = True
+    _pytorch_draws_doubles = False  # whatever the dtype
 
     def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
         like = getattr(self, next(iter(self.arg_constraints)))
+        if self._pytorch_draws_doubles and follows_pytorch():
+            return self.icdf(self._uniform(sample_shape, like.double())).to(like.dtype)
         result = self.icdf(self._uniform(sample_shape, like))
         return result.to(like.dtype) if like.dtype.itemsize == 2 and like.dtype.is_floating_point else result
 

@@ -24,11 +24,11 @@ from microtorch.distributions.transforms import inside_unit_interval
 from microtorch.formulas.arithmetic import maximum, where
 from microtorch.formulas.elementary import exp, expm1, log, log1p, sqrt, square, xlogy
 from microtorch.formulas.special import digamma, gammainc, lgamma
-from microtorch.ops import empty_like
+from microtorch.ops import empty_like, stack
 from microtorch.ops.arguments import check_floating, widened
 from microtorch.ops.elementwise.pointwise import pointwise
 from microtorch.ops.making.distributions import by_numpy
-from microtorch.ops.making.sampling import source_of
+from microtorch.ops.making.sampling import follows_pytorch, source_of
 from microtorch.ops.moving.gathering import one_hot
 
 __all__ = ["Beta", "Chi2", "Dirichlet", "FisherSnedecor", "Gamma", "StudentT"]
@@ -77,6 +77,8 @@ def standard_gamma(shape: Tensor) -> Tensor:
 def log_standard_gamma(shape: Tensor) -> Tensor:
     """The logarithm of one, even where a small shape would make the sample itself underflow."""
     shape = widened(shape)
+    if follows_pytorch():
+        return standard_gamma(shape.double()).log()
     return standard_gamma(shape + 1).log() - empty_like(shape).exponential_() / shape
 
 
@@ -145,7 +147,10 @@ class Beta(ExponentialFamily):
         self._start(validate_args, concentration1=concentration1, concentration0=concentration0)
 
     def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
-        first, second = (log_standard_gamma(x.expand(self._extended_shape(sample_shape))) for x in (self._a, self._b))
+        pair = [x.expand(self._extended_shape(sample_shape)) for x in (self._a, self._b)]
+        first, second = (
+            log_standard_gamma(stack(pair, -1)).unbind(-1) if follows_pytorch() else map(log_standard_gamma, pair)
+        )
         return inside_unit_interval((first - second).sigmoid().to(self._a.dtype))
 
 
@@ -215,8 +220,9 @@ class StudentT(Distribution):
         self._start(validate_args, df=df, loc=loc, scale=scale)
 
     def rsample(self, sample_shape: Shape = SCALAR) -> Tensor:
+        normal = self._normal(sample_shape, self.df)
         spread = _mean_square(self.df, self._extended_shape(sample_shape)).rsqrt().to(self.df.dtype)
-        return self.loc.addcmul(self._normal(sample_shape, self.df), self.scale * spread)
+        return self.loc.addcmul(normal, self.scale * spread)
 
 
 def _mean_square(df: Tensor, shape: Shape) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.making.creation import eye, tensor as new_tensor
-from microtorch.ops.making.sampling import Generator, rand, randn
+from microtorch.ops.making.sampling import Generator, follows_pytorch, rand, randn, randperm
 
 __all__ = [
     "calculate_gain", "constant_", "dirac_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_",
@@ -45,6 +45,25 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Gene
     return tensor.normal_(mean, std, generator=generator)
 
 
+def _by_rejection(like: Tensor, mean: float, std: float, a: float, b: float, generator: Generator | None) -> Tensor:
+    """Draw all elements again until each has been accepted once. Where few normal numbers fit, try uniform ones."""
+    low, high, peak = ((x - mean) / std for x in (a, b, min(max(mean, a), b)))
+    is_wide = math.erf(high / math.sqrt(2)) - math.erf(low / math.sqrt(2)) > 2 * 0.3
+
+    def attempt() -> tuple[Tensor, Tensor]:
+        x = like.new_empty(like.shape)
+        if is_wide:
+            return x.normal_(mean, std, generator=generator), (x < a) | (x > b)
+        scores = (x.uniform_(a, b, generator=generator) - mean) / std
+        return x, like.new_empty(like.shape).uniform_(generator=generator).log() > (peak**2 - scores**2) / 2
+
+    result, pending = attempt()
+    while not like.is_meta and pending.any():
+        values, rejected = attempt()
+        result, pending = values.where(pending, result), pending & rejected
+    return result
+
+
 @no_grad
 def trunc_normal_(
     tensor: Tensor,
@@ -55,10 +74,12 @@ def trunc_normal_(
     generator: Generator | None = None,
 ) -> Tensor:
     """Draw from a normal distribution, within [a, b]."""
-    from scipy.stats import truncnorm  # slow to import
-
     if not (a < b and std > 0):
         raise ValueError(f"trunc_normal_: expected a < b and std > 0, got a={a}, b={b} and std={std}")
+    if follows_pytorch(generator):
+        return tensor.copy_(_by_rejection(tensor, mean, std, a, b, generator))
+    from scipy.stats import truncnorm  # slow to import
+
     shares = rand(tensor.shape, dtype=float, generator=generator).numpy()
     return tensor.copy_(new_tensor(truncnorm.ppf(shares, (a - mean) / std, (b - mean) / std, mean, std)))
 
@@ -103,6 +124,10 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Gener
     """Draw a matrix normally, and zero this fraction of each column at random."""
     if tensor.ndim != 2:
         raise ValueError(f"sparse_: expected a matrix, got {describe(tensor)}")
+    if follows_pytorch(generator):
+        for column in tensor.normal_(0, std, generator=generator).t():
+            column[randperm(len(column))[: math.ceil(sparsity * len(column))]] = 0
+        return tensor
     ranks = rand(tensor.shape, dtype=float, device=tensor.device, generator=generator).argsort(0)
     return tensor.normal_(0, std, generator=generator).masked_fill_(ranks < math.ceil(sparsity * len(tensor)), 0)
 
@@ -111,7 +136,12 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Gener
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """Draw a matrix with orthonormal rows or columns, times `gain`. Dimensions after the first are flattened."""
     rows, columns = tensor.shape[0], _calculate_fan_in_and_fan_out(tensor)[0]
-    q, r = np.linalg.qr(randn(max(rows, columns), min(rows, columns), dtype=float, generator=generator).numpy())
+    if follows_pytorch(generator):
+        drawn = randn(rows, columns, dtype=tensor.dtype, generator=generator).double()
+        drawn = drawn.t() if rows < columns else drawn
+    else:
+        drawn = randn(max(rows, columns), min(rows, columns), dtype=float, generator=generator)
+    q, r = np.linalg.qr(drawn.numpy())
     q = q * np.sign(r.diagonal()) * gain  # QR's own choice of signs is not uniform
     return tensor.copy_(new_tensor(q.T if rows < columns else q).view(tensor.shape))
 

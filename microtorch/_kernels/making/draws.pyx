@@ -1,4 +1,4 @@
-"""Jobs that draw from a NumPy generator. Each run takes up its stream where it then stands."""
+"""Jobs that draw from a NumPy generator, or from a `Twister`. Each run takes up its stream where it then stands."""
 
 import ctypes
 import os
@@ -18,6 +18,9 @@ from microtorch._kernels.elementwise.walks cimport (
 )
 from microtorch._kernels.jobs cimport Job, new_job
 from microtorch._kernels.making.filling cimport PyArray_Pack, empty
+from microtorch._kernels.making.twister cimport (
+    Mersenne, Twister, twisted_doubles, twisted_floats, twisted_integers, twisted_normals, twisted_permutation,
+)
 from microtorch._kernels.runtime cimport run_tasks, threads_for
 
 cnp.import_array()
@@ -56,10 +59,11 @@ cdef enum:
     LOCKS = 31  # a generator's address chooses one. With a prime number, two seldom share it
 
 cdef enum Distribution:
-    UNIFORM, NORMAL, EXPONENTIAL, INTEGERS, PERMUTATION, MASK, TRIALS, CHOICES
+    UNIFORM, NORMAL, LONE_NORMAL, EXPONENTIAL, INTEGERS, PERMUTATION, MASK, TRIALS, CHOICES
 
 cdef struct Draw:
     Sfc64* generator
+    Mersenne* twister  # one of these two is null
     Distribution distribution
     const TileKernels* floats
     const TileKernels* doubles
@@ -90,7 +94,22 @@ cdef pthread_mutex_t locks[LOCKS]
 
 
 cdef inline pthread_mutex_t* lock_of(const Draw* draw) noexcept nogil:
-    return &locks[<size_t>draw.generator % LOCKS]
+    return &locks[(<size_t>draw.generator | <size_t>draw.twister) % LOCKS]
+
+
+cdef void draw_shares(const Draw* draw, double* out, Py_ssize_t count) noexcept nogil:
+    """A block of uniform numbers in [0, 1)."""
+    if draw.twister == NULL:
+        uniform_doubles(draw.generator, out, count, 1, 0)
+    else:
+        twisted_doubles(draw.twister, out, count, 1, 0)
+
+
+cdef void draw_bounded(const Draw* draw, uint64_t* out, Py_ssize_t count) noexcept nogil:
+    if draw.twister == NULL:
+        bounded_integers(draw.generator, out, count, draw.low, draw.span)
+    else:
+        twisted_integers(draw.twister, out, count, draw.low, draw.span)
 
 
 cdef void store(const uint64_t* values, bits* out, Py_ssize_t count) noexcept nogil:
@@ -134,7 +153,11 @@ cdef void decide(const Draw* draw, Py_ssize_t start, Py_ssize_t count, bits* out
         for i in range(count):
             out[i] = success * ((<uint32_t*>room)[i] != 0)
         return
-    uniform_doubles(draw.generator, uniform, count, 1, 0)
+    if draw.twister != NULL and draw.chances != NULL and draw.chance_storage != FLOAT64:
+        twisted_floats(draw.twister, <float*>room, count, 1, 0)
+        draw.doubles.widen(<char*>uniform, <char*>room, count, FLOAT32)
+    else:
+        draw_shares(draw, uniform, count)
     if draw.chances == NULL:
         for i in range(count):
             out[i] = success * (uniform[i] < p)
@@ -151,14 +174,14 @@ cdef void draw_whole(const Draw* draw, Py_ssize_t start, Py_ssize_t count, bits*
     if draw.distribution != INTEGERS:
         decide(draw, start, count, out)
     elif is_float(draw.storage):
-        bounded_integers(draw.generator, values, count, draw.low, draw.span)
+        draw_bounded(draw, values, count)
         for i in range(count):
             (<double*>values)[i] = <int64_t>values[i]
         draw.doubles.narrow(<char*>out, <char*>values, count, draw.storage)
     elif bits is uint64_t:
-        bounded_integers(draw.generator, out, count, draw.low, draw.span)
+        draw_bounded(draw, out, count)
     else:
-        bounded_integers(draw.generator, values, count, draw.low, draw.span)
+        draw_bounded(draw, values, count)
         store(values, out, count)
 
 
@@ -184,15 +207,33 @@ cdef void draw_floats(const Draw* draw, Py_ssize_t count, char* out) noexcept no
         draw.floats.narrow(out, <char*>floats, count, draw.storage)
 
 
+cdef void draw_twisted_floats(const Draw* draw, Py_ssize_t count, char* out) noexcept nogil:
+    """A block of uniform numbers. One that rounds up to the end of the range is taken for its start."""
+    cdef float room[DRAW_BLOCK]
+    cdef float[2] ends = [<float>draw.shift, <float>(draw.shift + draw.scale)]
+    cdef uint16_t narrow_ends[2]
+    cdef Py_ssize_t i
+    if draw.storage == FLOAT64:
+        twisted_doubles(draw.twister, <double*>out, count, draw.scale, draw.shift)
+        return
+    twisted_floats(draw.twister, <float*>out if draw.storage == FLOAT32 else room, count, ends[1] - ends[0], ends[0])
+    if draw.storage != FLOAT32:
+        draw.floats.narrow(out, <char*>room, count, draw.storage)
+        draw.floats.narrow(<char*>narrow_ends, <char*>ends, 2, draw.storage)
+        for i in range(count):
+            if (<uint16_t*>out)[i] == narrow_ends[1]:
+                (<uint16_t*>out)[i] = narrow_ends[0]
+
+
 cdef void draw_exponentials(const Draw* draw, Py_ssize_t count, char* out) noexcept nogil:
     cdef double room[DRAW_BLOCK]
     cdef Plane planes[2]
     cdef Py_ssize_t i
     cdef double rate = draw.scale
     planes[0] = planes[1] = Plane(<char*>room, 0, sizeof(double))
-    uniform_doubles(draw.generator, room, count, 1, 0)
+    draw_shares(draw, room, count)
     for i in range(count):
-        room[i] = room[i] if room[i] else 2.0 ** -54
+        room[i] = 1 - room[i] if draw.twister != NULL else room[i] if room[i] else 2.0 ** -54
     draw.log(1, count, planes)
     for i in range(count):
         room[i] /= -rate
@@ -232,29 +273,45 @@ cdef bint run_choices(void* state, char* scratch, int threads) noexcept nogil:
     """The weights are checked as they are used. If any is wrong, the generator is put back."""
     cdef const Draw* draw = <Draw*>state
     cdef Choosing choosing = Choosing(draw, <double*>scratch, True)
+    cdef void* generator = <void*>draw.generator if draw.twister == NULL else <void*>draw.twister
+    cdef size_t size = sizeof(Sfc64) if draw.twister == NULL else sizeof(Mersenne)
+    cdef Mersenne before  # the larger of the two
+    cdef Py_ssize_t start = 0
     pthread_mutex_lock(lock_of(draw))
-    cdef Sfc64 before = draw.generator[0]
-    uniform_doubles(draw.generator, <double*>draw.out, draw.count, 1, 0)
+    memcpy(&before, generator, size)
+    while start < draw.count:
+        draw_shares(draw, <double*>draw.out + start, min(draw.count - start, <Py_ssize_t>DRAW_BLOCK))
+        start += DRAW_BLOCK
     run_tasks(choose_task, &choosing, ceil_div(draw.rows, draw.share), threads)
     if not choosing.valid:
-        draw.generator[0] = before
+        memcpy(generator, &before, size)
     pthread_mutex_unlock(lock_of(draw))
     return choosing.valid
 
 
 cdef bint run_draw(void* state, char* _scratch, int _threads) noexcept nogil:
     cdef const Draw* draw = <Draw*>state
-    cdef Py_ssize_t start = 0, count
+    cdef Py_ssize_t start, count
     cdef char* out
     if draw.chances != NULL and not are_chances(draw):
         return False
     pthread_mutex_lock(lock_of(draw))
-    if draw.distribution == PERMUTATION:
+    start = draw.count  # these are made whole, and the others a block at a time
+    if draw.distribution == PERMUTATION and draw.twister == NULL:
         shuffled_integers(draw.generator, <int64_t*>draw.out, draw.count)
-        start = draw.count
+    elif draw.distribution == PERMUTATION:
+        twisted_permutation(draw.twister, <int64_t*>draw.out, draw.count)
+    elif draw.twister != NULL and draw.distribution in (NORMAL, LONE_NORMAL):
+        twisted_normals(
+            draw.twister, draw.out, draw.count, draw.storage, draw.scale, draw.shift, draw.distribution == LONE_NORMAL
+        )
+    else:
+        start = 0
     while start < draw.count:
         count, out = min(draw.count - start, <Py_ssize_t>DRAW_BLOCK), draw.out + start * draw.itemsize
-        if draw.distribution <= NORMAL or (draw.distribution == MASK and draw.storage != FLOAT64):
+        if draw.twister != NULL and draw.distribution == UNIFORM:
+            draw_twisted_floats(draw, count, out)
+        elif draw.distribution <= NORMAL or (draw.distribution == MASK and draw.storage != FLOAT64):
             draw_floats(draw, count, out)
         elif draw.distribution == EXPONENTIAL:
             draw_exponentials(draw, count, out)
@@ -278,13 +335,16 @@ cdef Sfc64* state_of(bit_generator) except NULL:
 cdef Job prepare(Distribution distribution, source, cnp.ndarray out):
     """A job that fills a contiguous array, or None if there is no kernel for the generator or for the dtype."""
     bit_generator = source.bit_generator
-    if type(bit_generator) is not KNOWN_GENERATOR or storage_of(out) == OTHER:
+    cdef bint twists = type(bit_generator) is Twister
+    if not (twists or type(bit_generator) is KNOWN_GENERATOR) or storage_of(out) == OTHER:
         return None
-    if distribution == NORMAL and not HAS_NORMAL:
+    if not twists and (distribution == LONE_NORMAL or (distribution == NORMAL and not HAS_NORMAL)):
         return None
     cdef Job job = new_job(run_draw, sizeof(Draw), (bit_generator, out))
     cdef Draw* draw = <Draw*>job.state
-    draw.generator, draw.distribution, draw.floats = state_of(bit_generator), distribution, tile_kernels_for(FLOAT32)
+    draw.generator = NULL if twists else state_of(bit_generator)
+    draw.twister = &(<Twister>bit_generator).mersenne if twists else NULL
+    draw.distribution, draw.floats = distribution, tile_kernels_for(FLOAT32)
     draw.out, draw.count, draw.itemsize = out.data, cnp.PyArray_SIZE(out), cnp.PyArray_ITEMSIZE(out)
     draw.storage, draw.chances, draw.doubles = storage_of(out), NULL, tile_kernels_for(FLOAT64)
     draw.scale, draw.shift = 1, -0.0  # adding plus zero would change minus zero
@@ -307,7 +367,8 @@ def redraw(cnp.ndarray destination not None, source, str distribution not None, 
         return prepare_integers(destination, source, a, b)
     if distribution == "trials":
         return prepare_trials(destination, source, a)
-    if storage_of(destination) not in (FLOAT32, FLOAT64):
+    cdef int storage = storage_of(destination)
+    if not (is_float(storage) if type(source) is Twister else storage in (FLOAT32, FLOAT64)):
         return None
     cdef Job job = prepare(OF_REALS[distribution], source, destination)
     if job is not None:
@@ -322,7 +383,7 @@ cdef Job prepare_integers(cnp.ndarray out, source, low, high):
     if storage <= BOOL or storage == UINT8:
         digits = 24 if storage < FLOAT32 else 53 if storage < BOOL else 1 if storage == BOOL else 8
     limit = <uint64_t>1 << min(digits, 63)
-    fits = low < high <= limit and (0 if storage in (BOOL, UINT8) else -<object>limit) <= low
+    fits = low < high <= limit + is_float(storage) and (0 if storage in (BOOL, UINT8) else -<object>limit) <= low
     cdef Job job = prepare(INTEGERS, source, out) if fits else None
     if job is not None:
         (<Draw*>job.state).low, (<Draw*>job.state).span = <uint64_t><int64_t>low, high - low - 1
@@ -346,6 +407,10 @@ def dropout_mask(source, shape, cnp.dtype dtype not None, p):
     if job is None:
         return None
     cdef Draw* draw = <Draw*>job.state
+    if draw.twister != NULL:
+        draw.distribution, draw.p, draw.success = TRIALS, 1 - p, 0
+        PyArray_Pack(out.descr, &draw.success, 1 / (1 - p))
+        return job
     draw.p, draw.scale = p, 1 / (1 - p)
     if draw.itemsize == 2:  # round it now, from double, as the reference does
         draw.scale = float(np.asarray(draw.scale, dtype))
@@ -421,7 +486,7 @@ cdef bint found_normal_functions() except -1:
     return True
 
 
-cdef dict OF_REALS = {"uniform": UNIFORM, "normal": NORMAL, "exponential": EXPONENTIAL}
+cdef dict OF_REALS = {"uniform": UNIFORM, "normal": NORMAL, "lone normal": LONE_NORMAL, "exponential": EXPONENTIAL}
 cdef int LOG = number_of("log")
 cdef cnp.dtype INT64_DTYPE = np.dtype(np.int64)
 cdef object KNOWN_GENERATOR = np.random.SFC64 if state_is_as_expected() else None

@@ -49,6 +49,7 @@ class Making(Arrays):
         """Fill a real array. "uniform" and "normal" numbers are multiplied by `a`, and `b` is added.
 
         "integers" go from `a` up to `b`, "trials" have the probability `a`, and "exponential" numbers that rate.
+        "lone normal" numbers are normal ones that a `Twister` makes one at a time.
         """
         dtype, shape = destination.dtype, destination.shape
         if distribution == "integers":

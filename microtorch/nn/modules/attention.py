@@ -13,7 +13,7 @@ from microtorch.nn.parameter import Parameter
 from microtorch.ops.arguments import check_tensors
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.making.creation import empty
-from microtorch.ops.making.sampling import dropout
+from microtorch.ops.making.sampling import dropout, follows_pytorch
 from microtorch.ops.moving.joining import cat
 from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.ops.moving.rearranging import pad
@@ -142,6 +142,9 @@ class MultiheadAttention(Module):
             mixed, weights = weights @ v, weights.mean(-3) if average_attn_weights else weights
         else:
             mixed = scaled_dot_product_attention(q, k, v, mask, p, causal)
+        if query.ndim == 3 and axis and self.training and follows_pytorch():
+            # PyTorch's result has its steps outermost in memory, and a later dropout draws in that order.
+            return self.out_proj(mixed.permute(2, 0, 1, 3).flatten(-2)).transpose(0, 1), weights
         merged = mixed.permute(2, 0, 1, 3) if query.ndim == 3 and not axis else mixed.transpose(-3, -2)
         return self.out_proj(merged.flatten(-2)), weights
 

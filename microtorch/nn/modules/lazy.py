@@ -7,6 +7,7 @@ from microtorch.core.tensor import Tensor, describe
 from microtorch.nn.modules import convolution, linear, normalization
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+from microtorch.ops.making.sampling import follows_pytorch, get_rng_state, set_rng_state
 
 __all__ = [
     "LazyBatchNorm1d", "LazyBatchNorm2d", "LazyBatchNorm3d", "LazyConv1d", "LazyConv2d", "LazyConv3d",
@@ -57,7 +58,10 @@ class _LazyLayer(LazyModuleMixin):
     """Its other base, built with a first argument of 0. `_adopt` sets that size, and returns the members' shapes."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        state = get_rng_state() if follows_pytorch() else None  # PyTorch draws nothing until the first call
         super().__init__(0, *args, **kwargs)
+        if state is not None:
+            set_rng_state(state)
         for name, x in {**self._parameters, **self._buffers}.items():
             if x is not None and x.ndim:
                 kind = UninitializedParameter if name in self._parameters else UninitializedBuffer

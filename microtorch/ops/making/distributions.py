@@ -12,11 +12,11 @@ from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import check_floating, check_one_dtype, check_real
+from microtorch.ops.arguments import broadcasts_to, check_floating, check_one_dtype, check_real
 from microtorch.ops.binding import method, op
 from microtorch.ops.elementwise.pointwise import require
 from microtorch.ops.making.creation import Options, empty, empty_like, maker
-from microtorch.ops.making.sampling import Generator, rand_like, randn, randn_like, refill, source_of
+from microtorch.ops.making.sampling import Generator, follows_pytorch, rand_like, randn, refill, source_of
 from microtorch.ops.moving.broadcasting import broadcast_shapes
 from microtorch.ops.moving.mutation import write
 
@@ -37,6 +37,8 @@ def _trials(like: Tensor, p: Tensor | float, generator: Generator | None) -> Ten
         return _even_trials("bernoulli", like._backend, dtype, like._shape, source, float(p))
     if p.dtype.is_complex:
         check_real("bernoulli", p)
+    if follows_pytorch(generator) and broadcasts_to(p, like._shape):  # only the kernel has PyTorch's numbers
+        p = p.detach().expand(like._shape).contiguous()
     return _uneven_trials(dtype, like._shape, source, p if p._backend is like._backend else p.to(like.device))
 
 
@@ -109,7 +111,8 @@ def log_normal_(self: Tensor, mean: float = 1, std: float = 2, *, generator: Gen
     check_floating("log_normal_", self)
     if not std > 0:
         raise RuntimeError(f"log_normal_: std must be above 0, got {std}")
-    logs = randn_like(self, dtype=dtypes.promote_types(self.dtype, dtypes.float32), generator=generator)
+    logs = empty_like(self, dtype=dtypes.promote_types(self.dtype, dtypes.float32))
+    refill("log_normal_", logs, generator, "lone normal" if follows_pytorch(generator) else "normal", 1, -0.0)
     return write("log_normal_", self, logs.mul_(std).add_(mean).exp_().to(self.dtype))
 
 
@@ -119,7 +122,10 @@ def geometric_(self: Tensor, p: float, *, generator: Generator | None = None) ->
     check_real("geometric_", self)
     if not 0 < p < 1:
         raise RuntimeError(f"geometric_: p must lie strictly between 0 and 1, got {p}")
-    waits = empty_like(self, dtype=dtypes.float64).exponential_(-math.log1p(-p), generator=generator)
+    if follows_pytorch(generator):
+        waits = rand_like(self, dtype=dtypes.float64, generator=generator).log_().div_(math.log1p(-p))
+    else:
+        waits = empty_like(self, dtype=dtypes.float64).exponential_(-math.log1p(-p), generator=generator)
     return write("geometric_", self, waits.ceil_().to(self.dtype))
 
 
@@ -173,9 +179,11 @@ def multinomial(
     if not 0 < num_samples <= (math.inf if replacement and input._shape[-1] else input._shape[-1]):
         raise RuntimeError(f"multinomial: cannot draw {num_samples} from {describe(input)}, {replacement=}")
     weights, source = input.contiguous(), source_of(generator)
-    if replacement or num_samples == 1:
+    if not follows_pytorch(generator) if num_samples == 1 else replacement:
         return _choices(weights, source, num_samples)
     _choices(weights, source, 0)  # which checks them
     # The first to arrive are chosen, where each waits for an exponential time at the rate of its weight.
     waits = empty_like(weights, dtype=dtypes.float64).exponential_(generator=generator)
+    if num_samples == 1:
+        return (weights.detach() / waits).argmax(-1, True)
     return (weights.detach().double().log() - waits.log()).topk(num_samples).indices

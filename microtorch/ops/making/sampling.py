@@ -1,10 +1,11 @@
-"""Seeded random tensors. The streams are our own: a seed gives other numbers than it does in PyTorch."""
+"""Seeded random tensors. The streams are our own, unless `use_pytorch_numbers` asks for PyTorch's."""
 
 import copy
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
+from importlib import import_module
 from typing import Any, Self, Unpack
 from weakref import WeakSet
 
@@ -16,7 +17,7 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import check_floating, integers_of
 from microtorch.ops.binding import method
-from microtorch.ops.making.creation import STRIDED, Options, create, create_like, maker, shape_of, tensor
+from microtorch.ops.making.creation import STRIDED, Options, create, create_like, empty_like, maker, shape_of, tensor
 from microtorch.ops.moving.mutation import write
 
 __all__ = [
@@ -24,20 +25,32 @@ __all__ = [
     "randint_like", "randn", "randn_like", "randperm", "seed", "set_rng_state",
 ]  # fmt: skip
 
+PYTORCH_FIRST_SEED, PYTORCH_STATE_BYTES = 67280421310721, 5056
+
+
+def _new_source(seed: int, is_pytorchs: bool) -> Any:
+    if is_pytorchs:
+        return import_module("microtorch._kernels.making.twister").Twister(seed)
+    return np.random.Generator(np.random.SFC64(seed))
+
 
 class Generator:
     """A stream of random numbers, for the `generator=` of a random function."""
 
+    _is_pytorchs = False  # whether it gives PyTorch's numbers
+    _new_ones_are_pytorchs = False
+
     def __init__(self, device: attributes.DeviceLike = "cpu") -> None:
         backend = attributes.backend_of(device)
         self.device = attributes.device(backend.kind, backend.index)
-        self._seed = 0
+        self._is_pytorchs = self._new_ones_are_pytorchs
+        self._seed = PYTORCH_FIRST_SEED if self._is_pytorchs else 0
 
     @cached_property
     def _source(self) -> "np.random.Generator":
         """Made at first use, since numpy.random is slow to import. Threads that race to make it get the same one."""
         _started.add(self)
-        return vars(self).setdefault("_source", np.random.Generator(np.random.SFC64(self._seed)))
+        return vars(self).setdefault("_source", _new_source(self._seed, self._is_pytorchs))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -45,9 +58,14 @@ class Generator:
 
     def manual_seed(self, seed: int) -> Self:
         self._seed = int(seed) % 2**64
-        if "_source" in vars(self):
-            self._source.bit_generator.state = np.random.SFC64(self._seed).state  # in place: a CUDA graph may hold it
+        if "_source" in vars(self):  # it changes in place, since a captured graph may hold it
+            self._source.bit_generator.state = _new_source(self._seed, self._is_pytorchs).bit_generator.state
         return self
+
+    def _follow(self, pytorch: bool) -> None:
+        if pytorch != self._is_pytorchs:
+            self._is_pytorchs = pytorch
+            vars(self).pop("_source", None)
 
     def seed(self) -> int:
         """Seed from the operating system, and return that seed."""
@@ -57,17 +75,28 @@ class Generator:
         return self._seed
 
     def get_state(self) -> Tensor:
-        """Return the state, as bytes in a tensor: seven little-endian 64-bit words."""
+        """Return the state, as bytes in a tensor: seven little-endian 64-bit words, or PyTorch's own."""
         state: Any = self._source.bit_generator.state
+        if self._is_pytorchs:
+            return tensor(np.frombuffer(state, np.uint8))
         words = [self._seed, state["has_uint32"], state["uinteger"], *state["state"]["state"].tolist()]
         return tensor(np.array(words, "<u8").view(np.uint8))
 
     def set_state(self, new_state: Tensor) -> Self:
-        if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8 or new_state._shape != (56,):
+        """Take up a stream where a state says. One of PyTorch's brings PyTorch's numbers."""
+        is_bytes = isinstance(new_state, Tensor) and new_state.dtype is dtypes.uint8
+        if is_bytes and new_state._shape == (PYTORCH_STATE_BYTES,):
+            checked = _new_source(0, True)
+            checked.state = new_state.cpu().numpy().tobytes()
+            self._follow(True)
+            self._source.bit_generator.state, self._seed = checked.state, checked.seed
+            return self
+        if not is_bytes or new_state._shape != (56,):
             got = describe(new_state) if isinstance(new_state, Tensor) else type(new_state).__name__
             raise RuntimeError(f"set_state: expected the 56 bytes that get_state() returns, got {got}")
         seed, has_half, half, *words = new_state.cpu().contiguous().numpy().view("<u8").tolist()
         state = {"state": {"state": np.array(words, np.uint64)}, "has_uint32": has_half, "uinteger": half}
+        self._follow(False)
         self._source.bit_generator.state = {"bit_generator": "SFC64", **state}
         self._seed = seed
         return self
@@ -76,7 +105,7 @@ class Generator:
 def _renew_locks() -> None:
     """In a forked child. NumPy holds a generator's lock while it draws, and the thread that held it is gone."""
     for generator in _started:
-        if "_source" in vars(generator):
+        if "_source" in vars(generator) and not generator._is_pytorchs:
             generator._source = copy.deepcopy(generator._source)
 
 
@@ -109,6 +138,39 @@ def get_rng_state() -> Tensor:
 def set_rng_state(new_state: Tensor) -> None:
     """Restore a state that `get_rng_state` returned."""
     default_generator.set_state(new_state)
+
+
+def use_pytorch_numbers(mode: bool = True) -> None:
+    """Make a seed give the numbers that it gives in PyTorch on the CPU, or with False our own, which come faster.
+
+    This applies to the default generator, which starts again from its seed, and to generators that are made later.
+    """
+    Generator._new_ones_are_pytorchs = bool(mode)
+    default_generator._follow(bool(mode))
+
+
+def follows_pytorch(generator: Generator | None = None) -> bool:
+    return (generator or default_generator)._is_pytorchs
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost. PyTorch fills a tensor in that order."""
+    strides = x.stride()
+    movable = [axis for axis in range(x.ndim) if strides[axis] and x._shape[axis] > 1]
+    moved = dict(zip(movable, sorted(movable, key=lambda axis: -strides[axis])))
+    return [moved.get(axis, axis) for axis in range(x.ndim)]
+
+
+def _is_filled_out_of_order(x: Tensor, generator: Generator | None) -> bool:
+    if not (follows_pytorch(generator) and x.layout is STRIDED and x.is_cpu) or x.is_contiguous():
+        return False
+    return _memory_order(x) != list(range(x.ndim))
+
+
+def _laid_out_like(x: Tensor, make: Callable[[Tensor], Tensor]) -> Tensor:
+    """What `make` gives for `x` with its dimensions in the order of memory, with those put back."""
+    order = _memory_order(x)
+    return make(x.detach().permute(order)).permute([order.index(axis) for axis in range(x.ndim)])
 
 
 def source_of(generator: Generator | None) -> "np.random.Generator":
@@ -171,14 +233,23 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     return create("randperm", dtypes.int64, options, _permutation, n, source_of(generator))
 
 
+def _reals_like(op: str, input: Tensor, generator: Generator | None, options: Options, uniform: bool) -> Tensor:
+    shape = shape_of(f"{op}_like", input)
+    if _is_filled_out_of_order(input, generator) and options.keys() <= {"dtype", "device"}:
+        result = _laid_out_like(input, lambda x: empty_like(x, **options))
+        if result.dtype.is_floating_point:
+            return refill(op, result, generator, "uniform" if uniform else "normal", 1, 0)
+    return create_like(op, input, options, _reals, shape, source_of(generator), uniform)
+
+
 def rand_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """Return `rand` with the shape, dtype and device of `input`."""
-    return create_like("rand", input, options, _reals, shape_of("rand_like", input), source_of(generator), True)
+    return _reals_like("rand", input, generator, options, True)
 
 
 def randn_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """Return `randn` with the shape, dtype and device of `input`."""
-    return create_like("randn", input, options, _reals, shape_of("randn_like", input), source_of(generator), False)
+    return _reals_like("randn", input, generator, options, False)
 
 
 def randint_like(
@@ -194,7 +265,15 @@ def randint_like(
 def refill(op: str, x: Tensor, generator: Generator | None, distribution: str, a: Any, b: Any = 0) -> Tensor:
     """Fill a real tensor with numbers from one of the distributions of the backend's `redraw`."""
     if x.layout is STRIDED and not (x.requires_grad and is_grad_enabled()):
-        _redraw(op, x, (generator or default_generator)._source, distribution, a, b)
+        generator = generator or default_generator
+        if generator._is_pytorchs and not x.is_contiguous():
+            lined, distribution = (
+                x.permute(_memory_order(x)),
+                "lone normal" if distribution == "normal" else distribution,
+            )
+            write(op, lined, refill(op, lined.new_empty(lined._shape), generator, distribution, a, b))
+        else:
+            _redraw(op, x, generator._source, distribution, a, b)
         return x
     return write(op, x, refill(op, x.new_empty(x._shape), generator, distribution, a, b))
 
@@ -230,8 +309,17 @@ def _dropped(input: Tensor, leading: int | None, p: float, training: bool, inpla
     if not training or p == 0:
         return input
     check_floating("dropout", input)
-    shape = input._shape if leading is None else input._shape[:leading] + (1,) * (input.ndim - leading)
-    mask = _mask("dropout", input._backend, input.dtype._numpy, shape, source_of(None), p) if p < 1 else 0
+
+    def mask_for(x: Tensor) -> Any:
+        shape = x._shape if leading is None else x._shape[:leading] + (1,) * (x.ndim - leading)
+        return _mask("dropout", x._backend, x.dtype._numpy, shape, source_of(None), p)
+
+    if p == 1:
+        mask = 0
+    elif leading is None and _is_filled_out_of_order(input, None):
+        mask = _laid_out_like(input, mask_for)
+    else:
+        mask = mask_for(input)
     return input.mul_(mask) if inplace else input * mask
 
 

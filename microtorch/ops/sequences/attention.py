@@ -13,7 +13,7 @@ from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import Shape, broadcasts_to, check_floating, check_tensors, narrowed, widened
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.making.creation import arange
-from microtorch.ops.making.sampling import randint
+from microtorch.ops.making.sampling import dropout, follows_pytorch, randint
 from microtorch.ops.recomputation import Optionals, composed_gradients
 
 OP = "scaled_dot_product_attention"
@@ -147,9 +147,14 @@ def scaled_dot_product_attention(
     if mask is not None:
         mask = _checked_mask(mask, query, (*batch, length, key._shape[-2]))
         differentiable |= mask.requires_grad
+    scale = (depth or 1) ** -0.5 if scale is None else float(scale)
+    if dropout_p and follows_pytorch() and query.is_cpu:  # its mask comes from one stream, for all the weights at once
+        if enable_gqa:
+            key, value = (x.repeat_interleave(batch[-1] // x._shape[-3], -3) for x in (key, value))
+        weights = attention_weights(widened(query), widened(key), widened(mask), bool(is_causal), scale)
+        return narrowed(dropout(weights.contiguous(), dropout_p) @ widened(value), value)
     if dropout_p:
         seeds = randint(-(2**31), 2**31, (*batch, length, 1), dtype=dtypes.int32, device=query.device)
-    scale = (depth or 1) ** -0.5 if scale is None else float(scale)
     options = AttentionOptions(bool(is_causal), scale, float(dropout_p), differentiable and is_grad_enabled())
 
     if not enable_gqa or batch[-1] == key._shape[-3] == value._shape[-3]:

@@ -11,7 +11,7 @@ import numpy as np
 from microtorch.core import dtypes
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import Tensor
-from microtorch.ops.making.sampling import Generator, source_of
+from microtorch.ops.making.sampling import Generator, follows_pytorch, source_of
 from microtorch.ops.objects.exchange import from_numpy
 from microtorch.utils.data.collate import default_collate, default_convert
 from microtorch.utils.data.dataset import IterableDataset, Subset, TensorDataset, samples_of
@@ -21,6 +21,7 @@ from microtorch.utils.data.sampler import (
     SequentialSampler,
     check_positive,
     count_batches,
+    next_seed,
 )
 from microtorch.utils.data.workers import NewPass, Pool, Raised, attempt
 
@@ -109,7 +110,7 @@ class DataLoader(Generic[T]):
     After an error in making a batch, `next` goes on with the pass. `pin_memory` changes nothing.
     """
 
-    __initialized = False
+    __initialized = _has_served = False
 
     def __init__(
         self,
@@ -178,7 +179,12 @@ class DataLoader(Generic[T]):
         return len(self.sampler if self.batch_sampler is None else self.batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        seed = int(source_of(self.generator).integers(2**62))  # always, so that workers do not change the shuffle
+        as_pytorch, has_served = follows_pytorch(self.generator), self.persistent_workers and self._has_served
+        seed, self._has_served = None, True
+        if not as_pytorch:  # it is drawn even without workers, so that they do not change the shuffle
+            seed = int(source_of(self.generator).integers(2**62))
+        elif not has_served:  # PyTorch's persistent workers go on with their streams
+            seed = next_seed(self.generator)
         fetcher, tasks = Fetcher(self), self.sampler if self.batch_sampler is None else self.batch_sampler
         tasks = repeat(None) if isinstance(self.dataset, IterableDataset) else iter(tasks)
         if self.num_workers and not (fetcher.gathers and self.worker_init_fn is None):
@@ -192,9 +198,11 @@ class DataLoader(Generic[T]):
                 return
             yield batch
 
-    def _from_workers(self, fetcher: Fetcher, tasks: Iterator[Any], seed: int) -> abc.Generator[Any, None, None]:
+    def _from_workers(self, fetcher: Fetcher, tasks: Iterator[Any], seed: int | None) -> abc.Generator[Any, None, None]:
         """Workers take turns. Each gets a new task as it hands in a batch, until the tasks or its stream run out."""
         pool, self._idle = self._idle, None
+        if pool is None and seed is None:  # the workers of a pass that was left unfinished are gone
+            seed = int(source_of(self.generator).bit_generator.random_raw()) >> 2
         pool = pool or Pool(self.multiprocessing_context, self.num_workers, fetcher, self.worker_init_fn)
         turns = deque[tuple[int, Raised | None]]()  # each worker that owes a batch, or why its task was not sent
 
@@ -204,7 +212,7 @@ class DataLoader(Generic[T]):
 
         try:
             for number in range(self.num_workers):
-                pool.send(number, NewPass(seed + number))
+                pool.send(number, NewPass(None if seed is None else seed + number, follows_pytorch(self.generator)))
             for number in list(range(self.num_workers)) * self.prefetch_factor:
                 assign(number)
             while turns:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sized
 import numpy as np
 
 from microtorch.distributed import get_rank, get_world_size
-from microtorch.utils.data.sampler import Sampler, count_batches, each_index
+from microtorch.ops.making.sampling import Generator, follows_pytorch
+from microtorch.utils.data.sampler import Sampler, count_batches, each_index, pytorch_order
 
 
 class DistributedSampler(Sampler[int]):
@@ -37,6 +38,8 @@ class DistributedSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         size = len(self.dataset)
         places = (self.rank + self.num_replicas * np.arange(len(self))) % max(size, 1)
+        if self.shuffle and follows_pytorch():
+            return each_index(pytorch_order(size, Generator().manual_seed(self.seed + self.epoch))[places])
         source = np.random.Generator(np.random.SFC64([self.seed % 2**64, self.epoch]))
         return each_index(source.permutation(size)[places] if self.shuffle else places)
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from microtorch.ops.making.creation import as_tensor
-from microtorch.ops.making.sampling import Generator, source_of
+from microtorch.ops.making.sampling import Generator, follows_pytorch, randint, randperm, source_of
 
 __all__ = [
     "BatchSampler", "RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler", "WeightedRandomSampler",
@@ -26,6 +26,14 @@ def check_positive(owner: object, name: str, value: Any) -> None:
 def _own_stream(generator: Generator | None) -> np.random.Generator:
     """One draw from the generator seeds a whole pass, so it does not matter how far ahead a loader reads."""
     return np.random.Generator(np.random.SFC64(source_of(generator).integers(2**63)))
+
+
+def next_seed(generator: Generator | None) -> int:
+    return int(randint(2**63, (), generator=generator, device="cpu"))
+
+
+def pytorch_order(size: int, generator: Generator | None) -> np.ndarray:
+    return randperm(size, generator=generator, device="cpu").numpy()
 
 
 def each_index(indices: np.ndarray) -> Iterator[int]:
@@ -83,7 +91,21 @@ class RandomSampler(Sampler[int]):
         return len(self.data_source) if self._num_samples is None else self._num_samples
 
     def __iter__(self) -> Iterator[int]:
-        source, size, total = _own_stream(self.generator), len(self.data_source), self.num_samples
+        size, total = len(self.data_source), self.num_samples
+        return (self._as_pytorch if follows_pytorch(self.generator) else self._as_ours)(size, total)
+
+    def _as_pytorch(self, size: int, total: int) -> Iterator[int]:
+        """A given generator serves the pass itself. The last run is drawn even if none of it is needed."""
+        generator, run = self.generator or Generator().manual_seed(next_seed(None)), 32 if self.replacement else size
+        for done in range(0, total + 1, run):
+            count = min(run, total - done)
+            if self.replacement:
+                yield from randint(size, (count,), generator=generator, device="cpu").tolist()
+            else:
+                yield from each_index(pytorch_order(size, generator)[:count])
+
+    def _as_ours(self, size: int, total: int) -> Iterator[int]:
+        source = _own_stream(self.generator)
         run = CHUNK if self.replacement else size
         for done in range(0, total, run):
             count = min(run, total - done)
@@ -100,7 +122,12 @@ class SubsetRandomSampler(Sampler[int]):
         self.indices, self.generator = indices, generator
 
     def __iter__(self) -> Iterator[int]:
+        if follows_pytorch(self.generator):
+            return self._as_pytorch()
         return (self.indices[i] for i in each_index(_own_stream(self.generator).permutation(len(self))))
+
+    def _as_pytorch(self) -> Iterator[int]:
+        yield from (self.indices[i] for i in each_index(pytorch_order(len(self), self.generator)))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -122,6 +149,10 @@ class WeightedRandomSampler(Sampler[int]):
             raise ValueError(f"WeightedRandomSampler: cannot draw {num_samples} of {usable} without replacement")
 
     def __iter__(self) -> Iterator[int]:
+        if follows_pytorch(self.generator):
+            chosen = self.weights.multinomial(self.num_samples, self.replacement, generator=self.generator)
+            yield from each_index(chosen.numpy())
+            return
         source, weights = _own_stream(self.generator), self.weights.numpy(force=True)
         run = max(CHUNK, len(weights)) if self.replacement else self.num_samples
         for done in range(0, self.num_samples, run):

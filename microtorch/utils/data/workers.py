@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from microtorch._kernels.runtime import set_num_threads
-from microtorch.ops.making.sampling import manual_seed
+from microtorch.ops.making.sampling import manual_seed, use_pytorch_numbers
 
 
 class WorkerInfo(NamedTuple):
@@ -29,7 +29,8 @@ class WorkerInfo(NamedTuple):
 
 
 class NewPass(NamedTuple):
-    seed: int
+    seed: int | None  # with None, the worker's streams go on
+    as_pytorch: bool
 
 
 class Raised:
@@ -83,9 +84,14 @@ def get_worker_info() -> WorkerInfo | None:
     return _info
 
 
-def _seed_everything(seed: int) -> None:
+def _seed_everything(seed: int, number: int, as_pytorch: bool) -> None:
     random.seed(seed)
-    np.random.seed(divmod(seed, 2**32))
+    if as_pytorch:
+        use_pytorch_numbers()  # which a spawned worker does not inherit
+        high, low = divmod(seed - number, 2**32)
+        np.random.seed(np.random.SeedSequence([number, low, high, 0]).generate_state(4))
+    else:
+        np.random.seed(divmod(seed, 2**32))
     manual_seed(seed)
     if pytorch := sys.modules.get("torch"):  # torchvision's transforms draw from it
         pytorch.manual_seed(seed)
@@ -119,8 +125,9 @@ def _serve(pipe: Connection, number: int, count: int, fetcher: Any, initialise: 
             if not isinstance(task := pickle.loads(message), NewPass):
                 replies.put(pickle.dumps(fetcher(task), pickle.HIGHEST_PROTOCOL))
                 continue
-            _info = WorkerInfo(number, count, task.seed, fetcher.dataset)
-            _seed_everything(task.seed)
+            if task.seed is not None:
+                _info = WorkerInfo(number, count, task.seed, fetcher.dataset)
+                _seed_everything(task.seed, number, task.as_pytorch)
             if initialise is not None:
                 initialise(number)
             initialise, fetcher.stream = None, None
