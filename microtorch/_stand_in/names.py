@@ -5,7 +5,7 @@ A module that we have at the same path needs no line, and nor do its names.
 
 from typing import Any
 
-from microtorch._stand_in.placeholders import Block, false, nothing, registering, unchanged
+from microtorch._stand_in.placeholders import InertBlock, false, nothing, registering, unchanged
 
 
 def _inside(package: str, modules: str) -> str:
@@ -56,7 +56,7 @@ INERT: dict[Any, str] = {
         jit.is_scripting jit.is_tracing mps.is_available xpu.is_available""",
     nothing: "_C._log_api_usage_once _dynamo.graph_break _dynamo.mark_dynamic _dynamo.reset compiler.reset",
     registering: "library.register_fake",
-    Block: "jit.optimized_execution",
+    InertBlock: "jit.optimized_execution",
 }
 
 # Names that exist, and raise when they are called. In a family, that is every name and module that is not listed above.

@@ -24,13 +24,13 @@ def registering(*args: Any, **options: Any) -> Any:
     return unchanged
 
 
-class Block(ContextDecorator):
+class InertBlock(ContextDecorator):
     """A `with` block, or a decorator, that changes nothing."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         pass
 
-    def __enter__(self) -> "Block":
+    def __enter__(self) -> "InertBlock":
         return self
 
     def __exit__(self, *error: object) -> None:

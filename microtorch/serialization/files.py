@@ -23,7 +23,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, 
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A new file, which takes the place of `path` once all of it is on the disk."""
     if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
         with path.open("wb") as file:
@@ -54,7 +54,7 @@ def _check_file(op: str, f: Any, method: str) -> None:
 def write(op: str, f: File, pieces: Iterable[memoryview]) -> None:
     """Write to a binary file, or replace what is at a path."""
     if isinstance(f, str | os.PathLike):
-        with _replacing(Path(f)) as file:
+        with replacing(Path(f)) as file:
             return write(op, file, pieces)
     _check_file(op, f, "write")
     for piece in pieces:
