@@ -103,7 +103,9 @@ def _repository(repository: str, trust_repo: Any, force_reload: bool) -> Path:
     if not force_reload and (kept := [folder for folder in folders.values() if folder.exists()]):
         return kept[0]
     if trust_repo is not True and owner not in TRUSTED_OWNERS:
-        raise RuntimeError(f"hub: this would download and run the code of {repository}; pass trust_repo=True to allow it")
+        raise RuntimeError(
+            f"hub: this would download and run the code of {repository}; pass trust_repo=True to allow it"
+        )
     for branch, folder in folders.items():
         with suppress(*[HTTPError] * (branch != branches[-1])):
             _fetch(owner, name, branch, folder)

@@ -18,6 +18,8 @@ UNRELATED = "_kernels _stand_in _transforms compiler core formulas graphs ops se
 # Our modules, and those of PyTorch's that take their names from them. "." is `microtorch` itself.
 MODULES = {
     ".": "_tensor functional",
+    "_stand_in.hub": "hub utils.model_zoo",
+    "_stand_in.pytree": "utils._pytree",
     "_stand_in.version": "torch_version version",
     "amp": "amp.autocast_mode cpu.amp",
     "autograd core.grad_mode": "autograd.grad_mode",
@@ -45,6 +47,8 @@ MODULES = {
 # Single names, and what each is.
 DEFINED = {
     "__version__": "_stand_in.version.__version__",
+    "hub.list": "_stand_in.hub._list",
+    "utils.model_zoo.load_url": "_stand_in.hub.load_state_dict_from_url",
     "version.__version__": "_stand_in.version.__version__",
 }
 

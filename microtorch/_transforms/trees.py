@@ -6,8 +6,13 @@ from typing import Any
 
 from microtorch.core.tensor import Tensor, type_name
 
+# Other containers, by class. One function gives the children and a context, and the other makes a container of those.
+REGISTERED: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {}
+
 
 def _children(tree: Any) -> Iterable[Any] | None:
+    if type(tree) in REGISTERED and not isinstance(tree, dict):
+        return list(REGISTERED[type(tree)][0](tree)[0])
     if type(tree) in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
         return tree
     return tree.values() if isinstance(tree, dict) else None
@@ -24,6 +29,9 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
         return function(tree)
     items = [mapped(function, child) for child in children]
     if not isinstance(tree, dict):
+        if type(tree) in REGISTERED:
+            flatten, unflatten = REGISTERED[type(tree)]
+            return unflatten(items, flatten(tree)[1])
         return getattr(tree, "_make", type(tree))(items)
     twin = copy.copy(tree)
     twin.update(zip(tree, items))
@@ -42,6 +50,8 @@ def matched(op: str, name: str, given: Any, tree: Any, spreads: bool = False) ->
     if ours is None and (theirs is None or spreads):
         return [given] * len(leaves(tree))
     alike = ours is not None and theirs is not None and isinstance(given, dict) == isinstance(tree, dict)
+    if alike and not isinstance(tree, dict):
+        given, tree = ours, theirs
     if not alike or (given.keys() != tree.keys() if isinstance(tree, dict) else len(given) != len(tree)):
         outline, expected = (mapped(lambda _: ..., each) for each in (given, tree))
         error = ValueError if spreads else RuntimeError

@@ -15,8 +15,8 @@ from microtorch.distributions import constraints
 from microtorch.distributions.utils import _standard_normal, _sum_rightmost, broadcast_all, lazy_property
 from microtorch.formulas.formula import Function
 from microtorch.ops import rand
-from microtorch.ops.making.sampling import follows_pytorch
 from microtorch.ops.elementwise.pointwise import parameters_of, pointwise, require
+from microtorch.ops.making.sampling import follows_pytorch
 
 __all__ = ["Distribution", "ExponentialFamily"]
 
