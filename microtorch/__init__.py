@@ -72,12 +72,14 @@ if _typing.TYPE_CHECKING:
         nn,
         onnx,
         optim,
+        overrides,
         profiler,
         quant,
         random,
         signal,
         sparse,
         special,
+        storage,
         testing,
         utils,
     )
@@ -134,6 +136,7 @@ if _typing.TYPE_CHECKING:
         polygamma as polygamma,
         sinc as sinc,
     )
+    from microtorch.storage import *
 
 __version__ = "0.1.0"
 

@@ -25,6 +25,7 @@ PACKAGES = {
     "nn",
     "onnx",
     "optim",
+    "overrides",
     "profiler",
     "quant",
     "random",
@@ -32,6 +33,7 @@ PACKAGES = {
     "signal",
     "sparse",
     "special",
+    "storage",
     "testing",
     "utils",
 }
@@ -76,6 +78,7 @@ defer(
 defer("ops.elementwise.rare_activations", "hardshrink")
 defer("ops.reducing.margins", functions="pairwise_distance pdist")
 defer("ops.reducing.normalization", functions="cosine_similarity")
+defer("storage", functions="TypedStorage UntypedStorage is_storage", methods="storage untyped_storage")
 defer("serialization", functions="load save")
 defer(
     "signal.frames", "istft stft", functions="bartlett_window blackman_window hamming_window hann_window kaiser_window"
@@ -127,7 +130,7 @@ defer(
     "ops.objects.queries",
     "is_conj is_inference is_neg is_nonzero is_same_size is_signed",
     functions="asarray frombuffer scalar_tensor",
-    methods="apply_ is_meta is_mkldnn is_mps is_nested is_quantized is_xla is_xpu",
+    methods="apply_ is_mkldnn is_mps is_nested is_quantized is_xla is_xpu",
 )
 defer(
     "nn.functional",

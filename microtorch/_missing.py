@@ -8,8 +8,8 @@ TENSOR_NAMES = """
 chalf const_data_ptr dequantize dim_order eig grad_dtype hash_tensor index int_repr ipu is_distributed is_ipu is_maia
 is_mtia is_shared is_vulkan lstsq map2_ map_ module_load mtia name output_nr prelu q_per_channel_axis
 q_per_channel_scales q_per_channel_zero_points q_scale q_zero_point qscheme record_stream reinforce resize resize_as
-resize_as_sparse_ share_memory_ slice_inverse smm solve sparse_resize_ sparse_resize_and_clear_ sspaddmm storage
-storage_type symeig to_mkldnn to_padded_tensor unsafe_chunk unsafe_split unsafe_split_with_sizes untyped_storage
+resize_as_sparse_ share_memory_ slice_inverse smm solve sparse_resize_ sparse_resize_and_clear_ sspaddmm
+storage_type symeig to_mkldnn to_padded_tensor unsafe_chunk unsafe_split unsafe_split_with_sizes
 volatile xpu
 """
 

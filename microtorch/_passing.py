@@ -1,10 +1,12 @@
 """What scripts call in passing. Each says what it does here."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from microtorch.backends.reference.base import Arrays
 from microtorch.core import attributes
+from microtorch.core.overriding import switches
 
 __all__ = [
     "are_deterministic_algorithms_enabled", "compile", "get_default_device", "set_default_device",
@@ -18,14 +20,16 @@ def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
 
 
 def set_default_device(device: attributes.DeviceLike) -> None:
-    """Accept the CPU, which is always the default, and refuse any other device."""
-    if device is not None and attributes.device(device).type != "cpu":
-        raise NotImplementedError(f"set_default_device: the default is always the CPU; pass device={str(device)!r}")
+    """Set where this thread makes new tensors, outside any `with device(...)`. None is the CPU."""
+    backend = attributes.backend_of(device)
+    import_module("microtorch.overrides")._set_lasting_device(attributes.device(backend.kind, backend.index))
 
 
 def get_default_device() -> attributes.device:
-    """Return the CPU."""
-    return attributes.device("cpu")
+    """Return where this thread makes new tensors."""
+    chosen = [mode.default_device for mode in switches.modes if hasattr(mode, "default_device")]
+    backend = attributes.backend_of(chosen[-1] if chosen else None)
+    return attributes.device(backend.kind, backend.index)
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:

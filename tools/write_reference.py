@@ -18,7 +18,8 @@ accelerator amp autograd autograd.forward_ad autograd.function autograd.function
 backends.mps contraction cuda cuda.amp distributed distributions distributions.constraint_registry
 distributions.constraints distributions.utils fft func fused linalg nn nn.functional nn.init nn.parallel nn.utils
 nn.utils.parametrizations nn.utils.parametrize nn.utils.prune nn.utils.rnn onnx onnx.backend optim optim.lr_scheduler
-optim.swa_utils profiler quant random signal signal.windows sparse special testing utils utils.checkpoint utils.data
+optim.swa_utils overrides storage profiler quant random signal signal.windows sparse special testing utils
+utils.checkpoint utils.data
 """
 MODULES = ["microtorch", *(f"microtorch.{name}" for name in SUBMODULES.split())]
 HEADING = """# API reference

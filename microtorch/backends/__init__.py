@@ -1,5 +1,7 @@
 """What ops compute with: one backend object for each device."""
 
+from importlib import import_module
+
 from microtorch.backends import cuda, cudnn, mps
 from microtorch.backends.common.arrays import Array
 from microtorch.backends.cpu import CPU
@@ -14,4 +16,8 @@ class OutOfMemoryError(RuntimeError):
 
 
 def backend_for(kind: str, index: int | None) -> Backend:
-    return CPU if kind == "cpu" else discovery.gpu(index)
+    if kind == "cpu":
+        return CPU
+    if kind not in ("cuda", "meta"):
+        raise RuntimeError(f"device: microtorch has the devices 'cpu', 'cuda' and 'meta', and not {kind!r}")
+    return discovery.gpu(index) if kind == "cuda" else import_module("microtorch.backends.meta").META

@@ -3,10 +3,13 @@
 import math
 import re
 from enum import Enum
+from importlib import import_module
 from numbers import Integral
 from typing import Any
 
 from microtorch.backends import Backend, backend_for
+
+DEVICE_TYPES = "cpu|cuda|meta|hpu|mps|mtia|xla|xpu"  # programs name the later ones to compare with, and none is here
 
 
 class Size(tuple[int, ...]):
@@ -40,7 +43,10 @@ class Size(tuple[int, ...]):
 
 
 class device:
-    """Where a tensor lives: `device("cpu")`, `device("cuda")` or `device("cuda:1")`."""
+    """Where a tensor lives: `device("cpu")`, `device("cuda")`, `device("cuda:1")` or `device("meta")`.
+
+    Inside `with device(...)`, this thread makes new tensors there.
+    """
 
     type: str
     index: int | None
@@ -52,9 +58,9 @@ class device:
         if not isinstance(type, str | int | device):
             raise TypeError(f"device: expected a string, an index or a device, got {type!r}")
         text = f"cuda:{type}" if isinstance(type, int) else str(type)
-        match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", text if index is None else f"{text}:{index}")
+        match = re.fullmatch(rf"({DEVICE_TYPES})(?::(\d+))?", text if index is None else f"{text}:{index}")
         if not match:
-            raise RuntimeError(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {type!r}")
+            raise RuntimeError(f"device: expected 'cpu', 'cuda', 'cuda:N' or 'meta', got {type!r}")
         self.type = match[1]
         self.index = None if match[2] is None else int(match[2])
 
@@ -69,6 +75,13 @@ class device:
 
     def __hash__(self) -> int:
         return hash(str(self))
+
+    def __enter__(self) -> "device":
+        import_module("microtorch.overrides")._DefaultDevice(self).__enter__()
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        import_module("microtorch.overrides")._leave(-1)
 
 
 DeviceLike = device | str | int | None

@@ -5,8 +5,10 @@ from cpython.ref cimport PyObject
 from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport int64_t
 
+from microtorch.core.overriding import DisableTorchFunction
 from microtorch.core.tensor import describe
 
+from microtorch.core cimport overriding
 from microtorch.core.tensor cimport AccumulateGrad, Edge, Node, TensorBase, clock, is_tensor, put, thread_state
 
 
@@ -146,6 +148,12 @@ cdef class Recorded(Node):
         return saved
 
     cdef list run(self, list grads, list needs):
+        if overriding.active and (overriding.has_overrider(self.saved or ()) or overriding.has_overrider(grads)):
+            with DisableTorchFunction():  # the rules are no calls of the user's
+                return self.run_rules(grads, needs)
+        return self.run_rules(grads, needs)
+
+    cdef list run_rules(self, list grads, list needs):
         result = self.result
         if result is not None and not thread_state().no_grad:
             if type(result) is tuple:

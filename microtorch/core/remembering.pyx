@@ -21,6 +21,7 @@ from microtorch.backends import CPU
 from microtorch.core import attributes, dtypes
 from microtorch.core.seam import Transform
 
+from microtorch.core cimport overriding
 from microtorch.core.primitive cimport Primitive
 from microtorch.core.tensor cimport TensorBase, ThreadState, is_tensor, put, thread_state
 
@@ -161,6 +162,8 @@ def remembered(function):
         cdef list tensors = []
         cdef void* address = <void*>function
         cdef ThreadState* state = thread_state()
+        if overriding.active and overriding.is_overridden(arguments, keywords):
+            return overriding.dispatch(call, arguments, keywords)
         s.length, s.is_tracked = 0, False
         add(&s, b"N" if state.no_grad else b"G", &address, 8)
         if state.transforms == NULL and add_value(&s, arguments, tensors) and (

@@ -13,6 +13,7 @@ from libc.stdint cimport uint64_t
 
 from microtorch.core.attributes import layout
 
+from microtorch.core cimport overriding
 from microtorch.core.tensor cimport TensorBase, ThreadState, is_tensor, thread_state
 
 
@@ -159,6 +160,8 @@ def composite(str key not None):
 
         @cython.binding(True)  # so that it can be a method
         def call(*arguments, **keywords):
+            if overriding.active and overriding.is_overridden(arguments, keywords):
+                return overriding.dispatch(call, arguments, keywords)
             return operation.call(arguments, keywords)
 
         return functools.update_wrapper(call, function)

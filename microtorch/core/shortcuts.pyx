@@ -8,6 +8,7 @@ from microtorch.core import dtypes
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import Tensor, type_name
 
+from microtorch.core cimport overriding
 from microtorch.core.primitive cimport Primitive
 from microtorch.core.tensor cimport TensorBase, is_tensor, same_shape, thread_state
 
@@ -98,6 +99,9 @@ def published(function, str first, Direct direct):
     @cython.binding(True)  # so that it can be a method
     def public(*arguments, **keywords):
         cdef tuple operands = None if direct is None else direct.operands(arguments, keywords)
+        # An object of another library can override with no subclass, so the slower way always looks.
+        if (overriding.active or operands is None) and overriding.is_overridden(arguments, keywords):
+            return overriding.dispatch(public, arguments, keywords)
         if operands is not None:
             return (<Primitive>direct.primitives[len(operands)]).call(operands)
         if first is not None and arguments and not is_tensor(arguments[0]):

@@ -76,11 +76,13 @@ def trunc_normal_(
     """Draw from a normal distribution, within [a, b]."""
     if not (a < b and std > 0):
         raise ValueError(f"trunc_normal_: expected a < b and std > 0, got a={a}, b={b} and std={std}")
+    if tensor.is_meta:
+        return tensor
     if follows_pytorch(generator):
         return tensor.copy_(_by_rejection(tensor, mean, std, a, b, generator))
     from scipy.stats import truncnorm  # slow to import
 
-    shares = rand(tensor.shape, dtype=float, generator=generator).numpy()
+    shares = rand(tensor.shape, dtype=float, generator=generator).cpu().numpy()
     return tensor.copy_(new_tensor(truncnorm.ppf(shares, (a - mean) / std, (b - mean) / std, mean, std)))
 
 
@@ -136,12 +138,14 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Gener
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """Draw a matrix with orthonormal rows or columns, times `gain`. Dimensions after the first are flattened."""
     rows, columns = tensor.shape[0], _calculate_fan_in_and_fan_out(tensor)[0]
+    if tensor.is_meta:
+        return tensor
     if follows_pytorch(generator):
         drawn = randn(rows, columns, dtype=tensor.dtype, generator=generator).double()
         drawn = drawn.t() if rows < columns else drawn
     else:
         drawn = randn(max(rows, columns), min(rows, columns), dtype=float, generator=generator)
-    q, r = np.linalg.qr(drawn.numpy())
+    q, r = np.linalg.qr(drawn.cpu().numpy())
     q = q * np.sign(r.diagonal()) * gain  # QR's own choice of signs is not uniform
     return tensor.copy_(new_tensor(q.T if rows < columns else q).view(tensor.shape))
 

@@ -291,9 +291,6 @@ def test_what_is_called_in_passing_says_what_it_does():
     model, x = microtorch.nn.Linear(1, 1), microtorch.ones(1)
     assert microtorch.compile(model, mode="max-autotune") is model and microtorch.compile(dynamic=True)(model) is model
     assert x.pin_memory() is x and not x.is_pinned()
-    microtorch.set_default_device("cpu")
-    with pytest.raises(NotImplementedError, match="device='cuda'"):
-        microtorch.set_default_device("cuda")
 
 
 def test_deterministic_mode_refuses_unordered_sums_off_the_cpu():

@@ -15,6 +15,9 @@ INT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
 
 class Making(Arrays):
+    def empty(self, dtype: np.dtype, shape: Shape) -> Array:
+        return self.xp.empty(shape, dtype)
+
     def full(self, dtype: np.dtype, shape: Shape, number: complex) -> Array:
         if isinstance(number, complex) and dtype.kind != "c":
             raise ValueError(f"cannot convert {number} to {dtype}")

@@ -219,7 +219,7 @@ def __init__(self: Tensor, *data: Any, device: DeviceLike = None) -> None:
         self._share(construct(data, dtypes.get_default_dtype(), device))
 
 
-_empty = maker("Empty", lambda backend, dtype, shape: backend.xp.empty(shape, dtype))
+_empty = maker("Empty", "empty(dtype, shape)")
 full_of = maker("Full", "full(dtype, shape, number)")
 _ramp = maker("Arange", "ramp(dtype, start, step, count, last)")
 _eye = maker("Eye", "eye(dtype, rows, columns)")

@@ -80,7 +80,7 @@ class Generator:
         if self._is_pytorchs:
             return tensor(np.frombuffer(state, np.uint8))
         words = [self._seed, state["has_uint32"], state["uinteger"], *state["state"]["state"].tolist()]
-        return tensor(np.array(words, "<u8").view(np.uint8))
+        return tensor(np.array(words, "<u8").view(np.uint8), device="cpu")
 
     def set_state(self, new_state: Tensor) -> Self:
         """Take up a stream where a state says. One of PyTorch's brings PyTorch's numbers."""

@@ -136,10 +136,23 @@ def resize_as_(self: Tensor, the_template: Tensor, *, memory_format: formats = f
 
 
 @method
-def set_(self: Tensor, source: Tensor | None = None) -> Tensor:
-    """Take another tensor's memory, shape and strides, or else become empty."""
+def set_(
+    self: Tensor,
+    source: Any = None,
+    storage_offset: int = 0,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] | None = None,
+) -> Tensor:
+    """Become another tensor's twin, or a view of a storage with this offset, size and stride, or else empty."""
     source = self.new_empty(0) if source is None else source
+    if hasattr(source, "untyped"):
+        elements = source._elements
+        whole = elements[: len(elements) - len(elements) % self.itemsize]
+        source = elements if hasattr(source, "dtype") else whole.view(self.dtype)
     check_one_dtype("set_", self, source)
+    if size is not None:
+        stride = stride or [math.prod(max(n, 1) for n in size[axis + 1 :]) for axis in range(len(size))]
+        source = as_strided(source.detach(), size, stride, source.storage_offset() + storage_offset)
     if self.requires_grad and is_grad_enabled():
         raise RuntimeError(f"set_: {describe(self)} requires grad; call this under no_grad")
     self.data = source

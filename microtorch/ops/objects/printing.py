@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from microtorch.core import dtypes
+from microtorch.core.overriding import DisableTorchFunction, is_overriding
 from microtorch.core.tensor import Tensor
 from microtorch.ops.binding import method
 
@@ -72,6 +73,8 @@ def format_values(tensor: Tensor, prefix: str) -> str:
     """The elements, laid out to follow `prefix` on its line."""
     if not tensor.numel():
         return "[]"
+    if tensor.is_meta:
+        return "..."
     array, edge = tensor._array, max(_options["edgeitems"], 1)
     cut = [array.size > _options["threshold"] and n > 2 * edge for n in array.shape]
     if any(cut):
@@ -84,7 +87,7 @@ def format_values(tensor: Tensor, prefix: str) -> str:
 def format_notes(tensor: Tensor) -> list[str]:
     """What the values alone do not show."""
     notes = [] if tensor._backend.kind == "cpu" else [f"device='{tensor.device}'"]
-    if not tensor.numel() and tensor.ndim != 1:
+    if tensor.is_meta or (not tensor.numel() and tensor.ndim != 1):
         notes.append(f"size={tensor._shape}")
     if tensor.dtype is not dtypes.default_of(tensor.dtype._category if tensor.numel() else dtypes.FLOATING):
         notes.append(f"dtype={tensor.dtype}")
@@ -97,10 +100,12 @@ def format_notes(tensor: Tensor) -> list[str]:
 def __repr__(self: Tensor) -> str:
     if self._batch is not None:
         return f"each slice of {self._batch!r}"
-    text = "tensor(" + format_values(self, "tensor(")
-    for note in format_notes(self):
+    prefix = f"{type(self).__name__}(" if is_overriding(type(self)) else "tensor("
+    with DisableTorchFunction():
+        text, notes = prefix + format_values(self, prefix), format_notes(self)
+    for note in notes:
         fits = len(text) - text.rfind("\n") + len(note) + 3 <= _options["linewidth"]
-        text += f", {note}" if fits else f",\n       {note}"
+        text += f", {note}" if fits else f",\n{' ' * len(prefix)}{note}"
     return text + ")"
 
 
@@ -108,4 +113,5 @@ def __repr__(self: Tensor) -> str:
 def __format__(self: Tensor, spec: str) -> str:
     if spec and self.ndim:
         raise TypeError(f"format: {spec!r} needs a tensor without dimensions, got shape {self._shape}")
-    return repr(self) if self.ndim or (self._batch is not None and not spec) else format(self.item(), spec)
+    has_no_item = self.is_meta or self._batch is not None
+    return repr(self) if self.ndim or (has_no_item and not spec) else format(self.item(), spec)

@@ -109,6 +109,12 @@ def is_cpu(self: Tensor) -> bool:
     return self._backend is CPU
 
 
+@attribute
+def is_meta(self: Tensor) -> bool:
+    """Whether the tensor is on the meta device, where it has no values."""
+    return self._backend.kind == "meta"
+
+
 @method
 def get_device(self: Tensor) -> int:
     """Return the GPU's index, or -1 on the CPU."""
@@ -213,13 +219,16 @@ def __contains__(self: Tensor, element: Any) -> bool:
 
 def allocate(kind: type[Tensor]) -> Tensor:
     """An instance with no contents yet, made without running any constructor."""
+    if callable(getattr(getattr(kind, "__torch_dispatch__", None), "__func__", None)):
+        raise NotImplementedError(f"{kind.__name__}: microtorch has no __torch_dispatch__; use __torch_function__")
     return super(Tensor, kind).__new__(kind)
 
 
 def _rebuild(kind: type[Tensor], data: Any, device: str, requires_grad: bool) -> Tensor:
     tensor = allocate(kind)
     tensor._share(data if isinstance(data, Tensor) else wrap(data, CPU).to(device))
-    return tensor.requires_grad_(requires_grad)
+    tensor.requires_grad = requires_grad
+    return tensor
 
 
 @method

@@ -10,13 +10,15 @@ from microtorch.core.attributes import DeviceLike
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Number
 from microtorch.ops.binding import bind, method, op
-from microtorch.ops.making.creation import Options, as_tensor, full, tensor
+from microtorch.ops.making.creation import Options, as_tensor, empty, full, tensor
 from microtorch.ops.objects.exchange import from_numpy
 
 __all__ = [
     "asarray", "frombuffer", "is_conj", "is_inference", "is_neg", "is_nonzero", "is_same_size", "is_signed",
     "scalar_tensor",
 ]  # fmt: skip
+
+WIDEST_ALIGNMENT = 8  # bytes
 
 
 def _never(name: str, why: str) -> Callable[[Tensor], bool]:
@@ -31,7 +33,7 @@ def _never(name: str, why: str) -> Callable[[Tensor], bool]:
 is_conj = op()(_never("is_conj", "`conj` copies"))
 is_neg = op()(_never("is_neg", "no negation is ever pending"))
 is_inference = op()(_never("is_inference", "`inference_mode` makes ordinary tensors"))
-for _name in ("is_meta", "is_mkldnn", "is_mps", "is_nested", "is_quantized", "is_xla", "is_xpu"):
+for _name in ("is_mkldnn", "is_mps", "is_nested", "is_quantized", "is_xla", "is_xpu"):
     bind(_name, property(_never(_name, "microtorch has no such tensors")))
 
 
@@ -75,9 +77,13 @@ def asarray(
     copy: bool | None = None,
     requires_grad: bool | None = None,
 ) -> Tensor:
-    """`as_tensor`, where `copy` may demand a copy or forbid one. Bytes are read as `frombuffer` reads them."""
+    """`as_tensor`, where `copy` may demand a copy or forbid one. Bytes and storages are read as elements of `dtype`."""
     if isinstance(obj, bytes | bytearray | memoryview):
         obj = frombuffer(obj, dtype=dtype or dtypes.get_default_dtype())
+    elif hasattr(obj, "untyped"):  # a storage
+        obj = empty(0, dtype=dtype or getattr(obj, "dtype", None), device=obj.device).set_(obj)
+        if obj.data_ptr() % WIDEST_ALIGNMENT and copy is None:
+            obj = obj.clone()  # its bytes could not be viewed in a wider dtype
     source = as_tensor(obj) if isinstance(obj, Tensor | np.ndarray) else None
     result = tensor(obj, dtype=dtype, device=device) if source is None else source.to(device, dtype, copy=bool(copy))
     if copy is False and result is not source:

@@ -1,12 +1,15 @@
 """Making instances of Tensor's subclasses. As in PyTorch, a tensor gets its contents in `__new__`."""
 
 import functools
-from typing import Any, TypeVar
+from importlib import import_module
+from typing import Any, NoReturn, TypeVar
 
+from microtorch.core.overriding import DisableTorchFunction, is_overriding, plain_call
 from microtorch.core.tensor import Tensor
 from microtorch.ops.arguments import check_tensors
 from microtorch.ops.binding import method
 from microtorch.ops.making import creation  # noqa: F401  (gives Tensor the `__init__` that is moved below)
+from microtorch.ops.moving.mutation import STRIDED
 from microtorch.ops.objects.protocols import _rebuild, allocate
 
 Kind = TypeVar("Kind", bound=type[Tensor])
@@ -26,7 +29,7 @@ def filled_in_new(base: Kind) -> Kind:
     def new(kind: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         tensor = allocate(kind)
         try:
-            fill(tensor, *args, **kwargs)
+            plain_call(fill, (), (tensor, *args), kwargs)
         except (TypeError, ValueError, RuntimeError):
             if not only_overrides_init(kind):
                 raise
@@ -54,9 +57,13 @@ def _check_subclass(op: str, kind: Any) -> None:
 def as_subclass(self: Tensor, cls: Any) -> Any:
     """Return an instance of `cls` with this tensor's memory and history."""
     _check_subclass("as_subclass", cls)
-    twin = _rebuild(cls, self, "", False)
-    if self.requires_grad:
-        twin._take_history(self.view(self.shape))
+    with DisableTorchFunction():
+        view = self.view(self._shape) if self.layout is STRIDED else self
+    twin = _rebuild(cls, view, "", False)
+    if self.layout is STRIDED and type(twin).__basicsize__ == Tensor.__basicsize__:
+        view.__class__ = cls  # so that it stays a view, and a change in place reaches its base's history
+        return view
+    twin._take_history(view)
     return twin
 
 
@@ -67,5 +74,35 @@ def _make_subclass(cls: Any, data: Tensor, require_grad: bool = False) -> Any:
     return _rebuild(cls, data, "", require_grad)
 
 
-Tensor._make_subclass = staticmethod(_make_subclass)  # type: ignore[attr-defined]
+def _make_wrapper_subclass(cls: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"{cls.__name__}: a wrapper subclass needs __torch_dispatch__, which microtorch lacks")
+
+
+def _converted(result: Any, kind: type[Tensor]) -> Any:
+    if isinstance(result, Tensor):
+        return result if isinstance(result, kind) else as_subclass(result, kind)
+    if isinstance(result, tuple | list) and any(isinstance(part, Tensor | tuple | list) for part in result):
+        return getattr(result, "_make", type(result))([_converted(part, kind) for part in result])
+    return result
+
+
+def __torch_function__(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Make the call, and give the tensors that it returns this class, unless an argument has an unrelated one."""
+    if not all(issubclass(cls, kind) for kind in types):
+        return NotImplemented
+    return _converted(plain_call(func, types, args, kwargs), cls)
+
+
+def __init_subclass__(cls: Any, **options: Any) -> None:
+    super(Tensor, cls).__init_subclass__(**options)
+    if is_overriding(cls):
+        import_module("microtorch.overrides")._install_gates()
+
+
+_OF_THE_CLASS: tuple[Any, ...] = (
+    staticmethod(_make_subclass), staticmethod(_make_wrapper_subclass), classmethod(__torch_function__),
+    classmethod(__init_subclass__),
+)  # fmt: skip
+for _function in _OF_THE_CLASS:
+    setattr(Tensor, _function.__name__, _function)
 filled_in_new(Tensor)
