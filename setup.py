@@ -32,7 +32,7 @@ COMMON_DIRECTIVES = {"language_level": 3, "auto_pickle": False, "binding": False
 COMMON_DIRECTIVES |= {"embedsignature": True, "embedsignature.format": "clinic"}  # for `inspect.signature`
 DIRECTIVES = {  # by package
     "microtorch._kernels": {"boundscheck": False, "wraparound": False, "cdivision": True, "initializedcheck": False},
-    **{f"microtorch.{package}": {"nonecheck": True} for package in ("core", "ops", "nn")},
+    **{f"microtorch.{package}": {"nonecheck": True} for package in ("core", "graphs", "ops", "nn", "compiler")},
 }
 
 

@@ -1,6 +1,8 @@
 from collections.abc import Callable
 from typing import Any
 
+def count_runs() -> int: ...
+
 class Job:
     result: Any
     def run(self) -> Any: ...

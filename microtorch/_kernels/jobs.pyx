@@ -14,6 +14,13 @@ from microtorch._kernels.runtime cimport is_brief
 
 cnp.import_array()
 
+cdef Py_ssize_t runs = 0
+
+
+def count_runs():
+    """How many jobs have been run. A `prepare` that adds to this has looked at values, so its job is good only once."""
+    return runs
+
 
 @cython.final
 @cython.no_gc
@@ -39,6 +46,8 @@ cdef class Job:
 
     cpdef object run(self):
         """Do the work, and return `result`, or None if it was declined."""
+        global runs
+        runs += 1
         if not self.run_alone():
             return None
         if self.following is not None:

@@ -5,6 +5,8 @@ happen, through whichever view or `data`. Writes by NumPy or another library can
 one counts as on loan, and for as long as it is, the entry keeps a copy to compare it with.
 """
 
+from functools import partial
+
 cimport cython
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF, PyObject
@@ -29,15 +31,19 @@ cdef class Ledger:
     cdef Py_ssize_t claims, loans, events  # an event is a write, or the start of a loan
 
 
+cdef object watcher = None
 cdef dict ledgers = {}  # by the id of the memory's owner
 cdef Py_ssize_t watchers = 0  # while there are none, a write need not look for its ledger
 
 
-cdef object owner_of(array):
+cdef inline object base_of(link):
+    return cnp.get_array_base(<cnp.ndarray>link) if type(link) is cnp.ndarray else getattr(link, "base", None)
+
+
+cpdef owner_of(array):
     """The object at the end of a chain of views."""
-    base = getattr(array, "base", None)
-    while base is not None:
-        array, base = base, getattr(base, "base", None)
+    while (base := base_of(array)) is not None:
+        array = base
     return array
 
 
@@ -79,7 +85,7 @@ cdef int note_write(array) except -1:
     return 0
 
 
-cdef cnp.ndarray view_under(Claim base, cnp.ndarray array):
+cdef cnp.ndarray view_under(base, cnp.ndarray array):
     """NumPy makes a view of this view refer to it, and not to the owner, so `base` lives while any of them does."""
     Py_INCREF(array.descr)
     cdef cnp.ndarray view = PyArray_NewFromDescr(
@@ -112,13 +118,15 @@ cdef bint is_reachable(Claim borrowed) noexcept:
     return False
 
 
-cdef bint is_on_loan(Claim watch) except -1:
-    link = watch.base
-    while link is not watch.owner and link is not None:
+cdef bint is_on_loan(array) except -1:
+    """Whether code that we cannot see may write to this array's memory."""
+    link = array
+    while (base := base_of(link)) is not None:
+        link = base
         if type(link) is Claim and (<Claim>link).ledger is None and is_reachable(<Claim>link):
             return True
-        link = link.base
-    return watch.ledger.loans > 0
+    cdef Ledger ledger = ledgers.get(id(link)) if ledgers else None
+    return ledger is not None and ledger.loans > 0
 
 
 cdef bint same_bytes(cnp.ndarray array, cnp.ndarray copy) except -1:
@@ -139,7 +147,7 @@ cdef class Source:
     def __cinit__(self, tensor):
         self.tensor, self.watch = tensor, claim(tensor._array, False)
         self.events = self.watch.ledger.events
-        if is_on_loan(self.watch):
+        if is_on_loan(self.watch.base):
             self.copy = tensor._array.copy("K")
 
     cdef bint is_unchanged(self, tensor) except -1:
@@ -147,12 +155,27 @@ cdef class Source:
             return False
         if self.copy is None:
             return True
-        still_on_loan = is_on_loan(self.watch)
+        still_on_loan = is_on_loan(self.watch.base)
         if not same_bytes(self.watch.base, self.copy):
             return False
         if not still_on_loan:
             self.copy = None
         return True
+
+
+cpdef bint are_unchanged(list sources, tensors) except -1:
+    if len(sources) != len(tensors):
+        return False
+    for source, tensor in zip(sources, tensors):
+        if tensor is not None if source is None else not (<Source?>source).is_unchanged(tensor):
+            return False
+    return True
+
+
+def watch_caches(function):
+    """At each use of an entry, call `function(tensors, is_current)`. None ends that."""
+    global watcher
+    watcher = function
 
 
 @cython.final
@@ -164,17 +187,13 @@ cdef class WeightCache:
     def get(self, key, tensors, make):
         """Return what `make()` gave for this key and these tensors, of which any may be None, or else call it."""
         cdef tuple entry = self.entry
-        if entry is not None and entry[0] == key and len(entry[1]) == len(tensors):
-            for source, tensor in zip(<list>entry[1], tensors):
-                if tensor is not None if source is None else not (<Source>source).is_unchanged(tensor):
-                    break
-            else:
-                return entry[2]
-        self.entry = entry = None  # so that the old and the new are not in memory together
-        sources = [None if tensor is None else Source(tensor) for tensor in tensors]
-        value = make()
-        self.entry = key, sources, value
-        return value
+        if entry is None or entry[0] != key or not are_unchanged(entry[1], tensors):
+            self.entry = entry = None  # so that the old and the new are not in memory together
+            sources = [None if tensor is None else Source(tensor) for tensor in tensors]
+            self.entry = entry = key, sources, make()
+        if watcher is not None:
+            watcher(tensors, partial(are_unchanged, entry[1], tensors))
+        return entry[2]
 
     def __reduce__(self):
         return WeightCache, ()

@@ -16,7 +16,9 @@ from microtorch.formulas import arithmetic
 
 from microtorch.core.primitive cimport Primitive, check_memory
 from microtorch.core.seam cimport Composite
-from microtorch.core.tensor cimport AccumulateGrad, Edge, Node, TensorBase, ThreadState, put, same_shape, thread_state
+from microtorch.core.tensor cimport (
+    AccumulateGrad, Edge, Node, Recorder, TensorBase, ThreadState, noted, put, same_shape, thread_state,
+)
 
 cnp.import_array()
 
@@ -172,6 +174,7 @@ cdef int deliver(Task task, int output, TensorBase grad) except -1:
 
 cdef int accumulate(TensorBase tensor, list grads, int output) except -1:
     """Add to `tensor.grad`, which never shares memory with anything else."""
+    tensor = noted(tensor, "read grad")
     cdef bint spare = is_spare(grads, output)
     cdef TensorBase grad = grads[output], total = tensor.gradient
     if not same_shape(grad._shape, tensor._shape) or grad.dtype is not tensor.dtype or (
@@ -290,6 +293,15 @@ def after_backward(callback):
     return True
 
 
+cdef Recorder start_deferring(list order):
+    """Where `compile` saw part of the forward pass, start its recorder again and return it."""
+    cdef Task task
+    for task in order:
+        if task.node.recorder is not None:
+            return task.node.recorder if task.node.recorder.start() else None
+    return None
+
+
 def run_backward(
     list outputs not None, list grads not None, list inputs, bint retain_graph, bint create_graph, bint stores
 ):
@@ -316,6 +328,7 @@ def run_backward(
     cdef ThreadState* state = thread_state()
     cdef bint no_grad = state.no_grad
     cdef Py_ssize_t i
+    cdef Recorder deferring = start_deferring(order)
     passes_running += 1
     try:
         # Find what is freed or changed before any `grad` is touched.
@@ -351,6 +364,8 @@ def run_backward(
         queued = callbacks.pop(get_ident(), ()) if callbacks and not passes_running else ()
         for task in order:  # so that freeing a long chain of tasks does not recurse
             task.targets = None
+        if deferring is not None:
+            deferring.stop()
     for callback in queued:
         callback()
     return found

@@ -10,7 +10,7 @@ cdef class Primitive(Operation):
     cdef readonly object formula
     cdef readonly bint differentiable, view, creates, draws, inspects, labelled, opaque
     cdef object forward, derive, writes
-    cdef str method
+    cdef readonly str method
     cdef Gradients gradients
     cdef bint moves, sparse
     cdef object last_backend, last_function  # the formula's, on that backend
@@ -20,7 +20,8 @@ cdef class Primitive(Operation):
     cdef object call(self, tuple arguments)
     cdef object apply(self, tuple arguments, bint recording)
     cdef int record(self, tuple arguments, result) except -1
-    cdef object function_on(self, backend)
+    cpdef compute(self, tuple arguments, tuple arrays, backend, tuple written)
+    cpdef function_on(self, backend)
     cdef object adopt(self, result, TensorBase first, backend, bint recording)
     cpdef tuple written(self, tuple arguments)
     cpdef str label(self, tuple arguments)

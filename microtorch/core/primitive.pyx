@@ -16,7 +16,9 @@ from microtorch.formulas import Formula
 from microtorch.core.computing cimport explain, quietly
 from microtorch.core.recording cimport Gradients
 from microtorch.core.seam cimport NOT_SEEN, Operation, show, sparse_rule
-from microtorch.core.tensor cimport TensorBase, ThreadState, is_tensor, put, thread_state, wrap
+from microtorch.core.tensor cimport (
+    Pending, TensorBase, ThreadState, form_of, is_tensor, put, recorder, thread_state, values_of, wrap,
+)
 
 cnp.import_array()
 
@@ -167,6 +169,8 @@ cdef class Primitive(Operation):
                 together &= tensor._backend is first._backend
                 dense &= tensor.layout is STRIDED
                 tracked |= records and tensor.needs_grad()
+                if type(tensor._array) is Pending and (recorder is None or (<Pending>tensor._array).array is not None):
+                    tensor._array = values_of(tensor._array)
                 item = <PyObject*>tensor._array
             put(arrays, takes_backend + i - skipped, <object>item)
         backend = arguments[skipped - 1] if self.creates else None if first is None else first._backend
@@ -185,24 +189,30 @@ cdef class Primitive(Operation):
             return rule(self, *arguments)
 
         cdef tuple written = () if self.writes is None else self.written(arguments)
-        cdef dict keywords = None
         for tensor in written:
             if not is_plainly_writable(tensor._array):
                 check_memory(self.label(arguments), tensor)
-        if written and self.formula is not None:
-            keywords = {"out": (<TensorBase>written[0])._array}
-        try:
-            result = quietly(self.function_on(backend), arrays, keywords)
-        except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
-            raise explain(self.label(arguments), error, arguments) from None
+        if recorder is None:
+            result = self.compute(arguments, arrays, backend, written)
+        else:
+            result = recorder.compute(self, arguments, arrays, backend, written)
         for tensor in written:
             tensor.count_change()
-        if self.opaque or keywords is not None:
-            return result if self.opaque else None
+        if self.opaque:
+            return result
         result = self.adopt(result, first, arguments[-1] if self.moves else backend, recording)
         if tracked:
             self.record(arguments, result)
         return result
+
+    cpdef compute(self, tuple arguments, tuple arrays, backend, tuple written):
+        """Call `forward` on the arrays, which were made from these arguments."""
+        try:
+            if not written or self.formula is None:
+                return quietly(self.function_on(backend), arrays, None)
+            quietly(self.function_on(backend), arrays, {"out": values_of((<TensorBase?>written[0])._array)})
+        except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
+            raise explain(self.label(arguments), error, arguments) from None
 
     cdef int record(self, tuple arguments, result) except -1:
         if self.derive is not None:
@@ -231,7 +241,7 @@ cdef class Primitive(Operation):
         """How many of the results take gradients, or None for all."""
         return None if self.gradients.outputs < 0 else self.gradients.outputs
 
-    cdef object function_on(self, backend):
+    cpdef function_on(self, backend):
         if self.formula is None:
             return self.forward if self.method is None else getattr(backend, self.method)
         if backend is not self.last_backend:
@@ -263,11 +273,14 @@ cdef inline bint is_plainly_writable(array) noexcept:
 
 cpdef int check_memory(str op, TensorBase destination) except -1:
     """Refuse to write to a tensor that is expanded or read-only."""
-    array = destination._array if destination.layout is STRIDED else destination._array.values
+    array = form_of(destination) if destination.layout is STRIDED else destination._array.values
     if is_plainly_writable(array):
+        return 0
+    cdef Pending pending = destination._array if type(destination._array) is Pending else None
+    if pending is not None and pending.writeable and cnp.PyArray_IS_C_CONTIGUOUS(pending.form):
         return 0
     if array.size and any([n > 1 and not stride for n, stride in zip(array.shape, array.strides)]):
         raise RuntimeError(f"{op}: several elements of {describe(destination)} share one memory location; clone() it")
-    if not getattr(array.flags, "writeable", True):
+    if not (getattr(array.flags, "writeable", True) if pending is None else pending.writeable):
         raise RuntimeError(f"{op}: {describe(destination)} wraps a read-only array; clone() it")
     return 0

@@ -9,7 +9,9 @@ from microtorch.core.overriding import DisableTorchFunction
 from microtorch.core.tensor import describe
 
 from microtorch.core cimport overriding
-from microtorch.core.tensor cimport AccumulateGrad, Edge, Node, TensorBase, clock, is_tensor, put, thread_state
+from microtorch.core.tensor cimport (
+    AccumulateGrad, Edge, Node, TensorBase, clock, is_tensor, put, recorder, thread_state,
+)
 
 
 cdef extern from "Python.h":
@@ -85,6 +87,8 @@ cdef class Gradients:
         cdef Py_ssize_t i
         node.gradients, node.edges, node.saved_at = self, edges_of(arguments), clock()
         node.outputs = len(results) if self.outputs < 0 else self.outputs
+        if recorder is not None and recorder.defers:
+            node.recorder = recorder
         for i in range(len(arguments)):
             tracked |= self.place_of(i) if node.edges[i] is not None else 0
         for rule in self.rules:

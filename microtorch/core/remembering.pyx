@@ -15,7 +15,6 @@ cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.tuple cimport PyTuple_New
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.string cimport memcpy
 
 from microtorch.backends import CPU
 from microtorch.core import attributes, dtypes
@@ -23,35 +22,20 @@ from microtorch.core.seam import Transform
 
 from microtorch.core cimport overriding
 from microtorch.core.primitive cimport Primitive
-from microtorch.core.tensor cimport TensorBase, ThreadState, is_tensor, put, thread_state
+from microtorch.core.signatures cimport Signature, add
+from microtorch.core.tensor cimport TensorBase, ThreadState, form_of, is_tensor, put, thread_state
 
 cnp.import_array()
 
 cdef enum:
-    MOST_BYTES = 4096  # in a signature: enough for about a hundred tensors
     MOST_KNOWN = 4096  # signatures, which then take a few megabytes
     SIGHTINGS = 4  # before the calls are noted, which costs about as much as that many uses of them save
-
-cdef struct Signature:
-    Py_ssize_t length
-    bint is_tracked  # any tensor in it is
-    char text[MOST_BYTES]
 
 cdef object HOST = CPU
 cdef tuple SINGLETONS = (type(None), bool, type(...), dtypes.dtype, attributes.memory_format)  # known by their address
 cdef tuple CONSTANTS = (*SINGLETONS, int, float, str, np.dtype, type(CPU))
 cdef dict known = {}  # by signature: how often it has been seen, then its routine, or None if it can have none
 forget = known.clear
-
-
-cdef inline bint add(Signature* s, char kind, const void* data, Py_ssize_t size) noexcept:
-    if size > 255 or s.length + 2 + size > MOST_BYTES:
-        return False
-    s.text[s.length], s.text[s.length + 1] = kind, size
-    if size:  # an array without axes has a null shape
-        memcpy(s.text + s.length + 2, data, size)
-    s.length += 2 + size
-    return True
 
 
 cdef bint add_value(Signature* s, value, list tensors) except -1:
@@ -64,13 +48,13 @@ cdef bint add_value(Signature* s, value, list tensors) except -1:
         word = PyLong_AsLongLongAndOverflow(value, &overflow)
         return not overflow and add(s, b"i", &word, 8)
     if is_tensor(value):
-        if (<TensorBase>value)._backend is not HOST or type((<TensorBase>value)._array) is not cnp.ndarray:
+        if (<TensorBase>value)._backend is not HOST or type(form_of(<TensorBase>value)) is not cnp.ndarray:
             return False
         for word in range(len(tensors)):
             if tensors[word] is value:
                 return add(s, b"=", &word, 8)
         tensors.append(value)
-        x, word = <cnp.ndarray>(<TensorBase>value)._array, <Py_ssize_t><void*>(<TensorBase>value).dtype
+        x, word = <cnp.ndarray>form_of(<TensorBase>value), <Py_ssize_t><void*>(<TensorBase>value).dtype
         s.is_tracked |= (<TensorBase>value).needs_grad()
         if not (add(s, b"R" if (<TensorBase>value).tracked else b"T", &word, 8) and add(s, b"n", x.shape, 8 * x.ndim)):
             return False

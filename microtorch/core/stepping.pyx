@@ -6,7 +6,7 @@ A row is a parameter, its gradient, then its state. Rows of one width lie end to
 
 from microtorch.core.computing cimport explain
 from microtorch.core.primitive cimport Primitive
-from microtorch.core.tensor cimport TensorBase, same_shape
+from microtorch.core.tensor cimport TensorBase, noted, same_shape
 
 
 def rows_of(parameters, state, tuple keys not None):
@@ -14,7 +14,7 @@ def rows_of(parameters, state, tuple keys not None):
     cdef list rows = []
     cdef TensorBase parameter
     for parameter in parameters:
-        if parameter.gradient is not None:
+        if noted(parameter, "read grad").gradient is not None:
             rows.append(parameter)
             rows.append(parameter.gradient)
             own = state[parameter]
@@ -26,7 +26,7 @@ def rows_of(parameters, state, tuple keys not None):
 def drop_gradients(parameters):
     cdef TensorBase parameter
     for parameter in parameters:
-        parameter.gradient = None
+        noted(parameter, "set grad").gradient = None
 
 
 def stepped(_rule, tuple groups not None, *tensors):

@@ -1,4 +1,5 @@
 cimport cython
+cimport numpy as cnp
 from cpython.object cimport Py_TPFLAGS_HEAPTYPE, Py_TYPE
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_SET_ITEM
@@ -27,8 +28,28 @@ cdef class Version:
     cdef void advance(self) noexcept
 
 
+@cython.final
+@cython.no_gc
+cdef class Pending:
+    cdef cnp.ndarray form
+    cdef object array
+    cdef Py_ssize_t number  # among its recorder's values
+    cdef bint writeable, is_outside  # the last: it is a view of an array that was there before
+
+
+cdef class Recorder:
+    cdef bint defers
+
+    cpdef bint start(self) except -1
+    cpdef stop(self)
+    cpdef compute(self, primitive, tuple arguments, tuple arrays, backend, tuple written)
+    cpdef settle(self)
+    cpdef TensorBase note(self, TensorBase tensor, str use)
+
+
 cdef class Node:
     cdef object __weakref__
+    cdef Recorder recorder  # the one that deferred the op, and so defers its backward pass too
     cdef tuple edges  # for each argument of the op: where its gradient goes, or None
     cdef int outputs
     cdef dict hooks  # output number -> {key: hook}
@@ -56,7 +77,8 @@ cdef class Edge:
 
 cdef class TensorBase:
     cdef object __weakref__
-    cdef object _array, _backend, dtype, layout, ndim  # Python reads these two lines' fields too: see `show_fields`
+    cdef object _array  # or a `Pending`, which Python's attribute of this name never gives
+    cdef object _backend, dtype, layout, ndim  # Python reads these two lines' fields too: see `show_fields`
     cdef tuple _shape
     cdef readonly TensorBase _base
     cdef readonly TensorBase _batch  # under vmap, a tensor stands for each slice of this one, and holds the first
@@ -68,6 +90,7 @@ cdef class TensorBase:
     cdef Edge edge
     cdef TensorBase gradient
     cdef int category  # the dtype's
+    cdef readonly int _replacements  # how often a module has put another tensor in its place
     cdef bint tracked, category_is_float, untracked_view
 
     cdef int hold(self, array, backend) except -1
@@ -78,7 +101,10 @@ cdef class TensorBase:
     cdef int count_change(self) except -1
 
 
+cdef Recorder recorder  # the one at work in this process, or None
+
 cdef ThreadState* thread_state() noexcept
+cdef object values_of(array)
 cdef int64_t clock() noexcept
 cpdef TensorBase wrap(array, backend)
 
@@ -92,6 +118,16 @@ cdef inline void put(tuple fresh, Py_ssize_t index, value) noexcept:
 cdef inline bint is_tensor(value) noexcept:
     """Most other arguments are of built-in types, which one flag tells from any subclass of ours."""
     return Py_TYPE(value).tp_flags & Py_TPFLAGS_HEAPTYPE and isinstance(value, TensorBase)
+
+
+cdef inline object form_of(TensorBase tensor):
+    """An array with the tensor's shape, strides and dtype, which is not to be read: the values may not exist yet."""
+    return (<Pending>tensor._array).form if type(tensor._array) is Pending else tensor._array
+
+
+cdef inline TensorBase noted(TensorBase tensor, str use):
+    """Tell any recorder of a use that calls no primitive. Return the tensor that holds this one's `grad`."""
+    return tensor if recorder is None else recorder.note(tensor, use)
 
 
 cdef inline bint same_shape(tuple a, tuple b) except -1:

@@ -38,6 +38,7 @@ cdef dict DTYPES = _BY_NUMPY
 cdef object FLOAT32_NUMPY = np.dtype("float32"), FLOAT32 = float32
 cdef int FLOATING = float32._category
 cdef int64_t changes = 0
+cdef Recorder recorder = None
 cdef list known_shapes = [()] * KNOWN_SHAPES
 cdef cnp.npy_intp known_extents[KNOWN_SHAPES][MOST_KNOWN_AXES]
 
@@ -80,6 +81,64 @@ cdef class Version:
         global changes
         changes += 1
         self.count, self.changed_at = self.count + 1, changes
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
+cdef class Pending:
+    """Stands in a tensor for the array that a deferred call will give."""
+
+    @property
+    def base(self):
+        """The engine takes an array with no base for one that it may add into."""
+        return Pending if self.array is None else self.array
+
+
+cdef class Recorder:
+    """Takes the place of computing, for `compile` and `capture`. A process has one at work at a time.
+
+    It lies under the seam, so it sees the arrays and calls that are left once every transform has had its say.
+    """
+
+    cpdef bint start(self) except -1:
+        """Return False if there is one at work already."""
+        global recorder
+        if recorder is not None:
+            return False
+        recorder = self
+        return True
+
+    cpdef stop(self):
+        global recorder
+        if recorder is self:
+            recorder = None
+
+    cpdef compute(self, primitive, tuple arguments, tuple arrays, backend, tuple written):
+        """Return what `primitive.compute` would, where a `Pending` may stand for an array. Any thread may call."""
+        raise NotImplementedError
+
+    cpdef settle(self):
+        """Do the work that has been put off."""
+
+    cpdef TensorBase note(self, TensorBase tensor, str use):
+        """`use` is "memory", "read grad" or "set grad"."""
+        return tensor
+
+
+def current_recorder():
+    return recorder
+
+
+cdef object values_of(array):
+    """What a tensor holds, with the values in it."""
+    if type(array) is not Pending:
+        return array
+    if (<Pending>array).array is None and recorder is not None:
+        recorder.settle()
+    if (<Pending>array).array is None:
+        raise RuntimeError("compile: this tensor has no values, since an error cut short the work that was to give them")
+    return (<Pending>array).array
 
 
 @cython.trashcan(True)
@@ -145,10 +204,11 @@ cdef class TensorBase:
         self.layout = STRIDED
 
     cdef int hold(self, array, backend) except -1:
-        if type(array) is not cnp.ndarray and isinstance(array, np.generic):
-            array = np.asarray(array)
-        if type(array) is cnp.ndarray:
-            stored_as, shape, stored_layout = (<cnp.ndarray>array).descr, shape_of(<cnp.ndarray>array), STRIDED
+        form = (<Pending>array).form if type(array) is Pending else array
+        if type(form) is not cnp.ndarray and isinstance(array, np.generic):
+            form = array = np.asarray(array)
+        if type(form) is cnp.ndarray:
+            stored_as, shape, stored_layout = (<cnp.ndarray>form).descr, shape_of(<cnp.ndarray>form), STRIDED
         else:
             stored_as, shape, stored_layout = array.dtype, array.shape, getattr(array, "layout", STRIDED)
         dtype = FLOAT32 if stored_as is FLOAT32_NUMPY else DTYPES.get(stored_as) or of_array(stored_as)
@@ -202,6 +262,21 @@ cdef class TensorBase:
         self.version.advance()
         return note_write(self._array)
 
+    @property
+    def _array(self):
+        if recorder is not None:
+            recorder.settle()
+            recorder.note(self, "memory")
+        self._array = values_of(self._array)
+        return self._array
+
+    @property
+    def _form(self):
+        return form_of(self)
+
+    def _note_replacement(self):
+        self._replacements += 1
+
     def __hash__(self):
         return <Py_ssize_t><void*>self >> 4
 
@@ -243,7 +318,7 @@ cdef class TensorBase:
 
     @property
     def grad(self):
-        return self.gradient
+        return noted(self, "read grad").gradient
 
     @grad.setter
     def grad(self, TensorBase value):
@@ -251,15 +326,16 @@ cdef class TensorBase:
             value._shape != self._shape or value.dtype is not self.dtype or value._backend is not self._backend
         ):
             raise RuntimeError(f"grad: cannot give {describe(self)} a gradient that is {describe(value)}")
-        self.gradient = value
+        noted(self, "set grad").gradient = value
 
     @grad.deleter
     def grad(self):
-        self.gradient = None
+        noted(self, "set grad").gradient = None
 
     @property
     def data(self):
         """The same memory, outside autograd: changes made through it are not counted."""
+        noted(self, "memory")
         cdef TensorBase twin = self.alias()
         twin.version, twin._tangents = Version.__new__(Version), None
         twin._batch = None if self._batch is None else self._batch.data
@@ -273,6 +349,7 @@ cdef class TensorBase:
             return
         if value._level is not self._level:
             raise RuntimeError("data: under vmap, either both tensors must be batched or neither")
+        noted(self, "memory")
         self.hold(value._array, value._backend)
         self._base, self._batch = None, value._batch
         if self.edge is not None and type(self.edge.node) is AccumulateGrad:
@@ -282,6 +359,7 @@ cdef class TensorBase:
 
     def detach(self):
         """Return a tensor with the same memory and no history."""
+        noted(self, "memory")
         cdef TensorBase twin = self.alias()
         twin._tangents, twin._batch = None, None if self._batch is None else self._batch.detach()
         return twin
@@ -297,7 +375,8 @@ cdef class TensorBase:
         """The tensor that stands for each of this one's slices, under that call of vmap. It has no history yet."""
         if self.layout is not STRIDED or not self._shape:
             raise RuntimeError(f"vmap: cannot map over {describe(self)}")
-        array = self._array[0, ...] if self._shape[0] else self._backend.xp.empty(self._shape[1:], self._array.dtype)
+        whole = form_of(self)
+        array = whole[0, ...] if self._shape[0] else self._backend.xp.empty(self._shape[1:], whole.dtype)
         cdef TensorBase each = wrap(array, self._backend)
         each._batch, each._level, each.version = self, level, self.version
         return each
@@ -373,8 +452,7 @@ cdef extern from *:
     #define FIELD(tensor, name) {#name, T_OBJECT_EX, offsetof(__typeof__(*tensor), name), READONLY}
     #define show_fields(kind, t) ({ \\
             static PyMemberDef fields[] = { \\
-                FIELD(t, _array), FIELD(t, _backend), FIELD(t, _shape), FIELD(t, dtype), FIELD(t, layout), \\
-                FIELD(t, ndim)}; \\
+                FIELD(t, _backend), FIELD(t, _shape), FIELD(t, dtype), FIELD(t, layout), FIELD(t, ndim)}; \\
             int failed = 0; \\
             for (size_t i = 0; i < sizeof fields / sizeof *fields && !failed; i++) { \\
                 PyObject *field = PyDescr_NewMember((PyTypeObject *)kind, fields + i); \\

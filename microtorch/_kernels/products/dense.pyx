@@ -195,7 +195,8 @@ cdef Job contract_once(cnp.ndarray a, cnp.ndarray b, cnp.ndarray out, alpha):
 
 
 cdef Job multiply(
-    cnp.ndarray a, cnp.ndarray b, bint trans_a, bint trans_b, tuple batch, cnp.ndarray addend, alpha, beta
+    cnp.ndarray a, cnp.ndarray b, bint trans_a, bint trans_b, tuple batch, cnp.ndarray addend, alpha, beta,
+    cnp.ndarray out=None,
 ):
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError("both operands need at least one dimension")
@@ -222,7 +223,12 @@ cdef Job multiply(
         else:
             shape[rank - back] = extent_from_end(b if extent_from_end(a, back) == 1 else a, back)
     shape[rank - 2], shape[rank - 1] = m if a.ndim > 1 else n, n
-    cdef cnp.ndarray c = new_array(rank - lacking, shape, a)
+    cdef cnp.ndarray c = new_array(rank - lacking, shape, a) if out is None else out
+    if out is not None and not (
+        cnp.PyArray_ISCARRAY(c) and same_dtype(a, c) and c.ndim == rank - lacking
+        and cnp.PyArray_CompareLists(c.shape, <cnp.npy_intp*>shape, c.ndim)
+    ):
+        raise ValueError("the result must be writable and contiguous, and have the product's shape and dtype")
     check_addend(addend, c)
     p.data[<int>C], job.held, job.result = c.data, (a, b, c, addend), c
 
@@ -259,10 +265,10 @@ def matmul(
 
 def gemm(
     cnp.ndarray a not None, cnp.ndarray b not None, cnp.ndarray c, alpha, beta, bint trans_a, bint trans_b,
-    tuple batch, /,
+    tuple batch, /, cnp.ndarray out=None,
 ):
-    """`matmul`, with the arguments in the order of ONNX's Gemm."""
-    return multiply(a, b, trans_a, trans_b, batch, c, alpha, beta)
+    """`matmul`, with the arguments in the order of ONNX's Gemm. `out` must not overlap `a` or `b`, but may be `c`."""
+    return multiply(a, b, trans_a, trans_b, batch, c, alpha, beta, out)
 
 
 def contract(

@@ -1,0 +1,11 @@
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from microtorch.core.tensor import Recorder
+from microtorch.graphs.executor import Program
+
+class Deferral(Recorder):
+    stops: Counter[tuple[str, str]]
+    def __call__(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any: ...
+    def programs(self) -> list[tuple[Program, int]]: ...

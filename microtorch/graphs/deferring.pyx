@@ -1,0 +1,424 @@
+"""How `compile` works: calls are put off, and run together when a value is needed or the function returns.
+
+A call can be put off once one of the same signature has been made, since the forms of its results are then known. The
+calls that wait are a *stretch*. One that comes a second time is made a graph, and from then on its program runs.
+"""
+
+import os
+from _thread import RLock
+from collections import Counter
+
+from microtorch.backends import CPU
+from microtorch.core import attributes, dtypes
+from microtorch.formulas import Formula
+from microtorch.graphs.graph import Graph, outcome_of, parts_of
+from microtorch.graphs.lowering import Sighting, add_call
+from microtorch.graphs.passes import optimized
+from microtorch.graphs.planning import plan
+
+cimport cython
+cimport numpy as cnp
+from cpython.list cimport PyList_GET_ITEM
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.ref cimport PyObject
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
+from libc.stdint cimport int32_t
+
+from microtorch.core.caching cimport is_on_loan, note_write
+from microtorch.core.computing cimport explain, quietly
+from microtorch.core.primitive cimport Primitive
+from microtorch.core.signatures cimport Signature, add
+from microtorch.core.tensor cimport Pending, Recorder, recorder, values_of
+from microtorch.graphs.executor cimport Program
+from microtorch.graphs.forms cimport blank, laid_out
+
+cnp.import_array()
+
+
+cdef extern from "Python.h":
+    Py_ssize_t references "Py_REFCNT"(PyObject* value)
+
+cdef enum:
+    MOST_WORDS = 1 << 14  # in the wiring of a stretch, which is a few thousand calls
+    MOST_HELD = 32 << 20  # bytes of inputs. A stretch keeps them all alive, where eager mode might have freed some
+    MOST_KNOWN = 4096  # signatures, and likewise stretches that have been seen once
+    MOST_PLANNED = 50_000  # calls in all of one function's programs. Later stretches run call by call
+
+cdef object HOST = CPU, running = RLock()  # it is held while a stretch runs, which any thread may make it do
+cdef tuple BY_ADDRESS = (type(None), bool, type(...), dtypes.dtype, attributes.memory_format, Formula, type(CPU))
+cdef int32_t wiring[MOST_WORDS]  # for each call: the number of its signature, then that of each value that it reads
+
+
+cdef bint add_constant(Signature* s, value) except -1:
+    """Return False for what could change. What is known by its address is kept alive by its signature's entry."""
+    cdef int overflow = 0
+    cdef Py_ssize_t word = 0
+    cdef double real
+    if type(value) is int:
+        word = PyLong_AsLongLongAndOverflow(value, &overflow)
+        return not overflow and add(s, b"i", &word, 8)
+    if type(value) is float:
+        real = value
+        return add(s, b"f", &real, 8)
+    if type(value) is str:
+        text = PyUnicode_AsUTF8AndSize(value, &word)
+        return add(s, b"w", text, word)
+    if isinstance(value, tuple) or type(value) is slice:
+        word = <Py_ssize_t><void*>type(value)
+        if not add(s, b"(", &word, 8):
+            return False
+        for item in (value.start, value.stop, value.step) if type(value) is slice else <tuple>value:
+            if not add_constant(s, item):
+                return False
+        return add(s, b")", &word, 0)
+    word = <Py_ssize_t><void*>value
+    is_fixed = type(value) in BY_ADDRESS or isinstance(value, cnp.dtype) or getattr(value, "never_changes", False)
+    return is_fixed and add(s, b"@", &word, 8)
+
+
+cdef bint add_array(Signature* s, cnp.ndarray x, bint writeable) noexcept:
+    cdef int kind = cnp.PyArray_TYPE(x)
+    return add(s, b"W" if writeable else b"R", &kind, 4) and add(s, b"n", x.shape, 8 * x.ndim) and (
+        add(s, b"s", x.strides, 8 * x.ndim)
+    )
+
+
+@cython.final
+cdef class Known:
+    """What the calls of one signature do."""
+
+    cdef object seen  # a `Sighting`
+    cdef Primitive primitive
+    cdef tuple constants  # the operands, with None in `places`
+    cdef tuple places  # of the arrays, and of a formula's floats
+    cdef list outcomes, written
+    cdef bint is_tuple
+    cdef int32_t number
+
+    cdef tuple filled(self, list values):
+        cdef list operands = list(self.constants)
+        for place, value in zip(self.places, values):
+            operands[place] = value
+        return tuple(operands)
+
+
+@cython.final
+cdef class Stretch:
+    """Calls that have been put off together before."""
+
+    cdef dict numbers  # the floats that have been the same each time, by their number among the values
+    cdef Program program
+    cdef list inputs, written  # numbers of values
+    cdef Py_ssize_t runs
+
+
+@cython.final
+cdef class Deferral(Recorder):
+    """The recorder of one compiled function. Calling it with that function and its arguments runs them."""
+
+    cdef dict known, stretches  # by their signatures and wirings
+    cdef list by_number
+    cdef Py_ssize_t planned
+    cdef long thread
+    cdef bint is_running, is_computing
+    cdef readonly object stops  # counts what had to run at once, by its name and the reason
+    # The stretch that is waiting:
+    cdef list values  # arrays from outside, floats and `Pending`s
+    cdef dict numbers  # of those arrays, by id
+    cdef Py_ssize_t words, held
+    cdef bint writes_outside
+
+    def __cinit__(self):
+        self.defers, self.values, self.numbers = True, [], {}
+        self.forget()
+
+    cdef forget(self):
+        self.known, self.stretches, self.by_number, self.planned, self.stops = {}, {}, [], 0, Counter()
+
+    def __reduce__(self):
+        return Deferral, ()
+
+    def __call__(self, function, /, *arguments, **keywords):
+        if not self.start():
+            return function(*arguments, **keywords)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            self.stop()
+
+    def programs(self):
+        """Each program, and how often it has run."""
+        cdef Stretch stretch
+        return [(stretch.program, stretch.runs) for stretch in self.stretches.values() if stretch.program is not None]
+
+    cpdef bint start(self) except -1:
+        if not Recorder.start(self):
+            return False
+        self.thread = PyThread_get_thread_ident()
+        return True
+
+    cpdef stop(self):
+        try:
+            self.settle()
+        finally:
+            Recorder.stop(self)
+
+    cpdef compute(self, operation, tuple arguments, tuple arrays, backend, tuple written):
+        cdef Primitive primitive = <Primitive?>operation
+        cdef Signature s
+        cdef void* address = <void*>primitive
+        cdef Py_ssize_t i
+        if self.is_running:
+            self.settle()
+        if self.is_computing or self.thread != PyThread_get_thread_ident():
+            return self.compute_now(primitive, arguments, arrays, backend, written, None)
+        if backend is not HOST or primitive.moves:
+            return self.compute_now(primitive, arguments, arrays, backend, written, "it is not on the CPU")
+        if primitive.inspects or primitive.opaque or primitive.draws:
+            reason = "it draws random numbers" if primitive.draws else "it reads or checks values"
+            return self.compute_now(primitive, arguments, arrays, backend, written, reason)
+        if self.words + len(arrays) >= MOST_WORDS or self.held > MOST_HELD:
+            self.settle()
+
+        s.length = 0
+        add(&s, b"P", &address, 8)
+        cdef bint fits = not primitive.labelled or add_constant(&s, arguments[0])
+        for i in range(len(arrays)):
+            x = arrays[i]
+            if type(x) is Pending and (<Pending>x).array is None:
+                fits &= add_array(&s, (<Pending>x).form, (<Pending>x).writeable) and self.is_waiting(x)
+            elif type(x) is Pending or type(x) is cnp.ndarray:
+                x = values_of(x)
+                if id(x) not in self.numbers and is_on_loan(x):
+                    reason = "NumPy can change an operand"
+                    return self.compute_now(primitive, arguments, arrays, backend, written, reason)
+                fits &= add_array(&s, x, cnp.PyArray_ISWRITEABLE(x)) and not primitive.creates
+            elif type(x) is float and primitive.formula is not None:
+                fits &= add(&s, b"F", &address, 0)
+            else:
+                fits &= add_constant(&s, x)
+        if not fits or len(arrays) >= MOST_WORDS:
+            if not primitive.creates:
+                self.settle()  # it might call the user's code, or read arrays that are not its operands
+            reason = "it takes more than dense tensors and plain values"
+            return self.compute_now(primitive, arguments, arrays, backend, written, reason)
+        known = self.known.get(signature := s.text[:s.length])
+        if known is None:
+            return self.learn(signature, primitive, arguments, arrays, written)
+        return self.put_off(<Known>known, arrays)
+
+    cdef bint is_waiting(self, Pending pending) noexcept:
+        """False if it is left over from a stretch that failed."""
+        return pending.number < len(self.values) and PyList_GET_ITEM(self.values, pending.number) == <PyObject*>pending
+
+    cdef compute_now(self, Primitive primitive, tuple arguments, tuple arrays, backend, tuple written, reason):
+        """What waits runs first if the order could matter."""
+        if written or primitive.opaque or self.writes_outside:
+            self.settle()
+        cdef tuple given = tuple([values_of(x) for x in arrays])
+        if reason is None:
+            return primitive.compute(arguments, given, backend, written)
+        self.stops[primitive.label(arguments), reason] += 1
+        self.is_computing = True
+        try:
+            return primitive.compute(arguments, given, backend, written)
+        finally:
+            self.is_computing = False
+
+    cdef learn(self, bytes signature, Primitive primitive, tuple arguments, tuple arrays, tuple written):
+        """Make the first call of a signature, which also finds any fault in its shapes or settings."""
+        result = self.compute_now(primitive, arguments, arrays, HOST, written, None)
+        if len(self.known) >= MOST_KNOWN:
+            self.settle()
+            self.forget()
+        given, parts = [values_of(x) for x in arrays], parts_of(result)
+        cdef Known known = Known.__new__(Known)
+        known.outcomes = [outcome_of(primitive, given, part) for part in parts]
+        known.places = tuple([
+            i for i, x in enumerate(given) if type(x) is cnp.ndarray or (type(x) is float and primitive.formula is not None)
+        ])
+        known.constants = tuple([None if i in known.places else x for i, x in enumerate(given)])
+        skipped = len(arguments) - len(arrays)
+        known.written = [i for i in known.places if any([arguments[i + skipped] is x for x in written])]
+        known.primitive, known.is_tuple, known.number = primitive, type(result) is tuple, len(self.by_number)
+        known.seen = Sighting(primitive, primitive.label(arguments), HOST, known.outcomes, known.is_tuple, known.written)
+        # Which operand is written or returned can only be told if no array is there twice.
+        are_distinct = len({id(given[i]) for i in known.places}) == len(known.places)
+        is_clear = are_distinct or not (written or any([x is not None and x.source is not None for x in known.outcomes]))
+        if is_clear and all([part is None or type(part) is cnp.ndarray for part in parts]):
+            self.known[signature] = known
+            self.by_number.append(known)
+        return result
+
+    cdef put_off(self, Known known, tuple arrays):
+        cdef Pending pending
+        cdef tuple outcome
+        cdef Py_ssize_t place, at = self.words + 1
+        for place in known.places:
+            x = arrays[place]
+            if type(x) is Pending and (<Pending>x).array is None:
+                wiring[at] = (<Pending>x).number
+            elif type(x) is float:
+                wiring[at] = len(self.values)
+                self.values.append(x)
+            else:
+                x = values_of(x)
+                wiring[at] = self.numbers.setdefault(id(x), len(self.values))
+                if wiring[at] == len(self.values):
+                    self.values.append(x)
+                    self.held += cnp.PyArray_NBYTES(<cnp.ndarray>x)
+            at += 1
+        wiring[self.words], self.words = known.number, at
+        for place in known.written:
+            self.writes_outside |= is_outside(arrays[place])
+        cdef list results = []
+        for each in known.outcomes:
+            if each is None:
+                results.append(None)
+                continue
+            outcome = <tuple>each
+            if outcome[2]:
+                results.append(arrays[outcome[1]])
+                continue
+            pending = Pending.__new__(Pending)
+            pending.form, pending.writeable, pending.number = outcome[0], outcome[3], len(self.values)
+            pending.is_outside = outcome[1] is not None and is_outside(arrays[outcome[1]])
+            self.values.append(pending)
+            results.append(pending)
+        return tuple(results) if known.is_tuple else results[0]
+
+    cpdef settle(self):
+        if not (self.words or self.is_running):
+            return
+        with running:
+            if self.words and not self.is_running:
+                self.is_running = True
+                try:
+                    self.run_stretch()
+                finally:
+                    self.values, self.numbers, self.words, self.held = [], {}, 0, 0
+                    self.is_running = self.writes_outside = False
+
+    cdef int run_stretch(self) except -1:
+        cdef list values = self.values, wanted = [], outputs
+        cdef Py_ssize_t i
+        cdef PyObject* item
+        for i in range(len(values)):
+            item = PyList_GET_ITEM(values, i)
+            if references(item) > 1 and type(<object>item) is Pending:  # so a tensor still holds it
+                wanted.append(i)
+        key = (<char*>wiring)[:self.words * sizeof(int32_t)], tuple(wanted)
+        cdef Stretch stretch = self.stretches.get(key)
+        if stretch is None:
+            self.note_stretch(key, values)
+        elif stretch.program is None or not has_numbers(values, stretch.numbers):
+            self.build(stretch, values, wanted)
+        cdef list pendings = [values[i] for i in wanted], inputs
+        if stretch is None or stretch.program is None:
+            outputs = self.run_call_by_call(values, wanted)
+        else:
+            for i in stretch.written:
+                note_write(values[i])
+            inputs = [values[i] for i in stretch.inputs]
+            values.clear()
+            stretch.runs += 1
+            outputs = stretch.program.run(inputs)
+        for i in range(len(pendings)):
+            (<Pending>pendings[i]).array = outputs[i]
+        return 0
+
+    cdef note_stretch(self, key, list values):
+        cdef Stretch stretch
+        if len(self.stretches) >= MOST_KNOWN:
+            self.stretches = {key: stretch for key, stretch in self.stretches.items() if stretch.program is not None}
+        stretch = self.stretches[key] = Stretch.__new__(Stretch)
+        stretch.numbers = {i: x for i, x in enumerate(values) if type(x) is float}
+
+    cdef list waiting_calls(self):
+        """Each call's signature, and the numbers of its operands."""
+        cdef list calls = []
+        cdef Py_ssize_t at = 0, i
+        cdef Known known
+        while at < self.words:
+            known = self.by_number[wiring[at]]
+            calls.append((known, [wiring[at + 1 + i] for i in range(len(known.places))]))
+            at += 1 + len(known.places)
+        return calls
+
+    cdef build(self, Stretch stretch, list values, list wanted):
+        """Floats that have been the same each time are constants of the graph, and the others are inputs."""
+        cdef Known known
+        stretch.numbers = {i: x for i, x in stretch.numbers.items() if has_numbers(values, {i: x})}
+        if stretch.program is None and self.planned > MOST_PLANNED:
+            return
+        graph, calls, nodes = Graph(), self.waiting_calls(), list(values)
+        self.planned += len(calls) if stretch.program is None else 0
+        inputs = [i for i, x in enumerate(values) if type(x) is not Pending and i not in stretch.numbers]
+        for i in inputs:
+            is_number = type(values[i]) is float
+            nodes[i] = graph.add_input(None, None) if is_number else graph.add_input(blank(values[i]), HOST)
+        made = iter([i for i, x in enumerate(values) if type(x) is Pending])
+        for known, numbers in calls:
+            results = add_call(graph, known.seen, known.filled([nodes[i] for i in numbers]))
+            for outcome, result in zip(known.outcomes, results):
+                if outcome is not None and not outcome.is_source:
+                    nodes[next(made)] = result
+        graph.outputs = [nodes[i] for i in wanted]
+        written = {x.root for call in graph.calls for x in call.written}
+        stretch.inputs, stretch.written = inputs, [i for i in inputs if nodes[i] in written]
+        stretch.program = Program(optimized(graph), plan)
+
+    cdef list run_call_by_call(self, list values, list wanted):
+        cdef Known known
+        calls = self.waiting_calls()
+        made = iter([i for i, x in enumerate(values) if type(x) is Pending])
+        last_uses = {i: at for at, (_, numbers) in enumerate(calls) for i in numbers} | dict.fromkeys(wanted, -1)
+        for at, (known, numbers) in enumerate(calls):
+            operands = known.filled([values[i] for i in numbers])
+            for i in known.written:
+                note_write(operands[i])
+            out = {"out": operands[known.written[0]]} if known.written and known.primitive.formula is not None else None
+            try:
+                parts = parts_of(quietly(known.primitive.function_on(HOST), operands, out))
+            except (ValueError, MemoryError) as error:
+                raise explain(known.seen.label, error, ()) from None
+            for outcome, part in zip(known.outcomes, parts):
+                if outcome is not None and not outcome.is_source:
+                    i = next(made)
+                    values[i] = laid_out(part, outcome.form, HOST) if i in last_uses else None
+            operands = parts = part = None
+            for i in numbers:
+                if last_uses[i] == at:
+                    values[i] = None
+        return [values[i] for i in wanted]
+
+
+cdef inline bint is_outside(array) noexcept:
+    return type(array) is not Pending or (<Pending>array).array is not None or (<Pending>array).is_outside
+
+
+cdef bint has_numbers(list values, dict numbers) except -1:
+    """Their bits are compared, which tells 0.0 from -0.0 and finds a NaN equal to itself."""
+    cdef double a, b
+    for i, x in numbers.items():
+        a, b = values[i], x
+        if (<long long*>&a)[0] != (<long long*>&b)[0]:
+            return False
+    return True
+
+
+def _before_forking():
+    if recorder is not None:
+        recorder.settle()
+
+
+def _after_forking():
+    """A child that a compiled function starts, such as a data loader's worker, never returns from that function."""
+    global running
+    running = RLock()
+    if recorder is not None:
+        Recorder.stop(recorder)
+
+
+os.register_at_fork(before=_before_forking, after_in_child=_after_forking)
