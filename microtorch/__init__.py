@@ -61,6 +61,7 @@ if _typing.TYPE_CHECKING:
         accelerator,
         amp,
         autograd,
+        compiler,
         contraction,
         cuda,
         distributed,
@@ -88,6 +89,7 @@ if _typing.TYPE_CHECKING:
         get_autocast_dtype as get_autocast_dtype,
         is_autocast_enabled as is_autocast_enabled,
     )
+    from microtorch.compiler import capture as capture, compile as compile
     from microtorch.contraction import contract as contract, einsum as einsum, tensordot as tensordot
     from microtorch.func import vmap as vmap
     from microtorch.linalg.older import *

@@ -14,6 +14,7 @@ PACKAGES = {
     "accelerator",
     "amp",
     "autograd",
+    "compiler",
     "contraction",
     "cuda",
     "distributed",
@@ -68,6 +69,7 @@ defer("amp", functions="GradScaler autocast")
 defer("amp.autocast_mode", functions="get_autocast_dtype is_autocast_enabled")
 defer("autograd", methods="backward")
 defer("func", functions="vmap")
+defer("compiler", functions="capture compile")
 defer("contraction", functions="contract einsum tensordot")
 defer(
     "linalg.older",

@@ -1,22 +1,15 @@
 """What scripts call in passing. Each says what it does here."""
 
-from collections.abc import Callable
 from importlib import import_module
-from typing import Any
 
 from microtorch.backends.reference.base import Arrays
 from microtorch.core import attributes
 from microtorch.core.overriding import switches
 
 __all__ = [
-    "are_deterministic_algorithms_enabled", "compile", "get_default_device", "set_default_device",
+    "are_deterministic_algorithms_enabled", "get_default_device", "set_default_device",
     "use_deterministic_algorithms",
 ]  # fmt: skip
-
-
-def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """Return the model or function itself, which runs eagerly. No option of PyTorch's compiler changes a result."""
-    return (lambda model: model) if model is None else model
 
 
 def set_default_device(device: attributes.DeviceLike) -> None:

@@ -8,11 +8,11 @@ from microtorch.core.tensor cimport TensorBase
 @cython.final
 cdef class Primitive(Operation):
     cdef readonly object formula
-    cdef readonly bint differentiable, view, creates, draws, inspects, labelled, opaque
+    cdef readonly bint differentiable, view, creates, draws, inspects, labelled, opaque, moves
     cdef object forward, derive, writes
     cdef readonly str method
     cdef Gradients gradients
-    cdef bint moves, sparse
+    cdef bint sparse
     cdef object last_backend, last_function  # the formula's, on that backend
     cdef Primitive writer  # see `in_place`
 

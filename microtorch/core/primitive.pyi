@@ -17,6 +17,7 @@ class Primitive(Operation):
     inspects: bool
     labelled: bool
     opaque: bool
+    moves: bool
     places: dict[str, Any]
     outputs: int | None
     def __init__(

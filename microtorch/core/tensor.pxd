@@ -39,9 +39,11 @@ cdef class Pending:
 
 cdef class Recorder:
     cdef bint defers
+    cdef unsigned long thread
 
     cpdef bint start(self) except -1
     cpdef stop(self)
+    cpdef bint is_watching(self) except -1
     cpdef compute(self, primitive, tuple arguments, tuple arrays, backend, tuple written)
     cpdef settle(self)
     cpdef TensorBase note(self, TensorBase tensor, str use)

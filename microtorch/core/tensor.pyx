@@ -7,6 +7,7 @@ import numpy as np
 cimport cython
 cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport int64_t
 
 from microtorch.core.attributes import Size, device, layout
@@ -106,13 +107,21 @@ cdef class Recorder:
         global recorder
         if recorder is not None:
             return False
-        recorder = self
+        recorder, self.thread = self, PyThread_get_thread_ident()
         return True
 
     cpdef stop(self):
         global recorder
         if recorder is self:
             recorder = None
+
+    cpdef bint is_watching(self) except -1:
+        """Whether this thread's calls are its business."""
+        return self.thread == PyThread_get_thread_ident()
+
+    def run_aside(self, function, tuple arguments not None, bint repeats):
+        """See aside.py."""
+        return function(*arguments)
 
     cpdef compute(self, primitive, tuple arguments, tuple arrays, backend, tuple written):
         """Return what `primitive.compute` would, where a `Pending` may stand for an array. Any thread may call."""
@@ -314,6 +323,7 @@ cdef class TensorBase:
             raise RuntimeError("requires_grad: only a leaf's flag can be changed; use detach() on a computed tensor")
         if wanted and not self.category_is_float:
             raise RuntimeError(f"requires_grad: expected a floating-point or complex tensor, got {self.dtype}")
+        noted(self, "memory")
         self.tracked = wanted
 
     @property

@@ -20,7 +20,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.object cimport Py_TYPE
 from cpython.ref cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int32_t
@@ -65,7 +65,7 @@ cdef bint add_constant(Signature* s, value) except -1:
         text = PyUnicode_AsUTF8AndSize(value, &word)
         return add(s, b"w", text, word)
     if isinstance(value, tuple) or type(value) is slice:
-        word = <Py_ssize_t><void*>type(value)
+        word = <Py_ssize_t>Py_TYPE(value)
         if not add(s, b"(", &word, 8):
             return False
         for item in (value.start, value.stop, value.step) if type(value) is slice else <tuple>value:
@@ -120,7 +120,6 @@ cdef class Deferral(Recorder):
     cdef dict known, stretches  # by their signatures and wirings
     cdef list by_number
     cdef Py_ssize_t planned
-    cdef long thread
     cdef bint is_running, is_computing
     cdef readonly object stops  # counts what had to run at once, by its name and the reason
     # The stretch that is waiting:
@@ -137,7 +136,7 @@ cdef class Deferral(Recorder):
         self.known, self.stretches, self.by_number, self.planned, self.stops = {}, {}, [], 0, Counter()
 
     def __reduce__(self):
-        return Deferral, ()
+        return type(None), ()  # so a copy of a compiled module is not compiled, and a pickle names nothing of ours
 
     def __call__(self, function, /, *arguments, **keywords):
         if not self.start():
@@ -152,12 +151,6 @@ cdef class Deferral(Recorder):
         cdef Stretch stretch
         return [(stretch.program, stretch.runs) for stretch in self.stretches.values() if stretch.program is not None]
 
-    cpdef bint start(self) except -1:
-        if not Recorder.start(self):
-            return False
-        self.thread = PyThread_get_thread_ident()
-        return True
-
     cpdef stop(self):
         try:
             self.settle()
@@ -171,7 +164,7 @@ cdef class Deferral(Recorder):
         cdef Py_ssize_t i
         if self.is_running:
             self.settle()
-        if self.is_computing or self.thread != PyThread_get_thread_ident():
+        if self.is_computing or not Recorder.is_watching(self):
             return self.compute_now(primitive, arguments, arrays, backend, written, None)
         if backend is not HOST or primitive.moves:
             return self.compute_now(primitive, arguments, arrays, backend, written, "it is not on the CPU")

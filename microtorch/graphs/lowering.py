@@ -10,11 +10,12 @@ from microtorch.backends import CPU, Array, Backend
 from microtorch.backends.cpu.elementwise import chain_of
 from microtorch.core.primitive import Primitive
 from microtorch.formulas import Formula, arithmetic
-from microtorch.graphs.forms import is_dense
+from microtorch.graphs.forms import blank, is_dense
 from microtorch.graphs.graph import Call, Effect, Graph, Outcome, Value
 
 # Chains of 16-bit floats are not fused: they would skip roundings and overflows that a script may count on.
 FLOATS, BOOL = (np.dtype(np.float32), np.dtype(np.float64)), np.dtype(bool)
+PLAIN = (int, float, complex, str, slice, type(None), np.dtype, Formula)
 
 
 class Sealed:
@@ -59,10 +60,10 @@ def filled(arguments: Any, operands: Sequence[Any]) -> Any:
 
 
 def _is_plain(argument: Any, depth: int = 0) -> bool:
-    """Whether `filled` reaches all that is sealed in an argument, and no array was made for it."""
+    """Whether `filled` reaches all that is sealed in an argument, and the rest can never change."""
     if isinstance(argument, tuple | list):
         return all(_is_plain(x, depth + (type(argument) not in (tuple, list))) for x in argument)
-    return not depth if type(argument) is Sealed else not isinstance(argument, np.ndarray | Request)
+    return not depth if type(argument) is Sealed else isinstance(argument, PLAIN) or hasattr(argument, "never_changes")
 
 
 def _request_of(call: Call) -> Request | None:
@@ -172,20 +173,35 @@ class Sighting(NamedTuple):
     written: Sequence[int]  # positions of operands
 
 
-def add_call(graph: Graph, seen: Sighting, operands: Sequence[Any], target: Any = None) -> list[Any]:
-    """Add a call to a graph, and return its results. They are on the backend `target`, if that is another."""
+def add_copy(graph: Graph, value: Value) -> Value:
+    """Add the copying of a value, laid out like it if that is dense, and return the copy."""
+    form = value.form if is_dense(value.form) else blank(np.empty(value.form.shape, value.form.dtype))
+    call = Call("Clone", value.backend, value.backend.copy, [value], [Value(form, value.backend)])
+    call.kernel, call.takes_out = call.function, True
+    _try_formula(call, arithmetic.copy, [value])
+    graph.calls.append(call)
+    return call.results[0]
+
+
+def add_call(
+    graph: Graph, seen: Sighting, operands: Sequence[Any], target: Any = None, function: Any = None
+) -> list[Any]:
+    """Add a call to a graph, and return its results.
+
+    They are on the backend `target`, if that is another. A `function` takes the place of the primitive's own.
+    """
     primitive, label, backend, outcomes, is_tuple, written = seen
     results = [
         None if each is None or each.is_source
         else Value(each.form, target or backend, None if each.source is None else operands[each.source])
         for each in outcomes
     ]  # fmt: skip
-    call = Call(label, backend, primitive.function_on(backend), operands, results if any(outcomes) else [])
+    call = Call(label, backend, function or primitive.function_on(backend), operands, results if any(outcomes) else [])
     call.is_tuple, call.written = is_tuple, [operands[i] for i in written]
     call.effect = Effect.ACTS if written or primitive.draws else Effect.CHECKS if primitive.inspects else Effect.NONE
     if any(x.form is None for x in call.makes()):  # a sparse matrix may keep any array that it was made from
         for x in call.reads() + call.makes():
             x.root.is_outside = True
     if call.effect or call.makes():
-        graph.calls += _lowered(primitive, call)
+        graph.calls += [call] if function else _lowered(primitive, call)
     return [operands[each.source] if each and each.is_source else x for each, x in zip(outcomes, results)]  # type: ignore[index]

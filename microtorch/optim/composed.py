@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from microtorch.core import dtypes
+from microtorch.core.aside import once
 from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.primitive import check_memory
@@ -71,7 +72,7 @@ class ComposedOptimizer(Optimizer):
             raise RuntimeError(f"{name}: cannot step complex parameters, such as {describe(parameter)}")
         check_memory(name, parameter)
         if not self.state[parameter]:
-            self.state[parameter].update(self._fresh_state(group, parameter))
+            self.state[parameter].update(once(self._fresh_state)(group, parameter))
 
     def _step_one(self, group: Group, parameter: Tensor, grad: Tensor, state: State) -> None:
         if "step" in state:

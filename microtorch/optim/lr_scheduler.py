@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
+from microtorch.core.aside import repeated
 from microtorch.core.tensor import type_name
 from microtorch.optim.optimizer import Optimizer
 
@@ -100,6 +101,12 @@ class LRScheduler:
         """Return each group's rate as this scheduler last set it."""
         return self._last_lr
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "step" in vars(cls):
+            cls.step = repeated(cls.step)  # type: ignore[method-assign]
+
+    @repeated
     def step(self) -> None:
         """Advance by one, and set the optimiser's rates."""
         self._step_count += 1

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from microtorch.core import dtypes
+from microtorch.core.aside import once
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.hooks import RemovableHandle
 from microtorch.core.stepping import drop_gradients, rows_of, update_in_place
@@ -99,6 +100,7 @@ class Optimizer:
                     self._start_state(parameter, keys, start)
         return 2 + len(keys), rows_of(group["params"], self.state, keys)
 
+    @once
     def _start_state(self, parameter: Tensor, keys: tuple[str, ...], start: float) -> None:
         state, fresh = self.state[parameter], {"step": tensor(0, dtype=dtypes.float32, device=parameter.device)}
         for key in keys[:-1]:

@@ -1,5 +1,6 @@
 """Stochastic gradient descent."""
 
+from microtorch.core.aside import once
 from microtorch.ops.making.creation import zeros_like
 from microtorch.optim.optimizer import Batch, Group, Optimizer, Parameters
 from microtorch.optim.sparing import update_sparingly
@@ -38,26 +39,30 @@ class SGD(Optimizer):
     def _moments(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
 
+    def _batch(self, group: Group) -> Batch:
+        """The rows of the parameters that need no velocity, or have one already."""
+        momentum, rows = group["momentum"], []
+        for parameter in group["params"]:
+            if (grad := parameter.grad) is not None and not momentum:
+                rows += [parameter, grad]
+            elif grad is not None and (velocity := self.state[parameter].get("momentum_buffer")) is not None:
+                rows += [parameter, grad, velocity]
+        settings = (group[key] for key in ("dampening", "weight_decay", "nesterov", "maximize"))
+        return (float(group["lr"]), momentum, *settings), 3 if momentum else 2, rows
+
     def _update(self) -> None:
         batches: list[Batch] = []
         spared: list[Batch] = []
         fresh = {}  # velocities, which join the state only once the step has happened
         for group in self.param_groups:
-            momentum, rows, first_rows = group["momentum"], [], []
-            for parameter in group["params"]:
-                if (grad := parameter.grad) is None:
-                    continue
-                if not momentum:
-                    rows += [parameter, grad]
-                elif (velocity := self.state[parameter].get("momentum_buffer")) is not None:
-                    rows += [parameter, grad, velocity]
-                else:
-                    velocity = fresh[parameter] = zeros_like(parameter)
-                    first_rows += [parameter, grad, velocity]
-            lr, rest = float(group["lr"]), (group["weight_decay"], group["nesterov"], group["maximize"])
-            batches.append(((lr, momentum, group["dampening"], *rest), 3 if momentum else 2, rows))
+            batches.append(batch := self._batch(group))
+            (lr, momentum, _, *rest), first_rows = batch[0], []
             if not (momentum or group["weight_decay"]):
-                spared.append(batches[-1])
+                spared.append(batch)
+            for parameter in group["params"] if momentum and len(batch[2]) < 3 * len(group["params"]) else ():
+                if parameter.grad is not None and self.state[parameter].get("momentum_buffer") is None:
+                    fresh[parameter] = once(zeros_like)(parameter)
+                    first_rows += [parameter, parameter.grad, fresh[parameter]]
             batches.append(((lr, momentum, 0, *rest), 3, first_rows))
         update_sparingly("sgd", batches, spared)
         for parameter, velocity in fresh.items():

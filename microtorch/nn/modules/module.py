@@ -44,6 +44,7 @@ class Module(Registry):
     """Subclass this, set parameters and other modules as attributes, and define `forward`."""
 
     training: bool
+    _deferral: Callable[..., Any] | None = None  # once it is compiled, what runs `forward`
     _version = 1  # of the layout of the state, which `_load_from_state_dict` is told
     _optional_state: tuple[str, ...] = ()  # members that a loaded state may lack
     _forward_pre_hooks: dict[int, tuple[Any, ...]]
@@ -61,8 +62,12 @@ class Module(Registry):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not (self._forward_pre_hooks or self._forward_hooks):
-            return self.forward(*args, **kwargs)
-        return call_with_hooks(self, args, kwargs)
+            if self._deferral is None:
+                return self.forward(*args, **kwargs)
+            return self._deferral(self.forward, *args, **kwargs)
+        if self._deferral is None:
+            return call_with_hooks(self, args, kwargs)
+        return self._deferral(call_with_hooks, self, args, kwargs)
 
     def register_forward_pre_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
@@ -119,6 +124,13 @@ class Module(Registry):
     def register_load_state_dict_post_hook(self, hook: Hook) -> RemovableHandle:
         """Call `hook(module, incompatible_keys)` after loading. It may edit the two lists of keys."""
         return self.__add_state_hook("after loading", hook)
+
+    def compile(self, *args: Any, disable: bool = False, **kwargs: Any) -> None:
+        """Compile this module in place, as `microtorch.compile` does. A copy or a pickle of it is not compiled."""
+        from microtorch.graphs.deferring import Deferral  # it loads on first use
+
+        if self._deferral is None and not disable:
+            self._deferral = Deferral()
 
     def train(self, mode: bool = True) -> Self:
         """Put this module and all below it in training mode, or with False in evaluation mode."""

@@ -114,6 +114,9 @@ class Registry:
             raise KeyError(f"{owner}: attribute {name!r} already exists")
         for hook in list(REGISTRATION_HOOKS[table].values()) if value is not None else ():
             value = value if (changed := hook(self, name, value)) is None else changed
+        if (old := self.__dict__[table].get(name)) is not None and old is not value:
+            for tensor in [old] if isinstance(old, Tensor) else [*old.parameters(), *old.buffers()]:
+                tensor._note_replacement()  # a captured step that used it must be traced again
         self.__dict__[table][name] = self.__dict__[name] = value
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from microtorch.backends import Array, Backend
 from microtorch.core import attributes, dtypes
+from microtorch.core.aside import repeated
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
 from microtorch.ops.arguments import check_floating, integers_of
@@ -56,6 +57,7 @@ class Generator:
         vars(self).update(state)
         _started.add(self)
 
+    @repeated
     def manual_seed(self, seed: int) -> Self:
         self._seed = int(seed) % 2**64
         if "_source" in vars(self):  # it changes in place, since a captured graph may hold it
@@ -67,6 +69,7 @@ class Generator:
             self._is_pytorchs = pytorch
             vars(self).pop("_source", None)
 
+    @repeated
     def seed(self) -> int:
         """Seed from the operating system, and return that seed."""
         return self.manual_seed(int.from_bytes(os.urandom(8)))._seed
@@ -74,6 +77,7 @@ class Generator:
     def initial_seed(self) -> int:
         return self._seed
 
+    @repeated
     def get_state(self) -> Tensor:
         """Return the state, as bytes in a tensor: seven little-endian 64-bit words, or PyTorch's own."""
         state: Any = self._source.bit_generator.state
@@ -82,6 +86,7 @@ class Generator:
         words = [self._seed, state["has_uint32"], state["uinteger"], *state["state"]["state"].tolist()]
         return tensor(np.array(words, "<u8").view(np.uint8), device="cpu")
 
+    @repeated
     def set_state(self, new_state: Tensor) -> Self:
         """Take up a stream where a state says. One of PyTorch's brings PyTorch's numbers."""
         is_bytes = isinstance(new_state, Tensor) and new_state.dtype is dtypes.uint8

@@ -69,8 +69,8 @@ def _reshape(input: Tensor, shape: Shape) -> Tensor:
     """`reshape`, for a shape known to be right."""
     if (
         input.layout is layout.strided
-        and not input._array.flags.c_contiguous
-        and input._backend.reshape(input._array, shape) is None
+        and not input._form.flags.c_contiguous
+        and input._backend.reshape(input._form, shape) is None
     ):
         input = _clone(input, True)
     return _view(input, shape)
@@ -256,7 +256,7 @@ def detach(input: Tensor) -> Tensor:
 def is_contiguous(self: Tensor, memory_format: formats = formats.contiguous_format) -> bool:
     """Return whether the elements lie in memory without gaps: in row-major order, or with the channels last."""
     if memory_format is CONTIGUOUS or memory_format not in CHANNELS_LAST:
-        return self._array.flags.c_contiguous
+        return self._form.flags.c_contiguous
     rank = CHANNELS_LAST[memory_format]
     return self.ndim == rank and self._array.transpose(0, *range(2, rank), 1).flags.c_contiguous
 
@@ -265,7 +265,7 @@ def is_contiguous(self: Tensor, memory_format: formats = formats.contiguous_form
 def contiguous(self: Tensor, memory_format: formats = formats.contiguous_format) -> Tensor:
     """Return this tensor if it is contiguous, else a copy that is."""
     if memory_format is CONTIGUOUS or memory_format not in CHANNELS_LAST:
-        return self if self._array.flags.c_contiguous else _clone(self, True)
+        return self if self._form.flags.c_contiguous else _clone(self, True)
     return self if is_contiguous(self, memory_format) else _with_channels_last("contiguous", self, memory_format)
 
 

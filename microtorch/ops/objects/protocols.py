@@ -70,7 +70,7 @@ def size(self: Tensor, dim: int | None = None) -> Any:
 def stride(self: Tensor, dim: int | None = None) -> Any:
     """Return the steps, in elements, between neighbours along each dimension, or along one."""
     itemsize = self.dtype.itemsize
-    return _along("stride", tuple([step // itemsize for step in self._array.strides]), dim)
+    return _along("stride", tuple([step // itemsize for step in self._form.strides]), dim)
 
 
 @method

@@ -1,0 +1,113 @@
+"""`capture`: when a step is traced, which traces are kept, and when it is left to run in Python."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from microtorch._transforms.trees import leaves, mapped
+from microtorch.compiler.compiling import Wrapper
+from microtorch.compiler.replaying import Replay, Replayer
+from microtorch.compiler.steps import StepTracer
+from microtorch.core.tensor import Tensor, type_name
+
+MOST_TRACES = 32  # that one step keeps. The oldest signature's go first
+MOST_MISSES = 40  # calls in a row that no trace fits. From then on, only one call in so many is traced
+_captured: weakref.WeakSet["Captured"] = weakref.WeakSet()
+
+
+class Captured(Replayer, Wrapper):
+    """`frozen` gives tensors that never change, so that what follows from them alone is computed once."""
+
+    _frozen: Callable[[], Iterable[Tensor]]
+    _obstacle: str | None  # why it runs in Python from now on
+    _kept: list[weakref.ref[Any]]  # memory that traced calls have left in Python's hands
+    _kept_before: set[Any]  # the signatures of those calls
+
+    def __init__(self, step: Callable[..., Any], frozen: Callable[[], Iterable[Tensor]] = tuple) -> None:
+        Wrapper.__init__(self, step)
+        self._frozen, self._obstacle, self._kept, self._kept_before = frozen, None, [], set()
+        _captured.add(self)
+
+    def __reduce__(self) -> Any:
+        return self._pickled(capture)
+
+    def _warn(self, what: str) -> None:
+        warnings.warn(f"capture: {getattr(self, '__name__', 'the step')} {what}", stacklevel=4)
+
+    def _trace(self, key: Any, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._misses == MOST_MISSES and not self._obstacle:
+            self._warn("is hardly ever replayed, since its shapes, plain arguments or tensors keep changing")
+        if self._obstacle or (self._misses > MOST_MISSES and self._misses % MOST_MISSES):
+            return self.__wrapped__(*args, **kwargs)
+        tracer = StepTracer(tensors, self._frozen())
+
+        def step() -> Any:
+            twins = dict(zip(map(id, tensors), tracer.stand_ins))
+            positional, named = mapped(lambda x: twins.get(id(x), x), (args, kwargs))
+            shapes = _outline((positional, named))
+            result = self.__wrapped__(*positional, **named)
+            if _outline((positional, named)) != shapes:
+                raise RuntimeError("capture: the step changed a list or dictionary that it was passed, which is lost")
+            return result
+
+        if not tracer.start():  # another thread is tracing or compiling
+            return self.__wrapped__(*args, **kwargs)
+        result = tracer.run(step)
+        for x in leaves((args, kwargs)):
+            if isinstance(x, Tensor) and not any(x is y for y in tensors):  # its signature has only its address
+                tracer.replay.expect_tensor(x, x._array, x.requires_grad)
+        self._judge(key, tracer)
+        return result
+
+    def _judge(self, key: Any, tracer: StepTracer) -> None:
+        """A first call may set up state that later ones only use. One that goes on doing so cannot be replayed."""
+        kept, counts = tracer.kept_by_python(), tracer.counts_in_python()
+        if kept and tracer.reads_any(self._kept):
+            tracer.refuse("it keeps a new tensor for its next call. Change that one in place, or pass it in and out")
+        self._kept = [reference for reference in self._kept if reference() is not None][-1000:] + kept
+        if (kept or counts) and key not in self._kept_before and not tracer.obstacle:
+            self._kept_before = {key, *list(self._kept_before)[:MOST_TRACES]}
+            return
+        if counts:
+            tracer.refuse(f"{counts} counts in Python")
+        if tracer.obstacle:
+            self._obstacle = tracer.obstacle
+            self._replays.clear()
+            self._warn(f"will run in Python at every call, since {tracer.obstacle}")
+        else:
+            tracer.replay.graph = tracer.graph
+            self._keep(key, tracer.replay)
+
+    def _keep(self, key: Any, replay: Replay) -> None:
+        pairs = [(each, old) for each, replays in self._replays.items() for old in replays if not old.is_spent()]
+        self._replays.clear()
+        for each, kept in [*pairs, (key, replay)][-MOST_TRACES:]:
+            self._replays.setdefault(each, []).append(kept)
+
+
+def _outline(tree: Any) -> list[int]:
+    return list(map(id, leaves(tree)))
+
+
+def capture(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that does what one call of `step` does, without running its Python once it has been traced.
+
+    `step` takes and returns tensors, plain values and containers of them. It may call `backward`, clip gradients, and
+    step optimisers and schedulers. It may not read a tensor's values. Results are fresh tensors, with no history.
+    Python's numbers, branches and side effects are frozen as they were when it was traced: see docs/compiling.md.
+    """
+    if not callable(step):
+        raise TypeError(f"capture: expected a function, got {type_name(step)}")
+    return Captured(step)
+
+
+def _forget_traces() -> None:
+    """A forked child has new random generators."""
+    for each in _captured:
+        each._replays.clear()
+
+
+capture.__module__ = "microtorch"  # a pickle names it, so it must be a name that is kept
+os.register_at_fork(after_in_child=_forget_traces)

@@ -1,0 +1,325 @@
+"""Replaying a traced step. This is compiled because a small step takes only a few microseconds."""
+
+import weakref
+
+from microtorch._transforms.trees import mapped
+from microtorch.backends import CPU
+from microtorch.compiler.watching import are_same, settings_of, update_groups
+from microtorch.core.attributes import layout
+from microtorch.core.tensor import Tensor, type_name
+from microtorch.graphs.passes import optimized
+from microtorch.graphs.planning import plan
+
+cimport cython
+cimport numpy as cnp
+from cpython.dict cimport PyDict_Next
+from cpython.ref cimport PyObject
+from cpython.weakref cimport PyWeakref_GetObject
+
+from microtorch.core.signatures cimport MOST_BYTES, Signature, add
+from microtorch.core.tensor cimport TensorBase, ThreadState, is_tensor, recorder, thread_state, values_of, wrap
+from microtorch.graphs.executor cimport Program
+from microtorch.graphs.forms cimport has_form
+
+cnp.import_array()
+
+cdef enum:
+    DEEPEST = 100  # of containers in an argument
+    LONGEST_PART = 2048  # bytes that one argument can add to a signature
+
+cdef object HOST = CPU, TENSOR = Tensor, STRIDED = layout.strided
+
+
+@cython.final
+cdef class Output:
+    """Stands in a step's result for the tensor at this place among its graph's outputs."""
+
+    cdef Py_ssize_t place
+
+    def __cinit__(self, Py_ssize_t place):
+        self.place = place
+
+
+cdef bint has_same_items(dict group, dict known) except -1:
+    """A quick test that nothing has been assigned to. Only lists are copied in `known`."""
+    cdef Py_ssize_t at = 0, other = 0
+    cdef PyObject* key
+    cdef PyObject* now
+    cdef PyObject* before
+    if len(group) != len(known):
+        return False
+    while PyDict_Next(group, &at, &key, &now) and PyDict_Next(known, &other, &key, &before):
+        if now != before and not (type(<object>now) is list and has_same_members(<list>now, <object>before)):
+            return False
+    return True
+
+
+cdef bint has_same_members(list a, b) except -1:
+    cdef Py_ssize_t i
+    if type(b) is not list or len(a) != len(<list>b):
+        return False
+    for i in range(len(a)):
+        if a[i] is not (<list>b)[i]:
+            return False
+    return True
+
+
+@cython.final
+cdef class Settings:
+    """What a replay needs of an optimiser. With `runs` of rows it follows the settings, and calling it gives them as
+    an update takes them. Without, they must stay those that were `traced`.
+    """
+
+    cdef object optimizer, state, runs, groups
+    cdef dict attributes
+    cdef list known
+
+    def __cinit__(self, optimizer, runs, list traced=None):
+        self.optimizer, self.attributes, self.state, self.runs = optimizer, vars(optimizer), optimizer.state, runs
+        self.known = settings_of(optimizer) if traced is None else traced
+
+    cdef bint holds(self) except -1:
+        cdef list groups = self.attributes["param_groups"]
+        cdef Py_ssize_t i
+        if self.attributes["state"] is not self.state or len(groups) != len(self.known):
+            return False
+        cdef bint same = self.runs is None or self.groups is not None
+        for i in range(len(groups)):
+            same = same and has_same_items(groups[i], self.known[i])
+        if same or self.runs is None:
+            return same or are_same(groups, self.known)
+        for group, known in zip(groups, self.known):
+            if not has_same_members(known["params"], group["params"]):
+                return False
+        self.known, self.groups = settings_of(self.optimizer), update_groups(self.optimizer, self.runs)
+        return self.groups is not None
+
+    def __call__(self):
+        if not self.holds():
+            raise RuntimeError("capture: a scheduler in the step gave the optimiser settings that need other state")
+        return self.groups
+
+
+@cython.final
+cdef class Expected:
+    """A tensor that the step reached by itself, as it was when the step began."""
+
+    cdef object reference, array
+    cdef bint tracked
+    cdef int replacements
+
+    cdef bint holds(self, bint with_flag) noexcept:
+        cdef PyObject* found = PyWeakref_GetObject(self.reference)
+        return (
+            found != <PyObject*>None and (<TensorBase>found)._array is self.array
+            and (<TensorBase>found)._replacements == self.replacements
+            and ((<TensorBase>found).tracked == self.tracked or not with_flag)
+        )
+
+
+@cython.final
+cdef class GradUse:
+    """What the step does with one tensor's `grad`."""
+
+    cdef object holder, value  # the graph's input for it, if the step found one there
+    cdef bint is_read, is_written, is_replaced
+    cdef Py_ssize_t slot, output
+
+    cdef bint holds(self, TensorBase tensor) except -1:
+        if tensor is None or not self.is_read or tensor.gradient is None or self.value is None:
+            return tensor is not None and (not self.is_read or (tensor.gradient is None and self.value is None))
+        array = tensor.gradient._array = values_of(tensor.gradient._array)
+        if self.value.form is None or tensor.gradient.layout is not STRIDED:
+            return self.value.form is None and tensor.gradient.layout is not STRIDED
+        return not tensor.gradient.tracked and has_form(array, self.value.form)
+
+
+cdef inline TensorBase tensor_of(holder, list arguments):
+    return arguments[<Py_ssize_t>holder] if type(holder) is int else <TensorBase>PyWeakref_GetObject(holder)
+
+
+@cython.final
+cdef class Replay:
+    """One trace of a step. A *holder* is the place of a tensor among the arguments, or a weak reference to it."""
+
+    cdef public object graph, result
+    cdef readonly Program program
+    cdef readonly Py_ssize_t runs
+    cdef public list inputs  # the graph's: the arrays that the step holds, and None for the others
+    cdef public list arguments  # pairs of an input's slot and the argument's place
+    cdef public list modes, settings, checks  # what must still hold: modules' modes, optimisers, any other function
+    cdef public list written, written_arguments, flags, new_modes  # what the step changes
+    cdef list expected, grads, backends
+
+    def __cinit__(self):
+        self.inputs, self.arguments, self.modes, self.settings, self.checks = [], [], [], [], []
+        self.written, self.written_arguments, self.flags, self.new_modes = [], [], [], []
+        self.expected, self.grads = [], []
+
+    def expect_tensor(self, TensorBase tensor not None, array, bint tracked):
+        cdef Expected each = Expected.__new__(Expected)
+        each.reference, each.array = weakref.ref(tensor), array
+        each.tracked, each.replacements = tracked, tensor._replacements
+        self.expected.append(each)
+
+    def add_gradient(self, holder, bint is_read, value, Py_ssize_t slot, bint is_written, bint is_replaced, output):
+        """`output` is the place of the new gradient among the graph's outputs, or -1 for None."""
+        cdef GradUse use = GradUse.__new__(GradUse)
+        use.holder, use.is_read, use.value, use.slot = holder, is_read, value, slot
+        use.is_written, use.is_replaced, use.output = is_written, is_replaced, output
+        self.grads.append(use)
+
+    def is_spent(self):
+        """Whether a tensor that it needs is gone for good, so that it only keeps memory from being freed."""
+        return not all([(<Expected>each).holds(False) for each in self.expected])
+
+    cdef bint holds(self, list arguments) except -1:
+        cdef tuple pair
+        for each in self.expected:
+            if not (<Expected>each).holds(True):
+                return False
+        for each in self.grads:
+            if not (<GradUse>each).holds(tensor_of((<GradUse>each).holder, arguments)):
+                return False
+        for pair in self.modes:
+            if (<dict?>pair[0])["training"] is not pair[1]:
+                return False
+        for each in self.settings:
+            if not (<Settings?>each).holds():
+                return False
+        for each in self.checks:
+            if not each():
+                return False
+        return True
+
+    cdef object run(self, list arguments):
+        cdef list inputs = self.inputs.copy()
+        cdef TensorBase tensor
+        cdef GradUse use
+        cdef tuple pair
+        cdef Py_ssize_t i
+        if self.program is None:  # only now, since a trace may never be used
+            self.backends = [value.backend for value in self.graph.outputs]
+            self.program = Program(optimized(self.graph), plan)
+        for pair in self.arguments:
+            inputs[<Py_ssize_t>pair[0]] = (<TensorBase?>arguments[<Py_ssize_t>pair[1]])._array
+        for use in self.grads:
+            tensor = tensor_of(use.holder, arguments)
+            if use.value is not None:
+                inputs[use.slot] = tensor.gradient._array
+                if use.is_written:
+                    tensor.gradient.count_change()
+            elif not use.is_read:
+                tensor.gradient = None  # so that the new one can take its memory
+        for tensor in self.written:
+            tensor.count_change()
+        for i in self.written_arguments:
+            (<TensorBase?>arguments[i]).count_change()
+
+        cdef list outputs = self.program.run(inputs)
+        self.runs += 1
+        for i in range(len(outputs)):
+            outputs[i] = wrap(outputs[i], self.backends[i])
+        for use in self.grads:
+            if use.is_replaced and (tensor := tensor_of(use.holder, arguments)) is not None:
+                tensor.gradient = None if use.output < 0 else outputs[use.output]
+        for holder, flag in self.flags:
+            tensor_of(holder, arguments).requires_grad = flag
+        for attributes, mode in self.new_modes:
+            attributes["training"] = mode
+        return filled_in(self.result, outputs)
+
+
+cdef object filled_in(result, list outputs):
+    if type(result) is Output:
+        return outputs[(<Output>result).place]
+    if type(result) is tuple:
+        return tuple([filled_in(x, outputs) for x in <tuple>result])
+    return None if result is None else _filled_in_slowly(result, outputs)
+
+
+def _filled_in_slowly(result, outputs):
+    return mapped(lambda x: outputs[(<Output>x).place] if type(x) is Output else x, result)
+
+
+cdef int describe(Signature* s, value, list tensors, list others, int depth) except -1:
+    """Add an argument to a signature. Tensors that a replay is to be given go in `tensors`, the rest in `others`."""
+    cdef TensorBase tensor
+    cdef Py_ssize_t word
+    cdef double real
+    if s.length > MOST_BYTES - LONGEST_PART:
+        others.append(s.text[:s.length])
+        s.length = 0
+    if is_tensor(value):
+        tensor = <TensorBase>value
+        if type(value) is not TENSOR or tensor.layout is not STRIDED:  # a parameter may be an optimiser's key
+            others.append(id(value))
+            return add(s, b"#", &word, 0)
+        for word in range(len(tensors)):
+            if tensors[word] is value:
+                return add(s, b"=", &word, 8)
+        if tensor.needs_grad() and not tensor.is_leaf:
+            raise RuntimeError("capture: an argument has a history, which a replay could not follow; detach() it")
+        tensors.append(value)
+        array = tensor._array = values_of(tensor._array)
+        word = <Py_ssize_t><void*>tensor.dtype
+        add(s, b"R" if tensor.tracked else b"T", &word, 8)
+        if tensor._backend is HOST and len(tensor._shape) < 32:
+            add(s, b"n", (<cnp.ndarray>array).shape, 8 * len(tensor._shape))
+            return add(s, b"s" + cnp.PyArray_ISWRITEABLE(array), (<cnp.ndarray>array).strides, 8 * len(tensor._shape))
+        others.append((tensor._backend, tensor._shape, array.strides))
+    elif type(value) is float:
+        real = value
+        add(s, b"f", &real, 8)
+    elif type(value) in (tuple, list) or isinstance(value, dict) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        if depth > DEEPEST:
+            raise RuntimeError(f"capture: an argument contains itself, or is nested more than {<int>DEEPEST} deep")
+        word = len(value)
+        add(s, b"(" if type(value) is tuple else b"[", &word, 8)
+        if type(value) is not tuple:
+            others.append((type(value), *value) if isinstance(value, dict) else type(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            describe(s, item, tensors, others, depth + 1)
+    elif type(value).__hash__ is None:
+        raise TypeError(f"capture: an argument holds a {type_name(value)}; pass tensors, plain values or containers")
+    else:
+        others.append((type(value), value))
+        add(s, b"o", &word, 0)
+    return 0
+
+
+cdef class Replayer:
+    """Calls the replay that fits the arguments. Where none does, it calls a subclass's `_trace`."""
+
+    cdef readonly dict _replays  # a list for each signature
+    cdef public Py_ssize_t _misses  # calls since the last one that was replayed
+    cdef bint is_busy
+
+    def __cinit__(self):
+        self._replays = {}
+
+    def __call__(self, /, *arguments, **keywords):
+        cdef ThreadState* state = thread_state()
+        cdef Signature s
+        cdef list tensors = [], others = []
+        cdef Replay replay
+        if recorder is not None:
+            recorder.settle()
+        if self.is_busy or state.transforms != NULL or (recorder is not None and recorder.is_watching()):
+            return self.__wrapped__(*arguments, **keywords)
+        s.length = 0
+        add(&s, b"N" if state.no_grad else b"G", &s.length, 0)
+        describe(&s, arguments, tensors, others, 0)
+        if keywords:
+            describe(&s, keywords, tensors, others, 0)
+        key = (s.text[:s.length], *others) if others else s.text[:s.length]
+        self.is_busy = True
+        try:
+            for replay in self._replays.get(key, ()):
+                if replay.holds(tensors):
+                    self._misses = 0
+                    return replay.run(tensors)
+            self._misses += 1
+            return self._trace(key, tensors, arguments, keywords)
+        finally:
+            self.is_busy = False

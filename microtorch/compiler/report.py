@@ -1,0 +1,69 @@
+"""`explain`: what `compile` or `capture` has made of a function."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from microtorch.backends import CPU
+from microtorch.compiler.capturing import Captured
+from microtorch.core.tensor import type_name
+from microtorch.graphs.executor import Program, Step
+
+
+def _why_in_python(step: Step) -> str | None:
+    call = step.call
+    if step.job is not None or step.prepare is not None or call.labels == ["settings"]:
+        return None
+    if call.backend is None:
+        return "it changes Python's own state"
+    if call.backend is not CPU:
+        return "it launches a GPU kernel"
+    if all(x.root is not x for x in call.makes()) and not call.written and call.makes():
+        return "it is a view of a tensor that moves"
+    if call.kernel is None and call.prepare is None:
+        return "it is not one native job"
+    values = [x for x in call.reads() + call.makes() if x.form is not None]
+    if step.holes or any(x.form.nbytes > 8 << 10 for x in values if x in call.results):
+        return "its tensors are large or move, so its job is prepared at each run"
+    return "its kernel has no job for these operands"
+
+
+def _counted(lines: Counter[str], heading: str) -> Iterator[str]:
+    if lines:
+        yield f"  {heading}:"
+        yield from (f"    {count:4} x {line}" for line, count in lines.most_common())
+
+
+def _described(name: str, program: Program, runs: int) -> Iterator[str]:
+    steps = [step for step in (program.plan.steps if program.plan else ()) if step.call.labels != ["settings"]]
+    fused, left = Counter[str](), Counter[str]()
+    for step in steps:
+        labels, target = step.call.labels, (step.call.makes() or step.call.written or [None])[0]
+        if len(labels) > 1:
+            fused[f"{' + '.join(labels)} -> {target and target.form.shape}"] += 1
+        if reason := _why_in_python(step):
+            left[f"{' + '.join(labels)}: {reason}"] += 1
+    ops, jobs = sum(len(step.call.labels) for step in steps), len(steps) - left.total()
+    yield f"{name}, run {runs} times: {ops} ops in {len(steps)} steps, of which {jobs} are jobs that need no Python"
+    yield from _counted(fused, "fused")
+    yield from _counted(left, "called from Python")
+
+
+def explain(function: Any) -> str:
+    """Describe what `compile` or `capture` has made of the calls so far: the fused groups, and what stayed in Python.
+
+    Call the function or module a few times first, with `backward` if that is to be shown.
+    """
+    if isinstance(function, Captured):
+        if function._obstacle:
+            return f"It runs in Python at every call, since {function._obstacle}."
+        replays = [each for replays in function._replays.values() for each in replays]
+        programs, kind, stops = [(each.program, each.runs) for each in replays if each.program], "trace", Counter[str]()
+    elif deferral := getattr(function, "_deferral", None):
+        programs, kind = deferral.programs(), "graph"
+        stops = Counter({f"{label}: {reason}": count for (label, reason), count in deferral.stops.items()})
+    else:
+        raise TypeError(f"compiler.explain: expected what compile or capture returned, got {type_name(function)}")
+    lines = [line for i, each in enumerate(programs) for line in _described(f"{kind} {i + 1}", *each)]
+    lines += [line[2:] for line in _counted(stops, "run at once, in all the calls so far")]
+    return "\n".join(lines) or "Nothing has been called often enough to be made a graph."
