@@ -22,7 +22,7 @@ class Place(int):
 
 
 def arrays_in(value: Any, depth: int = 0) -> Iterator[Any]:
-    if isinstance(value, PLAIN) or depth > DEEPEST or getattr(value, "never_changes", False):
+    if isinstance(value, PLAIN) or depth > DEEPEST or hasattr(type(value), "never_changes"):
         return
     if isinstance(value, Tensor) or is_array(value):
         yield value._array if isinstance(value, Tensor) else value

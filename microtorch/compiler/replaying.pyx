@@ -265,8 +265,8 @@ cdef int describe(Signature* s, value, list tensors, list others, int depth) exc
         word = <Py_ssize_t><void*>tensor.dtype
         add(s, b"R" if tensor.tracked else b"T", &word, 8)
         if tensor._backend is HOST and len(tensor._shape) < 32:
-            add(s, b"n", (<cnp.ndarray>array).shape, 8 * len(tensor._shape))
-            return add(s, b"s" + cnp.PyArray_ISWRITEABLE(array), (<cnp.ndarray>array).strides, 8 * len(tensor._shape))
+            add(s, b"n" if cnp.PyArray_ISWRITEABLE(array) else b"r", (<cnp.ndarray>array).shape, 8 * len(tensor._shape))
+            return add(s, b"s", (<cnp.ndarray>array).strides, 8 * len(tensor._shape))
         others.append((tensor._backend, tensor._shape, array.strides))
     elif type(value) is float:
         real = value

@@ -58,12 +58,12 @@ def explain(function: Any) -> str:
         if function._obstacle:
             return f"It runs in Python at every call, since {function._obstacle}."
         replays = [each for replays in function._replays.values() for each in replays]
-        programs, kind, stops = [(each.program, each.runs) for each in replays if each.program], "trace", Counter[str]()
+        programs, kind, stops = [(each.program, each.runs) for each in replays if each.program], "trace", []
     elif deferral := getattr(function, "_deferral", None):
         programs, kind = deferral.programs(), "graph"
-        stops = Counter({f"{label}: {reason}": count for (label, reason), count in deferral.stops.items()})
+        stops = [f"  {label}: {reason}" for label, reason in deferral.stops.items()]
     else:
         raise TypeError(f"compiler.explain: expected what compile or capture returned, got {type_name(function)}")
     lines = [line for i, each in enumerate(programs) for line in _described(f"{kind} {i + 1}", *each)]
-    lines += [line[2:] for line in _counted(stops, "run at once, in all the calls so far")]
+    lines += ["not deferred:", *stops] if stops else []
     return "\n".join(lines) or "Nothing has been called often enough to be made a graph."

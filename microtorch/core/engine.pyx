@@ -17,7 +17,7 @@ from microtorch.formulas import arithmetic
 from microtorch.core.primitive cimport Primitive, check_memory
 from microtorch.core.seam cimport Composite
 from microtorch.core.tensor cimport (
-    AccumulateGrad, Edge, Node, Recorder, TensorBase, ThreadState, noted, put, same_shape, thread_state,
+    AccumulateGrad, Edge, Node, Pending, Recorder, TensorBase, ThreadState, form_of, noted, put, same_shape, thread_state,
 )
 
 cnp.import_array()
@@ -114,7 +114,15 @@ cdef inline bint wanted(Task task) noexcept:
     return task is not None and (task.runs or task.captures is not None)
 
 
-cdef inline bint owns_memory(array) except -1:
+cdef inline bint has_sole_use(TensorBase tensor) except -1:
+    """Whether a tensor is all that can reach its array's memory. A recorder also holds the values that it owes."""
+    if type(tensor._array) is Pending and (<Pending>tensor._array).array is None:
+        return references(<PyObject*>tensor._array) == 2 and not (<Pending>tensor._array).is_shared
+    if type(tensor._array) is Pending:
+        tensor._array = (<Pending>tensor._array).array
+    if references(<PyObject*>tensor._array) != 1:
+        return False
+    array = tensor._array
     return cnp.PyArray_BASE(<cnp.ndarray>array) == NULL if type(array) is cnp.ndarray else array.base is None
 
 
@@ -123,12 +131,11 @@ cdef bint is_spare(list holder, Py_ssize_t index) except -1:
     cdef PyObject* item = PyList_GET_ITEM(holder, index)
     return (
         references(item) == 1
-        and references(<PyObject*>(<TensorBase>item)._array) == 1
         and references(<PyObject*>(<TensorBase>item).version) == 1
         and not (<TensorBase>item).tracked
         and (<TensorBase>item)._batch is None
         and (<TensorBase>item).layout is STRIDED
-        and owns_memory((<TensorBase>item)._array)
+        and has_sole_use(<TensorBase>item)
     )
 
 
@@ -188,7 +195,7 @@ cdef int accumulate(TensorBase tensor, list grads, int output) except -1:
             add_into.call((total, grad))
         else:
             tensor.gradient = total + grad
-    elif spare and is_contiguous(grad._array):
+    elif spare and is_contiguous(form_of(grad)):
         tensor.gradient = grad
     elif grad.tracked or grad.layout is not STRIDED:
         tensor.gradient = grad.clone()

@@ -34,7 +34,8 @@ cdef class Pending:
     cdef cnp.ndarray form
     cdef object array
     cdef Py_ssize_t number  # among its recorder's values
-    cdef bint writeable, is_outside  # the last: it is a view of an array that was there before
+    cdef bint writeable, is_shared  # the last: it is a view, or has one
+    cdef bint is_outside  # it is a view of an array that was there before
 
 
 cdef class Recorder:

@@ -90,11 +90,6 @@ cdef class Version:
 cdef class Pending:
     """Stands in a tensor for the array that a deferred call will give."""
 
-    @property
-    def base(self):
-        """The engine takes an array with no base for one that it may add into."""
-        return Pending if self.array is None else self.array
-
 
 cdef class Recorder:
     """Takes the place of computing, for `compile` and `capture`. A process has one at work at a time.

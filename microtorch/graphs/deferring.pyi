@@ -1,4 +1,3 @@
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -6,6 +5,6 @@ from microtorch.core.tensor import Recorder
 from microtorch.graphs.executor import Program
 
 class Deferral(Recorder):
-    stops: Counter[tuple[str, str]]
+    stops: dict[str, str]
     def __call__(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any: ...
     def programs(self) -> list[tuple[Program, int]]: ...

@@ -6,7 +6,6 @@ calls that wait are a *stretch*. One that comes a second time is made a graph, a
 
 import os
 from _thread import RLock
-from collections import Counter
 
 from microtorch.backends import CPU
 from microtorch.core import attributes, dtypes
@@ -24,6 +23,7 @@ from cpython.object cimport Py_TYPE
 from cpython.ref cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int32_t
+from libc.string cimport memcmp
 
 from microtorch.core.caching cimport is_on_loan, note_write
 from microtorch.core.computing cimport explain, quietly
@@ -41,6 +41,7 @@ cdef extern from "Python.h":
 
 cdef enum:
     MOST_WORDS = 1 << 14  # in the wiring of a stretch, which is a few thousand calls
+    NUMBERS = 2 * MOST_WORDS
     MOST_HELD = 32 << 20  # bytes of inputs. A stretch keeps them all alive, where eager mode might have freed some
     MOST_KNOWN = 4096  # signatures, and likewise stretches that have been seen once
     MOST_PLANNED = 50_000  # calls in all of one function's programs. Later stretches run call by call
@@ -48,6 +49,10 @@ cdef enum:
 cdef object HOST = CPU, running = RLock()  # it is held while a stretch runs, which any thread may make it do
 cdef tuple BY_ADDRESS = (type(None), bool, type(...), dtypes.dtype, attributes.memory_format, Formula, type(CPU))
 cdef int32_t wiring[MOST_WORDS]  # for each call: the number of its signature, then that of each value that it reads
+# A hash table of the numbers of the arrays from outside. An entry counts only if it was made in the present stretch.
+cdef int32_t numbers[NUMBERS]
+cdef Py_ssize_t stretch_of[NUMBERS]
+cdef Py_ssize_t stretch_count = 1
 
 
 cdef bint add_constant(Signature* s, value) except -1:
@@ -73,7 +78,7 @@ cdef bint add_constant(Signature* s, value) except -1:
                 return False
         return add(s, b")", &word, 0)
     word = <Py_ssize_t><void*>value
-    is_fixed = type(value) in BY_ADDRESS or isinstance(value, cnp.dtype) or getattr(value, "never_changes", False)
+    is_fixed = type(value) in BY_ADDRESS or isinstance(value, cnp.dtype) or hasattr(type(value), "never_changes")
     return is_fixed and add(s, b"@", &word, 8)
 
 
@@ -95,6 +100,8 @@ cdef class Known:
     cdef list outcomes, written
     cdef bint is_tuple
     cdef int32_t number
+    cdef bytes signature
+    cdef Known follower  # what came after it the last time, which is nearly always what comes next
 
     cdef tuple filled(self, list values):
         cdef list operands = list(self.constants)
@@ -119,21 +126,22 @@ cdef class Deferral(Recorder):
 
     cdef dict known, stretches  # by their signatures and wirings
     cdef list by_number
+    cdef Known last
     cdef Py_ssize_t planned
     cdef bint is_running, is_computing
-    cdef readonly object stops  # counts what had to run at once, by its name and the reason
+    cdef readonly dict stops  # why each op that had to run at once did, by its name
     # The stretch that is waiting:
     cdef list values  # arrays from outside, floats and `Pending`s
-    cdef dict numbers  # of those arrays, by id
     cdef Py_ssize_t words, held
     cdef bint writes_outside
 
     def __cinit__(self):
-        self.defers, self.values, self.numbers = True, [], {}
+        self.defers, self.values = True, []
         self.forget()
 
     cdef forget(self):
-        self.known, self.stretches, self.by_number, self.planned, self.stops = {}, {}, [], 0, Counter()
+        self.known, self.stretches, self.by_number, self.planned, self.stops = {}, {}, [], 0, {}
+        self.last = None
 
     def __reduce__(self):
         return type(None), ()  # so a copy of a compiled module is not compiled, and a pickle names nothing of ours
@@ -182,8 +190,8 @@ cdef class Deferral(Recorder):
             if type(x) is Pending and (<Pending>x).array is None:
                 fits &= add_array(&s, (<Pending>x).form, (<Pending>x).writeable) and self.is_waiting(x)
             elif type(x) is Pending or type(x) is cnp.ndarray:
-                x = values_of(x)
-                if id(x) not in self.numbers and is_on_loan(x):
+                x = x if type(x) is cnp.ndarray else (<Pending>x).array
+                if self.entry_for(x)[0] < 0 and is_on_loan(x):
                     reason = "NumPy can change an operand"
                     return self.compute_now(primitive, arguments, arrays, backend, written, reason)
                 fits &= add_array(&s, x, cnp.PyArray_ISWRITEABLE(x)) and not primitive.creates
@@ -196,10 +204,25 @@ cdef class Deferral(Recorder):
                 self.settle()  # it might call the user's code, or read arrays that are not its operands
             reason = "it takes more than dense tensors and plain values"
             return self.compute_now(primitive, arguments, arrays, backend, written, reason)
-        known = self.known.get(signature := s.text[:s.length])
-        if known is None:
-            return self.learn(signature, primitive, arguments, arrays, written)
-        return self.put_off(<Known>known, arrays)
+        cdef Known known = None if self.last is None else self.last.follower
+        if known is None or len(known.signature) != s.length or memcmp(<char*>known.signature, s.text, s.length):
+            known = self.known.get(signature := s.text[:s.length])
+            if known is None:
+                return self.learn(signature, primitive, arguments, arrays, written)
+            if self.last is not None:
+                self.last.follower = known
+        self.last = known
+        return self.put_off(known, arrays)
+
+    cdef int32_t* entry_for(self, array) noexcept:
+        """The place in `numbers` that has the number of an array from outside, or else has -1 and is free for it."""
+        cdef size_t at = (<size_t><void*>array >> 4) * 2654435761u >> 8
+        while True:
+            at = (at + 1) % NUMBERS
+            if stretch_of[at] != stretch_count:
+                numbers[at] = -1
+            if numbers[at] < 0 or PyList_GET_ITEM(self.values, numbers[at]) == <PyObject*>array:
+                return &numbers[at]
 
     cdef bint is_waiting(self, Pending pending) noexcept:
         """False if it is left over from a stretch that failed."""
@@ -212,7 +235,7 @@ cdef class Deferral(Recorder):
         cdef tuple given = tuple([values_of(x) for x in arrays])
         if reason is None:
             return primitive.compute(arguments, given, backend, written)
-        self.stops[primitive.label(arguments), reason] += 1
+        self.stops[primitive.label(arguments)] = reason
         self.is_computing = True
         try:
             return primitive.compute(arguments, given, backend, written)
@@ -240,13 +263,12 @@ cdef class Deferral(Recorder):
         are_distinct = len({id(given[i]) for i in known.places}) == len(known.places)
         is_clear = are_distinct or not (written or any([x is not None and x.source is not None for x in known.outcomes]))
         if is_clear and all([part is None or type(part) is cnp.ndarray for part in parts]):
-            self.known[signature] = known
+            self.known[signature], known.signature = known, signature
             self.by_number.append(known)
         return result
 
     cdef put_off(self, Known known, tuple arrays):
-        cdef Pending pending
-        cdef tuple outcome
+        cdef int32_t* entry
         cdef Py_ssize_t place, at = self.words + 1
         for place in known.places:
             x = arrays[place]
@@ -256,32 +278,39 @@ cdef class Deferral(Recorder):
                 wiring[at] = len(self.values)
                 self.values.append(x)
             else:
-                x = values_of(x)
-                wiring[at] = self.numbers.setdefault(id(x), len(self.values))
-                if wiring[at] == len(self.values):
+                x = x if type(x) is cnp.ndarray else (<Pending>x).array
+                entry = self.entry_for(x)
+                if entry[0] < 0:
+                    entry[0], stretch_of[entry - &numbers[0]] = len(self.values), stretch_count
                     self.values.append(x)
                     self.held += cnp.PyArray_NBYTES(<cnp.ndarray>x)
+                wiring[at] = entry[0]
             at += 1
         wiring[self.words], self.words = known.number, at
         for place in known.written:
             self.writes_outside |= is_outside(arrays[place])
-        cdef list results = []
-        for each in known.outcomes:
-            if each is None:
-                results.append(None)
-                continue
-            outcome = <tuple>each
-            if outcome[2]:
-                results.append(arrays[outcome[1]])
-                continue
-            pending = Pending.__new__(Pending)
-            pending.form, pending.writeable, pending.number = outcome[0], outcome[3], len(self.values)
-            pending.is_outside = outcome[1] is not None and is_outside(arrays[outcome[1]])
-            self.values.append(pending)
-            results.append(pending)
-        return tuple(results) if known.is_tuple else results[0]
+        if known.is_tuple:
+            return tuple([self.promised(<tuple>outcome, arrays) for outcome in known.outcomes])
+        return self.promised(<tuple>known.outcomes[0], arrays)
+
+    cdef promised(self, tuple outcome, tuple arrays):
+        """What stands for one result."""
+        if outcome is None:
+            return None
+        source = None if outcome[1] is None else arrays[<Py_ssize_t>outcome[1]]
+        if outcome[2] is True:
+            return source
+        cdef Pending pending = Pending.__new__(Pending)
+        pending.form, pending.writeable, pending.number = <cnp.ndarray>outcome[0], outcome[3], len(self.values)
+        if source is not None:
+            pending.is_shared, pending.is_outside = True, is_outside(source)
+        if type(source) is Pending:
+            (<Pending>source).is_shared = True
+        self.values.append(pending)
+        return pending
 
     cpdef settle(self):
+        global stretch_count
         if not (self.words or self.is_running):
             return
         with running:
@@ -290,8 +319,8 @@ cdef class Deferral(Recorder):
                 try:
                     self.run_stretch()
                 finally:
-                    self.values, self.numbers, self.words, self.held = [], {}, 0, 0
-                    self.is_running = self.writes_outside = False
+                    self.values, self.words, self.held = [], 0, 0
+                    self.is_running, self.writes_outside, stretch_count = False, False, stretch_count + 1
 
     cdef int run_stretch(self) except -1:
         cdef list values = self.values, wanted = [], outputs
@@ -352,8 +381,8 @@ cdef class Deferral(Recorder):
             is_number = type(values[i]) is float
             nodes[i] = graph.add_input(None, None) if is_number else graph.add_input(blank(values[i]), HOST)
         made = iter([i for i, x in enumerate(values) if type(x) is Pending])
-        for known, numbers in calls:
-            results = add_call(graph, known.seen, known.filled([nodes[i] for i in numbers]))
+        for known, reads in calls:
+            results = add_call(graph, known.seen, known.filled([nodes[i] for i in reads]))
             for outcome, result in zip(known.outcomes, results):
                 if outcome is not None and not outcome.is_source:
                     nodes[next(made)] = result
@@ -366,9 +395,9 @@ cdef class Deferral(Recorder):
         cdef Known known
         calls = self.waiting_calls()
         made = iter([i for i, x in enumerate(values) if type(x) is Pending])
-        last_uses = {i: at for at, (_, numbers) in enumerate(calls) for i in numbers} | dict.fromkeys(wanted, -1)
-        for at, (known, numbers) in enumerate(calls):
-            operands = known.filled([values[i] for i in numbers])
+        last_uses = {i: at for at, (_, reads) in enumerate(calls) for i in reads} | dict.fromkeys(wanted, -1)
+        for at, (known, reads) in enumerate(calls):
+            operands = known.filled([values[i] for i in reads])
             for i in known.written:
                 note_write(operands[i])
             out = {"out": operands[known.written[0]]} if known.written and known.primitive.formula is not None else None
@@ -381,7 +410,7 @@ cdef class Deferral(Recorder):
                     i = next(made)
                     values[i] = laid_out(part, outcome.form, HOST) if i in last_uses else None
             operands = parts = part = None
-            for i in numbers:
+            for i in reads:
                 if last_uses[i] == at:
                     values[i] = None
         return [values[i] for i in wanted]
@@ -391,10 +420,10 @@ cdef inline bint is_outside(array) noexcept:
     return type(array) is not Pending or (<Pending>array).array is not None or (<Pending>array).is_outside
 
 
-cdef bint has_numbers(list values, dict numbers) except -1:
+cdef bint has_numbers(list values, dict expected) except -1:
     """Their bits are compared, which tells 0.0 from -0.0 and finds a NaN equal to itself."""
     cdef double a, b
-    for i, x in numbers.items():
+    for i, x in expected.items():
         a, b = values[i], x
         if (<long long*>&a)[0] != (<long long*>&b)[0]:
             return False

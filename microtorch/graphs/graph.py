@@ -79,7 +79,7 @@ class Outcome(NamedTuple):
 
 
 def is_array(value: Any) -> bool:
-    return hasattr(value, "strides") and not isinstance(value, np.generic)
+    return hasattr(type(value), "strides") and not isinstance(value, np.generic)
 
 
 def parts_of(result: Any) -> list[Any]:
@@ -90,7 +90,7 @@ def parts_of(result: Any) -> list[Any]:
 def outcome_of(primitive: Primitive, operands: Sequence[Any], result: Any) -> Outcome | None:
     if result is None:
         return None
-    stored = [i for i, x in enumerate(operands) if is_array(x) or hasattr(x, "layout")]
+    stored = [i for i, x in enumerate(operands) if is_array(x) or hasattr(type(x), "layout")]
     sources = [i for i in stored if operands[i] is result]
     if not sources:
         owner = owner_of(result)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from microtorch.backends import CPU, Array, Backend
+from microtorch.backends.cpu import AT_ONCE
 from microtorch.backends.cpu.elementwise import chain_of
 from microtorch.core.primitive import Primitive
 from microtorch.formulas import Formula, arithmetic
@@ -63,7 +64,7 @@ def _is_plain(argument: Any, depth: int = 0) -> bool:
     """Whether `filled` reaches all that is sealed in an argument, and the rest can never change."""
     if isinstance(argument, tuple | list):
         return all(_is_plain(x, depth + (type(argument) not in (tuple, list))) for x in argument)
-    return not depth if type(argument) is Sealed else isinstance(argument, PLAIN) or hasattr(argument, "never_changes")
+    return not depth if type(argument) is Sealed else isinstance(argument, PLAIN) or hasattr(type(argument), "never_changes")
 
 
 def _request_of(call: Call) -> Request | None:
@@ -153,10 +154,10 @@ def _lowered(primitive: Primitive, call: Call) -> list[Call]:
         call.kernel, call.takes_out = call.function, bool(call.written)
         _try_formula(call, primitive.formula, call.operands)
     elif primitive.method is not None:
-        call.kernel = call.function
+        call.kernel = None if primitive.method in AT_ONCE else call.function
         if not _recognise(call, primitive.method, call.operands) and primitive.method == "gemm":
             _as_product(call)
-    elif not primitive.view and (request := _request_of(call)):
+    elif not primitive.view and (request := _request_of(call)) and request.name not in AT_ONCE:
         call.kernel, call.arguments = getattr(call.backend, request.name), request.arguments
         _recognise(call, request.name, filled(request.arguments, call.operands))
     return [call]

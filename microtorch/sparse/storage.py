@@ -151,11 +151,16 @@ def arrange(
 class SparseArray:
     """A sparse tensor's `_array`. Tensors that share it see a change of its pattern too."""
 
-    __slots__ = ("dtype", "layout", "pattern", "shape", "values")
+    __slots__ = ("__weakref__", "dtype", "layout", "pattern", "shape", "values")
 
     def __init__(self, pattern: Pattern, values: Array) -> None:
         self.pattern, self.values = pattern, values
         self.layout, self.shape, self.dtype = pattern.layout, pattern.shape, values.dtype
+
+    @property
+    def base(self) -> Array:
+        """Like a view's: what holds its memory."""
+        return self.values
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(f"not implemented for {self.layout.name} tensors; call to_dense() first")

@@ -32,6 +32,11 @@ METHODS = {  # by module
     "sparse": """_times_dense _transpose masked_product reorder row_numbers row_pointers sampled_product sort_entries
         sparse_multiply sparse_product sparse_solve sparse_union""",
 }
+# These read their operands as soon as they are called, and give a result. So they cannot be prepared ahead of a run.
+AT_ONCE = {
+    *"_scale argwhere check_probabilities distances_backward fused_matmul repeated_indices runs".split(),
+    *[name for module in ("fourier", "linalg", "sparse") for name in METHODS[module].split()],
+}
 
 
 class _Method:
