@@ -1,6 +1,5 @@
 """`capture`: when a step is traced, which traces are kept, and when it is left to run in Python."""
 
-import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +13,7 @@ from microtorch.core.tensor import Tensor, type_name
 
 MOST_TRACES = 32  # that one step keeps. The oldest signature's go first
 MOST_MISSES = 40  # calls in a row that no trace fits. From then on, only one call in so many is traced
-_captured: weakref.WeakSet["Captured"] = weakref.WeakSet()
+MOST_KEPT = 10_000  # arrays that are watched, of those that traced calls have left in Python's hands
 
 
 class Captured(Replayer, Wrapper):
@@ -23,12 +22,11 @@ class Captured(Replayer, Wrapper):
     _frozen: Callable[[], Iterable[Tensor]]
     _obstacle: str | None  # why it runs in Python from now on
     _kept: list[weakref.ref[Any]]  # memory that traced calls have left in Python's hands
-    _kept_before: set[Any]  # the signatures of those calls
+    _tried: list[Any]  # signatures whose first trace was not used
 
     def __init__(self, step: Callable[..., Any], frozen: Callable[[], Iterable[Tensor]] = tuple) -> None:
         Wrapper.__init__(self, step)
-        self._frozen, self._obstacle, self._kept, self._kept_before = frozen, None, [], set()
-        _captured.add(self)
+        self._frozen, self._obstacle, self._kept, self._tried = frozen, None, [], []
 
     def __reduce__(self) -> Any:
         return self._pickled(capture)
@@ -63,15 +61,13 @@ class Captured(Replayer, Wrapper):
 
     def _judge(self, key: Any, tracer: StepTracer) -> None:
         """A first call may set up state that later ones only use. One that goes on doing so cannot be replayed."""
-        kept, counts = tracer.kept_by_python(), tracer.counts_in_python()
+        kept = tracer.kept_by_python()
         if kept and tracer.reads_any(self._kept):
             tracer.refuse("it keeps a new tensor for its next call. Change that one in place, or pass it in and out")
-        self._kept = [reference for reference in self._kept if reference() is not None][-1000:] + kept
-        if (kept or counts) and key not in self._kept_before and not tracer.obstacle:
-            self._kept_before = {key, *list(self._kept_before)[:MOST_TRACES]}
+        self._kept = [reference for reference in self._kept if reference() is not None][-MOST_KEPT:] + kept
+        if (kept or tracer.obstacle) and key not in self._tried:
+            self._tried = [*self._tried[-MOST_TRACES:], key]
             return
-        if counts:
-            tracer.refuse(f"{counts} counts in Python")
         if tracer.obstacle:
             self._obstacle = tracer.obstacle
             self._replays.clear()
@@ -103,11 +99,4 @@ def capture(step: Callable[..., Any]) -> Callable[..., Any]:
     return Captured(step)
 
 
-def _forget_traces() -> None:
-    """A forked child has new random generators."""
-    for each in _captured:
-        each._replays.clear()
-
-
 capture.__module__ = "microtorch"  # a pickle names it, so it must be a name that is kept
-os.register_at_fork(after_in_child=_forget_traces)

@@ -13,7 +13,21 @@ from microtorch.core.tensor import Tensor
 from microtorch.formulas import Formula
 from microtorch.graphs.graph import is_array
 
-PLAIN = (int, float, complex, str, slice, type(None), np.dtype, Formula, Format, Backend, type, FunctionType, ModuleType)
+PLAIN = (
+    int,
+    float,
+    complex,
+    str,
+    slice,
+    type(None),
+    np.dtype,
+    Formula,
+    Format,
+    Backend,
+    type,
+    FunctionType,
+    ModuleType,
+)
 DEEPEST = 8
 
 

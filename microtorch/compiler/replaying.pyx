@@ -129,9 +129,7 @@ cdef class GradUse:
         if tensor is None or not self.is_read or tensor.gradient is None or self.value is None:
             return tensor is not None and (not self.is_read or (tensor.gradient is None and self.value is None))
         array = tensor.gradient._array = values_of(tensor.gradient._array)
-        if self.value.form is None or tensor.gradient.layout is not STRIDED:
-            return self.value.form is None and tensor.gradient.layout is not STRIDED
-        return not tensor.gradient.tracked and has_form(array, self.value.form)
+        return tensor.gradient.layout is STRIDED and not tensor.gradient.tracked and has_form(array, self.value.form)
 
 
 cdef inline TensorBase tensor_of(holder, list arguments):

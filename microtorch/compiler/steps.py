@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from microtorch.core.tensor import Tensor, type_name, wrap
 from microtorch.graphs.graph import Call, Effect, Value
 from microtorch.graphs.lowering import add_copy
 from microtorch.nn import Module
+from microtorch.ops.making.sampling import Generator
 from microtorch.optim import Optimizer
 
 PLAIN_RESULTS = (type(None), int, float, complex, str, bytes, Size, dtype, device)
@@ -37,11 +39,13 @@ class StepTracer(Tracer):
         self.tensors: dict[int, tuple[weakref.ref[Tensor], Any, bool]] = {}  # each with its array and flag at first
         self.grads: dict[Any, tuple[Holder, bool, Value | None]] = {}  # whether it was read first, and what that gave
         self.modes: dict[int, tuple[Module, bool | None]] = {}  # the mode that was read, or None if it was set first
-        self.optimizers: dict[int, tuple[Optimizer, Any, Any]] = {}  # each with its settings and counts, the latest last
+        self.optimizers: dict[
+            int, tuple[Optimizer, Any, Any]
+        ] = {}  # each with its settings and counts, the latest last
         self.followed: set[int] = set()  # optimisers whose settings a replay reads for itself
         self.packed: list[Any] = []  # the owners of weights that a cache has packed
         self.written: set[Value] = set()
-        self.repeats = False
+        self.repeats = self.draws = False
         for x in frozen:
             self.add_constant(x._array, x._backend)
 
@@ -78,9 +82,13 @@ class StepTracer(Tracer):
         holder, tensor = (weakref.ref(tensor), tensor) if place is None else (place, self.arguments[place])
         if (key := id(tensor)) not in self.grads or self._tensor(self.grads[key][0]) is not tensor:
             grad = tensor.grad if use == "read grad" else None
-            if grad is not None and self.lookup(grad._array):
-                self.refuse("a gradient that it starts with is also another of its tensors")
-            self.grads[key] = holder, use == "read grad", None if grad is None else self.add_input(grad._array, grad._backend)
+            if grad is not None and (self.lookup(grad._array) or grad.layout is not layout.strided):
+                self.refuse("a gradient that it starts with is sparse, or is also another of its tensors")
+            self.grads[key] = (
+                holder,
+                use == "read grad",
+                None if grad is None else self.add_input(grad._array, grad._backend),
+            )
         return tensor
 
     def _tensor(self, holder: Holder) -> Tensor | None:
@@ -127,10 +135,15 @@ class StepTracer(Tracer):
 
     def with_settings(self, primitive: Primitive, given: Sequence[Any], operands: list[Any]) -> list[Any]:
         """Our own optimisers' settings are read again at each replay, so a new rate needs no new trace."""
+        if primitive.draws and not self.draws:
+            self.draws, renewals = True, Generator._renewals
+            self.replay.checks.append(lambda: Generator._renewals == renewals)
         if not primitive.key.startswith("Optimizer.step") or not self.optimizers:
             return operands
         optimizer, *_ = next(reversed(self.optimizers.values()))
-        numbers = {id(x): number for number, group in enumerate(vars(optimizer)["param_groups"]) for x in group["params"]}
+        numbers = {
+            id(x): number for number, group in enumerate(vars(optimizer)["param_groups"]) for x in group["params"]
+        }
         runs, start = [], 2
         for _, count, width in operands[1]:
             runs.append((numbers.get(id(given[start])), count, width))
@@ -213,18 +226,17 @@ class StepTracer(Tracer):
             replay.modes += [] if mode is None else [(vars(module), mode)]
             replay.new_modes += [(vars(module), module.training)] if module.training is not mode else []
         self._check_settings()
-        for key, (optimizer, settings, _) in self.optimizers.items():
+        for key, (optimizer, settings, counts) in self.optimizers.items():
+            if counts != counts_of(optimizer):
+                self.refuse(f"{type(optimizer).__name__} counts in Python")
             replay.settings += [] if key in self.followed else [Settings(optimizer, None, settings)]
             if self.repeats and key not in self.followed:
                 self.refuse(f"it steps a scheduler, and {type(optimizer).__name__}'s rate is part of the trace")
         if any(owner_of(self.held[x]) is owner for x in self.written & self.held.keys() for owner in self.packed):
             self.refuse("it changes weights that it has packed")
+        for array in [array for value, array in self.held.items() if value.form is None]:
+            replay.checks.append(partial(_has_pattern, array, array.pattern))
         replay.inputs = [self.held.get(value) for value in self.graph.inputs]
-
-    def counts_in_python(self) -> str | None:
-        """The name of an optimiser whose state has numbers that the step changed."""
-        changed = [each for each, _, counts in self.optimizers.values() if counts != counts_of(each)]
-        return type(changed[0]).__name__ if changed else None
 
     def kept_by_python(self) -> list[weakref.ref[Any]]:
         """The memory of this call's that something still holds, now that it is over. Gradients do not count."""
@@ -241,6 +253,10 @@ class StepTracer(Tracer):
     def reads_any(self, kept: Iterable[weakref.ref[Any]]) -> bool:
         blocks = {id(reference()) for reference in kept}
         return any(id(link) in blocks for array in self.held.values() for link in _links(array))
+
+
+def _has_pattern(matrix: Any, pattern: Any) -> bool:
+    return matrix.pattern is pattern
 
 
 def _parts(tensor: Tensor) -> list[Any]:

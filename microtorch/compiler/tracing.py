@@ -3,6 +3,7 @@
 A value is known by its array, which is held only weakly, so that a traced call takes no more memory than any other.
 """
 
+import inspect
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -31,9 +32,15 @@ class ReadsValue(RuntimeError):
 
 def users_line() -> str:
     """The innermost line on the stack that is not ours."""
-    frames = (each for each in traceback.walk_stack(None) if not each[0].f_code.co_filename.startswith(PACKAGE))
-    frame = traceback.StackSummary.extract(frames, limit=1)[0]
+    caller = inspect.currentframe()
+    while caller and caller.f_back and caller.f_code.co_filename.startswith(PACKAGE):
+        caller = caller.f_back
+    (frame,) = traceback.extract_stack(caller, 1)
     return f'\n  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
+
+
+def _is_sparse(array: Any) -> bool:
+    return hasattr(type(array), "pattern")
 
 
 def _in_python(function: Callable[..., Any], backends: Sequence[Backend | None], *operands: Any) -> Array:
@@ -150,6 +157,9 @@ class Tracer(Recorder):
 
         parts = parts_of(result)
         outcomes = [outcome_of(primitive, arrays, part) for part in parts]
+        patterns = [x.pattern if _is_sparse(x) else x for x in arrays]
+        if any(_is_sparse(part) and not any(part.pattern is x for x in patterns) for part in parts):
+            self.refuse(f"{label} makes a new sparse pattern")
         function = self.unnested(primitive, backend, operands, is_stored) if changing else None
         places = [i for i, x in enumerate(given) if is_stored[i] and any(x is y for y in written)]
         seen = Sighting(primitive, label, backend, outcomes, type(result) is tuple, places)
@@ -209,7 +219,9 @@ class Tracer(Recorder):
             operands = [self.value_of(x._array, on) if on else x for x, on in zip(arguments, backends)]
             results = [Value(blank(result._form), result._backend)] if isinstance(result, Tensor) else []
             name = function.args[0].__qualname__  # type: ignore[attr-defined]
-            self.graph.calls.append(call := Call(name, None, partial(_in_python, function, backends), operands, results))
+            self.graph.calls.append(
+                call := Call(name, None, partial(_in_python, function, backends), operands, results)
+            )
             call.effect = Effect.ACTS
             self.is_paused = True
             for value in results:

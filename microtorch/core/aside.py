@@ -15,7 +15,9 @@ def _aside(function: Any, repeats: bool) -> Any:
         recorder = current_recorder()
         if recorder is None:
             return function(*arguments, **keywords)
-        return recorder.run_aside(functools.partial(_by_name, function, tuple(keywords)), (*arguments, *keywords.values()), repeats)
+        return recorder.run_aside(
+            functools.partial(_by_name, function, tuple(keywords)), (*arguments, *keywords.values()), repeats
+        )
 
     return call
 

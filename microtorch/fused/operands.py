@@ -190,7 +190,7 @@ class QuantizedTensor:
         if self._format.bits == 8:
             codes = codes.view(self._format.storage)
         if zero is not None:
-            zero = zero._array if isinstance(zero, Tensor) else self.data._backend.decode(zero._operand(), np.int32)
+            zero = zero if isinstance(zero, Tensor) else _decode(zero.data, zero._operand())
         if len(shape) < 2:
             codes, shape = codes[None], (1, *shape)
         return Coded(
@@ -198,7 +198,7 @@ class QuantizedTensor:
             self._format,
             shape,
             self.packed_axis,
-            None if self.scale is None else _grouped(self.scale._array, self.group_size),
+            None if self.scale is None else _grouped(self.scale, self.group_size),
             None if zero is None else _grouped(zero, self.zero_point_group_size),
         )
 
@@ -260,11 +260,13 @@ def _dequantized(backend: Backend, codes: Array, x: Coded, dtype: dtypes.dtype) 
 
 
 dequantize = Primitive("Dequantize", _dequantized)
+_decode = Primitive("DecodeZeroPoints", lambda backend, codes, x: backend.decode(x, np.int32))
+_copy_apart = Primitive("CopyScales", lambda backend, x: x.copy("K"))
 
 
-def _grouped(values: Array, sizes: tuple[int, int]) -> Grouped:
+def _grouped(given: Tensor, sizes: tuple[int, int]) -> Grouped:
     """A copy, since a gradient reads it later, and only the codes are watched for changes in place."""
-    values = values.copy("K").reshape((1,) * (2 - values.ndim) + values.shape)
+    values = _copy_apart(given)._array.reshape((1,) * (2 - given.ndim) + given._shape)
     rows, columns = values.shape[-2:]
     return Grouped(values, (sizes[0] if rows > 1 else 0, sizes[1] if columns > 1 else 0))
 

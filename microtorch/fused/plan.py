@@ -10,6 +10,7 @@ import numpy as np
 from microtorch.backends import CPU
 from microtorch.backends.common.fused import FORMATS, Coded, Format, plain
 from microtorch.core import dtypes
+from microtorch.core.aside import once
 from microtorch.core.caching import WeightCache
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.levels import is_transforming
@@ -288,6 +289,7 @@ class Plan:
         vars(self).update(state, _weights=WeightCache())
 
 
+@once
 def _for_keeping(weights: Multiplicand) -> Coded:
     operand = plain(weights._array) if isinstance(weights, Tensor) else weights._operand()
     operand.kept = {}

@@ -42,14 +42,14 @@ cpdef bint is_dense(cnp.ndarray form) noexcept:
     """Whether the elements fill one block of memory from the first of them on, in some order of the axes."""
     cdef Py_ssize_t step = cnp.PyArray_ITEMSIZE(form)
     cdef int d
-    while form is not None and step < cnp.PyArray_NBYTES(form):
+    while step < cnp.PyArray_NBYTES(form):
         for d in range(form.ndim):
             if form.shape[d] > 1 and form.strides[d] == step:
                 step *= form.shape[d]
                 break
         else:
             return False
-    return step == cnp.PyArray_NBYTES(form)
+    return step >= cnp.PyArray_NBYTES(form)
 
 
 cpdef bint has_form(array, cnp.ndarray form) except -1:

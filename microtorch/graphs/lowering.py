@@ -64,7 +64,11 @@ def _is_plain(argument: Any, depth: int = 0) -> bool:
     """Whether `filled` reaches all that is sealed in an argument, and the rest can never change."""
     if isinstance(argument, tuple | list):
         return all(_is_plain(x, depth + (type(argument) not in (tuple, list))) for x in argument)
-    return not depth if type(argument) is Sealed else isinstance(argument, PLAIN) or hasattr(type(argument), "never_changes")
+    return (
+        not depth
+        if type(argument) is Sealed
+        else isinstance(argument, PLAIN) or hasattr(type(argument), "never_changes")
+    )
 
 
 def _request_of(call: Call) -> Request | None:
@@ -142,7 +146,11 @@ def _layer_apart(call: Call) -> list[Call]:
     product = Call("Gemm", call.backend, call.backend.gemm, [*operands, None], [Value(result.form, call.backend)])
     product.kernel = product.function
     activation = Call(formula.name.capitalize(), call.backend, call.function, product.results, [result])
-    return [product, activation] if _as_product(product).is_product and _try_formula(activation, formula, product.results) else [call]
+    return (
+        [product, activation]
+        if _as_product(product).is_product and _try_formula(activation, formula, product.results)
+        else [call]
+    )
 
 
 def _lowered(primitive: Primitive, call: Call) -> list[Call]:
@@ -200,7 +208,8 @@ def add_call(
     call = Call(label, backend, function or primitive.function_on(backend), operands, results if any(outcomes) else [])
     call.is_tuple, call.written = is_tuple, [operands[i] for i in written]
     call.effect = Effect.ACTS if written or primitive.draws else Effect.CHECKS if primitive.inspects else Effect.NONE
-    if any(x.form is None for x in call.makes()):  # a sparse matrix may keep any array that it was made from
+    # A sparse matrix may keep any array that it was made from, and `as_strided` sees all the memory around its operand.
+    if any(x.form is None for x in call.makes()) or (primitive.view and primitive.inspects):
         for x in call.reads() + call.makes():
             x.root.is_outside = True
     if call.effect or call.makes():

@@ -52,19 +52,26 @@ class Planner:
 
     def _place_inputs(self, inputs: Sequence[Any], moving: Collection[int]) -> None:
         first_write = min(Writes(self.graph).positions.get(None, ()), default=len(self.graph.calls))
+        strided = {x.root for call in self.graph.calls if call.effect for x in call.makes()}  # see `add_call`
         for slot, (value, array) in enumerate(zip(self.graph.inputs, inputs)):
-            if value.form is None or value.backend is not CPU or self.last_uses.get(value, -1) in (-1, len(self.graph.calls)):
+            if (
+                value.form is None
+                or value.backend is not CPU
+                or self.last_uses.get(value, -1) in (-1, len(self.graph.calls))
+            ):
                 continue
             if slot not in moving and (value.is_steady or value.form.nbytes <= LARGEST_KEPT):
                 self.homes[value] = unleased(array)
                 self.steady.append((slot, self.homes[value]))
-            elif self._is_small(value, LARGEST_COPIED) and self.last_uses[value] < first_write:
+            elif self._is_small(value, LARGEST_COPIED) and self.last_uses[value] < first_write and value not in strided:
                 self.homes[value] = self._take(value)
                 self.staged.append((slot, self.homes[value]))
 
     @staticmethod
     def _is_small(value: Value, limit: int) -> bool:
-        return value.backend is CPU and value.form is not None and value.form.nbytes <= limit and is_dense(value.form)
+        return (
+            value.backend is CPU and value.form is not None and 0 < value.form.nbytes <= limit and is_dense(value.form)
+        )
 
     def _may_settle(self, value: Value, limit: int = LARGEST_KEPT) -> bool:
         """Whether a value that has memory of its own can have a home."""

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections import namedtuple
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import microtorch as mt
 from microtorch import nn, optim
 from microtorch._kernels import memory
+from microtorch._transforms.trees import mapped
 from microtorch.compiler import explain
 from microtorch.nn import functional
 from microtorch.optim import lr_scheduler
@@ -34,10 +36,11 @@ class Counted:
 
 
 def same_as_eager(scenario, traces):
-    mt.manual_seed(0)
-    expected = [copy.deepcopy(mt._transforms.trees.mapped(detached, x)) for x in scenario(lambda step: step)]
-    mt.manual_seed(0)
-    found = [copy.deepcopy(mt._transforms.trees.mapped(detached, x)) for x in scenario(wrap := Counted())]
+    def observed(wrap):
+        mt.manual_seed(0)
+        return [copy.deepcopy(mapped(detached, x)) for x in scenario(wrap)]
+
+    expected, found = observed(lambda step: step), observed(wrap := Counted())
     assert wrap.runs == traces
     for got, wanted in zip(found, expected, strict=True):
         assert_close(got, wanted, rtol=1e-4, atol=1e-5)
@@ -139,7 +142,7 @@ def test_what_makes_it_trace_again():
                 yield step(*batch(size)), model.state_dict()
             saved = saved or copy.deepcopy((model.state_dict(), optimizer.state_dict()))
 
-    same_as_eager(scenario, 2 * 6 + 2)  # after `assign`, the optimiser no longer clears the gradients that are read
+    same_as_eager(scenario, 2 * 6)  # both sizes: at first, for `eval`, and after each of four changes
 
 
 def test_a_composed_optimiser_is_traced_again_for_a_new_rate():
@@ -344,7 +347,33 @@ def test_sparse_and_quantised_operands():
                 quantised.load_state_dict(other.state_dict())
             yield step(mt.randn(6, 32)), layer.weight.grad
 
-    same_as_eager(scenario, 3)
+    same_as_eager(scenario, 2)
+
+
+@pytest.mark.filterwarnings("ignore:capture")
+@pytest.mark.parametrize("kind", ["values", "pattern", "product", "to_sparse", "embedding"])
+def test_sparse_tensors_that_change(kind):
+    def scenario(wrap):
+        matrix, table = mt.randn(5, 5).relu().to_sparse(), nn.Embedding(5, 2, sparse=True)
+        optimizer = optim.SGD(table.parameters(), 0.1)
+
+        @wrap
+        def step(x):
+            if kind == "embedding":
+                optimizer.zero_grad()
+                table(x.argmax(1)).sum().backward()
+                return optimizer.step()
+            other = x.relu().to_sparse() if kind == "to_sparse" else matrix @ matrix if kind == "product" else matrix
+            return (other * 2) @ x
+
+        for _ in range(6):
+            matrix.add_(mt.randn(5, 5).sub(1).relu().to_sparse()) if kind == "pattern" else matrix.mul_(0.5)
+            yield step(mt.randn(5, 5)), table.weight
+
+    try:
+        same_as_eager(scenario, ANY)
+    except RuntimeError as error:
+        assert kind in ("to_sparse", "embedding") and str(error).startswith("capture: ")
 
 
 def test_the_cache_is_bounded_and_thrashing_is_reported():

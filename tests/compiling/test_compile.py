@@ -265,7 +265,9 @@ def test_functions_methods_and_other_callables():
 @pytest.mark.parametrize("wrap", [mt.compile, mt.capture])
 def test_peak_memory_is_no_more_than_eager(wrap):
     def peak(wrap):
-        model = nn.Sequential(*[layer for _ in range(6) for layer in (nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU())])
+        model = nn.Sequential(
+            *[layer for _ in range(6) for layer in (nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU())]
+        )
         x, optimizer = mt.randn(1024, 256), mt.optim.Adam(model.parameters())
 
         def step():

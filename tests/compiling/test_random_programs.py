@@ -15,7 +15,7 @@ UNARY = [
     lambda x: x.softmax(-1), lambda x: x.cumsum(0), lambda x: functional.dropout(x, 0.25), lambda x: x.t(),
     lambda x: x.view_as(x), lambda x: x.flip(0), lambda x: x.reshape(-1).reshape(x.shape), lambda x: x[:, :],
     lambda x: x.sum(0, keepdim=True).expand_as(x), lambda x: x - x.mean(1, keepdim=True), lambda x: x * x.mean(),
-    lambda x: x + mt.ones_like(x), lambda x: mt.zeros_like(x), lambda x: x.double().float(), lambda x: x[1] + x,
+    lambda x: x + mt.ones_like(x), lambda x: mt.zeros_like(x), lambda x: (x + 0j).real, lambda x: x[1] + x,
     lambda x: functional.layer_norm(x, x.shape[-1:], eps=0.1), lambda x: mt.cat(x.chunk(2)[::-1]),
 ]  # fmt: skip
 BINARY = [
@@ -54,10 +54,11 @@ def program(seed, learns):
 
 def history(seed, size, learns, mode):
     """Everything that can be seen after each call. Some results are kept across calls, and some are not."""
+    dtype = np.float32 if size < 10 else np.float64  # long sums and steep gradients magnify rounding
     rng, run, seen, kept = np.random.default_rng(seed), program(seed, learns), [], []
 
     def matrix():
-        return mt.tensor(rng.standard_normal((size, size), np.float32), requires_grad=learns)
+        return mt.tensor(rng.standard_normal((size, size), dtype), requires_grad=learns)
 
     held, steady = matrix(), matrix()
 
@@ -94,4 +95,6 @@ def test_random_programs(size, seeds, learns):
         for mode in ("compile", "capture"):
             for found, wanted in zip(history(seed, size, learns, mode), expected, strict=True):
                 scale = np.abs(wanted).max(initial=1)
-                np.testing.assert_allclose(found, wanted, 0, 1e-4 * scale, err_msg=f"{mode}, seed {seed}")
+                np.testing.assert_allclose(
+                    found, wanted, 0, (1e-4 if size < 10 else 1e-9) * scale, err_msg=f"{mode}, seed {seed}"
+                )

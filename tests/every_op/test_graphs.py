@@ -10,7 +10,7 @@ import microtorch
 from every_op.test_ops import assert_matches, gradients, parts, rows
 
 CALLS = 4  # one to learn the forms, one to see the graph, one to plan it, and one to run that plan again
-READS_VALUES = ""
+READS_VALUES = "allclose equal is_nonzero"  # they return a bool
 
 
 def operands_and_function(row, sample, device):

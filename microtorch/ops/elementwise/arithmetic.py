@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote, result_type
@@ -88,11 +89,23 @@ def mul(input: Operand, other: Operand) -> Tensor:
     return _mul(*promote("mul", input, other, wide_scalars=True))
 
 
+def _refuse_zeros(backend: Backend, divisors: Array) -> None:
+    if not divisors.all():
+        raise ValueError(BY_ZERO)
+
+
+BY_ZERO = "ZeroDivisionError in integer division"
+_check_divisors = Primitive("CheckDivisors", _refuse_zeros, labelled=True, inspects=True)
+
+
 def _for_rounding(op: str, input: Operand, other: Operand) -> tuple[Any, ...]:
     check_real(op, input, other)
     a, b = promote(op, input, other, wide_scalars=True)
-    if not result_type(a, b).is_floating_point and not (b.all() if isinstance(b, Tensor) else b):
-        raise RuntimeError(f"{op}: ZeroDivisionError in integer division")
+    if not result_type(a, b).is_floating_point:
+        if isinstance(b, Tensor):
+            _check_divisors(op, b)
+        elif not b:
+            raise RuntimeError(f"{op}: {BY_ZERO}")
     return a, b
 
 

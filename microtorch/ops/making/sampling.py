@@ -38,6 +38,7 @@ def _new_source(seed: int, is_pytorchs: bool) -> Any:
 class Generator:
     """A stream of random numbers, for the `generator=` of a random function."""
 
+    _renewals = 0  # how often any generator has been given another source, which a captured step would not draw from
     _is_pytorchs = False  # whether it gives PyTorch's numbers
     _new_ones_are_pytorchs = False
 
@@ -68,6 +69,7 @@ class Generator:
         if pytorch != self._is_pytorchs:
             self._is_pytorchs = pytorch
             vars(self).pop("_source", None)
+            Generator._renewals += 1
 
     @repeated
     def seed(self) -> int:
@@ -109,6 +111,7 @@ class Generator:
 
 def _renew_locks() -> None:
     """In a forked child. NumPy holds a generator's lock while it draws, and the thread that held it is gone."""
+    Generator._renewals += 1
     for generator in _started:
         if "_source" in vars(generator) and not generator._is_pytorchs:
             generator._source = copy.deepcopy(generator._source)

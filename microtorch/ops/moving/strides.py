@@ -55,7 +55,8 @@ def _restrided_gradient(grad: Tensor, strides: Shape, shift: int, x_shape: Shape
     return read_window(sums, window)
 
 
-_as_strided = Primitive("AsStrided", _restrided, name="as_strided", view=True, x=_restrided_gradient)
+# Whether it raises depends on the memory around its operand, which the operand's shape and strides do not show.
+_as_strided = Primitive("AsStrided", _restrided, name="as_strided", view=True, inspects=True, x=_restrided_gradient)
 
 
 def _geometry(op: str, size: Sequence[int], stride: Sequence[int]) -> tuple[Shape, Shape]:

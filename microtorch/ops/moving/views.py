@@ -258,7 +258,7 @@ def is_contiguous(self: Tensor, memory_format: formats = formats.contiguous_form
     if memory_format is CONTIGUOUS or memory_format not in CHANNELS_LAST:
         return self._form.flags.c_contiguous
     rank = CHANNELS_LAST[memory_format]
-    return self.ndim == rank and self._array.transpose(0, *range(2, rank), 1).flags.c_contiguous
+    return self.ndim == rank and self._form.transpose(0, *range(2, rank), 1).flags.c_contiguous
 
 
 @method

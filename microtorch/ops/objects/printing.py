@@ -6,6 +6,7 @@ import numpy as np
 
 from microtorch.core import dtypes
 from microtorch.core.overriding import DisableTorchFunction, is_overriding
+from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor
 from microtorch.ops.binding import method
 
@@ -69,13 +70,16 @@ def _nested(texts: np.ndarray, width: int, indent: int, cut: list[bool]) -> str:
     return "[" + ("," + "\n" * max(texts.ndim - 1, 1) + " " * (indent + 1)).join(items) + "]"
 
 
+_read = Primitive("repr", "first(x)", inspects=True, opaque=True)
+
+
 def format_values(tensor: Tensor, prefix: str) -> str:
     """The elements, laid out to follow `prefix` on its line."""
     if not tensor.numel():
         return "[]"
     if tensor.is_meta:
         return "..."
-    array, edge = tensor._array, max(_options["edgeitems"], 1)
+    array, edge = _read(tensor), max(_options["edgeitems"], 1)
     cut = [array.size > _options["threshold"] and n > 2 * edge for n in array.shape]
     if any(cut):
         array = array[np.ix_(*([*range(edge), *range(-edge, 0)] if c else range(n) for c, n in zip(cut, array.shape)))]

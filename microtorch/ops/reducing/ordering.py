@@ -13,6 +13,7 @@ from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.arguments import Operand, Shape, axis_of, check_floating, check_real, check_tensors
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.comparison import where
+from microtorch.ops.elementwise.pointwise import require
 from microtorch.ops.making.creation import as_tensor
 from microtorch.ops.reducing.extrema import ValuesAndIndices, picked, shared_among_ties
 
@@ -96,9 +97,11 @@ def quantiles(op: str, input: Tensor, q: float | Tensor, dim: int | None, keepdi
     if interpolation not in ("linear", "lower", "higher", "nearest", "midpoint"):
         raise RuntimeError(f"{op}: unknown interpolation {interpolation!r}")
     shares = as_tensor(q, dtypes.promote_types(input.dtype, dtypes.float32), input.device)
-    are_shares = ((shares >= 0) & (shares <= 1)).all() if isinstance(q, Tensor) or shares.ndim else 0 <= q <= 1
-    if shares.ndim > 1 or not input.numel() or not are_shares:
+    is_number = not (isinstance(q, Tensor) or shares.ndim)
+    if shares.ndim > 1 or not input.numel() or (is_number and not 0 <= q <= 1):
         raise RuntimeError(f"{op}: expected shares in [0, 1] and some elements, got {q} and {describe(input)}")
+    if not is_number:
+        require(op, (shares >= 0) & (shares <= 1), "shares in [0, 1]")
     axis = None if dim is None else axis_of(op, dim, input.ndim)
     rows = sort(input.flatten() if axis is None or not input.ndim else input.movedim(axis, -1)).values
     last = rows._shape[-1] - 1
