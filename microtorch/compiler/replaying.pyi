@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from microtorch.core.tensor import Tensor
-from microtorch.graphs.executor import Program
+from microtorch.graphs.executor import Executable
 from microtorch.graphs.graph import Graph, Value
 
 class Output:
@@ -15,7 +15,7 @@ class Settings:
 class Replay:
     graph: Graph
     result: Any
-    program: Program | None
+    program: Executable | None
     runs: int
     inputs: list[Any]
     arguments: list[tuple[int, int]]

@@ -18,7 +18,7 @@ from cpython.weakref cimport PyWeakref_GetObject
 
 from microtorch.core.signatures cimport MOST_BYTES, Signature, add
 from microtorch.core.tensor cimport TensorBase, ThreadState, is_tensor, recorder, thread_state, values_of, wrap
-from microtorch.graphs.executor cimport Program
+from microtorch.graphs.executor cimport Executable
 from microtorch.graphs.forms cimport has_form
 
 cnp.import_array()
@@ -141,7 +141,7 @@ cdef class Replay:
     """One trace of a step. A *holder* is the place of a tensor among the arguments, or a weak reference to it."""
 
     cdef public object graph, result
-    cdef readonly Program program
+    cdef readonly Executable program
     cdef readonly Py_ssize_t runs
     cdef public list inputs  # the graph's: the arrays that the step holds, and None for the others
     cdef public list arguments  # pairs of an input's slot and the argument's place
@@ -198,7 +198,7 @@ cdef class Replay:
         cdef Py_ssize_t i
         if self.program is None:  # only now, since a trace may never be used
             self.backends = [value.backend for value in self.graph.outputs]
-            self.program = Program(optimized(self.graph), plan)
+            self.program = Executable(optimized(self.graph), plan)
         for pair in self.arguments:
             inputs[<Py_ssize_t>pair[0]] = (<TensorBase?>arguments[<Py_ssize_t>pair[1]])._array
         for use in self.grads:

@@ -7,10 +7,10 @@ from typing import Any
 from microtorch.backends import CPU
 from microtorch.compiler.capturing import Captured
 from microtorch.core.tensor import type_name
-from microtorch.graphs.executor import Program, Step
+from microtorch.graphs.executor import Executable, Instruction
 
 
-def _why_in_python(step: Step) -> str | None:
+def _why_in_python(step: Instruction) -> str | None:
     call = step.call
     if step.job is not None or step.prepare is not None or call.labels == ["settings"]:
         return None
@@ -34,7 +34,7 @@ def _counted(lines: Counter[str], heading: str) -> Iterator[str]:
         yield from (f"    {count:4} x {line}" for line, count in lines.most_common())
 
 
-def _described(name: str, program: Program, runs: int) -> Iterator[str]:
+def _described(name: str, program: Executable, runs: int) -> Iterator[str]:
     steps = [step for step in (program.plan.steps if program.plan else ()) if step.call.labels != ["settings"]]
     fused, left = Counter[str](), Counter[str]()
     for step in steps:

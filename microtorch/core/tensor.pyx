@@ -120,7 +120,7 @@ cdef class Recorder:
 
     cpdef compute(self, primitive, tuple arguments, tuple arrays, backend, tuple written):
         """Return what `primitive.compute` would, where a `Pending` may stand for an array. Any thread may call."""
-        raise NotImplementedError
+        return primitive.compute(arguments, arrays, backend, written)
 
     cpdef settle(self):
         """Do the work that has been put off."""

@@ -30,7 +30,7 @@ from microtorch.core.computing cimport explain, quietly
 from microtorch.core.primitive cimport Primitive
 from microtorch.core.signatures cimport Signature, add
 from microtorch.core.tensor cimport Pending, Recorder, recorder, values_of
-from microtorch.graphs.executor cimport Program
+from microtorch.graphs.executor cimport Executable
 from microtorch.graphs.forms cimport blank, laid_out
 
 cnp.import_array()
@@ -115,7 +115,7 @@ cdef class Stretch:
     """Calls that have been put off together before."""
 
     cdef dict numbers  # the floats that have been the same each time, by their number among the values
-    cdef Program program
+    cdef Executable program
     cdef list inputs, written  # numbers of values
     cdef Py_ssize_t runs
 
@@ -172,7 +172,7 @@ cdef class Deferral(Recorder):
         cdef Py_ssize_t i
         if self.is_running:
             self.settle()
-        if self.is_computing or not Recorder.is_watching(self):
+        if self.is_computing or recorder is not self or not Recorder.is_watching(self):
             return self.compute_now(primitive, arguments, arrays, backend, written, None)
         if backend is not HOST or primitive.moves:
             return self.compute_now(primitive, arguments, arrays, backend, written, "it is not on the CPU")
@@ -389,7 +389,7 @@ cdef class Deferral(Recorder):
         graph.outputs = [nodes[i] for i in wanted]
         written = {x.root for call in graph.calls for x in call.written}
         stretch.inputs, stretch.written = inputs, [i for i in inputs if nodes[i] in written]
-        stretch.program = Program(optimized(graph), plan)
+        stretch.program = Executable(optimized(graph), plan)
 
     cdef list run_call_by_call(self, list values, list wanted):
         cdef Known known

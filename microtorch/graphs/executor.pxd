@@ -2,7 +2,7 @@ cimport cython
 
 
 @cython.final
-cdef class Program:
+cdef class Executable:
     cdef readonly object graph, plan
     cdef object planner
     cdef dict moves  # by the position of an input: how often it has not been the array that was planned for

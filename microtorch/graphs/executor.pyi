@@ -9,7 +9,7 @@ def leased(home: Array) -> Array: ...
 def unleased(array: Array) -> Array: ...
 def evaluate(call: Call, operands: tuple[Any, ...]) -> list[Any]: ...
 
-class Step:
+class Instruction:
     call: Call
     operands: tuple[Any, ...]
     holes: tuple[tuple[int, int], ...]
@@ -22,22 +22,22 @@ class Step:
     drops: tuple[int, ...]
     def __init__(self, call: Call, operands: tuple[Any, ...], holes: tuple[tuple[int, int], ...]) -> None: ...
 
-class Plan:
-    steps: list[Step]
+class Itinerary:
+    steps: list[Instruction]
     def __init__(
         self,
         slots: int,
         steady: list[tuple[int, Array]],
         staged: list[tuple[int, Array]],
-        steps: list[Step],
+        steps: list[Instruction],
         exports: list[Any],
         lent: list[tuple[int, Value]],
     ) -> None: ...
 
-class Program:
+class Executable:
     graph: Graph
-    plan: Plan | None
+    plan: Itinerary | None
     def __init__(
-        self, graph: Graph, planner: Callable[[Graph, Sequence[Any], Collection[int], Collection[Value]], Plan]
+        self, graph: Graph, planner: Callable[[Graph, Sequence[Any], Collection[int], Collection[Value]], Itinerary]
     ) -> None: ...
     def run(self, inputs: list[Any]) -> list[Any]: ...

@@ -31,7 +31,7 @@ cdef object HOST = CPU
 
 
 @cython.final
-cdef class Lease:
+cdef class Tenancy:
     """The `base` of an output that is left in its home. NumPy then makes every view of the output refer to it."""
 
     cdef readonly object base
@@ -39,20 +39,20 @@ cdef class Lease:
 
 def leased(cnp.ndarray home not None):
     """A view of a home, whose count of references tells whether anything still uses that memory."""
-    cdef Lease lease = Lease.__new__(Lease)
+    cdef Tenancy lease = Tenancy.__new__(Tenancy)
     lease.base = home
     return view_under(lease, home)
 
 
-cdef Lease lease_of(array):
+cdef Tenancy lease_of(array):
     while type(array) is cnp.ndarray:
         array = cnp.get_array_base(<cnp.ndarray>array)
-    return array if type(array) is Lease else None
+    return array if type(array) is Tenancy else None
 
 
 def unleased(cnp.ndarray array not None):
     """The same array, in a form that can be held without keeping another program's output in use."""
-    cdef Lease lease = lease_of(array)
+    cdef Tenancy lease = lease_of(array)
     return array if lease is None else view_under(lease.base, array)
 
 
@@ -103,7 +103,7 @@ def evaluate(call, tuple operands not None):
 
 
 @cython.final
-cdef class Step:
+cdef class Instruction:
     """One call of a plan. Values with no home are kept in a list of slots for the length of a run."""
 
     cdef readonly object call
@@ -165,7 +165,7 @@ cdef class Step:
 
 
 @cython.final
-cdef class Plan:
+cdef class Itinerary:
     """`steady` and `staged` pair the slots of inputs with the array that each must be, or is copied to.
 
     Each of the `exports` is an output's slot or its home. `lent` pairs the places of those homes that are handed out
@@ -184,7 +184,7 @@ cdef class Plan:
 
     def _run(self, list slots not None):
         cdef Py_ssize_t i
-        cdef Step step
+        cdef Instruction step
         for i, home in self.staged:
             if not has_form(slots[i], home):
                 raise ValueError("an input is not of the form that was planned for")
@@ -203,7 +203,7 @@ cdef class Plan:
 
 
 @cython.final
-cdef class Program:
+cdef class Executable:
     """A graph, with the plan that suits how it is being used. One thread may run it at a time.
 
     The first plan hopes that small inputs stay where they are, and that the outputs are dropped before the next run.
@@ -218,11 +218,11 @@ cdef class Program:
         if self.plan is None or self.is_outdated(inputs):
             self.plan, self.threads, self.instruction_set = None, threads_for(1e9), instruction_set()
             moving = {slot for slot, moves in self.moves.items() if moves >= MOST_MOVES}
-            self.plan = <Plan?>quietly(self.planner, (self.graph, inputs, moving, self.kept), None)
+            self.plan = <Itinerary?>quietly(self.planner, (self.graph, inputs, moving, self.kept), None)
         return quietly(self.plan._run, (inputs,), None)
 
     cdef bint is_outdated(self, list inputs) except -1:
-        cdef Plan plan = <Plan>self.plan
+        cdef Itinerary plan = <Itinerary>self.plan
         cdef bint outdated = self.threads != threads_for(1e9) or self.instruction_set != instruction_set()
         cdef Py_ssize_t place
         cdef tuple pair

@@ -10,7 +10,7 @@ import numpy as np
 
 from microtorch._kernels.elementwise.chains import MOST_INPUTS
 from microtorch.backends import CPU, Array
-from microtorch.backends.common.fused import FORMATS, Coded, Finish, PostStep, plain
+from microtorch.backends.common.fused import FORMATS, Finish, PostStep, plain
 from microtorch.backends.cpu.elementwise import chain_of
 from microtorch.formulas import Formula, arithmetic
 from microtorch.formulas.post_ops import POST_OPS
@@ -61,23 +61,22 @@ def _post_op(follower: Call, sums: Value) -> tuple[PostStep, Value | None] | Non
     return None if operand and operand.form.dtype != sums.form.dtype else ((formula, alpha, beta), operand)
 
 
-def _finished(multiply: Any, shape: Any, steps: Any, kept: Any, turned: bool, a: Array, b: Array, *rest: Array) -> Any:
+def _finished(multiply: Any, shape: Any, steps: Any, turned: bool, a: Array, b: Array, *rest: Array) -> Any:
     form, b = FORMATS[a.dtype.name], b.T if turned else b
-    return multiply(plain(a), Coded(b, form, b.shape, kept=kept), Finish(shape, form, steps, rest), False)
+    return multiply(plain(a), plain(b), Finish(shape, form, steps, rest), False)
 
 
 def _wants_epilogue(product: Call) -> bool:
     a, b, _, alpha, beta, trans_a, _, batch = product.operands
     is_layer = b.form.ndim == 2 <= a.form.ndim <= MOST_AXES_OF_EPILOGUE and not trans_a and batch is None
-    pays = b.constant is not None or product.results[0].form.size >= LEAST_FOR_EPILOGUE
+    pays = product.results[0].form.size >= LEAST_FOR_EPILOGUE
     return product.backend is CPU and is_layer and pays and alpha == beta == 1 and a.form.size > 0
 
 
 def _give_epilogue(product: Call, steps: list[tuple[PostStep, Value | None]]) -> None:
-    """Make it a fused product, which packs constant weights only once."""
     a, b, addend, *_, trans_b, _ = product.operands
     steps = steps if addend is None else [((arithmetic.add, 0, 0), addend), *steps]
-    settings = product.results[0].form.shape, [step for step, _ in steps], None if b.constant is None else {}, trans_b
+    settings = product.results[0].form.shape, [step for step, _ in steps], trans_b
     product.operands, product.results = [a, b, *[x for _, x in steps]], [*product.results, None]
     product.function, product.kernel = partial(_finished, CPU.fused_matmul, *settings), None
     product.prepare = partial(_finished, CPU.fused_matmul.prepare, *settings)
@@ -107,7 +106,7 @@ def fold_into_products(graph: Graph) -> None:
             calls[positions[product]], calls[positions[follower]] = None, product
             positions[product], product.results = positions[follower], follower.results
             product.labels += follower.labels
-        if _wants_epilogue(product) and (steps or product.operands[1].constant is not None):
+        if steps:
             _give_epilogue(product, steps)
     graph.calls = [call for call in calls if call]
 

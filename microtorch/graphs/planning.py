@@ -11,7 +11,7 @@ from typing import Any
 
 from microtorch._kernels.jobs import Accelerated, Job, count_runs
 from microtorch.backends import CPU, Array
-from microtorch.graphs.executor import Plan, Step, evaluate, leased, unleased
+from microtorch.graphs.executor import Itinerary, Instruction, evaluate, leased, unleased
 from microtorch.graphs.forms import empty_as, has_form, is_dense
 from microtorch.graphs.graph import LARGEST_KEPT, Call, Graph, Value, Writes, parts_of
 from microtorch.graphs.lowering import filled
@@ -95,7 +95,7 @@ class Planner:
                 return x
         return None
 
-    def _place_out(self, step: Step, call: Call, at: int) -> None:
+    def _place_out(self, step: Instruction, call: Call, at: int) -> None:
         """Choose where a call that takes `out` is to put its result."""
         target = call.written[0] if call.written else self._overwritten_by(call, at)
         settles = not call.written and self._may_settle(call.results[0])
@@ -109,7 +109,7 @@ class Planner:
         if settles:
             self.homes[call.results[0]] = step.out
 
-    def _bind(self, step: Step, call: Call) -> None:
+    def _bind(self, step: Instruction, call: Call) -> None:
         """Prepare the job of a call whose operands all have homes."""
         makes = call.makes()
         if call.takes_out:
@@ -125,7 +125,7 @@ class Planner:
                 step.job, self.unshared = job, self.unshared + size
                 self.homes.update(pairs)
 
-    def _step_for(self, call: Call, at: int) -> Step | None:
+    def _step_for(self, call: Call, at: int) -> Instruction | None:
         operands, holes = list(call.operands), []
         for position, x in enumerate(operands):
             if type(x) is Value:
@@ -135,7 +135,7 @@ class Planner:
         if makes and not holes and not call.effect and all(x.root is not x for x in makes):
             self.homes.update([pair for pair in zip(call.results, evaluate(call, tuple(operands))) if pair[0]])
             return None
-        step = Step(call, tuple(operands), tuple(holes))
+        step = Instruction(call, tuple(operands), tuple(holes))
         if call.takes_out:
             self._place_out(step, call, at)
         if not holes:
@@ -152,7 +152,7 @@ class Planner:
         step.slots = tuple([-1 if x is None or x in self.homes else self.slots[x] for x in call.results])
         return step
 
-    def plan(self) -> Plan:
+    def plan(self) -> Itinerary:
         steps, views = [], defaultdict[Value, list[Value]](list)
         for at, call in enumerate(self.graph.calls):
             step = self._step_for(call, at)
@@ -169,7 +169,7 @@ class Planner:
         exports = [self.homes[x] if x in self.homes else self.slots[x] for x in outputs]
         for place, _ in lent:
             exports[place] = leased(exports[place])
-        return Plan(len(self.slots), self.steady, self.staged, steps, exports, lent)
+        return Itinerary(len(self.slots), self.steady, self.staged, steps, exports, lent)
 
 
 def _recast(home: Array, form: Array) -> Array:
@@ -177,5 +177,5 @@ def _recast(home: Array, form: Array) -> Array:
     return type(home)(form.shape, form.dtype, home.ravel("K").view("u1"), 0, form.strides)
 
 
-def plan(graph: Graph, inputs: Sequence[Any], moving: Collection[int], kept: Collection[Value]) -> Plan:
+def plan(graph: Graph, inputs: Sequence[Any], moving: Collection[int], kept: Collection[Value]) -> Itinerary:
     return Planner(graph, inputs, moving, kept).plan()

@@ -10,7 +10,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 from microtorch.backends import CPU
 from microtorch.core.attributes import backend_of
 from microtorch.core.tensor import Tensor, wrap
-from microtorch.onnx.loading import Graph, lent
+from microtorch.onnx.loading import Imported, lent
 from microtorch.onnx.reading import LAST_OPSET, Source, read
 from microtorch.ops.making.creation import tensor
 
@@ -26,7 +26,7 @@ class Prepared(BackendRep):
 
     def __init__(self, model: Source, device: str) -> None:
         self._device = None if device.lower() == "cpu" else device.lower()
-        self._graph = Graph(read(model), trainable=False).to(self._device)
+        self._graph = Imported(read(model), trainable=False).to(self._device)
         self._constants = {name: lent(value) for name, value in self._graph._held().items()}
         self._outputs = namedtupledict("Outputs", self._graph.output_names)
 
@@ -91,7 +91,7 @@ def supports_device(device: str) -> bool:
 def is_compatible(model: Source, device: str = "CPU") -> bool:
     """Return whether we have every operator and type that the model needs."""
     try:
-        Graph(read(model), trainable=False)
+        Imported(read(model), trainable=False)
     except NotImplementedError:
         return False
     return supports_device(device)

@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from microtorch.core import dtypes
 from microtorch.onnx.carriers import RESULT_TYPES, carrier_of, is_exact
 from microtorch.onnx.tensors import dtype_of, element_type_of
-from microtorch.onnx.tracing import FittedSize, Unknown, Untraceable, Value
+from microtorch.onnx.tracing import FittedSize, Unknown, Untraceable, Wire
 
 
 class Builder:
@@ -21,7 +21,7 @@ class Builder:
         self.initializers: list[TensorProto] = []
         self.names: dict[int, str] = {}  # by a value's number
         self.state: dict[int, str] = {}  # the name of each parameter and buffer, by id
-        self.axes: dict[str, tuple[Value, int]] = {}  # the input and the axis where each open size is read
+        self.axes: dict[str, tuple[Wire, int]] = {}  # the input and the axis where each open size is read
         self.inexact: set[str] = set()  # the nodes that must compute in a type that cannot hold all their values
         self._types: dict[str, dtypes.dtype] = {}
         self._shared: dict[Any, str] = {}
@@ -29,7 +29,7 @@ class Builder:
         self.fresh = (name for name in map("/{}".format, itertools.count()) if name not in taken)
 
     def add(self, op: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node, and return its output. An input is a name, a Value or None."""
+        """Add a node, and return its output. An input is a name, a Wire or None."""
         names = ["" if x is None else x if isinstance(x, str) else self.name_of(x) for x in inputs]
         while names and not names[-1]:
             names.pop()
@@ -108,7 +108,7 @@ class Builder:
         """A value, or a number as a scalar of this dtype."""
         if isinstance(item, FittedSize):
             return self.cast(self.reshape(self._evaluate(item), ()), dtype)
-        if isinstance(item, Value):
+        if isinstance(item, Wire):
             return self.name_of(item)
         with np.errstate(over="ignore"):  # a number past the largest float is infinity
             return self.constant(np.array(self.fixed(item), dtype._numpy))
@@ -123,7 +123,7 @@ class Builder:
     def count_to(self, stop: Any) -> str:
         return self.add("Range", *(self.operand(n, dtypes.int64) for n in (0, stop, 1)))
 
-    def name_of(self, value: Value) -> str:
+    def name_of(self, value: Wire) -> str:
         if self.fixed(value).dtype.is_complex:
             raise NotImplementedError(
                 f"onnx.export: ONNX has no arithmetic on {value.dtype._name}, which {self.op} takes"
@@ -135,7 +135,7 @@ class Builder:
         self._types[self.names[value.number]] = value.dtype
         return self.names[value.number]
 
-    def _from_data(self, value: Value) -> str:
+    def _from_data(self, value: Wire) -> str:
         """A tensor that no primitive made: state, a constant, or a filled or counting one of an open size."""
         arrays = [tensor.numpy(force=True) for tensor in value.data]
         first = arrays[0]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from microtorch.core import dtypes
 from microtorch.onnx.building import Builder
-from microtorch.onnx.tracing import Value
+from microtorch.onnx.tracing import Wire
 
 F = TypeVar("F", bound=Callable[..., Any])
 EMITTERS: dict[str, Callable[..., Any]] = {}
@@ -35,13 +35,13 @@ def _room_for(number: Any, dtype: dtypes.dtype, compares: bool) -> dtypes.dtype:
 
 
 def _elementwise(op: str, negated: bool = False) -> Callable[..., str]:
-    def emit(g: Builder, y: Value, *operands: Any) -> str:
-        dtype = next(x.dtype for x in operands if isinstance(x, Value))
+    def emit(g: Builder, y: Wire, *operands: Any) -> str:
+        dtype = next(x.dtype for x in operands if isinstance(x, Wire))
         logical = op.removeprefix("Bitwise") if dtype is dtypes.bool_ else op
-        numbers = [x for x in operands if not isinstance(x, Value)]
+        numbers = [x for x in operands if not isinstance(x, Wire)]
         wide = _room_for(numbers[0], dtype, y.dtype is dtypes.bool_) if numbers else dtype
         widened = [
-            g.cast(x, wide) if isinstance(x, Value) and wide is not dtype else g.operand(x, wide) for x in operands
+            g.cast(x, wide) if isinstance(x, Wire) and wide is not dtype else g.operand(x, wide) for x in operands
         ]
         result = g.add(logical, *widened)
         result = result if wide is dtype or y.dtype is dtypes.bool_ else g.cast(result, dtype)
@@ -93,12 +93,12 @@ EMITTERS.update(
 )
 
 
-def in_dtype(g: Builder, x: Value, dtype: dtypes.dtype) -> str:
+def in_dtype(g: Builder, x: Wire, dtype: dtypes.dtype) -> str:
     return g.name_of(x) if x.dtype is dtype else g.cast(x, dtype)
 
 
 @emitter("reduce")
-def _reduce(g: Builder, y: Value, x: Value, axes: Any, keep: bool, how: str) -> str:
+def _reduce(g: Builder, y: Wire, x: Wire, axes: Any, keep: bool, how: str) -> str:
     terms = in_dtype(g, x, dtypes.int64 if how in ("sum", "prod") else dtypes.bool_)
     if how in ("any", "all"):
         truths = g.reduce("ReduceMax" if how == "any" else "ReduceMin", g.cast(terms, dtypes.int32), axes, keep)
@@ -108,14 +108,14 @@ def _reduce(g: Builder, y: Value, x: Value, axes: Any, keep: bool, how: str) -> 
 
 
 @emitter("extreme")
-def _extreme(g: Builder, y: Value, x: Value, axes: Any, keep: bool, largest: bool) -> list[str]:
+def _extreme(g: Builder, y: Wire, x: Wire, axes: Any, keep: bool, largest: bool) -> list[str]:
     lines, axis = (x, axes[0]) if len(axes) == 1 else (g.reshape(x, [-1]), 0)
     places = g.add("ArgMax" if largest else "ArgMin", lines, axis=axis)
     return [g.reshape(g.add("GatherElements", lines, places, axis=axis), y.shape), g.reshape(places, y.shape)]
 
 
 @emitter("Variance")
-def _variance(g: Builder, y: Value, x: Value, axes: Any, keep: bool, divisor: Any, root: bool) -> list[str]:
+def _variance(g: Builder, y: Wire, x: Wire, axes: Any, keep: bool, divisor: Any, root: bool) -> list[str]:
     wide = in_dtype(g, x, y.dtype)
     mean = g.reduce("ReduceMean", wide, axes, True)
     deviation = g.add("Sub", wide, mean)
@@ -144,13 +144,13 @@ EMITTERS["Norm"] = lambda g, y, x, *settings: _norm(g, in_dtype(g, x, y.dtype), 
 
 
 @emitter("Cdist")
-def _cdist(g: Builder, y: Value, a: Value, b: Value, order: float, may_multiply: bool) -> str:
+def _cdist(g: Builder, y: Wire, a: Wire, b: Wire, order: float, may_multiply: bool) -> str:
     rows = g.reshape(a, (*a.shape[:-1], 1, a.shape[-1])), g.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
     return _norm(g, g.add("Sub", *rows), y.dtype, [len(y.shape)], False, order)
 
 
 @emitter("Logsumexp")
-def _logsumexp(g: Builder, y: Value, x: Value, axis: int, keep: bool) -> str:
+def _logsumexp(g: Builder, y: Wire, x: Wire, axis: int, keep: bool) -> str:
     """Runtimes differ on infinities, so the shift is spelled out, and kept finite."""
     dtype = dtypes.promote_types(y.dtype, dtypes.float32)
     wide, most = in_dtype(g, x, dtype), dtypes.finfo(dtype).max
@@ -163,18 +163,18 @@ def _logsumexp(g: Builder, y: Value, x: Value, axis: int, keep: bool) -> str:
 
 
 @emitter("Write")
-def _write(g: Builder, y: Value, source: Value) -> str:
+def _write(g: Builder, y: Wire, source: Wire) -> str:
     name = g.name_of(source) if source.dtype is y.dtype else g.cast(source, y.dtype)
     return name if source.shape == y.shape else g.add("Expand", name, g.integers(y.shape))
 
 
 @emitter("Clamp")
-def _clamp(g: Builder, y: Value, x: Value, low: Any, high: Any) -> str:
+def _clamp(g: Builder, y: Wire, x: Wire, low: Any, high: Any) -> str:
     return g.add("Min", g.add("Max", x, g.operand(low, y.dtype)), g.operand(high, y.dtype))
 
 
 @emitter("Gelu")
-def _gelu(g: Builder, y: Value, x: Value) -> str:
+def _gelu(g: Builder, y: Wire, x: Wire) -> str:
     if g.opset >= 20:
         return g.add("Gelu", x)
     half, root = g.operand(0.5, y.dtype), g.operand(math.sqrt(0.5), y.dtype)
@@ -191,7 +191,7 @@ EMITTERS["Transpose"] = lambda g, y, x, i, j: swapped(g, x, len(x.shape), i, j)
 
 
 @emitter("Softmax")
-def _softmax(g: Builder, y: Value, x: Value, axis: int, log: bool) -> str:
+def _softmax(g: Builder, y: Wire, x: Wire, axis: int, log: bool) -> str:
     op, rank = "LogSoftmax" if log else "Softmax", len(x.shape)
     if g.opset >= 13 or axis == rank - 1:
         return g.add(op, x, axis=axis)
@@ -203,7 +203,7 @@ def _sliced(g: Builder, x: Any, axis: int, start: Any, stop: Any, step: Any = 1)
 
 
 @emitter("Slice")
-def _slice(g: Builder, y: Value, x: Value, index: tuple[Any, ...]) -> str:
+def _slice(g: Builder, y: Wire, x: Wire, index: tuple[Any, ...]) -> str:
     name, axis, reshapes = g.name_of(x), 0, False
     for item in index:
         if item is ...:
@@ -220,7 +220,7 @@ def _slice(g: Builder, y: Value, x: Value, index: tuple[Any, ...]) -> str:
 
 
 @emitter("Flip")
-def _flip(g: Builder, y: Value, x: Value, axes: tuple[int, ...]) -> str:
+def _flip(g: Builder, y: Wire, x: Wire, axes: tuple[int, ...]) -> str:
     name = g.name_of(x)
     for axis in axes:
         name = _sliced(g, name, axis, -1, -FAR, -1)
@@ -228,7 +228,7 @@ def _flip(g: Builder, y: Value, x: Value, axes: tuple[int, ...]) -> str:
 
 
 @emitter("Splice")
-def _splice(g: Builder, y: Value, x: Value, runs: Any) -> str:
+def _splice(g: Builder, y: Wire, x: Wire, runs: Any) -> str:
     def positions(start: Any, count: Any, step: int) -> str:
         return g.add("Add", g.add("Mul", g.count_to(count), g.integers([step])), g.integers([start]))
 
@@ -241,22 +241,22 @@ def _splice(g: Builder, y: Value, x: Value, runs: Any) -> str:
 
 
 @emitter("RepeatEach")
-def _repeat_each(g: Builder, y: Value, x: Value, axis: int, count: Any) -> str:
+def _repeat_each(g: Builder, y: Wire, x: Wire, axis: int, count: Any) -> str:
     return g.add("Gather", x, g.add("Div", g.count_to(y.shape[axis]), g.integers([count])), axis=axis)
 
 
 @emitter("one_hot")
-def _one_hot(g: Builder, y: Value, classes: Value, num_classes: Any) -> str:
+def _one_hot(g: Builder, y: Wire, classes: Wire, num_classes: Any) -> str:
     return g.cast(g.add("Equal", g.reshape(classes, (*classes.shape, 1)), g.count_to(y.shape[-1])), y.dtype)
 
 
 @emitter("Triangle")
-def _triangle(g: Builder, y: Value, x: Value, diagonal: Any, lower: bool) -> str:
+def _triangle(g: Builder, y: Wire, x: Wire, diagonal: Any, lower: bool) -> str:
     return g.add("Trilu", x, g.operand(diagonal, dtypes.int64), upper=int(not lower))
 
 
 @emitter("Split")
-def _split(g: Builder, y: Value, x: Value, axis: int, sizes: tuple[Any, ...]) -> list[str]:
+def _split(g: Builder, y: Wire, x: Wire, axis: int, sizes: tuple[Any, ...]) -> list[str]:
     outputs = [next(g.fresh) for _ in sizes]
     if g.opset >= 13:
         g.add("Split", x, g.integers(sizes), axis=axis)
@@ -267,18 +267,18 @@ def _split(g: Builder, y: Value, x: Value, axis: int, sizes: tuple[Any, ...]) ->
 
 
 @emitter("Unbind")
-def _unbind(g: Builder, y: Value, x: Value, axis: int) -> list[str]:
+def _unbind(g: Builder, y: Wire, x: Wire, axis: int) -> list[str]:
     return [g.add("Gather", x, g.operand(i, dtypes.int64), axis=axis) for i in range(g.fixed(x.shape[axis]))]
 
 
 @emitter("Stack")
-def _stack(g: Builder, y: Value, axis: int, *parts: Value) -> str:
+def _stack(g: Builder, y: Wire, axis: int, *parts: Wire) -> str:
     return g.add("Concat", *(g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts), axis=axis)
 
 
 @emitter("Index")
-def _index(g: Builder, y: Value, x: Value, *indices: Any) -> str:
-    tensors = [(axis, item) for axis, item in enumerate(indices) if isinstance(item, Value)]
+def _index(g: Builder, y: Wire, x: Wire, *indices: Any) -> str:
+    tensors = [(axis, item) for axis, item in enumerate(indices) if isinstance(item, Wire)]
     if len(tensors) > 1 or tensors[0][1].dtype is dtypes.bool_:
         raise NotImplementedError("onnx.export: indexing by a mask or by several tensors is not supported")
     axis, index = tensors[0]
@@ -286,25 +286,25 @@ def _index(g: Builder, y: Value, x: Value, *indices: Any) -> str:
 
 
 @emitter("Pad")
-def _pad(g: Builder, y: Value, x: Value, shape: Any, corner: Any, value: Any) -> str:
+def _pad(g: Builder, y: Wire, x: Wire, shape: Any, corner: Any, value: Any) -> str:
     start = g.integers(corner)
     end = g.add("Sub", g.add("Sub", g.integers(shape), g.add("Shape", x)), start)
     return g.add("Pad", x, g.add("Concat", start, end, axis=0), g.operand(value or 0, y.dtype))
 
 
 @emitter("Relabel")
-def _relabel(g: Builder, y: Value, x: Value, labels: str, output: str) -> str:
+def _relabel(g: Builder, y: Wire, x: Wire, labels: str, output: str) -> str:
     return _einsum(g, [labels], output, x)
 
 
 @emitter("Contract")
-def _contract(g: Builder, y: Value, a: Value, b: Value, inputs: Any, output: str, *semiring: Any) -> str:
+def _contract(g: Builder, y: Wire, a: Wire, b: Wire, inputs: Any, output: str, *semiring: Any) -> str:
     if semiring:
         raise NotImplementedError("onnx.export: ONNX has no contraction over another semiring")
     return _einsum(g, inputs, output, a, b)
 
 
-def _einsum(g: Builder, inputs: Any, output: str, *operands: Value) -> str:
+def _einsum(g: Builder, inputs: Any, output: str, *operands: Wire) -> str:
     letters = {ord(label): chr(ord("a") + i) for i, label in enumerate(dict.fromkeys("".join(inputs)))}
     return g.add(
         "Einsum", *operands, equation=",".join(x.translate(letters) for x in inputs) + f"->{output.translate(letters)}"
@@ -314,10 +314,10 @@ def _einsum(g: Builder, inputs: Any, output: str, *operands: Value) -> str:
 @emitter("MatMul", "Gemm")
 def _product(
     g: Builder,
-    y: Value,
-    a: Value,
-    b: Value,
-    c: Value | None,
+    y: Wire,
+    a: Wire,
+    b: Wire,
+    c: Wire | None,
     alpha: Any,
     beta: Any,
     trans_a: bool,

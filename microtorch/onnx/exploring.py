@@ -14,7 +14,7 @@ import numpy as np
 
 from microtorch.core.tensor import Tensor
 from microtorch.nn import Module
-from microtorch.onnx.tracing import FittedSize, Run, Sizes, Trace, Unknown, Untraceable, Value, merged, outline, trace
+from microtorch.onnx.tracing import FittedSize, Run, Sizes, Trace, Unknown, Untraceable, Wire, merged, outline, trace
 from microtorch.onnx.watching import Doubt, SizeGrid, TooLarge, Watcher, is_ours, values_in
 
 MOST_ELEMENTS = 2**27  # in all the tensors of one run, unless the example's own run comes near that
@@ -28,7 +28,7 @@ def _elements(x: Any, sizes: Sizes) -> float:
             return float(n.factor) * math.prod(sizes[axis] for axis in n.axes) + n.offset
         return max(*n.seen, *sizes.values()) if isinstance(n, Unknown) else n
 
-    return math.prod(map(extent, x.shape)) if isinstance(x, Value) and isinstance(x.shape, tuple) else 0
+    return math.prod(map(extent, x.shape)) if isinstance(x, Wire) and isinstance(x.shape, tuple) else 0
 
 
 class Explorer:

@@ -17,10 +17,10 @@ from microtorch.onnx import layer_emitters  # noqa: F401  (adds its rows)
 from microtorch.onnx.building import Builder
 from microtorch.onnx.exploring import Explorer
 from microtorch.onnx.formula_emitters import emitter_for
-from microtorch.onnx.loading import Graph
+from microtorch.onnx.loading import Imported
 from microtorch.onnx.reading import FIRST_OPSET, LAST_OPSET
 from microtorch.onnx.tensors import element_type_of
-from microtorch.onnx.tracing import Call, FittedSize, Run, Sizes, Trace, Untraceable, Value, merged, trace
+from microtorch.onnx.tracing import FittedSize, Noted, Run, Sizes, Trace, Untraceable, Wire, merged, trace
 from microtorch.onnx.weights import BUFFERS
 from microtorch.ops.making.creation import arange
 from microtorch.serialization.files import File, write
@@ -94,17 +94,17 @@ def _resized(inputs: list[Tensor], axes: Axes, sizes: Sizes) -> list[Tensor]:
     return resized
 
 
-def _needed(traced: Trace) -> list[Call]:
+def _needed(traced: Trace) -> list[Noted]:
     """The calls that the outputs depend on."""
     wanted, calls = {value.number for value in traced.outputs}, []
     for call in reversed(traced.calls):
         if any(result is not None and result.number in wanted for result in call.results):
-            wanted |= {x.number for x in call.arguments if isinstance(x, Value)}
+            wanted |= {x.number for x in call.arguments if isinstance(x, Wire)}
             calls.append(call)
     return calls[::-1]
 
 
-def _port(name: str, value: Value) -> onnx.ValueInfoProto:
+def _port(name: str, value: Wire) -> onnx.ValueInfoProto:
     def extent(n: Any) -> int | str | None:
         if isinstance(n, FittedSize) and (n.factor, len(n.axes), n.offset) == (1, 1, 0):
             return n.axes[0]
@@ -168,7 +168,7 @@ def _verify(exported: ModelProto, run: Run, inputs: list[Tensor], axes: Axes, ot
         onnx.checker.check_model(exported, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise NotImplementedError(f"onnx.export: the opset cannot hold this model; try a later one. {error}") from None
-    graph = Graph(exported, trainable=False).to(inputs[0].device)
+    graph = Imported(exported, trainable=False).to(inputs[0].device)
     rounds = any((a.name, a.i) in COARSE for node in exported.graph.node for a in node.attribute)
     for given in inputs, *([_altered(x) for x in _resized(inputs, axes, sizes)] for sizes in others):
         try:

@@ -9,7 +9,7 @@ from microtorch.core.seam import OPERATIONS
 from microtorch.formulas import Formula
 from microtorch.onnx.building import Builder
 from microtorch.onnx.emitters import EMITTERS, emitter
-from microtorch.onnx.tracing import Value
+from microtorch.onnx.tracing import Wire
 from microtorch.ops.elementwise.primitives import SUMS, key_of
 
 
@@ -19,50 +19,50 @@ def _can_emit(formula: Formula) -> bool:
     return formula.numpy is None and all(_can_emit(callee) for callee, _ in formula.program.calls)
 
 
-def _named(g: Builder, name: str, dtype: dtypes.dtype) -> Value:
+def _named(g: Builder, name: str, dtype: dtypes.dtype) -> Wire:
     """A value in the midst of a formula. The trace's own are numbered from zero."""
     g.names[number := -1 - len(g.names)] = name
-    return Value(number, dtype, ())
+    return Wire(number, dtype, ())
 
 
-def _call(g: Builder, dtype: dtypes.dtype, formula: Formula, *operands: Any) -> Value:
+def _call(g: Builder, dtype: dtypes.dtype, formula: Formula, *operands: Any) -> Wire:
     if key_of(formula) not in EMITTERS:
         return formula.program.run(operands, partial(_call, g, dtype))
-    if not any(isinstance(x, Value) for x in operands):
+    if not any(isinstance(x, Wire) for x in operands):
         operands = (_named(g, g.operand(operands[0], dtype), dtype), *operands[1:])
-    result = Value(0, dtypes.bool_ if formula.is_truth else dtype, ())
+    result = Wire(0, dtypes.bool_ if formula.is_truth else dtype, ())
     return _named(g, EMITTERS[key_of(formula)](g, result, *operands), result.dtype)
 
 
-def _values(g: Builder, formula: Formula, dtype: dtypes.dtype, operands: tuple[Any, ...]) -> Value:
+def _values(g: Builder, formula: Formula, dtype: dtypes.dtype, operands: tuple[Any, ...]) -> Wire:
     """A formula's values, for a result of this dtype. As in our kernels, 16-bit floats are computed in float32."""
-    kinds = {x.dtype for x in operands[formula.conditions :] if isinstance(x, Value)}
+    kinds = {x.dtype for x in operands[formula.conditions :] if isinstance(x, Wire)}
     if len(kinds) == 1 and (key_of(formula) in EMITTERS or dtype.itemsize > 2 or not dtype.is_floating_point):
         return _call(g, kinds.pop(), formula, *operands)
     wide = [
-        _named(g, g.cast(x, dtypes.float32), dtypes.float32) if isinstance(x, Value) and x.dtype.itemsize == 2 else x
+        _named(g, g.cast(x, dtypes.float32), dtypes.float32) if isinstance(x, Wire) and x.dtype.itemsize == 2 else x
         for x in operands
     ]
     return _call(g, dtypes.float32, formula, *wide)
 
 
-def _as(g: Builder, name: str, dtype: dtypes.dtype, y: Value) -> str:
+def _as(g: Builder, name: str, dtype: dtypes.dtype, y: Wire) -> str:
     return name if dtype is y.dtype else g.cast(name, y.dtype)
 
 
-def _emit(formula: Formula, g: Builder, y: Value, *operands: Any) -> str:
+def _emit(formula: Formula, g: Builder, y: Wire, *operands: Any) -> str:
     values = _values(g, formula, y.dtype, operands)
     return _as(g, g.name_of(values), values.dtype, y)
 
 
-def _emit_sum(formula: Formula, g: Builder, y: Value, axes: Any, keep: bool, divisor: Any, *operands: Any) -> str:
+def _emit_sum(formula: Formula, g: Builder, y: Wire, axes: Any, keep: bool, divisor: Any, *operands: Any) -> str:
     values = _values(g, formula, y.dtype, operands)
     total = g.reduce("ReduceSum", values, axes, keep)
     return _as(g, total if divisor == 1 else g.add("Div", total, g.operand(divisor, values.dtype)), values.dtype, y)
 
 
 @emitter("ActivatedGemm")
-def _activated(g: Builder, y: Value, *arguments: Any) -> str:
+def _activated(g: Builder, y: Wire, *arguments: Any) -> str:
     *of_gemm, activation = arguments
     return _emit(activation, g, y, _named(g, EMITTERS["Gemm"](g, y, *of_gemm, None), y.dtype))
 

@@ -14,7 +14,7 @@ from microtorch.core import dtypes
 from microtorch.fused.operands import stored
 from microtorch.onnx.building import Builder
 from microtorch.onnx.emitters import emitter, in_dtype, swapped
-from microtorch.onnx.tracing import FittedSize, Value
+from microtorch.onnx.tracing import FittedSize, Wire
 from microtorch.ops.sliding.pooling import coverings
 from microtorch.ops.sliding.resizing import WEIGHING_RANKS, taps_for
 from microtorch.quant import QuantizedLinear
@@ -42,7 +42,7 @@ def _afters(slides: Any, extents: Any) -> list[int]:
 
 
 @emitter("Convolution")
-def _convolution(g: Builder, y: Value, x: Value, weight: Value, bias: Value | None, geometry: Any) -> str:
+def _convolution(g: Builder, y: Wire, x: Wire, weight: Wire, bias: Wire | None, geometry: Any) -> str:
     slides = geometry.slides
     return g.add(
         "Conv", x, weight, bias, group=g.fixed(geometry.groups), **_sliding(slides, _afters(slides, x.shape[2:]))
@@ -50,19 +50,19 @@ def _convolution(g: Builder, y: Value, x: Value, weight: Value, bias: Value | No
 
 
 @emitter("ConvolutionTransposed")
-def _transposed(g: Builder, y: Value, x: Value, weight: Value, bias: Value | None, geometry: Any) -> str:
+def _transposed(g: Builder, y: Wire, x: Wire, weight: Wire, bias: Wire | None, geometry: Any) -> str:
     slides, extents = g.fixed(geometry.slides), g.fixed(geometry.extents)
     extras = [n - slide.reach + 2 * slide.padding for n, slide in zip(extents, slides)]
     sliding = _sliding(slides, [slide.padding for slide in slides])
     return g.add("ConvTranspose", x, weight, bias, group=geometry.groups, output_padding=extras, **sliding)
 
 
-def _in_a_batch(g: Builder, y: Value, x: Value, rank: int, pool: Callable[[Any], str]) -> str:
+def _in_a_batch(g: Builder, y: Wire, x: Wire, rank: int, pool: Callable[[Any], str]) -> str:
     return pool(x) if len(x.shape) == rank + 2 else g.reshape(pool(g.reshape(x, (1, *x.shape))), y.shape)
 
 
 @emitter("MaxPool")
-def _max_pool(g: Builder, y: Value, x: Value, slides: Any, _with_indices: bool) -> str:
+def _max_pool(g: Builder, y: Wire, x: Wire, slides: Any, _with_indices: bool) -> str:
     if not all(isinstance(slide, Slide) for slide in slides):  # adaptive windows, of several lengths
         result = g.name_of(x)
         for axis, slide in enumerate(g.fixed(slides), len(x.shape) - len(slides)):
@@ -74,7 +74,7 @@ def _max_pool(g: Builder, y: Value, x: Value, slides: Any, _with_indices: bool) 
 
 
 @emitter("AveragePool")
-def _average_pool(g: Builder, y: Value, x: Value, slides: Any, counts_padding: bool, divisor: int | None) -> str:
+def _average_pool(g: Builder, y: Wire, x: Wire, slides: Any, counts_padding: bool, divisor: int | None) -> str:
     rank, paddings = len(slides), [slide.padding for slide in slides]
     sliding = _sliding(slides, afters := _afters(slides, x.shape[-rank:]))
     del sliding["dilations"]
@@ -94,12 +94,12 @@ def _average_pool(g: Builder, y: Value, x: Value, slides: Any, counts_padding: b
 
 
 @emitter("AdaptiveAveragePool")
-def _adaptive_average_pool(g: Builder, y: Value, x: Value, counts: Any) -> str:
+def _adaptive_average_pool(g: Builder, y: Wire, x: Wire, counts: Any) -> str:
     return _weigh_taps(g, y, x, coverings[g.fixed(x.shape[-len(counts) :]), g.fixed(counts)])
 
 
 @emitter("Resize")
-def _resize(g: Builder, y: Value, x: Value, resizing: Any) -> str:
+def _resize(g: Builder, y: Wire, x: Wire, resizing: Any) -> str:
     """Where the sizes are open, only repeating each element a whole number of times is sure to be the same in ONNX."""
     extents = x.shape[2:]
     factors = resizing.factors or list(map(_ratio, y.shape[2:], extents))
@@ -127,7 +127,7 @@ def _ratio(size: Any, extent: Any) -> float:
 
 
 @emitter("WeighTaps")
-def _weigh_taps(g: Builder, y: Value, x: Value, axes: Any) -> str:
+def _weigh_taps(g: Builder, y: Wire, x: Wire, axes: Any) -> str:
     wide = y.dtype if y.dtype is dtypes.float64 else dtypes.float32
     result = g.name_of(x) if wide is y.dtype else g.cast(x, wide)
     for axis, taps in enumerate(g.fixed(axes), len(x.shape) - len(axes)):
@@ -144,7 +144,7 @@ def _weigh_taps(g: Builder, y: Value, x: Value, axes: Any) -> str:
 
 
 @emitter("Normalization")
-def _normalization(g: Builder, y: Value, x: Value, weight: Value | None, bias: Value | None, grouping: Any) -> str:
+def _normalization(g: Builder, y: Wire, x: Wire, weight: Wire | None, bias: Wire | None, grouping: Any) -> str:
     over_last = grouping.shape[1:] == grouping.affine_shape[1:] == (1, 1, x.shape[-1]) and not grouping.across
     if g.opset >= 17 and over_last and grouping.centred and weight is not None and len(weight.shape) == 1:
         return g.add("LayerNormalization", x, weight, bias, axis=-1, epsilon=grouping.eps)
@@ -160,7 +160,7 @@ def _normalization(g: Builder, y: Value, x: Value, weight: Value | None, bias: V
 
 @emitter("FixedNormalization")
 def _fixed_normalization(
-    g: Builder, y: Value, x: Value, mean: Value, variance: Value, weight: Value | None, bias: Value | None, eps: float
+    g: Builder, y: Wire, x: Wire, mean: Wire, variance: Wire, weight: Wire | None, bias: Wire | None, eps: float
 ) -> str:
     dtype, shape = dtypes.promote_types(y.dtype, dtypes.float32), channel_shape(x.shape)[1:]
     spread = g.add("Sqrt", g.add("Add", in_dtype(g, variance, dtype), g.operand(eps, dtype)))
@@ -173,13 +173,13 @@ def _fixed_normalization(
 
 @emitter("Attention")
 def _attention(
-    g: Builder, y: Value, query: Value, key: Value, value: Value, mask: Value | None, seeds: Any, settings: Any
+    g: Builder, y: Wire, query: Wire, key: Wire, value: Wire, mask: Wire | None, seeds: Any, settings: Any
 ) -> str:
     if seeds is not None:
         raise NotImplementedError("onnx.export: attention with dropout is not supported")
     wide = dtypes.promote_types(y.dtype, dtypes.float32)
 
-    def widened(x: Value) -> Any:
+    def widened(x: Wire) -> Any:
         return x if x.dtype is wide else g.cast(x, wide)
 
     hidden = g.operand(-math.inf, wide)
@@ -201,7 +201,7 @@ def _attention(
 
 
 @emitter("QuantizedLinear")
-def _quantized_linear(g: Builder, y: Value, x: Value, layer: QuantizedLinear, bias: Value | None) -> str:
+def _quantized_linear(g: Builder, y: Wire, x: Wire, layer: QuantizedLinear, bias: Wire | None) -> str:
     """MatMulNBits takes unsigned codes, in blocks of 16 to 256. A longer group becomes blocks that share a scale."""
     weight, rows, columns = layer.quantized_weight, layer.out_features, layer.in_features
     block = math.gcd(256, layer.group_size) if layer.group_size < columns else 32

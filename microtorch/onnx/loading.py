@@ -32,7 +32,7 @@ from microtorch.onnx.weights import Initialisers, is_setting
 NONSENSE = (TypeError, AttributeError, KeyError, ArithmeticError)
 
 
-class Graph(Module):
+class Imported(Module):
     """Runs an ONNX graph. Call it with tensors, in the order of `input_names` or by those names.
 
     It returns a tensor, or a tuple in the order of `output_names`.
@@ -187,6 +187,9 @@ class Graph(Module):
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={len(self._steps)}"
 
 
+Graph = Imported  # the name by which earlier pickles know it
+
+
 def lent(x: Tensor) -> Tensor:
     """The same memory through an array that does not own it, which marks it as not ours to hand out."""
     return wrap(x._array.view(), x._backend)
@@ -213,4 +216,4 @@ def load(model: Source) -> Module:
     Those that are constants, masks or statistics start with `requires_grad=False`. A model that needs operators or
     types which we lack is refused with one NotImplementedError that lists them all.
     """
-    return Graph(read(model))
+    return Imported(read(model))

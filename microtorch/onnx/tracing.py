@@ -42,7 +42,7 @@ class Unknown:
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class Wire:
     """A tensor in a trace. One that no step makes has `data`: its contents in each trace."""
 
     number: int
@@ -51,28 +51,28 @@ class Value:
     data: tuple[Tensor, ...] = ()
 
 
-class Call(NamedTuple):
+class Noted(NamedTuple):
     name: str
     arguments: tuple[Any, ...]
     results: tuple[Any, ...]
 
 
 class Trace(NamedTuple):
-    inputs: tuple[Value, ...]
-    calls: tuple[Call, ...]
-    outputs: tuple[Value, ...]
+    inputs: tuple[Wire, ...]
+    calls: tuple[Noted, ...]
+    outputs: tuple[Wire, ...]
 
 
-class Recorder:
+class Notes:
     def __init__(self, model: Module) -> None:
-        self.calls: list[Call] = []
-        self.known: dict[int, tuple[Tensor, int, Value]] = {}  # holding a tensor keeps its id its own
+        self.calls: list[Noted] = []
+        self.known: dict[int, tuple[Tensor, int, Wire]] = {}  # holding a tensor keeps its id its own
         self.state = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         self.numbers = itertools.count()
         self.paused = False
 
-    def define(self, tensor: Tensor, data: tuple[Tensor, ...] = ()) -> Value:
-        value = Value(next(self.numbers), tensor.dtype, tensor._array.shape, data)
+    def define(self, tensor: Tensor, data: tuple[Tensor, ...] = ()) -> Wire:
+        value = Wire(next(self.numbers), tensor.dtype, tensor._array.shape, data)
         self.known[id(tensor)] = tensor, tensor._version, value
         return value
 
@@ -91,7 +91,7 @@ class Recorder:
 
     def note(self, name: str, arguments: Sequence[Any], result: Any) -> None:
         results = result if isinstance(result, tuple) else (result,)
-        self.calls.append(Call(name, tuple(arguments), tuple(x if x is None else self.define(x) for x in results)))
+        self.calls.append(Noted(name, tuple(arguments), tuple(x if x is None else self.define(x) for x in results)))
 
     def primitive(self, primitive: Primitive, *arguments: Any) -> Any:
         arguments = plain(arguments, OpenNumber.taken)  # a cache may hold open sizes from an earlier run, too
@@ -114,8 +114,8 @@ class Recorder:
         return result
 
 
-def trace(model: Module, run: Run, inputs: list[Tensor], recorder: Recorder | None = None) -> Trace:
-    recorder, inputs = recorder or Recorder(model), [x.detach().clone() for x in inputs]
+def trace(model: Module, run: Run, inputs: list[Tensor], recorder: Notes | None = None) -> Trace:
+    recorder, inputs = recorder or Notes(model), [x.detach().clone() for x in inputs]
     ports = tuple(map(recorder.define, inputs))
     with no_grad(), Transform({"QuantizedLinear": recorder.quantized_layer}, recorder.primitive):
         outputs = run(inputs)
@@ -138,9 +138,9 @@ def _merge(items: Sequence[Any], sizes: Sequence[Sizes]) -> Any:
     first = items[0]
     if any(type(item) is not type(first) for item in items):
         return Unknown(tuple(items))
-    if isinstance(first, Value) and len({item.number for item in items}) == 1:
+    if isinstance(first, Wire) and len({item.number for item in items}) == 1:
         shape = _merge([item.shape for item in items], sizes)
-        return Value(first.number, first.dtype, shape, tuple(data for item in items for data in item.data))
+        return Wire(first.number, first.dtype, shape, tuple(data for item in items for data in item.data))
     if isinstance(first, slice):
         return slice(*_merge([(item.start, item.stop, item.step) for item in items], sizes))
     if isinstance(first, tuple | list) and len({len(item) for item in items}) == 1:
@@ -154,7 +154,7 @@ def _merge(items: Sequence[Any], sizes: Sequence[Sizes]) -> Any:
 def outline(traced: Trace) -> tuple[Any, ...]:
     """Which ops run, and on which tensors."""
     calls = [
-        (call.name, len(call.results), *(x.number if isinstance(x, Value) else None for x in call.arguments))
+        (call.name, len(call.results), *(x.number if isinstance(x, Wire) else None for x in call.arguments))
         for call in traced.calls
     ]
     return *calls, *(x.number for x in traced.outputs)

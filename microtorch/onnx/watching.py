@@ -15,7 +15,7 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn import Module
 from microtorch.onnx import open_sizes
 from microtorch.onnx.open_sizes import STAND_INS, Values, opened, plain
-from microtorch.onnx.tracing import Call, FittedSize, Recorder, Sizes, Trace, Unknown, Value, fit
+from microtorch.onnx.tracing import FittedSize, Noted, Notes, Sizes, Trace, Unknown, Wire, fit
 
 EVERY_SIZE_TO = 2**15
 EXACT = 2**53  # float64 holds every integer below this
@@ -107,7 +107,7 @@ def _slice_length(extent: Any, start: Any, stop: Any, step: Any) -> Any:
     return np.maximum(np.ceil((stop - start) / step), 0)
 
 
-class Watcher(Recorder):
+class Watcher(Notes):
     """Records a run in which each size is what `expected`, the merged trace, says that it is."""
 
     def __init__(self, model: Module, expected: Trace, grid: SizeGrid, point: int, most_calls: int | None) -> None:
@@ -168,10 +168,10 @@ class Watcher(Recorder):
             return self._rounded.get(n.seen)
         return self.grid.evaluated(n) if isinstance(n, FittedSize) else n
 
-    def _check_slices(self, call: Call) -> None:
+    def _check_slices(self, call: Noted) -> None:
         """A slice stops at the end of its axis, which no Python code asks about."""
         x, index = call.arguments
-        if not isinstance(x, Value) or isinstance(index, Unknown):
+        if not isinstance(x, Wire) or isinstance(index, Unknown):
             return
         items = [item for item in index if item is not None]
         first = items.index(...) if ... in items else len(items)
@@ -191,7 +191,7 @@ class Watcher(Recorder):
                 self._check_slices(call)
         return super().primitive(primitive, *arguments)
 
-    def define(self, tensor: Tensor, data: tuple[Tensor, ...] = ()) -> Value:
+    def define(self, tensor: Tensor, data: tuple[Tensor, ...] = ()) -> Wire:
         value = super().define(tensor, data)
         form = self._forms.get(value.number)
         if not isinstance(form, tuple) or len(form) != len(value.shape):  # this run has left the traces' path
@@ -241,6 +241,6 @@ class Watcher(Recorder):
             yield
 
 
-def values_in(traced: Trace) -> Iterator[Value]:
+def values_in(traced: Trace) -> Iterator[Wire]:
     for items in traced.inputs, *(call.arguments + call.results for call in traced.calls), traced.outputs:
-        yield from (x for x in items if isinstance(x, Value))
+        yield from (x for x in items if isinstance(x, Wire))
