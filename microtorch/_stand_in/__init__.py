@@ -8,6 +8,7 @@ import os
 import sys
 
 from microtorch._stand_in.importing import SITE, Finder
+from microtorch.core import dtypes
 from microtorch.ops.making.sampling import use_pytorch_numbers
 
 
@@ -20,6 +21,7 @@ def activate() -> None:
             "kernel, and ask for microtorch before anything imports torch"
         )
     use_pytorch_numbers()
+    dtypes.PRINTED_PACKAGE = "torch"
     sys.meta_path.insert(0, Finder())
     if SITE not in sys.path:
         sys.path.insert(min(1, len(sys.path)), SITE)  # the first place is the script's own folder

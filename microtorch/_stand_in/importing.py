@@ -22,6 +22,7 @@ def _by_path(table: dict[Any, str]) -> dict[str, Any]:
 
 SOURCES, INERT = _by_path(names.MODULES), _by_path(names.INERT)
 DEFINED = {f"torch.{path}": home for path, home in names.DEFINED.items()}
+DEFINED |= {path: f"{home.strip('.')}.{path.rpartition('.')[2]}" for path, home in _by_path(names.HOMES).items()}
 REFUSING = {f"torch.{path}" for path in names.REFUSING.split()}
 FAMILIES = tuple(f"torch.{path}." for path in names.REFUSING_FAMILIES.split())
 # A module also exists if the tables have anything inside it.
@@ -36,11 +37,11 @@ LISTED = {*SOURCES} | {
 def _twin(path: str) -> list[str]:
     """Our module at the same path, if there is one and it means the same."""
     parent = path.rpartition(".")[0]
-    if parent and (path.removeprefix("torch.") in names.UNRELATED.split() or not _twin(parent)):
+    if parent and (path.removeprefix("torch.") in names.UNRELATED.split() or _is_in_family(path) or not _twin(parent)):
         return []
     try:
         return [f"micro{path}"] if find_spec(f"micro{path}") else []
-    except ModuleNotFoundError:  # the parent is a file
+    except (ModuleNotFoundError, ValueError):  # the parent is a file, or the module is made without one
         return []
 
 
@@ -62,7 +63,7 @@ def _find(module: str, name: str) -> Any:
         return getattr(import_module(f"microtorch.{home}".rstrip(".")), attribute)
     if name == "__all__":
         return [each for each in dir(sys.modules[module]) if not each.startswith("_") and _is_starred(module, each)]
-    if not name.startswith("__"):
+    if not name.startswith("__") and path not in LISTED:
         for source in _sources(module):
             if not isinstance(found := getattr(source, name, source), ModuleType):
                 return found

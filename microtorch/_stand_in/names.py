@@ -5,7 +5,7 @@ A module that we have at the same path needs no line, and nor do its names.
 
 from typing import Any
 
-from microtorch._stand_in.placeholders import InertBlock, false, nothing, registering, unchanged
+from microtorch._stand_in.placeholders import InertBlock, false, no_keys, nothing, registering, unchanged
 
 
 def _inside(package: str, modules: str) -> str:
@@ -18,11 +18,13 @@ UNRELATED = "_kernels _stand_in _transforms compiler core formulas graphs ops se
 # Our modules, and those of PyTorch's that take their names from them. "." is `microtorch` itself.
 MODULES = {
     ".": "_tensor functional",
+    "_stand_in.internals": "_tensor_str nn.modules.utils types",
     "_stand_in.hub": "hub utils.model_zoo",
     "_stand_in.pytree": "utils._pytree",
     "_stand_in.version": "torch_version version",
     "amp": "amp.autocast_mode cpu.amp",
     "autograd core.grad_mode": "autograd.grad_mode",
+    "core.hooks": "utils.hooks",
     "distributed": "distributed.distributed_c10d",
     "distributions": _inside(
         "distributions",
@@ -35,9 +37,12 @@ MODULES = {
     "nn": "nn.modules "
     + _inside(
         "nn.modules",
-        """activation adaptive batchnorm channelshuffle container conv distance dropout flatten fold instancenorm lazy
-        linear loss module normalization padding pixelshuffle pooling rnn sparse transformer upsampling""",
+        """activation adaptive channelshuffle container distance dropout flatten fold lazy linear module
+        normalization padding pixelshuffle pooling rnn sparse transformer upsampling""",
     ),
+    "nn nn.modules.convolution": "nn.modules.conv",
+    "nn nn.modules.losses": "nn.modules.loss",
+    "nn nn.modules.normalization": "nn.modules.batchnorm nn.modules.instancenorm",
     "nn.parallel": "nn.parallel.distributed",
     "nn.utils": _inside("nn.utils", "clip_grad convert_parameters fusion init memory_format"),
     "optim": _inside("optim", "adadelta adagrad adam adamax adamw asgd nadam radam rmsprop rprop sparse_adam"),
@@ -50,19 +55,73 @@ DEFINED = {
     "hub.list": "_stand_in.hub._list",
     "utils.model_zoo.load_url": "_stand_in.hub.load_state_dict_from_url",
     "version.__version__": "_stand_in.version.__version__",
+    "_C._disabled_torch_function_impl": "core.overriding.plain_call",
+    "_C._TensorBase": "core.tensor.TensorBase",
+    "nn.modules.module._EXTRA_STATE_KEY_SUFFIX": "nn.modules.state.EXTRA",
+    "nn.modules.module._IncompatibleKeys": "nn.modules.module.IncompatibleKeys",
+    "nn.modules.dropout._DropoutNd": "nn.Dropout",
+    "utils.data.dataloader._BaseDataLoaderIter": "utils.data.dataloader.Pass",
+    **dict.fromkeys(
+        _inside("return_types", "cummax cummin kthvalue max median min mode sort topk").split(),
+        "ops.reducing.extrema.ValuesAndIndices",
+    ),
+}
+
+# Our modules, and the single names of PyTorch's that they have under the same last word.
+HOMES = {
+    ".": """_C.Generator _C.Size _C.device _C.dtype cuda.get_rng_state cuda.random.get_rng_state cuda.set_rng_state
+        cuda.random.set_rng_state utils.dlpack.from_dlpack""",
+    "_stand_in.foreach": " ".join(
+        f"_foreach_{name} _foreach_{name}_"
+        for name in """abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log max maximum minimum mul neg
+        norm pow reciprocal rsqrt sigmoid sign sqrt sub tanh zero""".split()  # noqa: SIM905
+    ),
+    "_stand_in.internals": """__config__.show _C._TensorMeta _C._get_default_device _C._nn._parse_to _assert _assert_async _check
+        _check_tensor_all _check_tensor_all_with _check_with _convert_indices_from_coo_to_csr _shape_as_tensor
+        backends.cpu.get_cpu_capability
+        amp.is_autocast_available cuda.get_rng_state_all cuda.random.get_rng_state_all cuda.random.set_rng_state_all
+        cuda.set_rng_state_all get_autocast_cpu_dtype get_autocast_gpu_dtype get_device_module is_autocast_cpu_enabled
+        is_deterministic_algorithms_warn_only_enabled jit.Attribute jit.Final jit.annotate jit.annotations.Dict
+        jit.annotations.List jit.annotations.Optional jit.annotations.Tuple nn.modules.transformer._get_activation_fn
+        ops.load_library optim.optimizer.ParamsT optim.optimizer.required sym_float sym_int sym_max sym_min sym_sum
+        typename utils.dlpack.to_dlpack""",
+    "_stand_in.wrappers": "nn.DataParallel nn.attention.SDPBackend nn.parallel.DataParallel",
+    "overrides": "_C.DisableTorchFunction _C.DisableTorchFunctionSubclass",
+    "profiler": "autograd.profiler.record_function",
 }
 
 # Names whose absence cannot change a result, by what stands for them. docs/unedited.md lists them.
 INERT: dict[Any, str] = {
-    unchanged: """_dynamo.allow_in_graph _dynamo.disable compiler.allow_in_graph compiler.assume_constant_result
-        compiler.disable fx.wrap jit.export jit.ignore jit.interface jit.script jit.script_if_tracing jit.unused""",
-    false: """_dynamo.is_compiling compiler.is_compiling compiler.is_dynamo_compiling compiler.is_exporting
-        jit.is_scripting jit.is_tracing mps.is_available xpu.is_available""",
-    nothing: "_C._log_api_usage_once _dynamo.graph_break _dynamo.mark_dynamic _dynamo.reset compiler.reset",
-    registering: "library.register_fake",
-    InertBlock: "jit.optimized_execution",
+    unchanged: """_dynamo.allow_in_graph _dynamo.assume_constant_result _dynamo.disable compiler.allow_in_graph
+        compiler.assume_constant_result compiler.disable fx.wrap jit._overload jit._overload_method
+        jit._script_if_tracing jit.export jit.ignore jit.interface jit.script jit.script_if_tracing jit.script_method
+        jit.unused""",
+    false: """_C._are_functorch_transforms_active _dynamo.is_compiling autograd._profiler_enabled
+        backends.mkldnn.is_available backends.mps.is_macos_or_newer compiler.is_compiling compiler.is_dynamo_compiling
+        compiler.is_exporting is_inference_mode_enabled jit.is_scripting jit.is_tracing mps.is_available
+        mtia.is_available onnx.is_in_onnx_export profiler.kineto_available xpu.is_available""",
+    nothing: """_C._get_tracing_state _C._log_api_usage_once _dynamo.graph_break _dynamo.mark_dynamic
+        _dynamo.mark_static _dynamo.mark_static_address _dynamo.maybe_mark_dynamic _dynamo.reset
+        backends.cuda.enable_cudnn_sdp backends.cuda.enable_flash_sdp backends.cuda.enable_math_sdp
+        backends.cuda.enable_mem_efficient_sdp backends.cudnn.version compiler.cudagraph_mark_step_begin compiler.reset
+        cpu.synchronize cuda.nvtx.range_pop cuda.nvtx.range_push cuda.reset_peak_memory_stats mps.empty_cache
+        mps.manual_seed onnx.register_custom_op_symbolic set_num_interop_threads xpu.empty_cache xpu.manual_seed
+        xpu.manual_seed_all""",
+    no_keys: "_C.DispatchKeySet",
+    registering: "library.register_fake onnx.symbolic_helper.parse_args",
+    InertBlock: """_dynamo._trace_wrapped_higher_order_op.TransformGetItemToIndex _dynamo.config.patch
+        autograd.graph.save_on_cpu backends.cuda.sdp_kernel backends.cudnn.flags backends.mkldnn.flags
+        cuda.nvtx.range distributed.tensor.Partial distributed.tensor.Replicate distributed.tensor.Shard
+        jit.optimized_execution nn.attention.sdpa_kernel""",
 }
 
 # Names that exist, and raise when they are called. In a family, that is every name and module that is not listed above.
-REFUSING = "nn.DataParallel"
-REFUSING_FAMILIES = "_C _dynamo _inductor ao export fx jit library ops quantization"
+REFUSING = """Event ScriptModule Stream SymBool SymFloat SymInt cuda.BoolTensor cuda.ByteTensor cuda.DoubleTensor
+    cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor onnx.ONNXProgram profiler.ProfilerAction
+    profiler.schedule profiler.tensorboard_trace_handler utils.data.dataloader._MultiProcessingDataLoaderIter"""
+REFUSING_FAMILIES = """_C _custom_ops _dynamo _inductor _subclasses ao autograd.graph autograd.profiler classes
+    distributed._composable distributed._functional_collectives
+    distributed._tensor distributed.algorithms distributed.checkpoint distributed.device_mesh
+    distributed.elastic distributed.fsdp distributed.optim distributed.rpc distributed.tensor export fx jit library mps
+    nested nn.attention nn.intrinsic nn.quantized onnx.symbolic_helper onnx.symbolic_opset11 ops quantization
+    utils._python_dispatch utils.cpp_extension utils.flop_counter xpu"""

@@ -14,6 +14,11 @@ def false(*args: Any, **options: Any) -> bool:
     return False
 
 
+def no_keys(*args: Any) -> frozenset[Any]:
+    """Return an empty set."""
+    return frozenset()
+
+
 def unchanged(target: Any = None, *args: Any, **options: Any) -> Any:
     """Return the function, class or module itself. Given only options, return a decorator that does."""
     return unchanged if target is None or isinstance(target, bool) else target

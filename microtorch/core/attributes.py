@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from microtorch.backends import Backend, backend_for
+from microtorch.core import dtypes
 
 DEVICE_TYPES = "cpu|cuda|meta|hpu|mps|mtia|xla|xpu"  # programs name the later ones to compare with, and none is here
 
@@ -39,7 +40,7 @@ class Size(tuple[int, ...]):
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
-        return f"microtorch.Size({list(self)})"
+        return f"{dtypes.PRINTED_PACKAGE}.Size({list(self)})"
 
 
 class device:
@@ -97,7 +98,7 @@ def backend_of(where: DeviceLike) -> Backend:
 
 class _Named(Enum):
     def __repr__(self) -> str:
-        return f"microtorch.{self.name}"
+        return f"{dtypes.PRINTED_PACKAGE}.{self.name}"
 
     __str__ = __repr__
 

@@ -9,6 +9,7 @@ import numpy as np
 BOOLEAN, INTEGER, FLOATING, COMPLEX = range(4)  # categories, in the order that they promote
 BY_NAME: dict[str, "dtype"] = {}
 _BY_NUMPY: dict[np.dtype, "dtype"] = {}
+PRINTED_PACKAGE = "microtorch"  # or "torch", while we stand in for it: libraries parse the names of dtypes
 
 
 class dtype:
@@ -34,7 +35,7 @@ class dtype:
         return np.dtype(getattr(self._library, self._name))
 
     def __repr__(self) -> str:
-        return f"microtorch.{self._name}"
+        return f"{PRINTED_PACKAGE}.{self._name}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return named, (self._name,)

@@ -9,11 +9,12 @@ class RemovableHandle:
 
     _ids = count()
 
-    def __init__(self, hooks: dict[int, Any], hook: Any, prepend: bool = False) -> None:
+    def __init__(self, hooks: dict[int, Any], hook: Any = None, prepend: bool = False) -> None:
         self._hooks = hooks
         self.id = next(number for number in self._ids if number not in hooks)  # unpickled hooks come with their own
         others = list(hooks) if prepend else []
-        hooks[self.id] = hook
+        if hook is not None:  # otherwise the caller adds it under `id`, as with PyTorch's
+            hooks[self.id] = hook
         for key in others:
             hooks[key] = hooks.pop(key)
 

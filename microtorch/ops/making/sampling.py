@@ -84,7 +84,7 @@ class Generator:
         """Return the state, as bytes in a tensor: seven little-endian 64-bit words, or PyTorch's own."""
         state: Any = self._source.bit_generator.state
         if self._is_pytorchs:
-            return tensor(np.frombuffer(state, np.uint8))
+            return tensor(np.frombuffer(state, np.uint8), device="cpu")
         words = [self._seed, state["has_uint32"], state["uinteger"], *state["state"]["state"].tolist()]
         return tensor(np.array(words, "<u8").view(np.uint8), device="cpu")
 
