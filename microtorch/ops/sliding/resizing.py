@@ -84,11 +84,20 @@ class Resizing(NamedTuple):
     align_corners: bool
     is_float64: bool
     antialias: bool
+    is_fixed_point: bool = False
+
+
+def _in_fixed_point(taps: Taps) -> Taps:
+    """Weights for bytes are rounded as PyTorch's are: to 16 bits, with as many after the point as will fit."""
+    scale = 2.0 ** max(bits for bits in range(23) if int(0.5 + taps.weights.max() * 2**bits) < 2**15)
+    return taps.replaced(weights=np.trunc(taps.weights * scale + np.copysign(0.5, taps.weights)) / scale)
 
 
 @TapsCache
 def taps_for(extents: Shape, resizing: Resizing) -> tuple[Taps, ...]:
-    sizes, factors, mode, align_corners, is_float64, antialias = resizing
+    sizes, factors, mode, align_corners, is_float64, antialias, is_fixed_point = resizing
+    if is_fixed_point:
+        return tuple(map(_in_fixed_point, taps_for[extents, resizing._replace(is_fixed_point=False)]))
     steps = [n / size for n, size in zip(extents, sizes)] if factors is None else [1 / factor for factor in factors]
     if antialias:
         return tuple(_filtered(*axis, align_corners, mode) for axis in zip(extents, sizes, steps))
@@ -112,6 +121,17 @@ def _resized(backend: Backend, x: Array, resizing: Resizing) -> Array:
 _resize = Primitive(
     "Resize", _resized, x=lambda grad, x_shape, resizing: spread_over(grad, taps_for[x_shape[2:], resizing])
 )
+
+
+def _resized_bytes(image: Tensor, resizing: Resizing) -> Tensor:
+    """The width is resized and then the height, and each result is rounded to bytes."""
+    (height, width), (down, across) = resizing.sizes, resizing.factors or (None, None)
+    x = image.float()
+    for sizes, factors in ((image._shape[2], width), (1.0, across)), ((height, width), (down, 1.0)):
+        if sizes != x._shape[2:]:
+            one_way = resizing._replace(sizes=sizes, factors=resizing.factors and factors, is_fixed_point=True)
+            x = _resize(x, one_way).add_(0.5).floor_().clamp_(0, 255)
+    return x.byte()
 
 
 @remembered
@@ -150,11 +170,14 @@ def interpolate(
         raise RuntimeError(f"interpolate: only the batch may be empty, got {describe(input)}")
     if mode == "area":
         return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](input, sizes)
-    if weighs:
-        check_floating("interpolate", input)
     factors = None if size is not None or recompute_scale_factor else tuple(map(float, values))
     is_float64 = input.dtype is dtypes.float64
-    return _resize(input, Resizing(sizes, factors, mode, bool(align_corners), is_float64, bool(antialias)))
+    resizing = Resizing(sizes, factors, mode, bool(align_corners), is_float64, bool(antialias))
+    if weighs and rank == 2 and input.dtype is dtypes.uint8:
+        return _resized_bytes(input, resizing)
+    if weighs:
+        check_floating("interpolate", input)
+    return _resize(input, resizing)
 
 
 def upsample(
