@@ -18,8 +18,8 @@ show("probabilities", best.values)
 
 images, labels = map(torch.from_numpy, digits())
 images = torch.nn.functional.interpolate(images[:160].view(-1, 1, 8, 8), size=64, mode="bilinear").expand(-1, 3, -1, -1)
-model.train().reset_classifier(10)
-optimizer = create_optimizer_v2(model, "sgd", lr=0.01, weight_decay=1e-4)
+model.reset_classifier(10)  # batch norm stays frozen, as is usual with so few images
+optimizer = create_optimizer_v2(model, "sgd", lr=1e-4, weight_decay=1e-4)
 for batch in torch.arange(160).split(32):
     loss = LabelSmoothingCrossEntropy()(model(images[batch]), labels[batch])
     optimizer.zero_grad()

@@ -117,7 +117,7 @@ INERT: dict[Any, str] = {
 
 # Names that exist, and raise when they are called. In a family, that is every name and module that is not listed above.
 REFUSING = """Event ScriptModule Stream SymBool SymFloat SymInt cuda.BoolTensor cuda.ByteTensor cuda.DoubleTensor
-    cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor onnx.ONNXProgram profiler.ProfilerAction
+    cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor cuda.StreamContext onnx.ONNXProgram profiler.ProfilerAction
     profiler.schedule profiler.tensorboard_trace_handler utils.data.dataloader._MultiProcessingDataLoaderIter"""
 REFUSING_FAMILIES = """_C _custom_ops _dynamo _inductor _subclasses ao autograd.graph autograd.profiler classes
     distributed._composable distributed._functional_collectives

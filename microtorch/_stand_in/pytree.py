@@ -47,6 +47,10 @@ def _dict_flatten(tree: Any) -> tuple[list[Any], Any]:
     return list(tree.values()), list(tree)
 
 
+def _dict_flatten_with_keys(tree: Any) -> tuple[list[Any], Any]:
+    return [(MappingKey(key), value) for key, value in tree.items()], list(tree)
+
+
 def _dict_unflatten(values: Iterable[Any], context: Any) -> dict[Any, Any]:
     return dict(zip(context, values))
 

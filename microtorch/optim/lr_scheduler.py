@@ -47,6 +47,8 @@ class LRScheduler:
     Schedules that scale the current rate, such as `StepLR`, can be applied together and respect changes made by hand.
     """
 
+    _get_lr_called_within_step = True  # subclasses written for PyTorch warn unless it is
+
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer)
         for group in optimizer.param_groups:

@@ -227,6 +227,10 @@ class ParameterDict(_Keyed):
     def __setitem__(self, key: str, value: Tensor) -> None:
         self.register_parameter(key, _as_parameter(value))
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """Return the parameter, or `default` if there is none of that name."""
+        return self._members.get(key, default)
+
     def update(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
         given = dict(parameters)
         for key in sorted(given) if type(parameters) is dict else given:

@@ -69,11 +69,16 @@ class _ConvNd(Module):
     def _margins(self) -> list[tuple[int, int]]:
         return margins_of(type(self).__name__, self.padding, self.kernel_size, self.stride, self.dilation)
 
+    @property
+    def _reversed_padding_repeated_twice(self) -> list[int]:
+        """The margins as `pad` takes them, under the name that subclasses written for PyTorch know."""
+        return [n for pair in self._margins()[::-1] for n in pair]
+
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Subclasses that change the weight, written for PyTorch, call this by name."""
         padding: Sizes | str = self.padding
         if self.padding_mode != "zeros":
-            input, padding = pad(input, [n for pair in self._margins()[::-1] for n in pair], self.padding_mode), 0
+            input, padding = pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
         return type(self)._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 from microtorch.backends import Backend
@@ -40,6 +41,10 @@ class IncompatibleKeys(NamedTuple):
         return "<All keys matched successfully>"
 
 
+def _without_module(hook: Hook, _module: "Module", *arguments: Any) -> Any:
+    return hook(*arguments)
+
+
 class Module(Registry):
     """Subclass this, set parameters and other modules as attributes, and define `forward`."""
 
@@ -50,6 +55,9 @@ class Module(Registry):
     _forward_pre_hooks: dict[int, tuple[Any, ...]]
     _forward_hooks: dict[int, tuple[Any, ...]]
     _state_hooks: Mapping[int, tuple[str, Hook]] = {}  # until a module has one of its own
+    # Libraries look into these tables of PyTorch's. Here such hooks are in the three above.
+    _backward_hooks = _backward_pre_hooks = MappingProxyType[int, Hook]({})
+    _state_dict_hooks = _state_dict_pre_hooks = _load_state_dict_pre_hooks = _backward_hooks
 
     def __init__(self) -> None:
         super().__init__()
@@ -120,6 +128,10 @@ class Module(Registry):
     def register_load_state_dict_pre_hook(self, hook: Hook) -> RemovableHandle:
         """Call `hook(module, *arguments)` with the arguments of `_load_from_state_dict`, before that does anything."""
         return self.__add_state_hook("before loading", hook)
+
+    def _register_load_state_dict_pre_hook(self, hook: Hook, with_module: bool = False) -> RemovableHandle:
+        """The older form, whose hook is not given the module unless it asks."""
+        return self.register_load_state_dict_pre_hook(hook if with_module else partial(_without_module, hook))
 
     def register_load_state_dict_post_hook(self, hook: Hook) -> RemovableHandle:
         """Call `hook(module, incompatible_keys)` after loading. It may edit the two lists of keys."""

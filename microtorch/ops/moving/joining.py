@@ -171,10 +171,14 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 @op(remembered=True)
-def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(
+    input: Tensor, indices_or_sections: Any = None, dim: int = 0, *, indices: Any = None, sections: Any = None
+) -> tuple[Tensor, ...]:
     """Cut into this many views, whose sizes differ by at most one, or at the indices listed."""
     axis, extent = _extent("tensor_split", input, dim)
-    given = indices_or_sections.tolist() if isinstance(indices_or_sections, Tensor) else indices_or_sections
+    if len(choices := [x for x in (indices_or_sections, indices, sections) if x is not None]) != 1:
+        raise TypeError("tensor_split: expected either indices or a number of sections")
+    given = choices[0].tolist() if isinstance(choices[0], Tensor) else choices[0]
     if isinstance(given, Sequence):
         return tuple(input[along(axis, slice(*ends))] for ends in itertools.pairwise((0, *given, extent)))
     if given <= 0:
