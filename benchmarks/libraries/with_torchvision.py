@@ -19,8 +19,8 @@ newer = v2.Compose([
     v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.RandomResizedCrop(32, (0.7, 1)), v2.RandomHorizontalFlip(),
     v2.RandomRotation(10, v2.InterpolationMode.BILINEAR), v2.GaussianBlur(3), v2.Normalize([0.3] * 3, [0.4] * 3),
 ])  # fmt: skip
-model = models.resnet18(num_classes=10)
-optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
+model = models.resnet18(num_classes=10, zero_init_residual=True)
+optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
 with tempfile.TemporaryDirectory() as root:
     for number, (pixels, label) in enumerate(zip(*(part[:192] for part in digits()))):
         Path(root, str(label)).mkdir(exist_ok=True)

@@ -69,22 +69,21 @@ DEFINED = {
 
 # Our modules, and the single names of PyTorch's that they have under the same last word.
 HOMES = {
-    ".": """_C.Generator _C.Size _C.device _C.dtype cuda.get_rng_state cuda.random.get_rng_state cuda.set_rng_state
-        cuda.random.set_rng_state utils.dlpack.from_dlpack""",
+    ".": """_C.Generator _C.Size _C.device _C.dtype cuda.get_rng_state cuda.random.get_rng_state
+        cuda.random.set_rng_state cuda.set_rng_state utils.dlpack.from_dlpack""",
     "_stand_in.foreach": " ".join(
         f"_foreach_{name} _foreach_{name}_"
         for name in """abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log max maximum minimum mul neg
         norm pow reciprocal rsqrt sigmoid sign sqrt sub tanh zero""".split()  # noqa: SIM905
     ),
-    "_stand_in.internals": """__config__.show _C._TensorMeta _C._get_default_device _C._nn._parse_to _assert _assert_async _check
-        _check_tensor_all _check_tensor_all_with _check_with _convert_indices_from_coo_to_csr _shape_as_tensor
-        backends.cpu.get_cpu_capability
-        amp.is_autocast_available cuda.get_rng_state_all cuda.random.get_rng_state_all cuda.random.set_rng_state_all
-        cuda.set_rng_state_all get_autocast_cpu_dtype get_autocast_gpu_dtype get_device_module is_autocast_cpu_enabled
-        is_deterministic_algorithms_warn_only_enabled jit.Attribute jit.Final jit.annotate jit.annotations.Dict
-        jit.annotations.List jit.annotations.Optional jit.annotations.Tuple nn.modules.transformer._get_activation_fn
-        ops.load_library optim.optimizer.ParamsT optim.optimizer.required sym_float sym_int sym_max sym_min sym_sum
-        typename utils.dlpack.to_dlpack""",
+    "_stand_in.internals": """_C._TensorMeta _C._get_default_device _C._nn._parse_to __config__.show _assert
+        _assert_async _check _check_tensor_all _check_tensor_all_with _check_with _convert_indices_from_coo_to_csr
+        _shape_as_tensor amp.is_autocast_available backends.cpu.get_cpu_capability cuda.get_rng_state_all
+        cuda.random.get_rng_state_all cuda.random.set_rng_state_all cuda.set_rng_state_all get_autocast_cpu_dtype
+        get_autocast_gpu_dtype get_device_module is_autocast_cpu_enabled is_deterministic_algorithms_warn_only_enabled
+        jit.Attribute jit.Final jit.annotate jit.annotations.Dict jit.annotations.List jit.annotations.Optional
+        jit.annotations.Tuple nn.modules.transformer._get_activation_fn ops.load_library optim.optimizer.ParamsT
+        optim.optimizer.required sym_float sym_int sym_max sym_min sym_sum typename utils.dlpack.to_dlpack""",
     "_stand_in.wrappers": "nn.DataParallel nn.attention.SDPBackend nn.parallel.DataParallel",
     "overrides": "_C.DisableTorchFunction _C.DisableTorchFunctionSubclass",
     "profiler": "autograd.profiler.record_function",
@@ -110,18 +109,20 @@ INERT: dict[Any, str] = {
     no_keys: "_C.DispatchKeySet",
     registering: "library.register_fake onnx.symbolic_helper.parse_args",
     InertBlock: """_dynamo._trace_wrapped_higher_order_op.TransformGetItemToIndex _dynamo.config.patch
-        autograd.graph.save_on_cpu backends.cuda.sdp_kernel backends.cudnn.flags backends.mkldnn.flags
-        cuda.nvtx.range distributed.tensor.Partial distributed.tensor.Replicate distributed.tensor.Shard
-        jit.optimized_execution nn.attention.sdpa_kernel""",
+        autograd.graph.save_on_cpu backends.cuda.sdp_kernel backends.cudnn.flags backends.mkldnn.flags cuda.nvtx.range
+        distributed.tensor.Partial distributed.tensor.Replicate distributed.tensor.Shard jit.optimized_execution
+        nn.attention.sdpa_kernel""",
 }
 
 # Names that exist, and raise when they are called. In a family, that is every name and module that is not listed above.
 REFUSING = """Event ScriptModule Stream SymBool SymFloat SymInt cuda.BoolTensor cuda.ByteTensor cuda.DoubleTensor
-    cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor cuda.StreamContext onnx.ONNXProgram profiler.ProfilerAction
-    profiler.schedule profiler.tensorboard_trace_handler utils.data.dataloader._MultiProcessingDataLoaderIter"""
+    cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor cuda.StreamContext distributed.ProcessGroup
+    distributed.all_gather_into_tensor distributed.all_to_all_single distributed.get_process_group_ranks
+    onnx.ONNXProgram profiler.ProfilerAction profiler.schedule profiler.tensorboard_trace_handler
+    utils.data.dataloader._MultiProcessingDataLoaderIter"""
 REFUSING_FAMILIES = """_C _custom_ops _dynamo _inductor _subclasses ao autograd.graph autograd.profiler classes
-    distributed._composable distributed._functional_collectives
-    distributed._tensor distributed.algorithms distributed.checkpoint distributed.device_mesh
-    distributed.elastic distributed.fsdp distributed.optim distributed.rpc distributed.tensor export fx jit library mps
-    nested nn.attention nn.intrinsic nn.quantized onnx.symbolic_helper onnx.symbolic_opset11 ops quantization
-    utils._python_dispatch utils.cpp_extension utils.flop_counter xpu"""
+    distributed._composable distributed._functional_collectives distributed._tensor distributed.algorithms
+    distributed.checkpoint distributed.device_mesh distributed.elastic distributed.fsdp distributed.optim
+    distributed.rpc distributed.tensor export fx jit library mps nested nn.attention nn.intrinsic nn.quantized
+    onnx.symbolic_helper onnx.symbolic_opset11 ops quantization utils._python_dispatch utils.cpp_extension
+    utils.flop_counter xpu"""

@@ -207,7 +207,11 @@ class Registry:
                     yield dotted(path, name), member
 
     def _named_members(
-        self, get_members_fn: Callable[[Any], Any], prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+        self,
+        get_members_fn: Callable[[Any], Any],
+        prefix: str = "",
+        recurse: bool = True,
+        remove_duplicate: bool = True,
     ) -> Iterator[tuple[str, Any]]:
         """Libraries written for PyTorch call this by name. The function gives a module's pairs of name and member."""
         return self.__members(lambda module: dict(get_members_fn(module)), prefix, recurse, remove_duplicate)
