@@ -51,9 +51,8 @@ def shifted(level: Batching, primitive: Primitive, *arguments: Any, shared: int 
 
 
 RULES |= {"Pad": partial(shifted, shared=3), "isin": partial(shifted, shared=1)}
-listed_in(RULES, "CheckDivisors CheckLabels CheckPhases CheckProbabilities Complex Frexp Ldexp Nextafter Require")(
-    elementwise
-)
+listed_in(RULES, "CheckDivisors CheckLabels CheckPhases CheckProbabilities Require")(elementwise)
+listed_in(RULES, "Complex Frexp Ldexp Nextafter")(elementwise)
 listed_in(RULES, "Bincount nonzero repeat_interleave unique")(refused)
 
 

@@ -189,6 +189,25 @@ def test_transforms_nest_in_any_order(names):
     check_nesting(curved, names)
 
 
+@pytest.mark.filterwarnings("error")  # or a captured step could run in Python
+@pytest.mark.parametrize("names", [*itertools.product(("jacfwd", "jacrev", "vmap"), repeat=2)], ids="-".join)
+@pytest.mark.parametrize("wrap", [mt.compile, mt.capture])
+def test_transforms_work_inside_compile_and_capture(wrap, names):
+    function = STEPS[names[1]](STEPS[names[0]](lambda x: curved(x) * ScaledExp.apply(x, x, "")[0]))
+    wrapped = wrap(function)
+    for seed in range(4):
+        assert_same(wrapped(randn(3, seed=seed)), function(randn(3, seed=seed)))
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("wrap", [mt.compile, mt.capture])
+def test_a_compiled_or_captured_function_can_be_transformed(wrap, name):
+    wrapped = wrap(curved)
+    for seed in range(4):
+        x = randn(3, seed=seed)
+        assert_same((wrapped(x), STEPS[name](wrapped)(x)), (curved(x), STEPS[name](curved)(x)))
+
+
 def by_reverse(f, x):
     return grad(f)(x)
 

@@ -11,7 +11,7 @@ BATCH = 2
 REFUSALS = {  # the ops that vmap refuses for some operands, by a part of the error
     "shape cannot depend on batched values": """Tensor.__getitem__ Tensor.__setitem__ argwhere bincount masked_scatter
         masked_select nn.functional.one_hot nonzero repeat_interleave unique unique_consecutive where-indices""",
-    "cannot become a Python number": "allclose equal is_nonzero nanquantile quantile",
+    "cannot become a Python number": "allclose equal is_nonzero",
     "which all of them share": "Tensor.__setitem__ Tensor.copy_ Tensor.mul_-view as_strided_scatter",
     "no storage of their own": "as_strided_scatter",
 }
