@@ -273,6 +273,8 @@ cdef inline bint is_plainly_writable(array) noexcept:
 
 cpdef int check_memory(str op, TensorBase destination) except -1:
     """Refuse to write to a tensor that is expanded or read-only."""
+    while destination._batch is not None:
+        destination = destination._batch
     array = form_of(destination) if destination.layout is STRIDED else destination._array.values
     if is_plainly_writable(array):
         return 0

@@ -268,6 +268,8 @@ cdef class TensorBase:
 
     @property
     def _array(self):
+        if self._batch is not None and self._batch._shape[0]:  # what a sample holds may be only a form
+            return (<object>self._batch)._array[0, ...]
         if recorder is not None:
             recorder.settle()
             recorder.note(self, "memory")

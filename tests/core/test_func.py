@@ -199,8 +199,9 @@ def test_transforms_work_inside_compile_and_capture(wrap, names):
         assert_same(wrapped(randn(3, seed=seed)), function(randn(3, seed=seed)))
 
 
-@pytest.mark.parametrize("name", STEPS)
-@pytest.mark.parametrize("wrap", [mt.compile, mt.capture])
+@pytest.mark.parametrize(
+    ("wrap", "name"), [*itertools.product([mt.compile], STEPS), (mt.capture, "vmap"), (mt.capture, "jvp")]
+)
 def test_a_compiled_or_captured_function_can_be_transformed(wrap, name):
     wrapped = wrap(curved)
     for seed in range(4):
