@@ -139,6 +139,7 @@ defer(
     functions="""adaptive_avg_pool1d avg_pool1d bilinear celu channel_shuffle group_norm layer_norm max_pool1d
     max_pool2d max_pool3d pixel_shuffle pixel_unshuffle prelu relu_ rms_norm selu""",
 )
+defer("ops.objects.sharing", methods="is_shared share_memory_")
 defer("ops.outer_products", "addr_ inner kron vdot")
 defer(
     "ops.reducing.describing",

@@ -6,9 +6,9 @@ from typing import NoReturn
 # A `__getattr__` on Tensor would stop CPython from specialising every attribute access, so its names are listed.
 TENSOR_NAMES = """
 chalf const_data_ptr dequantize dim_order eig grad_dtype hash_tensor index int_repr ipu is_distributed is_ipu is_maia
-is_mtia is_shared is_vulkan lstsq map2_ map_ module_load mtia name output_nr prelu q_per_channel_axis
+is_mtia is_vulkan lstsq map2_ map_ module_load mtia name output_nr prelu q_per_channel_axis
 q_per_channel_scales q_per_channel_zero_points q_scale q_zero_point qscheme record_stream reinforce resize resize_as
-resize_as_sparse_ share_memory_ slice_inverse smm solve sparse_resize_ sparse_resize_and_clear_ sspaddmm
+resize_as_sparse_ slice_inverse smm solve sparse_resize_ sparse_resize_and_clear_ sspaddmm
 storage_type symeig to_mkldnn to_padded_tensor unsafe_chunk unsafe_split unsafe_split_with_sizes
 volatile xpu
 """

@@ -7,9 +7,17 @@ put on the path, so that child processes find us too, and so that package metada
 import os
 import sys
 
+from microtorch._stand_in import extensions
 from microtorch._stand_in.importing import SITE, Finder
 from microtorch.core import dtypes
 from microtorch.ops.making.sampling import use_pytorch_numbers
+
+FROM_MPIEXEC = {  # what `torchrun` sets, and where MPICH and Open MPI put that
+    "RANK": ("PMI_RANK", "OMPI_COMM_WORLD_RANK"),
+    "WORLD_SIZE": ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"),
+    "LOCAL_RANK": ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "LOCAL_WORLD_SIZE": ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+}
 
 
 def activate() -> None:
@@ -22,6 +30,10 @@ def activate() -> None:
         )
     use_pytorch_numbers()
     dtypes.PRINTED_PACKAGE = "torch"
+    extensions.guard()
+    for name, sources in FROM_MPIEXEC.items():
+        for source in os.environ.keys() & sources:
+            os.environ.setdefault(name, os.environ[source])
     sys.meta_path.insert(0, Finder())
     if SITE not in sys.path:
         sys.path.insert(min(1, len(sys.path)), SITE)  # the first place is the script's own folder

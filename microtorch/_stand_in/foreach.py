@@ -18,9 +18,9 @@ OPS: dict[str, Callable[..., Any]] = {
 
 def __getattr__(name: str) -> Callable[..., Any]:
     method = name.removeprefix("_foreach_")
-    if method == name or not hasattr(Tensor, method):
-        raise AttributeError(name)
     own, in_place = OPS.get(method.removesuffix("_")), method.endswith("_")
+    if method == name or not (own or hasattr(Tensor, method)):
+        raise AttributeError(name)
 
     def call(x: Any, *args: Any, **options: Any) -> Any:
         return own(x, *args, **options, in_place=in_place) if own else getattr(x, method)(*args, **options)

@@ -16,6 +16,7 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlparse
 
+from microtorch._stand_in import loading
 from microtorch.serialization.files import replacing
 
 HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")  # a file's name may end in the start of its SHA-256
@@ -78,7 +79,7 @@ def load_state_dict_from_url(
         print(f'Downloading: "{url}" to {path}', file=sys.stderr)
         found = HASH_REGEX.search(path.name) if check_hash else None
         download_url_to_file(url, path, found[1] if found else None, progress)
-    return import_module("torch").load(path, map_location, weights_only=weights_only)
+    return loading.load(path, map_location, weights_only=weights_only)
 
 
 def _fetch(owner: str, name: str, branch: str, folder: Path) -> None:

@@ -84,6 +84,8 @@ class Face(ModuleType):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A program that sets a switch or patches a function means the library's own code to see that."""
+        if isinstance(value, Face) and value.__name__ in DEFINED:
+            return  # a function keeps its name when the file of the same name is imported
         if not name.startswith("__") and not isinstance(value, ModuleType):
             for twin in map(import_module, _twin(self.__name__)):
                 if name in vars(twin) and vars(twin)[name] is getattr(self, name, None):

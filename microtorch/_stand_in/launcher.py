@@ -5,6 +5,7 @@ import os
 import pkgutil
 import runpy
 import sys
+from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
@@ -27,6 +28,8 @@ def _run(command: list[str]) -> None:
         runpy._run_module_as_main(rest[0])  # type: ignore[attr-defined]  # which is what `python -m` calls
     elif first == "-c":
         sys.argv[:] = ["-c", *rest[1:]]
+        if not sys.flags.safe_path:
+            sys.path[0] = ""  # which follows the working folder
         exec(compile(rest[0], "<string>", "exec"), names)
     else:
         sys.argv[:], path = command, os.path.abspath(first)
@@ -49,13 +52,16 @@ def _refuse(message: str) -> None:
 
 
 def main() -> None:
-    command = sys.argv[1:]
+    compares = sys.argv[1:2] == ["--compare"]
+    command = sys.argv[1 + compares :]
     if command[:1] in (["-h"], ["--help"]):
         return print(USAGE)
     if not command or (command[0].startswith("-") and (command[0] not in ("-m", "-c") or len(command) < 2)):
         _refuse(USAGE)
     if not command[0].startswith("-") and not os.path.exists(command[0]):
         _refuse(f"microtorch: there is no file {command[0]!r}")
+    if compares:
+        raise SystemExit(import_module("microtorch._stand_in.comparing").compare(command))
     try:
         activate()
     except RuntimeError as error:

@@ -17,7 +17,10 @@ UNRELATED = "_kernels _stand_in _transforms compiler core formulas graphs ops se
 
 # Our modules, and those of PyTorch's that take their names from them. "." is `microtorch` itself.
 MODULES = {
-    ".": "_tensor functional",
+    ".": "_C._VariableFunctionsClass functional",
+    ". _stand_in.loading": "_tensor",
+    "_stand_in.loading": "_utils serialization",
+    "_stand_in.ranks distributed": "distributed distributed.constants distributed.distributed_c10d",
     "_stand_in.internals": "_tensor_str nn.modules.utils types",
     "_stand_in.hub": "hub utils.model_zoo",
     "_stand_in.pytree": "utils._pytree",
@@ -25,7 +28,6 @@ MODULES = {
     "amp": "amp.autocast_mode cpu.amp",
     "autograd core.grad_mode": "autograd.grad_mode",
     "core.hooks": "utils.hooks",
-    "distributed": "distributed.distributed_c10d",
     "distributions": _inside(
         "distributions",
         """bernoulli beta binomial categorical cauchy chi2 continuous_bernoulli dirichlet exp_family exponential
@@ -34,6 +36,8 @@ MODULES = {
         multinomial multivariate_normal negative_binomial normal one_hot_categorical pareto poisson relaxed_bernoulli
         relaxed_categorical studentT transformed_distribution uniform von_mises weibull wishart""",
     ),
+    "_stand_in.processes": "multiprocessing multiprocessing.spawn",
+    "nn.functional": "_C._nn",
     "nn": "nn.modules "
     + _inside(
         "nn.modules",
@@ -44,8 +48,9 @@ MODULES = {
     "nn nn.modules.losses": "nn.modules.loss",
     "nn nn.modules.normalization": "nn.modules.batchnorm nn.modules.instancenorm",
     "nn.parallel": "nn.parallel.distributed",
-    "nn.utils": _inside("nn.utils", "clip_grad convert_parameters fusion init memory_format"),
+    "nn.utils": _inside("nn.utils", "clip_grad convert_parameters fusion init memory_format spectral_norm weight_norm"),
     "optim": _inside("optim", "adadelta adagrad adam adamax adamw asgd nadam radam rmsprop rprop sparse_adam"),
+    "utils.tensorboard": "utils.tensorboard.summary utils.tensorboard.writer",
     "utils.data": _inside("utils.data", "_utils.collate _utils.worker dataloader dataset"),
 }
 
@@ -53,6 +58,8 @@ MODULES = {
 DEFINED = {
     "__version__": "_stand_in.version.__version__",
     "hub.list": "_stand_in.hub._list",
+    "_utils._rebuild_parameter_with_state": "_stand_in.loading._rebuild_parameter",
+    "nn.modules.linear.NonDynamicallyQuantizableLinear": "nn.Linear",
     "utils.model_zoo.load_url": "_stand_in.hub.load_state_dict_from_url",
     "version.__version__": "_stand_in.version.__version__",
     "_C._disabled_torch_function_impl": "core.overriding.plain_call",
@@ -73,9 +80,10 @@ HOMES = {
         cuda.random.set_rng_state cuda.set_rng_state utils.dlpack.from_dlpack""",
     "_stand_in.foreach": " ".join(
         f"_foreach_{name} _foreach_{name}_"
-        for name in """abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log max maximum minimum mul neg
-        norm pow reciprocal rsqrt sigmoid sign sqrt sub tanh zero""".split()  # noqa: SIM905
-    ),
+        for name in """abs add addcdiv addcmul clamp_max clamp_min div exp lerp log maximum minimum mul neg
+        pow reciprocal rsqrt sigmoid sign sqrt sub tanh""".split()  # noqa: SIM905
+    )
+    + " _foreach_copy_ _foreach_max _foreach_norm _foreach_zero_",
     "_stand_in.internals": """_C._TensorMeta _C._get_default_device _C._nn._parse_to __config__.show _assert
         _assert_async _check _check_tensor_all _check_tensor_all_with _check_with _convert_indices_from_coo_to_csr
         _shape_as_tensor amp.is_autocast_available backends.cpu.get_cpu_capability cuda.get_rng_state_all
@@ -84,6 +92,10 @@ HOMES = {
         jit.Attribute jit.Final jit.annotate jit.annotations.Dict jit.annotations.List jit.annotations.Optional
         jit.annotations.Tuple nn.modules.transformer._get_activation_fn ops.load_library optim.optimizer.ParamsT
         optim.optimizer.required sym_float sym_int sym_max sym_min sym_sum typename utils.dlpack.to_dlpack""",
+    "_stand_in.loading": "load storage._load_from_bytes",
+    "_stand_in.saving": "save serialization.save",
+    "_stand_in.processes": "multiprocessing.spawn",
+    "nn.utils": "nn.utils.spectral_norm nn.utils.weight_norm",
     "_stand_in.wrappers": "nn.DataParallel nn.attention.SDPBackend nn.parallel.DataParallel",
     "overrides": "_C.DisableTorchFunction _C.DisableTorchFunctionSubclass",
     "profiler": "autograd.profiler.record_function",
@@ -97,14 +109,16 @@ INERT: dict[Any, str] = {
         jit.unused""",
     false: """_C._are_functorch_transforms_active _dynamo.is_compiling autograd._profiler_enabled
         backends.mkldnn.is_available backends.mps.is_macos_or_newer compiler.is_compiling compiler.is_dynamo_compiling
-        compiler.is_exporting is_inference_mode_enabled jit.is_scripting jit.is_tracing mps.is_available
+        compiler.is_exporting distributed.is_nccl_available distributed.is_torchelastic_launched
+        is_inference_mode_enabled jit.is_scripting jit.is_tracing mps.is_available
         mtia.is_available onnx.is_in_onnx_export profiler.kineto_available xpu.is_available""",
     nothing: """_C._get_tracing_state _C._log_api_usage_once _dynamo.graph_break _dynamo.mark_dynamic
         _dynamo.mark_static _dynamo.mark_static_address _dynamo.maybe_mark_dynamic _dynamo.reset
         backends.cuda.enable_cudnn_sdp backends.cuda.enable_flash_sdp backends.cuda.enable_math_sdp
         backends.cuda.enable_mem_efficient_sdp backends.cudnn.version compiler.cudagraph_mark_step_begin compiler.reset
         cpu.synchronize cuda.nvtx.range_pop cuda.nvtx.range_push cuda.reset_peak_memory_stats mps.empty_cache
-        mps.manual_seed onnx.register_custom_op_symbolic set_num_interop_threads xpu.empty_cache xpu.manual_seed
+        mps.manual_seed multiprocessing.set_sharing_strategy
+        onnx.register_custom_op_symbolic set_num_interop_threads xpu.empty_cache xpu.manual_seed
         xpu.manual_seed_all""",
     no_keys: "_C.DispatchKeySet",
     registering: "library.register_fake onnx.symbolic_helper.parse_args",
@@ -117,7 +131,8 @@ INERT: dict[Any, str] = {
 # Names that exist, and raise when they are called. In a family, that is every name and module that is not listed above.
 REFUSING = """Event ScriptModule Stream SymBool SymFloat SymInt cuda.BoolTensor cuda.ByteTensor cuda.DoubleTensor
     cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor cuda.StreamContext distributed.ProcessGroup
-    distributed.all_gather_into_tensor distributed.all_to_all_single distributed.get_process_group_ranks
+    distributed.all_to_all_single distributed.get_process_group_ranks distributed.irecv distributed.isend
+    distributed.recv distributed.reduce_scatter distributed.reduce_scatter_tensor distributed.send
     onnx.ONNXProgram profiler.ProfilerAction profiler.schedule profiler.tensorboard_trace_handler
     utils.data.dataloader._MultiProcessingDataLoaderIter"""
 REFUSING_FAMILIES = """_C _custom_ops _dynamo _inductor _subclasses ao autograd.graph autograd.profiler classes

@@ -2,6 +2,15 @@
 
 from microtorch._missing import publish as _publish
 from microtorch.distributed.collectives import ReduceOp, all_gather, all_reduce, barrier, broadcast
+from microtorch.distributed.composed import (
+    all_gather_into_tensor,
+    all_gather_object,
+    broadcast_object_list,
+    gather,
+    gather_object,
+    reduce,
+    scatter,
+)
 from microtorch.distributed.world import (
     destroy_process_group,
     get_rank,
@@ -12,8 +21,9 @@ from microtorch.distributed.world import (
 )
 
 __all__ = [
-    "ReduceOp", "all_gather", "all_reduce", "barrier", "broadcast", "destroy_process_group", "get_rank",
-    "get_world_size", "init_process_group", "is_available", "is_initialized",
+    "ReduceOp", "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "barrier", "broadcast",
+    "broadcast_object_list", "destroy_process_group", "gather", "gather_object", "get_rank", "get_world_size",
+    "init_process_group", "is_available", "is_initialized", "reduce", "scatter",
 ]  # fmt: skip
 
 _publish(__name__)

@@ -151,7 +151,7 @@ def all_gather(tensor_list: list[Tensor], tensor: Tensor, group: None = None, as
     return _run(work, async_op)
 
 
-def barrier(group: None = None, async_op: bool = False) -> Work | None:
+def barrier(group: None = None, async_op: bool = False, device_ids: Any = None) -> Work | None:
     """Wait until every rank has come here."""
     current("barrier", group)
     return _run(Work("barrier", lambda comm: comm.Ibarrier()), async_op)

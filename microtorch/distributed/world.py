@@ -146,6 +146,8 @@ def init_process_group(
     timeout: timedelta | None = None,
     world_size: int = -1,
     rank: int = -1,
+    *,
+    device_id: Any = None,
 ) -> None:
     """Join the ranks that `mpiexec` started; without it, be a world of one. They meet on MPI, whatever `backend` says.
 

@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from microtorch.backends import OutOfMemoryError
 from microtorch.serialization import container, pytorch_stream, pytorch_zip, tree
+from microtorch.serialization.pytorch import Contents, Opener
 from microtorch.serialization.tensors import MapLocation, Place, placer
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -46,7 +47,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def _check_file(op: str, f: Any, method: str) -> None:
+def check_file(op: str, f: Any, method: str) -> None:
     if isinstance(f, io.TextIOBase) or not hasattr(f, method):
         raise TypeError(f"{op}: f must be a path or a file opened in binary mode, not {type(f).__name__}")
 
@@ -56,7 +57,7 @@ def write(op: str, f: File, pieces: Iterable[memoryview]) -> None:
     if isinstance(f, str | os.PathLike):
         with replacing(Path(f)) as file:
             return write(op, file, pieces)
-    _check_file(op, f, "write")
+    check_file(op, f, "write")
     for piece in pieces:
         while piece:
             piece = piece[f.write(piece) or len(piece) :]  # an unbuffered file may take only a part
@@ -77,15 +78,20 @@ def load(f: File, map_location: MapLocation = None, *, weights_only: bool | None
     to new ones, or a function of a CPU tensor and its saved device. Nothing in the file is run, whatever
     `weights_only` says, and tensors are read into memory, whatever `mmap` says.
     """
+    return read(f, map_location, Contents)
+
+
+def read(f: File, map_location: MapLocation, contents: Opener) -> Any:
+    """`load`, in which `contents` reads the pickle of one of PyTorch's files."""
     place = placer(map_location)
     if isinstance(f, str | os.PathLike):
         with open(f, "rb") as file:
-            return _read(file, repr(os.fspath(f)), place)
-    _check_file("load", f, "readinto")
-    return _read(f, "the file", place)
+            return _read(file, repr(os.fspath(f)), place, contents)
+    check_file("load", f, "readinto")
+    return _read(f, "the file", place, contents)
 
 
-def _read(file: IO[bytes], name: str, place: Place) -> Any:
+def _read(file: IO[bytes], name: str, place: Place, contents: Opener) -> Any:
     file = file if file.seekable() else io.BytesIO(file.read())
     start, opening, end = file.tell(), file.read(32), file.seek(0, os.SEEK_END)
     file.seek(start)
@@ -96,9 +102,9 @@ def _read(file: IO[bytes], name: str, place: Place) -> Any:
             file.seek(reader.end)
             return value
         if opening.startswith(b"PK\x03\x04"):
-            return pytorch_zip.read(file, end - start, place)
+            return pytorch_zip.read(file, end - start, place, contents)
         if opening.startswith(b"\x80") and pytorch_stream.MAGIC in opening:
-            return pytorch_stream.read(file, end - start, place)
+            return pytorch_stream.read(file, end - start, place, contents)
         if len(opening) < 9:
             raise ValueError(f"it is truncated: it has only {len(opening)} bytes")
         if opening.startswith(b"\x80"):

@@ -8,6 +8,7 @@ import numpy as np
 from microtorch.core import dtypes
 from microtorch.core.attributes import Size, device, layout
 from microtorch.core.tensor import Tensor
+from microtorch.ops.making.creation import empty
 from microtorch.ops.objects.exchange import from_numpy
 from microtorch.serialization import plain_values
 from microtorch.serialization.container import sizes
@@ -34,6 +35,8 @@ class Storage(NamedTuple):
 class Contents:
     """`array` reads a storage, and `entries` is how many entries of sparse tensors the file's size accounts for."""
 
+    reader = Unpickler
+
     def __init__(self, pickled: bytes, array: Callable[[Storage], np.ndarray], entries: int, place: Place) -> None:
         self.array, self.entries_left, self.place = array, entries, place
         self.storages: dict[str, Tensor] = {}
@@ -42,13 +45,14 @@ class Contents:
             "torch._utils._rebuild_tensor_v2": self.tensor,
             "torch._utils._rebuild_tensor_v3": self.tensor_of_dtype,
             "torch._utils._rebuild_sparse_tensor": self.sparse,
+            "torch._utils._rebuild_meta_tensor_no_storage": self.without_values,
             "torch._utils._rebuild_parameter": self.parameter,
             "torch._utils._rebuild_parameter_with_state": self.parameter,
             "torch.nn.parameter.Parameter": self.parameter,
             "torch._tensor._rebuild_from_type_v2": self.tensor_with_attributes,
             "torch._tensor._rebuild_from_type": self.tensor_with_attributes,
         }
-        self.unpickler = Unpickler(pickled, self.storage)
+        self.unpickler = self.reader(pickled, self.storage)
         self.unpickler.known = {
             **plain_values.known_to(self.unpickler),
             **self.builders,
@@ -62,6 +66,17 @@ class Contents:
 
     def load(self) -> Any:
         return self.unpickler.load()
+
+    def survey(self, note: Callable[[Any], Storage]) -> None:
+        """Pass each storage's description to `note`, and build no tensor."""
+        self.unpickler.load_persistent = note
+        self.unpickler.known |= dict.fromkeys(self.builders, lambda *arguments: None)
+        self.load()
+
+    def whole(self, storage: Storage) -> Tensor:
+        if storage.key not in self.storages:
+            self.storages[storage.key] = self.place(from_numpy(self.array(storage)), storage.location)
+        return self.storages[storage.key]
 
     @staticmethod
     def storage(identity: Any) -> Storage:
@@ -85,9 +100,7 @@ class Contents:
             raise ValueError("it is damaged: a tensor has no storage")
         if flags and any(flags.values()):
             raise ValueError("it has a lazily conjugated or negated tensor; in PyTorch, save its clone()")
-        if storage.key not in self.storages:
-            self.storages[storage.key] = self.place(from_numpy(self.array(storage)), storage.location)
-        if (base := self.storages[storage.key]).dtype is not storage.dtype:
+        if (base := self.whole(storage)).dtype is not storage.dtype:
             raise ValueError(f"it views storage {storage.key} as both {base.dtype} and {storage.dtype}")
         return finished(view_of(base, storage.offset + sizes([offset])[0], shape, strides), False, requires_grad)
 
@@ -95,6 +108,10 @@ class Contents:
         """The newer dtypes have no kind of storage, and are named after the hooks."""
         retyped = self.storage((None, arguments[5], storage.key, storage.location, storage.count))
         return self.tensor(retyped, *arguments[:5], *arguments[6:])
+
+    @staticmethod
+    def without_values(dtype: Any, shape: Any, strides: Any, requires_grad: Any) -> Tensor:
+        return finished(empty(sizes(shape), dtype=dtype, device="meta"), False, requires_grad)
 
     def sparse(self, kind: layout, data: Any) -> Tensor:
         if not isinstance(kind, layout):
@@ -119,7 +136,10 @@ class Contents:
         return self.unpickler.give_attributes(build(*arguments), attributes or {})
 
 
-def storages_in(pickled: bytes) -> dict[str, Storage]:
+Opener = Callable[[bytes, Callable[[Storage], np.ndarray], int, Place], Contents]
+
+
+def storages_in(pickled: bytes, contents: Opener) -> dict[str, Storage]:
     """The storages that a pickle refers to, by key, found without building any tensor."""
     found: dict[str, Storage] = {}
 
@@ -128,8 +148,5 @@ def storages_in(pickled: bytes) -> dict[str, Storage]:
         return found.setdefault(storage.key, storage)
 
     unused: Any = None
-    contents = Contents(pickled, unused, 0, unused)
-    contents.unpickler.load_persistent = note
-    contents.unpickler.known |= dict.fromkeys(contents.builders, lambda *arguments: None)
-    contents.load()
+    contents(pickled, unused, 0, unused).survey(note)
     return found

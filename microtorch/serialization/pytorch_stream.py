@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from microtorch.serialization.container import LARGEST_HEADER, read_array
-from microtorch.serialization.pytorch import BIG_ENDIAN, Contents, Storage, storages_in
+from microtorch.serialization.pytorch import BIG_ENDIAN, Opener, Storage, storages_in
 from microtorch.serialization.tensors import Place
 from microtorch.serialization.unpickling import Unpickler
 
@@ -41,7 +41,7 @@ class Pickles:
         return self.file.read(length)
 
 
-def read(file: IO[bytes], size: int, place: Place) -> Any:
+def read(file: IO[bytes], size: int, place: Place, contents: Opener) -> Any:
     end = file.tell() + size
     pickles = Pickles(file, end)
     pickles.next()  # the magic number, by which the format was told
@@ -50,7 +50,7 @@ def read(file: IO[bytes], size: int, place: Place) -> Any:
     if not Unpickler(pickles.next()).load()["little_endian"]:
         raise ValueError(BIG_ENDIAN)
     pickled = pickles.next()
-    storages, spans = storages_in(pickled), dict[str, tuple[int, int]]()
+    storages, spans = storages_in(pickled, contents), dict[str, tuple[int, int]]()
     for key in Unpickler(pickles.next()).load():
         if type(key) is not str or key not in storages or key in spans:
             raise ValueError("it is damaged: its list of storages does not match its tensors")
@@ -73,6 +73,6 @@ def read(file: IO[bytes], size: int, place: Place) -> Any:
         file.seek(start)
         return read_array(file, (length // storage.dtype.itemsize,), storage.dtype._numpy)
 
-    value = Contents(pickled, array, 64 * size, place).load()
+    value = contents(pickled, array, 64 * size, place).load()
     file.seek(after)
     return value

@@ -252,6 +252,14 @@ class Module(Registry):
         """Cast every parameter and buffer, floating-point or not."""
         return self.__convert(lambda x: x.type(dst_type))
 
+    def share_memory(self) -> Self:
+        """Move parameters, their gradients and buffers into memory that child processes share."""
+        from microtorch.ops.objects.sharing import share  # which imports `multiprocessing`
+
+        grads = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+        share([*self.parameters(), *grads, *self.buffers()])
+        return self
+
     def to_empty(self, *, device: DeviceLike, recurse: bool = True) -> Self:
         """Give parameters and buffers new memory on a device, and copy no values."""
         return self._apply(lambda x: x.new_empty(x._shape, device=device), recurse)

@@ -1,0 +1,71 @@
+"""Collectives that are made of the others, and those that carry any object that can be pickled."""
+
+import pickle
+from typing import Any
+
+from microtorch.core.tensor import Tensor
+from microtorch.distributed.collectives import ReduceOp, all_gather, all_reduce, barrier, broadcast
+from microtorch.distributed.world import Work, current
+from microtorch.ops.moving.joining import stack
+
+
+def reduce(
+    tensor: Tensor, dst: int, op: ReduceOp = ReduceOp.SUM, group: None = None, async_op: bool = False
+) -> Work | None:
+    """`all_reduce`, of which only rank `dst` keeps the result."""
+    return all_reduce(tensor if _is_root("reduce", dst, group) else tensor.detach().clone(), op, group, async_op)
+
+
+def _is_root(op: str, rank: int, group: None) -> bool:
+    if not 0 <= rank < (world := current(op, group)).size:
+        raise ValueError(f"{op}: expected a rank below {world.size}, got {rank}")
+    return rank == world.rank
+
+
+def gather(
+    tensor: Tensor, gather_list: Any = None, dst: int = 0, group: None = None, async_op: bool = False
+) -> Work | None:
+    """`all_gather`, for which only rank `dst` gives a list."""
+    if not _is_root("gather", dst, group):
+        gather_list = [tensor.new_empty(tensor._shape)] * current("gather").size
+    return all_gather(gather_list, tensor, group, async_op)
+
+
+def scatter(tensor: Tensor, scatter_list: Any = None, src: int = 0, group: None = None) -> None:
+    """Replace each rank's tensor with its own from the list that rank `src` gives."""
+    world = current("scatter", group)
+    parts = stack(scatter_list) if _is_root("scatter", src, group) else tensor.new_empty(world.size, *tensor._shape)
+    broadcast(parts, src)
+    tensor.detach().copy_(parts[world.rank].detach())
+
+
+def all_gather_into_tensor(
+    output_tensor: Tensor, input_tensor: Tensor, group: None = None, async_op: bool = False
+) -> Work | None:
+    """`all_gather` into one tensor, which joins or stacks the ranks' along its first dimension."""
+    parts = output_tensor.detach().view(current("all_gather_into_tensor", group).size, *input_tensor._shape)
+    return all_gather(list(parts), input_tensor, group, async_op)
+
+
+def _objects(op: str, own: Any, group: None) -> list[Any]:
+    world, message = current(op, group), pickle.dumps(own)
+    barrier()  # which, unlike MPI's own, notices a rank that will never come
+    return [pickle.loads(each) for each in world.comm.allgather(message)]
+
+
+def all_gather_object(object_list: list[Any], obj: Any, group: None = None) -> None:
+    """Put each rank's object in its place in the list."""
+    object_list[:] = _objects("all_gather_object", obj, group)
+
+
+def gather_object(obj: Any, object_gather_list: Any = None, dst: int = 0, group: None = None) -> None:
+    """`all_gather_object`, for which only rank `dst` gives a list."""
+    all_gather_object(object_gather_list if _is_root("gather_object", dst, group) else [], obj, group)
+
+
+def broadcast_object_list(object_list: list[Any], src: int = 0, group: None = None, device: Any = None) -> None:
+    """Replace the list's objects with those of rank `src`."""
+    is_source = _is_root("broadcast_object_list", src, group)
+    sent = _objects("broadcast_object_list", object_list if is_source else None, group)[src]
+    if not is_source:
+        object_list[:] = sent
