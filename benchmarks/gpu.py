@@ -1,4 +1,4 @@
-"""The speed targets on a GPU, against PyTorch on the same card. Usage: python gpu.py [gemm eager graph | a row's name]
+"""The speed targets on a GPU, against PyTorch on the same card. Usage: python gpu.py [gemm eager capture graph | a row]
 
 Needs microtorch with CuPy, and a CUDA build of torch. A call queues REPEATS products or steps and then waits for the
 GPU, so each time printed is that of REPEATS. A target is PyTorch's time divided by ours.
@@ -39,7 +39,7 @@ def gemm(size: int, dtype: str, tolerance: float) -> Case:
     return Case(f"gemm/{size}-{dtype}", 0.95, on(build, "torch"), tolerance)
 
 
-def steps(problem: Problem, captured: bool, library: str) -> Work:
+def steps(problem: Problem, mode: str, library: str) -> Work:
     """The answer compared is the first parameter's gradient, after the same number of steps."""
     t = import_module(library)
     t.backends.cudnn.allow_tf32 = False  # so that both libraries compute in float32
@@ -48,7 +48,7 @@ def steps(problem: Problem, captured: bool, library: str) -> Work:
     with t.no_grad():
         for index, parameter in enumerate(parameters):
             parameter.copy_(t.from_numpy(initial_value(tuple(parameter.shape), index)))
-    optimizer = t.optim.Adam(parameters, lr=LEARNING_RATE, fused=True, capturable=captured)
+    optimizer = t.optim.Adam(parameters, lr=LEARNING_RATE, fused=True, capturable=mode == "graph")
 
     def step() -> Any:
         optimizer.zero_grad()
@@ -56,13 +56,15 @@ def steps(problem: Problem, captured: bool, library: str) -> Work:
         optimizer.step()
         return parameters[0].grad
 
+    if mode == "capture":
+        step = t.capture(step)
     side = t.cuda.Stream()
     side.wait_stream(t.cuda.current_stream())
     with t.cuda.stream(side):
         for _ in range(3):
             step()
     t.cuda.synchronize()
-    if not captured:
+    if mode != "graph":
         return synchronised(t, step)
     optimizer.zero_grad()
     with t.cuda.graph(graph := t.cuda.CUDAGraph()):
@@ -76,14 +78,14 @@ def steps(problem: Problem, captured: bool, library: str) -> Work:
 
 
 def training(name: str, problem: Problem) -> list[Case]:
-    def case(row: str, target: float, theirs: bool, ours: bool) -> Case:
+    def case(row: str, target: float, theirs: str, ours: str) -> Case:
         modes = {"torch": theirs, OURS: ours}
         return Case(row, target, {key: partial(steps, problem, mode, key) for key, mode in modes.items()}, 1e-2)
 
     return [
-        case(f"eager/{name}", 1.5, False, False),
-        case(f"graph/{name}-vs-eager", 5.0, False, True),
-        case(f"graph/{name}", 1.0, True, True),
+        case(f"eager/{name}", 1.5, "eager", "eager"),
+        case(f"capture/{name}", 5.0, "eager", "capture"),
+        case(f"graph/{name}", 1.0, "graph", "graph"),
     ]
 
 

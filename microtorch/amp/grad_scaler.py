@@ -11,6 +11,7 @@ from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.making.creation import full
 
+_veto = Primitive("GradScaler.veto", "veto(flag)", writes="flag")  # so that a replay makes it, in its place
 _unscale = Primitive("unscale_", "unscale(factor, overflowed, *gradients)", writes=lambda factor, *rest: rest)
 
 
@@ -93,9 +94,13 @@ class GradScaler:
             self.unscale_(optimizer)
         self._stepped.add(optimizer)
         overflowed = self._overflowed[optimizer]
-        if _steps_in_kernels_alone(optimizer):
-            return overflowed._backend.step_unless(overflowed._array, lambda: optimizer.step(**kwargs))
-        return None if overflowed else optimizer.step(**kwargs)
+        if not _steps_in_kernels_alone(optimizer, backend := overflowed._backend):
+            return None if overflowed else optimizer.step(**kwargs)
+        _veto(overflowed)
+        try:
+            return optimizer.step(**kwargs)
+        finally:
+            backend.veto(None)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Adjust the scale, or set it. Call this once an iteration, after every optimiser's `step`."""
@@ -158,16 +163,14 @@ class GradScaler:
         self._good_steps.fill_(good_steps)
 
 
-def _steps_in_kernels_alone(optimizer: Any) -> bool:
-    """Whether a step can be skipped on the device. SGD's first step ignores dampening, so it must not be."""
+def _steps_in_kernels_alone(optimizer: Any, backend: Any) -> bool:
+    """Whether a step can be skipped on a GPU. SGD's first step ignores dampening, so it must not be."""
     kind = type(optimizer)
+    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     return (
-        kind.__module__.startswith("microtorch.optim.")
+        hasattr(backend, "veto")
+        and kind.__module__.startswith("microtorch.optim.")
         and kind.__name__ in ("SGD", "Adam", "AdamW")
         and not any(group.get("dampening") for group in optimizer.param_groups)
-        and all(
-            p.grad is None or p.grad.layout is attributes.layout.strided
-            for g in optimizer.param_groups
-            for p in g["params"]
-        )
+        and {(grad._backend, grad.layout) for grad in grads} == {(backend, attributes.layout.strided)}
     )

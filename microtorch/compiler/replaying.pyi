@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from microtorch.compiler.launching import Launcher
 from microtorch.core.tensor import Tensor
 from microtorch.graphs.executor import Executable
 from microtorch.graphs.graph import Graph, Value
@@ -16,6 +17,7 @@ class Replay:
     graph: Graph
     result: Any
     program: Executable | None
+    launcher: Launcher | None
     runs: int
     inputs: list[Any]
     arguments: list[tuple[int, int]]

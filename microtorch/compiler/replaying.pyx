@@ -2,8 +2,9 @@
 
 import weakref
 
-from microtorch._transforms.trees import mapped
+from microtorch._transforms.trees import leaves, mapped
 from microtorch.backends import CPU
+from microtorch.compiler.launching import Launcher
 from microtorch.compiler.watching import are_same, settings_of, update_groups
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import Tensor, type_name
@@ -142,6 +143,7 @@ cdef class Replay:
 
     cdef public object graph, result
     cdef readonly Executable program
+    cdef readonly object launcher  # for a step with work on a GPU
     cdef readonly Py_ssize_t runs
     cdef public list inputs  # the graph's: the arrays that the step holds, and None for the others
     cdef public list arguments  # pairs of an input's slot and the argument's place
@@ -190,6 +192,17 @@ cdef class Replay:
                 return False
         return True
 
+    cdef int prepare(self) except -1:
+        graph = optimized(self.graph)
+        if not any([hasattr(call.backend, "recording") for call in graph.calls]):
+            self.program = Executable(graph, plan)
+            return 0
+        moving = [slot for slot, _ in self.arguments]
+        moving += [(<GradUse>use).slot for use in self.grads if (<GradUse>use).value is not None]
+        self.launcher = Launcher(graph, moving, [(<Output>x).place for x in leaves(self.result) if type(x) is Output])
+        self.program = self.launcher.program
+        return 0
+
     cdef object run(self, list arguments):
         cdef list inputs = self.inputs.copy()
         cdef TensorBase tensor
@@ -198,7 +211,7 @@ cdef class Replay:
         cdef Py_ssize_t i
         if self.program is None:  # only now, since a trace may never be used
             self.backends = [value.backend for value in self.graph.outputs]
-            self.program = Executable(optimized(self.graph), plan)
+            self.prepare()
         for pair in self.arguments:
             inputs[<Py_ssize_t>pair[0]] = (<TensorBase?>arguments[<Py_ssize_t>pair[1]])._array
         for use in self.grads:
@@ -214,7 +227,7 @@ cdef class Replay:
         for i in self.written_arguments:
             (<TensorBase?>arguments[i]).count_change()
 
-        cdef list outputs = self.program.run(inputs)
+        cdef list outputs = self.program.run(inputs) if self.launcher is None else self.launcher.run(inputs)
         self.runs += 1
         for i in range(len(outputs)):
             outputs[i] = wrap(outputs[i], self.backends[i])

@@ -6,6 +6,7 @@ from typing import Any
 
 from microtorch.backends import CPU
 from microtorch.compiler.capturing import Captured
+from microtorch.compiler.launching import Launcher
 from microtorch.core.tensor import type_name
 from microtorch.graphs.executor import Executable, Instruction
 
@@ -34,7 +35,7 @@ def _counted(lines: Counter[str], heading: str) -> Iterator[str]:
         yield from (f"    {count:4} x {line}" for line, count in lines.most_common())
 
 
-def _described(name: str, program: Executable, runs: int) -> Iterator[str]:
+def _described(name: str, program: Executable, runs: int, launcher: Launcher | None = None) -> Iterator[str]:
     steps = [step for step in (program.plan.steps if program.plan else ()) if step.call.labels != ["settings"]]
     fused, left = Counter[str](), Counter[str]()
     for step in steps:
@@ -44,7 +45,14 @@ def _described(name: str, program: Executable, runs: int) -> Iterator[str]:
         if reason := _why_in_python(step):
             left[f"{' + '.join(labels)}: {reason}"] += 1
     ops, jobs = sum(len(step.call.labels) for step in steps), len(steps) - left.total()
-    yield f"{name}, run {runs} times: {ops} ops in {len(steps)} steps, of which {jobs} are jobs that need no Python"
+    heading = f"{name}, run {runs} times: {ops} ops in {len(steps)} steps"
+    if launcher is None:
+        yield f"{heading}, of which {jobs} are jobs that need no Python"
+    elif launcher.obstacle:
+        yield f"{heading}, which are no CUDA graph, since {launcher.obstacle}"
+    else:
+        yield f"{heading}, launched {launcher.launches} times as one CUDA graph"
+        left.clear()
     yield from _counted(fused, "fused")
     yield from _counted(left, "called from Python")
 
@@ -58,7 +66,7 @@ def explain(function: Any) -> str:
         if function._obstacle:
             return f"It runs in Python at every call, since {function._obstacle}."
         replays = [each for replays in function._replays.values() for each in replays]
-        programs, kind, stops = [(each.program, each.runs) for each in replays if each.program], "trace", []
+        programs, kind, stops = [(x.program, x.runs, x.launcher) for x in replays if x.program], "trace", []
     elif deferral := getattr(function, "_deferral", None):
         programs, kind = deferral.programs(), "graph"
         stops = [f"  {label}: {reason}" for label, reason in deferral.stops.items()]

@@ -39,7 +39,7 @@ def graph(
     """Record the block's GPU work in `cuda_graph`, without running it.
 
     Python runs once, so shapes, branches and numbers such as the learning rate are fixed. Nothing may read a value,
-    and no other thread may use the GPU. Each graph has memory of its own, so `pool` changes nothing.
+    and no other thread may call `synchronize`. Each graph has memory of its own, so `pool` changes nothing.
     """
     if cuda_graph._recorded:
         raise RuntimeError("graph: this CUDAGraph already holds a capture; call reset() on it first")

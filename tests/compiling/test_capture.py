@@ -420,3 +420,10 @@ def test_a_forked_child_and_nesting(run_python):
         mt.manual_seed(1)
         assert found == [(mt.rand(2) * 2).tolist() for _ in range(3)]
     """)
+
+
+def test_a_scaler_on_the_cpu_is_refused_since_it_reads_whether_to_skip():
+    w, scaler = mt.ones(3, requires_grad=True), mt.GradScaler("cpu")
+    optimizer = optim.Adam([w])
+    with pytest.raises(RuntimeError, match="reads values"):
+        mt.capture(lambda: (scaler.scale(w.sum()).backward(), scaler.step(optimizer)))()

@@ -206,6 +206,18 @@ def test_recorded_updates_read_their_settings_at_each_replay(kernels):
     assert microtorch.cat(weights).tolist() == [-1.25] * 120
 
 
+def test_a_fused_chain_is_one_launch_with_its_sum(kernels):
+    def chain(x, y):
+        return microtorch.where(x > 0, (x * y + 1).tanh(), y.exp()).mean(1)
+
+    step, x, y = microtorch.capture(chain), *microtorch.randn(2, 3, 5)
+    for _ in range(2):
+        kernels.launches.clear()
+        result = step(x.cuda(), y.cuda())
+    assert len(kernels.launches) == 1
+    microtorch.testing.assert_close(result.cpu(), chain(x, y))
+
+
 def test_a_scaled_step_is_skipped_without_waiting(kernels):
     weight = microtorch.ones(3, device="cuda", requires_grad=True)
     optimizer, scaler = microtorch.optim.Adam([weight], 0.1), microtorch.GradScaler()

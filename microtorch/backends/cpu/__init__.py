@@ -34,7 +34,7 @@ METHODS = {  # by module
 }
 # These read their operands as soon as they are called, and give a result. So they cannot be prepared ahead of a run.
 AT_ONCE = {
-    *"_scale argwhere check_probabilities distances_backward fused_matmul repeated_indices runs".split(),
+    *["_scale", "argwhere", "check_probabilities", "distances_backward", "fused_matmul", "repeated_indices", "runs"],
     *[name for module in ("fourier", "linalg", "sparse") for name in METHODS[module].split()],
 }
 

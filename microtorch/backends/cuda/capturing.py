@@ -12,7 +12,7 @@ from microtorch.backends.common.arrays import Array
 from microtorch.backends.cuda.compiling import THREADS, kernel
 from microtorch.backends.cuda.launching import Launching
 
-MOST_GENERATORS, MOST_GROUPS = 16, 1024
+MOST_DRAWS, MOST_GROUPS = 1 << 16, 1024
 SETTINGS = struct.Struct("=7d")  # of an optimiser's rule, as in updates.cu
 STORE = kernel("Store", f"Qq{8 * THREADS}s")
 
@@ -40,9 +40,8 @@ class Capture:
         self._spare: defaultdict[int, list[Any]] = defaultdict(list)
         self._addresses: set[int] = set()
         # Made now: a block taken during the capture may be one that earlier launches write to.
-        self._keys = backend.xp.zeros(MOST_GENERATORS, np.uint64)
-        self._sources: list[np.random.Generator] = []
-        self._draws = 0
+        self._keys = backend.xp.zeros(MOST_DRAWS, np.uint64)
+        self._sources: list[Callable[[], int]] = []  # of each draw's key
         self._settings, self._written = backend.xp.zeros(MOST_GROUPS * SETTINGS.size, np.uint8), b""
         self.settings: list[Sequence[Any]] = []  # of each optimiser's group, in turn; a replay uses what is here
         self.has_fixed_settings = False  # whether some launch holds them as plain numbers all the same
@@ -59,14 +58,12 @@ class Capture:
         """Whether an array was allocated during the capture."""
         return array.size > 0 and self._backend.address(array) in self._addresses
 
-    def next_draw(self, source: np.random.Generator) -> tuple[int, int, int]:
-        """For a `Draw` kernel: where its key is stored, no key of its own, and its site."""
-        if source not in self._sources:
-            if len(self._sources) == MOST_GENERATORS:
-                raise RuntimeError(f"a graph can draw from at most {MOST_GENERATORS} generators")
-            self._sources.append(source)
-        self._draws += 1
-        return self._backend.address(self._keys) + 8 * self._sources.index(source), 0, self._draws
+    def next_key(self, source: np.random.Generator) -> int:
+        """For a `Draw` kernel: where its key is stored."""
+        if len(self._sources) == MOST_DRAWS:
+            raise RuntimeError(f"a graph can draw at most {MOST_DRAWS} times")
+        self._sources.append(source.bit_generator.random_raw)
+        return self._backend.address(self._keys) + 8 * (len(self._sources) - 1)
 
     def next_settings(self, settings: Sequence[Any]) -> int:
         """For a `Step` kernel: where its settings are stored."""
@@ -76,9 +73,9 @@ class Capture:
         return self._backend.address(self._settings) + SETTINGS.size * (len(self.settings) - 1)
 
     def renew(self) -> None:
-        """Before a replay. The keys come from the host's generators, so seeds and saved states govern replays too."""
+        """Before a replay. The keys come from the host's generators, so a replay draws what eager mode would."""
         if self._sources:
-            self._store(self._keys, b"".join([struct.pack("=Q", x.bit_generator.random_raw()) for x in self._sources]))
+            self._store(self._keys, struct.pack(f"={len(self._sources)}Q", *[draw() for draw in self._sources]))
         if (settings := b"".join(map(packed, self.settings))) != self._written:
             self._store(self._settings, settings)
             self._written = settings

@@ -106,7 +106,6 @@ def _fmod_of_integers(xp: Any, a: Any, b: Any) -> Array:
 
 
 _whole_fmod = Formula("fmod", ("a", "b"), numpy=_fmod_of_integers)
-_reach = lru_cache(maxsize=4096)(reach)
 
 
 class Maps(Launching):
@@ -153,7 +152,7 @@ class Maps(Launching):
         if type(a) is not type(b):
             return False
         (a_start, a_end), (b_start, b_end) = (
-            _reach(a.shape, a.strides, a.itemsize),
-            _reach(b.shape, b.strides, b.itemsize),
+            reach(a.shape, a.strides, a.itemsize),
+            reach(b.shape, b.strides, b.itemsize),
         )
         return a_start - b_end < self.address(b) - self.address(a) < a_end - b_start

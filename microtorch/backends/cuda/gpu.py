@@ -41,18 +41,20 @@ def blas_settings(dtype: np.dtype, alpha: complex, beta: complex, tf32: bool) ->
 
 
 class _Thread(threading.local):
-    """What each thread has of its own: a cuBLAS handle, the stream that it was last given, and a workspace there."""
+    """What each thread has of its own."""
 
     def __init__(self, index: int) -> None:
         runtime.setDevice(index)  # which gives the thread the context that a launch needs
         self.current_stream = cupy.cuda.get_current_stream
-        self.handle = 0
-        self.stream: Any = None
-        self.workspace: Any = None
+        self.capture: Capture | None = None
+        self.handle = 0  # cuBLAS's
+        self.stream: Any = None  # that the handle was last given
+        self.workspace: Any = None  # for that stream
 
 
 class Gpu(Cuda):
     address: Any = staticmethod(attrgetter("data.ptr"))
+    capture: Any = property(attrgetter("_thread.capture"))
 
     def __init__(self, index: int) -> None:
         runtime.setDevice(index)
@@ -62,6 +64,7 @@ class Gpu(Cuda):
         self._functions: dict[Kernel, Any] = {}
         self._thread = _Thread(index)
         self._capture_stream, self._side_stream = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+        self._recording = threading.Lock()  # one stream serves every capture, so the pool can reuse their memory
         self.watch(np.frombuffer(cupy.cuda.alloc_pinned_memory(24), np.uint64, 3))
 
     def make_current(self) -> None:
@@ -159,12 +162,12 @@ class Gpu(Cuda):
             return self._pointer(lease.block.ptr, size, lease)
 
         self._handle()  # since making one is not allowed in a graph
-        with stream, cupy.cuda.using_allocator(allocate):
+        with self._recording, stream, cupy.cuda.using_allocator(allocate):
             stream.begin_capture()  # CuPy's relaxed mode, which allows allocating and loading kernels
-            self.capture, self._thread.stream = capture, None  # so that the graph has a workspace of its own
+            self._thread.capture, self._thread.stream = capture, None  # so that the graph has a workspace of its own
             try:
                 yield
             finally:
-                self.capture = self._thread.stream = self._thread.workspace = None
+                self._thread.capture = self._thread.stream = self._thread.workspace = None
                 graph = stream.end_capture()
         recorded += [graph, capture]

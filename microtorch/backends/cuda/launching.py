@@ -79,6 +79,7 @@ def blocks_for(count: int) -> int:
     return min(-(-count // THREADS), MOST_BLOCKS)
 
 
+@lru_cache(maxsize=4096)
 def reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     """The bytes that an array can touch, from its first element's address: the start, and one past the end."""
     spans = [(n - 1) * stride for n, stride in zip(shape, strides)]

@@ -1,4 +1,4 @@
-"""Random numbers drawn on the device. The host's generator gives only a key for each draw, or for each replay."""
+"""Random numbers drawn on the device. The host's generator gives only a key for each draw."""
 
 import numpy as np
 
@@ -8,13 +8,13 @@ from microtorch.backends.cuda.launching import Launching, blocks_for, float_type
 
 
 def draw_kernel(distribution: str, type: str) -> Kernel:
-    return kernel(f"Draw<{type}, {distribution}>", "Qq3Q" + ("qQ" if distribution == "Integers" else "2d"))
+    return kernel(f"Draw<{type}, {distribution}>", "Qq2Q" + ("qQ" if distribution == "Integers" else "2d"))
 
 
 class CudaSampling(Launching):
     def _draw(self, name: str, source: np.random.Generator, shape: Shape, dtype: np.dtype, *parameters: float) -> Array:
         out = self.xp.ndarray(shape, dtype)
-        key = (0, source.bit_generator.random_raw(), 0) if self.capture is None else self.capture.next_draw(source)
+        key = (0, source.bit_generator.random_raw()) if self.capture is None else (self.capture.next_key(source), 0)
         found = draw_kernel(name, float_type(out.dtype) or ("int" if out.itemsize == 4 else "Index"))
         self.run(found, blocks_for(-(-out.size // 2)), self.address(out), out.size, *key, *parameters)
         return out
@@ -36,7 +36,7 @@ class CudaSampling(Launching):
         return super().draw_integers(dtype, shape, source, low, high)
 
     def permutation(self, source: np.random.Generator, count: int) -> Array:
-        return self.integers(source, (count,), -(2**63), 2**63).argsort()
+        return self.argsort(self.integers(source, (count,), -(2**63), 2**63), 0, False)
 
     def dropout_mask(self, source: np.random.Generator, shape: Shape, dtype: np.dtype, p: float) -> Array:
         return self._draw("DropoutMask", source, shape, dtype, p, 1 / (1 - p))

@@ -2,7 +2,7 @@
 
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import partialmethod
 from operator import attrgetter
 from typing import Any
@@ -105,9 +105,12 @@ class CudaUpdates(CudaReductions):
         self._scale(self._scaled(arrays, factor, None), factor)
         return self.sqrt(squares).astype(arrays[0].dtype, copy=False)
 
-    def step_unless(self, flag: Array, step: Callable[[], Any]) -> Any:
+    def veto(self, flag: Array) -> None:
+        """Have this thread's next `update` do nothing unless `flag` is zero, without waiting for it. None undoes it."""
         self._veto.flag = flag
+
+    def update(self, rule: str, groups: Sequence[tuple[Sequence[Any], int, int]], *arrays: Array) -> tuple[()]:
         try:
-            return step()
+            return super().update(rule, groups, *arrays)
         finally:
             self._veto.flag = None

@@ -2,8 +2,8 @@
 
 struct Bits { Word word[2]; };
 
-DEVICE Bits philox(Word key, Word low, Word high) {
-    unsigned k0 = key, k1 = key >> 32, c0 = low, c1 = low >> 32, c2 = high, c3 = high >> 32;
+DEVICE Bits philox(Word key, Word counter) {
+    unsigned k0 = key, k1 = key >> 32, c0 = counter, c1 = counter >> 32, c2 = 0, c3 = 0;
 #pragma unroll
     for (int round = 0; round < 10; round++, k0 += 0x9e3779b9, k1 += 0xbb67ae85) {
         const Word p = (Word)0xd2511f53 * c0, q = (Word)0xcd9e8d57 * c2;
@@ -47,17 +47,17 @@ template <class T> struct Integers {
     }
 };
 
-// In a graph the key is read from `stored_key`, which changes at each replay, and `site` tells its draws apart.
+// In a graph the key is read from `stored_key`, which changes at each replay.
 template <class T, template <class> class Distribution> struct Draw {
     T *out;
     Index count;
     const Word *stored_key;
-    Word key, site;
+    Word key;
     Distribution<T> distribution;
 
     DEVICE void run() const {
         for (Index pair = first_in_grid(); 2 * pair < count; pair += grid_size()) {
-            const Bits bits = philox(stored_key ? *stored_key : key, pair, site);
+            const Bits bits = philox(stored_key ? *stored_key : key, pair);
             store(out + 2 * pair, distribution.draw(bits, 0));
             if (2 * pair + 1 < count) store(out + 2 * pair + 1, distribution.draw(bits, 1));
         }

@@ -1,6 +1,6 @@
 """Optimiser steps in reference form. A row is one parameter's arrays: the parameter, its gradient, then its state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import islice
 from typing import Any
@@ -49,10 +49,6 @@ class Updates(Reductions):
         for settings, count, width in groups:
             getattr(self, rule)([list(islice(rest, width)) for _ in range(count)], *settings)
         return ()
-
-    def step_unless(self, flag: Array, step: Callable[[], Any]) -> Any:
-        """Call `step`, which changes tensors by `sgd` and `adam` alone, if `flag` is zero. A GPU need not wait."""
-        return None if self.to_host(flag) else step()
 
     def sgd(
         self,
