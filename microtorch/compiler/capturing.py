@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from microtorch._transforms.trees import leaves, mapped
@@ -10,6 +10,7 @@ from microtorch.compiler.compiling import Wrapper
 from microtorch.compiler.replaying import Replay, Replayer
 from microtorch.compiler.steps import StepTracer
 from microtorch.core.tensor import Tensor, type_name
+from microtorch.graphs.graph import DependsOnValues
 
 MOST_TRACES = 32  # that one step keeps. The oldest signature's go first
 MOST_MISSES = 40  # calls in a row that no trace fits. From then on, only one call in so many is traced
@@ -17,16 +18,13 @@ MOST_KEPT = 10_000  # arrays that are watched, of those that traced calls have l
 
 
 class Captured(Replayer, Wrapper):
-    """`frozen` gives tensors that never change, so that what follows from them alone is computed once."""
-
-    _frozen: Callable[[], Iterable[Tensor]]
     _obstacle: str | None  # why it runs in Python from now on
     _kept: list[weakref.ref[Any]]  # memory that traced calls have left in Python's hands
     _tried: list[Any]  # signatures whose first trace was not used
 
-    def __init__(self, step: Callable[..., Any], frozen: Callable[[], Iterable[Tensor]] = tuple) -> None:
+    def __init__(self, step: Callable[..., Any]) -> None:
         Wrapper.__init__(self, step)
-        self._frozen, self._obstacle, self._kept, self._tried = frozen, None, [], []
+        self._obstacle, self._kept, self._tried = None, [], []
 
     def __reduce__(self) -> Any:
         return self._pickled(capture)
@@ -39,7 +37,7 @@ class Captured(Replayer, Wrapper):
             self._warn("is hardly ever replayed, since its shapes, plain arguments or tensors keep changing")
         if self._obstacle or (self._misses > MOST_MISSES and self._misses % MOST_MISSES):
             return self.__wrapped__(*args, **kwargs)
-        tracer = StepTracer(tensors, self._frozen())
+        tracer = StepTracer(tensors)
 
         def step() -> Any:
             twins = dict(zip(map(id, tensors), tracer.stand_ins))
@@ -69,18 +67,47 @@ class Captured(Replayer, Wrapper):
             self._tried = [*self._tried[-MOST_TRACES:], key]
             return
         if tracer.obstacle:
-            self._obstacle = tracer.obstacle
-            self._replays.clear()
+            self._give_up(tracer.obstacle)
             self._warn(f"will run in Python at every call, since {tracer.obstacle}")
         else:
             tracer.replay.graph = tracer.graph
             self._keep(key, tracer.replay)
+
+    def _give_up(self, obstacle: str) -> None:
+        self._obstacle = obstacle
+        self._replays.clear()
 
     def _keep(self, key: Any, replay: Replay) -> None:
         pairs = [(each, old) for each, replays in self._replays.items() for old in replays if not old.is_spent()]
         self._replays.clear()
         for each, kept in [*pairs, (key, replay)][-MOST_TRACES:]:
             self._replays.setdefault(each, []).append(kept)
+
+
+class Opportunist(Captured):
+    """For a function that has no effects. It is replayed where that works and may pay, and otherwise just called."""
+
+    _seen: dict[Any, None]  # the latest signatures. One is traced only if it comes again
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._seen = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except DependsOnValues:
+            self._give_up("its path or its shapes depend on values")
+        return self.__wrapped__(*args, **kwargs)
+
+    def _warn(self, what: str) -> None:
+        pass
+
+    def _trace(self, key: Any, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if key in self._seen:
+            return super()._trace(key, tensors, args, kwargs)
+        self._seen = dict.fromkeys([*list(self._seen)[1 - MOST_TRACES :], key])
+        return self.__wrapped__(*args, **kwargs)
 
 
 def _outline(tree: Any) -> list[int]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from inspect import get_annotations
 from types import MethodType
 from typing import Any
 
@@ -25,7 +26,7 @@ class Wrapper:
         return getattr(vars(self).get("__wrapped__"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_") and (name.endswith("__") or name in type(self).__annotations__):
+        if name.endswith("__") or any(name in get_annotations(kind) for kind in type(self).__mro__):
             vars(self)[name] = value
         else:
             setattr(self.__wrapped__, name, value)

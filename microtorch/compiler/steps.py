@@ -31,7 +31,7 @@ Holder = int | weakref.ref[Tensor]  # a tensor that outlives the step: its place
 class StepTracer(Tracer):
     """Traces one call. The step gets stand-ins for its arguments, since it may also reach those tensors by name."""
 
-    def __init__(self, arguments: Sequence[Tensor], frozen: Iterable[Tensor]) -> None:
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
         self.arguments, self.replay = arguments, Replay()
         self.stand_ins = [self._stand_in(place, x) for place, x in enumerate(arguments)]
@@ -46,8 +46,6 @@ class StepTracer(Tracer):
         self.packed: list[Any] = []  # the owners of weights that a cache has packed
         self.written: set[Value] = set()
         self.repeats = self.draws = False
-        for x in frozen:
-            self.add_constant(x._array, x._backend)
 
     def _stand_in(self, place: int, x: Tensor) -> Tensor:
         twin = x.detach()
@@ -63,11 +61,8 @@ class StepTracer(Tracer):
     def note(self, tensor: Tensor, use: str) -> Tensor:
         if not self.is_watching():
             return tensor
-        self.is_paused = True
-        try:
+        with self.paused():
             return self._note(tensor, use)
-        finally:
-            self.is_paused = False
 
     def _note(self, tensor: Tensor, use: str) -> Tensor:
         place = self.places.get(id(tensor))
@@ -119,12 +114,12 @@ class StepTracer(Tracer):
                 self.packed += map(owner_of, arrays)
                 self.replay.checks.append(is_current)
 
-    def run_aside(self, function: Callable[..., Any], arguments: tuple[Any, ...], repeats: bool) -> Any:
+    def run_aside(self, function: Callable[..., Any], arguments: tuple[Any, ...], kind: str) -> Any:
         """A scheduler may change the optimisers' settings, since it will do so at each replay too."""
-        if not (repeats and self.is_watching()):
-            return super().run_aside(function, arguments, repeats)
+        if kind != "repeated" or not self.is_watching():
+            return super().run_aside(function, arguments, kind)
         self._check_settings()
-        result = super().run_aside(function, arguments, repeats)
+        result = super().run_aside(function, arguments, kind)
         self.repeats |= hasattr(arguments[0], "optimizer")
         self.optimizers = {key: (each, settings_of(each), counts) for key, (each, _, counts) in self.optimizers.items()}
         return result

@@ -6,7 +6,8 @@ A value is known by its array, which is held only weakly, so that a traced call 
 import inspect
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,11 @@ from microtorch.core.caching import owner_of
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Recorder, Tensor, wrap
 from microtorch.graphs.forms import blank
-from microtorch.graphs.graph import Call, Effect, Graph, Value, is_array, outcome_of, parts_of
+from microtorch.graphs.graph import Call, DependsOnValues, Effect, Graph, Value, is_array, outcome_of, parts_of
 from microtorch.graphs.lowering import Sighting, add_call, add_copy
 from microtorch.ops.moving.mutation import Window
 
 PACKAGE = str(Path(__file__).parents[1])
-
-
-class ReadsValue(RuntimeError):
-    """What a traced function does next may depend on values that a replay would change."""
 
 
 def users_line() -> str:
@@ -149,7 +146,7 @@ class Tracer(Recorder):
         label = primitive.label(arguments)
         if primitive.opaque and result is not None:
             if not is_constant or label == "numpy":
-                raise ReadsValue(
+                raise DependsOnValues(
                     f"capture: {label} reads values into Python, which does not run when the step is replayed. Return "
                     f"the tensor and read it outside, or use compile.{users_line()}"
                 )
@@ -206,27 +203,29 @@ class Tracer(Recorder):
                     self.refuse(f"{primitive.name} takes a computed tensor inside another object")
         return partial(with_places_filled, primitive.function_on(backend), templates, count)
 
-    def run_aside(self, function: Callable[..., Any], arguments: tuple[Any, ...], repeats: bool) -> Any:
-        if not self.is_watching():
-            return function(*arguments)
+    @contextmanager
+    def paused(self) -> Iterator[None]:
         self.is_paused = True
         try:
-            result = function(*arguments)
+            yield
         finally:
             self.is_paused = False
-        if repeats:
-            backends = [x._backend if isinstance(x, Tensor) else None for x in arguments]
-            operands = [self.value_of(x._array, on) if on else x for x, on in zip(arguments, backends)]
-            results = [Value(blank(result._form), result._backend)] if isinstance(result, Tensor) else []
-            name = function.args[0].__qualname__  # type: ignore[attr-defined]
-            self.graph.calls.append(
-                call := Call(name, None, partial(_in_python, function, backends), operands, results)
-            )
-            call.effect = Effect.ACTS
-            self.is_paused = True
-            for value in results:
-                self.enter(result._array, value, result._array)
-            self.is_paused = False
+
+    def run_aside(self, function: Callable[..., Any], arguments: tuple[Any, ...], kind: str) -> Any:
+        if not self.is_watching():
+            return function(*arguments)
+        with self.paused():
+            result = function(*arguments)
+            for x in result if kind == "constant" else ():
+                self.add_constant(x._array, x._backend)
+            if kind == "repeated":
+                backends = [x._backend if isinstance(x, Tensor) else None for x in arguments]
+                operands = [self.value_of(x._array, on) if on else x for x, on in zip(arguments, backends)]
+                made = [result] if isinstance(result, Tensor) else []
+                results = [self.enter(x._array, Value(blank(x._array), x._backend), x._array) for x in made]
+                call = Call(function.__qualname__, None, partial(_in_python, function, backends), operands, results)
+                call.effect = Effect.ACTS
+                self.graph.calls.append(call)
         return result
 
     def note_write(self, tensor: Tensor, root: Value) -> None:

@@ -114,7 +114,7 @@ cdef class Recorder:
         """Whether this thread's calls are its business."""
         return self.thread == PyThread_get_thread_ident()
 
-    def run_aside(self, function, tuple arguments not None, bint repeats):
+    def run_aside(self, function, tuple arguments not None, str kind):
         """See aside.py."""
         return function(*arguments)
 

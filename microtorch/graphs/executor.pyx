@@ -3,6 +3,7 @@
 import numpy as np
 
 from microtorch.backends import CPU
+from microtorch.graphs.graph import DependsOnValues
 
 cimport cython
 cimport numpy as cnp
@@ -69,7 +70,7 @@ cdef object in_form(result, value, call):
     if has_form(result, value.form):
         return result
     if result.shape != value.form.shape:
-        raise RuntimeError(
+        raise DependsOnValues(
             f"capture: the shape of {call.labels[0]}'s result depends on values. It was {value.form.shape} when traced, "
             f"and is now {result.shape}. Keep the shape fixed, for example with where(), or use compile.{call.line}"
         )

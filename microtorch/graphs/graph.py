@@ -17,6 +17,10 @@ from microtorch.graphs.forms import blank
 LARGEST_KEPT = 128 << 10  # bytes of an array that outlives a run. On more, preparing a job is 1% of running it
 
 
+class DependsOnValues(RuntimeError):
+    """What a traced function did followed from values, which are not the same at every run."""
+
+
 class Value:
     """An array, or with no `form` anything else that may differ from run to run, such as a sparse matrix."""
 

@@ -1,6 +1,7 @@
 """ONNX's standard backend interface: `prepare(model).run(inputs)`, with NumPy arrays in and out."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 from microtorch.backends import CPU
+from microtorch.compiler.capturing import Opportunist
+from microtorch.core import aside
 from microtorch.core.attributes import backend_of
 from microtorch.core.tensor import Tensor, wrap
 from microtorch.onnx.loading import Imported, lent
@@ -22,13 +25,17 @@ def _array(value: Any) -> np.ndarray:
 
 
 class Prepared(BackendRep):
-    """A model for inference. Its weights are constants, which are packed at the first run."""
+    """A model for inference. Its weights are constants, which are packed at the first run.
+
+    Input shapes that come a second time are traced, as by `capture`, and from then on replayed.
+    """
 
     def __init__(self, model: Source, device: str) -> None:
         self._device = None if device.lower() == "cpu" else device.lower()
         self._graph = Imported(read(model), trainable=False).to(self._device)
         self._constants = {name: lent(value) for name, value in self._graph._held().items()}
         self._outputs = namedtupledict("Outputs", self._graph.output_names)
+        self._compute = Opportunist(partial(_computed, self._graph, self._constants))
 
     def _tensor(self, value: Any) -> Tensor:
         array = value if type(value) is np.ndarray else _array(value)
@@ -42,7 +49,12 @@ class Prepared(BackendRep):
             given = graph._named((), {name: self._tensor(value) for name, value in inputs.items()})
         else:
             given = graph._named(list(map(self._tensor, [inputs] if isinstance(inputs, np.ndarray) else inputs)), {})
-        return self._outputs(*map(_owned, graph._run(self._constants | given)))
+        return self._outputs(*map(_owned, self._compute(given)))
+
+
+def _computed(model: Imported, constants: dict[str, Tensor], given: dict[str, Tensor]) -> list[Tensor]:
+    aside.constant(tuple)(constants.values())
+    return model._run(constants | given)
 
 
 def _owned(result: Tensor) -> np.ndarray:

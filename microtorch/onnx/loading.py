@@ -6,6 +6,7 @@ from typing import Any
 
 from onnx import ModelProto
 
+from microtorch.core import aside
 from microtorch.core.tensor import Tensor, wrap
 from microtorch.nn import Module, Parameter
 from microtorch.onnx.operators import OPERATORS
@@ -195,6 +196,7 @@ def lent(x: Tensor) -> Tensor:
     return wrap(x._array.view(), x._backend)
 
 
+@aside.constant
 def _run_if_changed(kind: str, inputs: list[Any], keywords: dict[str, Any], last_run: list[Any]) -> tuple[Tensor, ...]:
     key = inputs[0]._shape if kind == "Shape" else list(map(id, inputs))
     known, _, results = last_run[0]
