@@ -160,8 +160,12 @@ class StepTracer(Tracer):
             stack.callback(watch_caches, None)
             watch_caches(self._note_cache)
             result = step()
+            for x in leaves(result):
+                if isinstance(x, Tensor):
+                    self.note(x, "memory")
+        result = self._fresh(result)
         self._note_leavings()
-        return self._fresh(result)
+        return result
 
     def _output(self, tensor: Tensor, is_own: bool = False) -> int:
         """The place of a tensor among the graph's outputs. With `is_own` it is to share no input's memory."""

@@ -157,12 +157,12 @@ class Tracer(Recorder):
         patterns = [x.pattern if _is_sparse(x) else x for x in arrays]
         if any(_is_sparse(part) and not any(part.pattern is x for x in patterns) for part in parts):
             self.refuse(f"{label} makes a new sparse pattern")
-        function = self.unnested(primitive, backend, operands, is_stored) if changing else None
+        adapt = self.unnested(primitive, backend, operands, is_stored) if changing else None
         places = [i for i, x in enumerate(given) if is_stored[i] and any(x is y for y in written)]
         seen = Sighting(primitive, label, backend, outcomes, type(result) is tuple, places)
         operands = self.with_settings(primitive, given, operands)
         start = len(self.graph.calls)
-        values = add_call(self.graph, seen, operands, arguments[-1] if primitive.moves else None, function)
+        values = add_call(self.graph, seen, operands, arguments[-1] if primitive.moves else None, adapt)
         for call in self.graph.calls[start:]:
             call.effect = Effect.ACTS if hidden and not changing else call.effect
             call.line = users_line() if primitive.inspects and call.results else ""
@@ -186,7 +186,7 @@ class Tracer(Recorder):
     def unnested(
         self, primitive: Primitive, backend: Backend, operands: list[Any], is_stored: list[bool]
     ) -> Callable[..., Any]:
-        """Add the arrays inside a call's other arguments to its operands. Return the function that takes those."""
+        """Add the arrays inside a call's other arguments to its operands. Return what adapts a function to that."""
         count, templates = len(operands), {}
 
         def place_of(array: Array) -> Place:
@@ -201,7 +201,7 @@ class Tracer(Recorder):
                 templates[position], operands[position] = replaced(operands[position], place_of), None
                 if any(map(self.changes_by_call, arrays_in(templates[position]))):
                     self.refuse(f"{primitive.name} takes a computed tensor inside another object")
-        return partial(with_places_filled, primitive.function_on(backend), templates, count)
+        return lambda function: partial(with_places_filled, function, templates, count)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -261,7 +261,7 @@ def _dequantized(backend: Backend, codes: Array, x: Coded, dtype: dtypes.dtype) 
 
 dequantize = Primitive("Dequantize", _dequantized)
 _decode = Primitive("DecodeZeroPoints", lambda backend, codes, x: backend.decode(x, np.int32))
-_copy_apart = Primitive("CopyScales", lambda backend, x: x.copy("K"))
+_copy_apart = Primitive("CopyScales", "copy(x)")
 
 
 def _grouped(given: Tensor, sizes: tuple[int, int]) -> Grouped:

@@ -38,8 +38,8 @@ class Recipe(NamedTuple):
 def _multiply(backend: Backend, recipe: Recipe, src: Array, weights: Array, *operands: Array) -> Any:
     a, b, shape, form, steps, seed, stochastic, round_src, may_round = recipe
     finish = Finish(shape, form, steps, operands, seed, stochastic, may_round)
-    result, mask = backend.fused_matmul(a or plain(src), b or plain(weights), finish, round_src)
-    return backend.pack_pairs(result) if form.bits == 4 else result, mask
+    found = backend.fused_matmul(a or plain(src), b or plain(weights), finish, round_src)
+    return (backend.pack_pairs(found[0]), found[1]) if form.bits == 4 else found
 
 
 def _widened(grad: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from microtorch._kernels.elementwise.chains import MOST_INPUTS
 from microtorch.backends import CPU, Array
 from microtorch.backends.common.fused import FORMATS, Finish, PostStep, plain
 from microtorch.backends.cpu.elementwise import chain_of
+from microtorch.backends.cpu.fused import prepare_ahead
 from microtorch.formulas import Formula, arithmetic
 from microtorch.formulas.post_ops import POST_OPS
 from microtorch.graphs.graph import Call, Graph, Value, Writes
@@ -79,7 +80,7 @@ def _give_epilogue(product: Call, steps: list[tuple[PostStep, Value | None]]) ->
     settings = product.results[0].form.shape, [step for step, _ in steps], trans_b
     product.operands, product.results = [a, b, *[x for _, x in steps]], [*product.results, None]
     product.function, product.kernel = partial(_finished, CPU.fused_matmul, *settings), None
-    product.prepare = partial(_finished, CPU.fused_matmul.prepare, *settings)
+    product.prepare = partial(_finished, prepare_ahead, *settings)
     product.is_product, product.takes_out, product.is_tuple = False, False, True
 
 

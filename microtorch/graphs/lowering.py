@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from microtorch.backends import CPU, Array, Backend
 from microtorch.backends.cpu import AT_ONCE
-from microtorch.backends.cpu.elementwise import chain_of
+from microtorch.backends.cpu.elementwise import assign, chain_of
+from microtorch.backends.cpu.fused import prepare_ahead
 from microtorch.core.primitive import Primitive
 from microtorch.formulas import Formula, arithmetic
-from microtorch.graphs.forms import blank, is_dense
+from microtorch.graphs.forms import blank, empty_as, is_dense
 from microtorch.graphs.graph import Call, Effect, Graph, Outcome, Value
 
 # Chains of 16-bit floats are not fused: they would skip roundings and overflows that a script may count on.
@@ -153,12 +155,18 @@ def _layer_apart(call: Call) -> list[Call]:
     )
 
 
+def _fused_job(forward: Callable[..., Any], _backend: Backend, *operands: Any) -> Any:
+    return forward(SimpleNamespace(fused_matmul=prepare_ahead), *operands)
+
+
 def _lowered(primitive: Primitive, call: Call) -> list[Call]:
     if primitive.draws or any(x.form is None and x.backend for x in call.reads() + call.makes()):
         return [call]
     if primitive.key == "ActivatedGemm":
         return _layer_apart(call)
-    if primitive.formula is not None:
+    if primitive.key == "FusedMatMul":  # its arrays reach the kernel inside other objects
+        call.prepare = partial(_fused_job, call.function) if call.backend is CPU else None
+    elif primitive.formula is not None:
         call.kernel, call.takes_out = call.function, bool(call.written)
         _try_formula(call, primitive.formula, call.operands)
     elif primitive.method is not None:
@@ -168,6 +176,9 @@ def _lowered(primitive: Primitive, call: Call) -> list[Call]:
     elif not primitive.view and (request := _request_of(call)) and request.name not in AT_ONCE:
         call.kernel, call.arguments = getattr(call.backend, request.name), request.arguments
         _recognise(call, request.name, filled(request.arguments, call.operands))
+        if request.name == "cast" and call.backend is CPU and is_dense(form := call.results[0].form):
+            # Called now, a small cast is left to NumPy, which is done sooner than a job is prepared.
+            call.prepare = lambda *operands: assign(empty_as(form, CPU), filled(request.arguments, operands)[0])
     return [call]
 
 
@@ -192,12 +203,11 @@ def add_copy(graph: Graph, value: Value) -> Value:
     return call.results[0]
 
 
-def add_call(
-    graph: Graph, seen: Sighting, operands: Sequence[Any], target: Any = None, function: Any = None
-) -> list[Any]:
+def add_call(graph: Graph, seen: Sighting, operands: Sequence[Any], target: Any = None, adapt: Any = None) -> list[Any]:
     """Add a call to a graph, and return its results.
 
-    They are on the backend `target`, if that is another. A `function` takes the place of the primitive's own.
+    They are on the backend `target`, if that is another. If the operands are not as the primitive takes them,
+    `adapt(function)` gives a function that takes these.
     """
     primitive, label, backend, outcomes, is_tuple, written = seen
     results = [
@@ -205,7 +215,7 @@ def add_call(
         else Value(each.form, target or backend, None if each.source is None else operands[each.source])
         for each in outcomes
     ]  # fmt: skip
-    call = Call(label, backend, function or primitive.function_on(backend), operands, results if any(outcomes) else [])
+    call = Call(label, backend, primitive.function_on(backend), operands, results if any(outcomes) else [])
     call.is_tuple, call.written = is_tuple, [operands[i] for i in written]
     call.effect = Effect.ACTS if written or primitive.draws else Effect.CHECKS if primitive.inspects else Effect.NONE
     # A sparse matrix may keep any array that it was made from, and `as_strided` sees all the memory around its operand.
@@ -213,5 +223,7 @@ def add_call(
         for x in call.reads() + call.makes():
             x.root.is_outside = True
     if call.effect or call.makes():
-        graph.calls += [call] if function else _lowered(primitive, call)
+        graph.calls += _lowered(primitive, call) if not adapt or primitive.key == "FusedMatMul" else [call]
+    if adapt:
+        call.function, call.prepare = adapt(call.function), call.prepare and adapt(call.prepare)
     return [operands[each.source] if each and each.is_source else x for each, x in zip(outcomes, results)]  # type: ignore[index]

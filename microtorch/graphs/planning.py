@@ -17,7 +17,9 @@ from microtorch.graphs.graph import LARGEST_KEPT, Call, Graph, Value, Writes, pa
 from microtorch.graphs.lowering import filled
 
 LARGEST_COPIED = 8 << 10  # bytes, which take about as long to copy as a job does to prepare
-MOST_UNSHARED = 1 << 20  # bytes in all, of larger results that their jobs allocate, which no other value can reuse
+# Larger results that their jobs allocate are homes that no other value can reuse. They may take this many bytes in all,
+# and a sixteenth of what the graph's weights do.
+MOST_UNSHARED = 1 << 20
 
 
 def job_for(call: Call, operands: Sequence[Any], out: Array = None) -> Job | None:
@@ -28,7 +30,7 @@ def job_for(call: Call, operands: Sequence[Any], out: Array = None) -> Job | Non
         job = call.prepare(*operands) if call.prepare else None
         while job is None and type(kernel) is Accelerated:
             job, kernel = kernel.prepare(*arguments, **keywords), kernel.reference
-    except (ValueError, IndexError):  # it has looked at values, which are not there yet
+    except (ValueError, IndexError, TypeError):  # it needs values, which are not there yet
         return None
     return job if type(job) is Job and count_runs() == runs else None
 
@@ -44,7 +46,8 @@ class Planner:
         self.slots = {value: slot for slot, value in enumerate(graph.inputs)}  # of values that have no home
         self.shared: set[Value] = set()  # values whose homes others may take after them
         self.spare: dict[int, list[Array]] = defaultdict(list)  # homes that are free, by their bytes
-        self.unshared = 0
+        weights = {x for call in graph.calls for x in call.reads() if x.is_steady or x.constant is not None}
+        self.room = MOST_UNSHARED + sum(x.form.nbytes for x in weights if x.form is not None) // 16
         self.seen_through_views = {x.root for x in graph.outputs if x.root is not x}
         self.steady: list[tuple[int, Array]] = []
         self.staged: list[tuple[int, Array]] = []
@@ -118,11 +121,11 @@ class Planner:
         if not all(x.root is x and self._may_settle(x) for x in makes):
             return
         size = sum(x.form.nbytes for x in makes if x.form.nbytes > LARGEST_COPIED)
-        job = job_for(call, step.operands) if self.unshared + size <= MOST_UNSHARED else None
+        job = job_for(call, step.operands) if size <= self.room else None
         if job is not None:
             pairs = [(x, home) for x, home in zip(call.results, parts_of(job.result)) if x is not None]
             if len(pairs) == len(makes) and all(home is not None and has_form(home, x.form) for x, home in pairs):
-                step.job, self.unshared = job, self.unshared + size
+                step.job, self.room = job, self.room - size
                 self.homes.update(pairs)
 
     def _step_for(self, call: Call, at: int) -> Instruction | None:

@@ -216,6 +216,14 @@ def test_results_and_gradients_are_fresh():
         assert held.data_ptr() != w.data_ptr()
 
 
+def test_a_tensor_that_is_only_returned():
+    held = mt.zeros(2)
+    step = mt.capture(lambda: held)
+    for i in range(1, 4):
+        assert step().add_(5).tolist() == [i + 4] * 2
+        held.add_(1)
+
+
 def test_constants_start_afresh_and_shared_memory_is_read_again():
     shared = np.zeros(2, np.float32)
     step = mt.capture(lambda: mt.tensor([1.0, 2.0]).add_(mt.from_numpy(shared)).mul_(mt.tensor(3).item()))
@@ -348,6 +356,40 @@ def test_sparse_and_quantised_operands():
             yield step(mt.randn(6, 32)), layer.weight.grad
 
     same_as_eager(scenario, 2)
+
+
+@pytest.mark.parametrize("zero", [None, mt.uint8, mt.int32])
+@pytest.mark.parametrize("scale", [None, (), (3, 1)])
+@pytest.mark.parametrize("codes", ["float32", "int8"])
+def test_a_plans_open_operands_are_read_at_each_replay(codes, scale, zero):
+    def scenario(wrap):
+        weights = mt.fused.QuantizedTensor(mt.randint(-9, 9, (32, 8), dtype=mt.int8), mt.rand(8))
+        steps = [mt.fused.Binary("add", mt.fused.Spec((8,), mt.float64)), "relu"]
+        plan = mt.fused.Plan(mt.fused.Spec((3, 32), getattr(mt, codes)), weights, post_ops=steps, dtype=mt.float32)
+        step = wrap(lambda x, s, z, b: plan(x if s is z is None else mt.fused.QuantizedTensor(x, s, z), b))
+        for _ in range(5):
+            s = None if scale is None else mt.rand(scale)
+            z = None if zero is None or codes != "int8" else mt.randint(9, (), dtype=zero)
+            yield step(mt.randint(-9, 9, (3, 32)).to(getattr(mt, codes)), s, z, mt.randn(8).double())
+
+    same_as_eager(scenario, 1)
+
+
+def test_an_onnx_model_is_replayed_unless_its_shapes_depend_on_values():
+    helper = pytest.importorskip("onnx").helper
+
+    def prepared(*nodes):
+        ports = [helper.make_tensor_value_info("x", 1, ["n"])], [helper.make_empty_tensor_value_info("y")]
+        nodes = [helper.make_node(kind, inputs.split(), [output]) for kind, inputs, output in nodes]
+        return mt.onnx.backend.prepare(helper.make_model(helper.make_graph(nodes, "model", *ports)))
+
+    fixed = prepared(("Shape", "x", "s"), ("Neg", "x", "a"), ("Exp", "a", "b"), ("Reshape", "b s", "y"))
+    varying = prepared(("Relu", "x", "a"), ("NonZero", "a", "y"))
+    for length in [3, 3, 3, 3, 4, 4, 4, 3]:
+        x = mt.randn(length).numpy()
+        np.testing.assert_allclose(fixed.run([x]).y, np.exp(-x), 1e-6)
+        np.testing.assert_array_equal(varying.run([x]).y, np.nonzero(x > 0))
+    assert explain(fixed._compute).count("Neg + Exp") == 2 and "depend on values" in explain(varying._compute)
 
 
 @pytest.mark.filterwarnings("ignore:capture")

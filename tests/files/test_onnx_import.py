@@ -38,7 +38,9 @@ def as_array(value):
 
 def check_case(case, device="cpu"):
     for inputs, expected in case.data_sets:
-        for found, wanted in zip(backend.prepare(case.model, device).run(inputs), expected, strict=True):
+        prepared = backend.prepare(case.model, device)
+        first, _traced, replayed = (prepared.run(inputs) for _ in range(3))
+        for found, wanted in zip([*first, *replayed], [*expected, *expected], strict=True):
             (dtype, found), (wanted_dtype, wanted) = as_array(found), as_array(wanted)
             rtol = max(case.rtol, 2**-6) if dtype.name == "bfloat16" else case.rtol  # as ONNX's own runner allows
             assert (dtype, found.shape) == (wanted_dtype, wanted.shape)

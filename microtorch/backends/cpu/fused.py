@@ -13,6 +13,8 @@ from microtorch._kernels.runtime import get_instruction_set
 from microtorch.backends.common.arrays import Array
 from microtorch.backends.common.fused import SHORTEST_GROUP, Coded, Finish, Grouped, float_type, integer_group
 from microtorch.backends.cpu import CPU
+from microtorch.backends.cpu.elementwise import assign
+from microtorch.backends.cpu.staging import Staging
 
 
 def fused_matmul(src: Coded, weights: Coded, finish: Finish, round_src: bool) -> Job | tuple[Array, Array] | None:
@@ -21,13 +23,22 @@ def fused_matmul(src: Coded, weights: Coded, finish: Finish, round_src: bool) ->
     return job if as_given or job is None else job.run()
 
 
+def prepare_ahead(src: Coded, weights: Coded, finish: Finish, round_src: bool) -> Job | None:
+    """The job, if it can be run again."""
+    job, as_given = _prepare(src, weights, finish, round_src)
+    return job if as_given else None
+
+
 def _prepare(src: Coded, weights: Coded, finish: Finish, round_src: bool) -> tuple[Job | None, bool]:
     """The job, and whether it reads only the operands' own arrays and weights that are kept."""
     kept, unscaled = weights.kept is not None, not (src.scale or src.zero)
     if weights.format.is_integer and (round_src or src.format.is_integer):
         if group := integer_group(src, weights, round_src):
             job = _multiply_integers(src, weights, finish, round_src, group)
-            return job, kept and unscaled and (src.codes.dtype == np.float32 if round_src else src.format.bits == 8)
+            if round_src:
+                return job, kept and unscaled and src.codes.dtype == np.float32
+            one_scale = not src.scale or (src.scale.values.size == 1 and src.scale.values.dtype == np.float32)
+            return job, kept and src.format.bits == 8 and one_scale and (not src.zero or _is_one_byte(src.zero))
         if round_src:
             src, unscaled = CPU.round_rows(src, weights.group(-2)), False
     dtype = float_type(src, weights)
@@ -56,19 +67,30 @@ def _multiply_integers(src: Coded, weights: Coded, finish: Finish, round_src: bo
         return records.multiply_integers(CPU.dequantize(src, np.float32), None, None, finish)
     codes = src.codes if src.format.bits == 8 else CPU.decode(src, np.int8)
     records = _once(_records, weights, group, True, bool(src.zero) or codes.dtype.kind == "u")
-    scale, zero = _by_row(src, src.scale, group, np.float32), _by_row(src, src.zero, group, np.int32)
-    return records.multiply_integers(codes, scale, zero, finish)
+    staging = Staging()
+    scale, zero = _by_row(staging, src, src.scale, group, np.float32), _by_row(staging, src, src.zero, group, np.int32)
+    return staging.then(records.multiply_integers(codes, scale, zero, finish))
 
 
 spread_over_bytes = lowbit.spread_over_bytes
 
 
-def _by_row(src: Coded, grouped: Grouped | None, group: int, dtype: Any) -> Array:
+def _is_one_byte(zero: Grouped) -> bool:
+    """Such a zero point, as dynamic quantisation gives, is read only when the job runs."""
+    return zero.values.size == 1 and zero.values.dtype == np.uint8
+
+
+def _by_row(staging: Staging, src: Coded, grouped: Grouped | None, group: int, dtype: Any) -> Array:
     """The source's scales or zero points as one matrix, with a column for each group."""
     if grouped is None:
         return None
     if grouped.values.size == 1:
-        return grouped.values.reshape(()).astype(dtype)
+        value = grouped.values.reshape(())
+        if not _is_one_byte(grouped):
+            return value.astype(dtype, copy=False)
+        wide = np.zeros(1, dtype)  # a job copies the byte to its low end, since none widens integers
+        staging.add(assign(wide.view(np.uint8)[0, ...], value))
+        return wide.reshape(())
     values = CPU.spread(grouped, src.shape, (1, group)).astype(dtype, copy=False)
     rows, groups = src.shape[:-1], values.shape[-1]
     return np.broadcast_to(values, (*rows, groups)).reshape(math.prod(rows), groups)

@@ -15,7 +15,7 @@ from microtorch.ops.arguments import axis_of
 
 @operator("Shape")
 def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return ops.as_tensor(np.array(x._shape[start:end], np.int64), device=x.device)
+    return ops.tensor(np.array(x._shape[start:end], np.int64), device=x.device)
 
 
 @operator("Size")
