@@ -30,6 +30,10 @@ class Builder:
 
     def add(self, op: str, *inputs: Any, **attributes: Any) -> str:
         """Add a node, and return its output. An input is a name, a Wire or None."""
+        return self.add_several(1, op, *inputs, **attributes)[0]
+
+    def add_several(self, count: int, op: str, *inputs: Any, **attributes: Any) -> list[str]:
+        """Add a node that has this many outputs, all of one type."""
         names = ["" if x is None else x if isinstance(x, str) else self.name_of(x) for x in inputs]
         while names and not names[-1]:
             names.pop()
@@ -42,14 +46,16 @@ class Builder:
             if not is_exact(dtype, carrier):
                 self.inexact.add(f"{dtype._name} {op} in {carrier._name}")
         made = dtype_of(attributes["to"]) if op == "Cast" else RESULT_TYPES.get(op, carrier)
-        result = self._node(op, names, made, attributes)
-        return result if carrier is dtype or op in RESULT_TYPES else self.cast(result, dtype)
+        results = self._node(op, names, made, attributes, count)
+        return results if carrier is dtype or op in RESULT_TYPES else [self.cast(x, dtype) for x in results]
 
-    def _node(self, op: str, inputs: list[str], dtype: dtypes.dtype, attributes: dict[str, Any]) -> str:
-        name = next(self.fresh)
-        self.nodes.append(helper.make_node(op, inputs, [name], **attributes))
-        self._types[name] = dtype
-        return name
+    def _node(
+        self, op: str, inputs: list[str], dtype: dtypes.dtype, attributes: dict[str, Any], count: int = 1
+    ) -> list[str]:
+        names = list(itertools.islice(self.fresh, count))
+        self.nodes.append(helper.make_node(op, inputs, names, **attributes))
+        self._types |= dict.fromkeys(names, dtype)
+        return names
 
     def fixed(self, item: Any) -> Any:
         """Something that must not depend on the open sizes."""
@@ -65,7 +71,7 @@ class Builder:
     def constant(self, array: np.ndarray) -> str:
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._shared:
-            self._shared[key] = self._node(
+            (self._shared[key],) = self._node(
                 "Constant", [], dtypes.of_array(array.dtype), {"value": numpy_helper.from_array(array)}
             )
         return self._shared[key]

@@ -8,7 +8,7 @@ AS_GIVEN = [
 ]  # fmt: skip
 WITHOUT_FLOAT64 = [
     "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "AveragePool", "Conv", "ConvTranspose", "Cosh", "Elu", "Erf",
-    "Gelu", "LeakyRelu", "Resize", "Sinh", "Softplus", "Tan",
+    "GRU", "Gelu", "LSTM", "LeakyRelu", "RNN", "Resize", "Sinh", "Softplus", "Tan",
 ]  # fmt: skip
 WITHOUT_INTEGERS = [*WITHOUT_FLOAT64, "Ceil", "Floor", "MaxPool", "Round"]
 RESULT_TYPES = {

@@ -13,7 +13,7 @@ from microtorch.core import dtypes
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import Module
-from microtorch.onnx import layer_emitters  # noqa: F401  (adds its rows)
+from microtorch.onnx import layer_emitters, recurrent_emitters  # noqa: F401  (adds its rows)
 from microtorch.onnx.building import Builder
 from microtorch.onnx.exploring import Explorer
 from microtorch.onnx.formula_emitters import emitter_for

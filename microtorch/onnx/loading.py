@@ -4,33 +4,39 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from microtorch.core import aside
 from microtorch.core.tensor import Tensor, wrap
 from microtorch.nn import Module, Parameter
 from microtorch.onnx.operators import OPERATORS
+from microtorch.onnx.operators.control import DEEPEST
 from microtorch.onnx.operators.table import Step
 from microtorch.onnx.reading import (
     ABSENT,
+    HERE,
     LAST_OPSET,
     UNUSED,
     Port,
     Source,
     constant_of,
     flattened,
+    graphs_of,
     kind_of,
     malformed,
     outdated,
+    outer_names,
     read,
     step_of,
 )
 from microtorch.onnx.rewriting import rewritten
 from microtorch.onnx.tensors import NIBBLES, tensor_of
 from microtorch.onnx.weights import Initialisers, is_setting
+from microtorch.ops import empty, stack
 
 # A call's inputs are checked first, so these can only come from a node whose own types or settings make no sense.
 NONSENSE = (TypeError, AttributeError, KeyError, ArithmeticError)
+LACKING = "onnx.load: the model needs what we lack: "
 
 
 class Imported(Module):
@@ -42,7 +48,9 @@ class Imported(Module):
     def __init__(self, model: ModelProto, trainable: bool = True) -> None:
         super().__init__()
         model = flattened(model)
-        graph = model.graph
+        self._build(model, model.graph, trainable, 0)
+
+    def _build(self, model: ModelProto, graph: GraphProto, trainable: bool, depth: int) -> None:
         opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), LAST_OPSET)
         lacking = set(outdated(graph, opset)) | ({"sparse initialisers"} if graph.sparse_initializer else set())
 
@@ -52,19 +60,30 @@ class Imported(Module):
                 try:
                     made.append((item, make(item)))
                 except NotImplementedError as error:
-                    lacking.add(str(error))
+                    lacking.add(str(error).removeprefix(LACKING))
             return made
+
+        def with_bodies(node: NodeProto) -> Step:
+            step = step_of(node, opset)
+            for key, inner in graphs_of(node).items():
+                step.keywords[key] = body = Subgraph(model, inner, trainable, depth + 1)
+                self.add_module(self._attribute_for(f"{node.name}_{key}".lstrip("_")), body)
+            return step
 
         stored = {proto.name: value for proto, value in each(tensor_of, graph.initializer)}
         constants = each(constant_of, [node for node in graph.node if kind_of(node) == "Constant"])
-        self._ports = {info.name: port for info, port in each(Port.of, graph.input)}
-        steps = each(lambda node: step_of(node, opset), [node for node in graph.node if kind_of(node) != "Constant"])
+        if depth:  # ONNX need not say what a body's inputs are
+            self._ports: dict[str, Any] = dict.fromkeys([*(x.name for x in graph.input), *sorted(outer_names(graph))])
+        else:
+            self._ports = {info.name: port for info, port in each(Port.of, graph.input)}
+            each(Port.of, [info for info in graph.output if info.type.WhichOneof("value") not in (None, "tensor_type")])
+        steps = each(with_bodies, [node for node in graph.node if kind_of(node) != "Constant"])
         self._steps = [step for _, step in steps]
         nibbles = {proto.name for proto in graph.initializer if proto.data_type in NIBBLES}
         nibbles |= {node.output[0] for node, _ in constants if node.attribute[0].t.data_type in NIBBLES}
         readers = {step.kind for step in self._steps if nibbles.intersection(step.inputs)} - {"DequantizeLinear"}
         if lacking := lacking | {f"{kind} on 4-bit integers" for kind in readers}:
-            raise NotImplementedError(f"onnx.load: the model needs what we lack: {', '.join(sorted(lacking))}")
+            raise NotImplementedError(LACKING + ", ".join(sorted(lacking)))
 
         self.input_names = [name for name in self._ports if name not in stored]
         self.output_names = [info.name for info in graph.output]
@@ -75,7 +94,10 @@ class Imported(Module):
             self._hold(name, Parameter(value, initialisers.is_weight(name, value)) if may_learn else value, True)
         for node, value in constants:
             self._hold(node.output[0], value, False)
+        if any(HERE in step.inputs for step in self._steps):
+            self._hold(HERE, empty(0, device="cpu"), False)
         self._check_order()
+        self._settings = {name for name in self._ports if initialisers.is_only_a_setting(name)}
         for name in stored:
             if getattr(self, self._members[name]).requires_grad:
                 self._part_from_settings(name, initialisers.reads[name])
@@ -85,11 +107,14 @@ class Imported(Module):
         self._steps = rewritten(self._steps, self.output_names, constant, trainable)
         self._plan(set() if trainable else set(constant))
 
-    def _hold(self, name: str, value: Tensor, persistent: bool) -> None:
+    def _attribute_for(self, name: str) -> str:
         attribute = re.sub(r"\W", "_", name) or "_"
         while hasattr(self, attribute):
             attribute += "_"
-        self._members[name] = attribute
+        return attribute
+
+    def _hold(self, name: str, value: Tensor, persistent: bool) -> None:
+        self._members[name] = attribute = self._attribute_for(name)
         if isinstance(value, Parameter):
             self.register_parameter(attribute, value)
         else:
@@ -124,7 +149,7 @@ class Imported(Module):
         for step in self._steps:
             last_use |= dict.fromkeys(step.inputs + step.outputs, step)
             inputs = set(step.inputs) - {ABSENT}
-            if constant and step.kind != "Dropout" and (step.kind == "Shape" or inputs <= settled):
+            if constant and OPERATORS[step.kind].settles and (step.kind == "Shape" or inputs <= settled):
                 step.last_run.append((None, None, None))
                 settled.update(step.outputs)
                 constant.update(step.outputs if inputs <= constant else ())
@@ -186,6 +211,28 @@ class Imported(Module):
 
     def extra_repr(self) -> str:
         return f"inputs={self.input_names}, outputs={self.output_names}, nodes={len(self._steps)}"
+
+
+class Subgraph(Imported):
+    """A branch, or the body of a loop. What it reads from the graphs around it are its last inputs."""
+
+    def __init__(self, model: ModelProto, graph: GraphProto, trainable: bool, depth: int) -> None:
+        Module.__init__(self)
+        if depth > DEEPEST:
+            raise NotImplementedError(f"branches and loops more than {DEEPEST} deep")
+        self._build(model, graph, trainable, depth)
+        self._own = [info.name for info in graph.input if info.name in self.input_names]
+        self._declared = [Port.of(info) if info.type.tensor_type.elem_type else None for info in graph.output]
+
+    def run_within(self, outer: dict[str, Any], *inputs: Any) -> list[Any]:
+        held = self._held()
+        own, results = set(map(id, held.values())), self._run(outer | held | dict(zip(self._own, inputs, strict=True)))
+        return [x.clone() if id(x) in own else x for x in results]  # a weight is not ours to hand out
+
+    def stacked(self, place: int, parts: list[Tensor], device: Any) -> Tensor:
+        """An output from each of a loop's trips. If there were none, its declaration gives its form."""
+        dtype, shape = self._declared[place] or (None, None)
+        return stack(parts) if parts else empty(0, *(n or 0 for n in shape or ()), dtype=dtype, device=device)
 
 
 Graph = Imported  # the name by which earlier pickles know it

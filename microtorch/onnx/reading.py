@@ -18,9 +18,10 @@ from microtorch.onnx.tensors import dtype_of, tensor_of
 from microtorch.ops.making.creation import tensor
 
 Source = str | os.PathLike[str] | bytes | IO[bytes] | ModelProto
-FIRST_OPSET, LAST_OPSET = 11, 29
-TYPE_ATTRIBUTES = ("to", "output_dtype", "precision")
+FIRST_OPSET, LAST_OPSET = 7, 29
+TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "output_dtype", "precision", "softmax_precision")
 ABSENT, UNUSED = "", "\0"  # the names of an input and of an output that a node leaves out
+HERE = "\0here"  # an empty tensor on the model's device, for the nodes that make a tensor from nothing
 
 
 def read(source: Source) -> ModelProto:
@@ -84,7 +85,26 @@ def _attributes(node: NodeProto) -> dict[str, Any]:
         if attribute.ref_attr_name or not attribute.type or (attribute.type != wanted and not is_whole_number):
             raise malformed(kind_of(node), node.name, f"its attribute {attribute.name!r} has the wrong type")
     values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    return {key: value.decode(errors="replace") if isinstance(value, bytes) else value for key, value in values.items()}
+    return {key: _decoded(value) for key, value in values.items()}
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_decoded, value))
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def graphs_of(node: NodeProto) -> dict[str, onnx.GraphProto]:
+    return {attribute.name: attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH}
+
+
+def outer_names(graph: onnx.GraphProto) -> set[str]:
+    """What a node's graph, or one within that, reads from the graphs around it."""
+    known, outer = {ABSENT, *(x.name for x in graph.input), *(x.name for x in graph.initializer)}, set()
+    for node in graph.node:
+        outer |= set(node.input).union(*map(outer_names, graphs_of(node).values())) - known
+        known.update(node.output)
+    return outer | {info.name for info in graph.output} - known
 
 
 def constant_of(node: NodeProto) -> Tensor:
@@ -98,9 +118,11 @@ def constant_of(node: NodeProto) -> Tensor:
 
 def step_of(node: NodeProto, opset: int) -> Step:
     """Raises NotImplementedError, naming what we lack."""
-    kind, keywords, outputs = kind_of(node), _attributes(node), list(node.output)
+    kind, keywords, inputs, outputs = kind_of(node), _attributes(node), list(node.input), list(node.output)
     if kind not in OPERATORS or "+" in kind:  # those are the runs of nodes that we fuse
         raise NotImplementedError(kind)
+    if kind == "Scan" and opset < 9:  # it also ran over a batch
+        raise NotImplementedError(f"Scan of opset {opset}")
     while outputs and not outputs[-1]:
         outputs.pop()
     if not outputs:
@@ -120,13 +142,15 @@ def step_of(node: NodeProto, opset: int) -> Step:
             raise NotImplementedError(f"{kind} with {parameter.name}")
         if not name and parameter.default is parameter.empty:
             raise malformed(kind, node.name, f"its input {parameter.name!r} is left out")
-    context = {"opset": opset, "outputs": len(outputs), "kept": None}
+    inputs += [HERE] * (kind in ("RandomNormal", "RandomUniform")) + [ABSENT] * (2 - len(inputs)) * (kind == "Loop")
+    outer = sorted(set().union(*map(outer_names, graphs_of(node).values())))
+    context = {"opset": opset, "outputs": len(outputs), "kept": None, "outer": outer}
     keywords |= {key: value for key, value in context.items() if key in signature.parameters}
     try:
-        signature.bind(*node.input, **keywords)
+        signature.bind(*inputs, **keywords)
     except TypeError as error:
         raise malformed(kind, node.name, error) from None
-    return Step(kind, node.name, list(node.input), [name or UNUSED for name in outputs], keywords, [], [])
+    return Step(kind, node.name, inputs + outer, [name or UNUSED for name in outputs], keywords, [], [])
 
 
 class Port(NamedTuple):

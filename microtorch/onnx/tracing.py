@@ -16,7 +16,7 @@ from microtorch.core.grad_mode import no_grad
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import Operation, Transform
 from microtorch.core.tensor import Tensor, describe
-from microtorch.nn import Module
+from microtorch.nn import Module, RNNBase
 from microtorch.onnx.open_sizes import OpenNumber, plain
 
 Sizes = dict[str, int]  # of the open axes, by name
@@ -113,11 +113,25 @@ class Notes:
         self.paused = False
         return result
 
+    def recurrent_layer(self, forward: Operation, layer: RNNBase, input: Any, hx: Any = None) -> Any:
+        """ONNX has no projection, so a layer with one is traced step by step."""
+        if self.paused or layer.proj_size or not isinstance(input, Tensor):
+            return forward(layer, input, hx)
+        weights = [x for own in layer.all_weights for x in own]
+        self.paused = True
+        output, state = forward(layer, input, hx)
+        operands = input, *(hx if isinstance(hx, tuple | list) else (hx, None)), *weights
+        results = output, *(state if isinstance(state, tuple) else [state])
+        self.note("rnn", [layer, *map(self.value_of, operands)], results)
+        self.paused = False
+        return output, state
+
 
 def trace(model: Module, run: Run, inputs: list[Tensor], recorder: Notes | None = None) -> Trace:
     recorder, inputs = recorder or Notes(model), [x.detach().clone() for x in inputs]
     ports = tuple(map(recorder.define, inputs))
-    with no_grad(), Transform({"QuantizedLinear": recorder.quantized_layer}, recorder.primitive):
+    layers = {"QuantizedLinear": recorder.quantized_layer, "rnn": recorder.recurrent_layer}
+    with no_grad(), Transform(layers, recorder.primitive):
         outputs = run(inputs)
     return Trace(ports, tuple(recorder.calls), tuple(map(recorder.value_of, outputs)))
 

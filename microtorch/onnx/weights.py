@@ -26,6 +26,10 @@ def _notes(proto: Any) -> dict[str, str]:
 
 
 def is_setting(step: Step, place: int) -> bool:
+    if place >= len(step.inputs) - len(outer := step.keywords.get("outer", ())):  # the node's own graphs read it
+        name = outer[place - len(step.inputs)]
+        bodies = [x for x in step.keywords.values() if hasattr(x, "run_within")]
+        return all(name in body._settings for body in bodies if name in body.input_names)
     return place in OPERATORS[step.kind].frozen
 
 
@@ -47,9 +51,11 @@ class Initialisers:
         }
         self.folded = {info.name: _notes(info).get(FOLDED_FROM) for info in model.graph.value_info}
 
+    def is_only_a_setting(self, name: str) -> bool:
+        return bool(self.reads[name]) and all(is_setting(*read) for read in self.reads[name])
+
     def is_weight(self, name: str, value: Tensor) -> bool:
-        reads = self.reads[name]
-        if (reads and all(is_setting(*read) for read in reads)) or _is_mask(value.detach()):
+        if self.is_only_a_setting(name) or _is_mask(value.detach()):
             return False
         if self.buffers is not None:
             return name not in self.buffers.split("\n")

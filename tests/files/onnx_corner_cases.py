@@ -208,4 +208,67 @@ def quantisation():
     yield from each("DynamicQuantizeLinear", [data(9), abs(data(9)), 0 * data(3), data(), data(0)], outputs=[3])
 
 
-FAMILIES = [elementwise, reductions, shapes, windows, resizing, layers, quantisation]
+def filtering():
+    x, factors = data(1, 2, 7, 9), reals([1, 1, 0.6, 0.4], [1, 1, 2, 1.3], [1, 1, 0.5, 3])
+    rules = {"coordinate_transformation_mode": ["half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"]}
+    cubic = {"mode": ["cubic"], "cubic_coeff_a": [None, -0.5], "exclude_outside": [0, 1]}
+    yield from each("Resize", [x], [None], factors, **rules, **cubic)
+    yield from each("Resize", [x], [None], factors, antialias=[1], **cubic | {"mode": ["linear", "cubic"]})
+    crop = {"coordinate_transformation_mode": ["tf_crop_and_resize"], "extrapolation_value": [5.0]}
+    regions = reals([0, 0, 0.2, 0.1, 1, 1, 0.7, 0.9], [0, 0, -0.2, 0.9, 1, 1, 1.3, 0.1])
+    yield from each("Resize", [x], regions, [None], ints([1, 2, 4, 5], [1, 2, 1, 12]), mode=["linear", "cubic"], **crop)
+    policy = {"keep_aspect_ratio_policy": ["not_larger", "not_smaller"], "axes": [[2, 3]]}
+    yield from each("Resize", [x], [None], [None], ints([5, 5], [20, 11]), mode=["nearest", "linear"], **policy)
+    yield from each("LpPool", [x], kernel_shape=[[2, 3]], p=[1, 3], strides=[[2, 2]], pads=[None, [1, 0, 0, 2]])
+    yield from each("LRN", [data(1, 6, 2, 2)], size=[1, 3, 5], alpha=[0.7])
+    yield from each("DepthToSpace", [data(2, 18, 2, 3)], blocksize=[1, 3], mode=["DCR", "CRD"])
+    yield from each("SpaceToDepth", [data(2, 3, 4, 6)], blocksize=[1, 2])
+    corners = np.abs(data(2, 30, 4))
+    limits = ints([3], [40]), reals([0], [0.3]), reals(None, [0.2])
+    yield from each("NonMaxSuppression", [corners], [data(2, 3, 30)], *limits, center_point_box=[0, 1])
+
+
+def recurrent():
+    lengths = ints(None, [5, 5, 5], [2, 5, 1], dtype="i4")
+    for op, gates, functions in (
+        ("RNN", 1, ["Relu"]),
+        ("GRU", 3, ["HardSigmoid", "Softsign"]),
+        ("LSTM", 4, ["Tanh"] * 3),
+    ):
+        for direction, ways in ("forward", 1), ("reverse", 1), ("bidirectional", 2):
+            weights = [[data(ways, gates * 4, n) / 2] for n in (2, 4)] + [[None, data(ways, gates * 8)]]
+            state = [[None, data(ways, 3, 4)]] + [[data(ways, 3, 4) / 3], [None, data(ways, 12)]] * (op == "LSTM")
+            forms = {"direction": [direction], "hidden_size": [4], "outputs": [2 + (op == "LSTM")], "opset": [14]}
+            forms |= {"linear_before_reset": [0, 1]} if op == "GRU" else {}
+            yield from each(op, [data(5, 3, 2)], *weights, lengths, *state, clip=[None, 0.8], **forms)
+            settings = {"activation_alpha": [[0.3] * ways], "activation_beta": [[0.4] * ways]} if op == "GRU" else {}
+            yield from each(op, [data(5, 3, 2)], *weights, activations=[functions * ways], **settings, **forms)
+
+
+def older_opsets():
+    x, old = data(1, 2, 4, 5), {"opset": [7, 8, 9, 10]}
+    yield from each("Clip", [x], min=[None, -0.5], max=[None, 0.2], **old)
+    yield from each("Pad", [x], pads=[[0, 0, 1, 2, 0, 0, 2, 0]], mode=["constant", "edge"], value=[None, 2.0], **old)
+    yield from each("Slice", [x], starts=[[1, -3]], ends=[[9, -1]], axes=[None, [3, 2]], opset=[7, 9])
+    yield from each("TopK", [x], k=[2], axis=[None, 2], outputs=[2], opset=[7, 9])
+    yield from each("BatchNormalization", [x], *[[abs(data(2))]] * 4, spatial=[None, 1], opset=[7])
+    yield from each("Upsample", [x], scales=[[1.0, 1.0, 2.0, 1.5]], mode=["nearest", "linear"], opset=[7])
+    factors = reals([1, 1, 2, 1.5], [1, 1, 0.6, 0.7])
+    yield from each("Upsample", [x], factors[:1], mode=["nearest", "linear"], opset=[9])
+    yield from each("Resize", [x], factors, mode=["nearest", "linear"], opset=[10])
+    for op in ("Softmax", "Hardmax", "Flatten"):
+        yield from each(op, [x], axis=[None, 2], **old)
+
+
+FAMILIES = [
+    elementwise,
+    reductions,
+    shapes,
+    windows,
+    resizing,
+    filtering,
+    layers,
+    recurrent,
+    quantisation,
+    older_opsets,
+]

@@ -10,6 +10,7 @@ import train_mlp
 
 import microtorch
 from microtorch import nn
+from microtorch._transforms.trees import leaves
 
 onnx = pytest.importorskip("onnx", reason="the onnx extra is not installed")
 runtime = pytest.importorskip("onnxruntime")
@@ -32,10 +33,10 @@ def assert_exports(model, example, *others, tolerance=1e-5, **options):
     session = runtime.InferenceSession(file.getvalue())
     for x in (example, *others):
         with microtorch.no_grad():
-            wanted = model.eval()(x.clone()).numpy()
-        (found,) = session.run(None, {exported.graph.input[0].name: x.numpy()})
-        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-        np.testing.assert_allclose(found, wanted, 0, tolerance * np.abs(wanted).max())
+            results = [y.numpy() for y in leaves(model.eval()(x.clone()))]
+        for found, wanted in zip(session.run(None, {exported.graph.input[0].name: x.numpy()}), results, strict=True):
+            assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+            np.testing.assert_allclose(found, wanted, 0, tolerance * np.abs(wanted).max())
     return exported
 
 
@@ -60,6 +61,46 @@ def test_the_examples_export(opset):
         "length",
         65,
     ]
+
+
+class Recurrent(nn.Module):
+    """Returns the outputs and the final state, from a start that depends on the input if it is `primed`."""
+
+    def __init__(self, layer, primed):
+        super().__init__()
+        self.layer, self.primed = layer, primed
+
+    def forward(self, x):
+        first = self.layer(x)
+        is_cell = isinstance(self.layer, nn.RNNCellBase)
+        results = self.layer(x, first if is_cell else first[1]) if self.primed else first
+        return tuple(leaves(results))
+
+
+@pytest.mark.parametrize("primed", [False, True])
+@pytest.mark.parametrize(
+    ("make", "shapes"),
+    [
+        (lambda: nn.LSTM(3, 4, 2, bidirectional=True, batch_first=True), [(2, 5, 3), (1, 9, 3), (7, 1, 3)]),
+        (lambda: nn.GRU(3, 4, 2, bias=False), [(5, 2, 3), (11, 3, 3)]),
+        (lambda: nn.GRU(3, 4, bidirectional=True), [(5, 3), (2, 3)]),
+        (lambda: nn.RNN(3, 4, 1, "relu", bidirectional=True), [(5, 2, 3), (1, 1, 3)]),
+        (lambda: nn.LSTM(3, 4, proj_size=2), [(3, 2, 3)]),
+        (lambda: nn.LSTMCell(3, 4), [(2, 3), (5, 3)]),
+        (lambda: nn.GRUCell(3, 4), [(2, 3), (5, 3)]),
+        (lambda: nn.RNNCell(3, 4, bias=False), [(2, 3), (5, 3)]),
+    ],
+)
+def test_recurrent_layers_export_and_load_again(make, shapes, primed):
+    model, examples = Recurrent(make(), primed), [microtorch.randn(shape) for shape in shapes]
+    axes = {"x": list(range(len(shapes[0]) - 1))} if len(shapes) > 1 else {"x": [1]}
+    loaded = microtorch.onnx.load(assert_exports(model, *examples, input_names=["x"], dynamic_axes=axes))
+    for each in (model, loaded):
+        sum(y.square().sum() for y in leaves(each(examples[-1]))).backward()
+    for name, parameter in model.named_parameters():
+        microtorch.testing.assert_close(
+            getattr(loaded, name.replace(".", "_")).grad, parameter.grad, atol=1e-4, rtol=1e-4
+        )
 
 
 def residual(x):

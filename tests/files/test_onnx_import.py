@@ -18,7 +18,7 @@ helper, numpy_helper, backend = onnx.helper, onnx.numpy_helper, microtorch.onnx.
 PRODUCTS = {"Gemm", "MatMul", "Einsum", "GroupedMatMul", "MatMulInteger", "QLinearMatMul"}
 DIFFERING = re.compile(  # docs/onnx.md gives the reasons
     r"test_(training_dropout(_default)?(_mask)?$|logsoftmax_small_log_probability_float(32|64)"
-    r"|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True)"
+    r"|bernoulli|sce_small_loss_float(32|64)|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True)"
 )
 
 
@@ -65,8 +65,8 @@ def test_every_other_standard_case_passes_or_is_refused_at_load():
             except Exception as error:
                 wrong[case.name] = " ".join(str(error).split())[:200]
     assert not wrong, "\n".join(map(str, wrong.items()))
-    stated = re.search(r"\*\*(\d+) of", (Path(__file__).parents[2] / "docs" / "onnx.md").read_text())
-    assert passed >= int(stated[1])
+    stated = re.search(r"\*\*([\d,]+) of", (Path(__file__).parents[2] / "docs" / "onnx.md").read_text())
+    assert passed >= int(stated[1].replace(",", ""))
 
 
 def model_of(nodes, inputs, constants, opset=17, outputs=("y",)):
@@ -273,18 +273,18 @@ def test_inputs_are_checked_and_errors_name_the_node():
 
 def test_one_message_lists_all_that_is_missing():
     nodes = [
-        helper.make_node("Det", ["x"], ["a"]),
+        helper.make_node("Col2Im", ["x"], ["a"]),
         helper.make_node("Mine", ["a"], ["b"], domain="example"),
         helper.make_node("Pad", ["b", "b"], ["c"], mode="mirror"),
         helper.make_node("Relu", ["c"], ["y"], slope=2),
     ]
-    with pytest.raises(NotImplementedError, match="Det, Pad with mode='mirror', Relu with slope=2, example.Mine"):
+    with pytest.raises(NotImplementedError, match="Col2Im, Pad with mode='mirror', Relu with slope=2, example.Mine"):
         microtorch.onnx.load(model_of(nodes, {"x": normal(2)}, {}))
     reordered = helper.make_node("MatMulNBits", ["x", "x", "x", "", "x"], ["y"], domain="com.microsoft")
     with pytest.raises(NotImplementedError, match="MatMulNBits with g_idx"):
         microtorch.onnx.load(model_of([reordered], {"x": normal(2)}, {}))
-    with pytest.raises(NotImplementedError, match="Clip of opset 9"):
-        microtorch.onnx.load(model_of([helper.make_node("Clip", ["x"], ["y"])], {"x": normal(2)}, {}, 9))
+    with pytest.raises(NotImplementedError, match="Clip of opset 5"):
+        microtorch.onnx.load(model_of([helper.make_node("Clip", ["x"], ["y"])], {"x": normal(2)}, {}, 5))
 
 
 def test_resize_refuses_what_it_would_get_wrong():

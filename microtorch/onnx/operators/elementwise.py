@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from microtorch import ops
 from microtorch.core import dtypes
@@ -11,6 +11,7 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn import functional
 from microtorch.onnx.operators.table import operator
 from microtorch.onnx.tensors import dtype_of
+from microtorch.ops.arguments import widened
 
 SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Neg Reciprocal
 Relu Round Sigmoid Sin Sinh Sqrt Tan Tanh"""
@@ -56,6 +57,9 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Softsign": lambda x: x / (1 + x.abs()),
     "Mish": lambda x: x * functional.softplus(x).tanh(),
     "Swish": lambda x, *, alpha=1.0: x * (alpha * x).sigmoid(),
+    "SwiGLU": lambda a, b, *, alpha=1.0: a * (alpha * a).sigmoid() * b,
+    "GeGLU": lambda a, b, *, approximate="none": (functional.gelu(widened(a), approximate) * b).to(a.dtype),
+    "Shrink": lambda x, *, bias=0.0, lambd=0.5: ops.where(x.abs() > lambd, x - bias * x.sign(), 0).to(x.dtype),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: x * _hard_sigmoid(x, alpha=1 / 6),
 }
@@ -82,10 +86,21 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
 
 
 @operator("Clip", frozen=[1, 2])
-def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     """A bound that is left out is the type's last finite number."""
     limits: Any = (dtypes.finfo if x.dtype.is_floating_point else dtypes.iinfo)(x.dtype)
-    return x.clamp(x.new_tensor(limits.min) if min is None else min, x.new_tensor(limits.max) if max is None else max)
+    bounds = limits.min if min is None else min, limits.max if max is None else max
+    return x.clamp(*(bound if isinstance(bound, Tensor) else x.new_tensor(bound) for bound in bounds))
+
+
+@operator("BitShift")
+def bit_shift(x: Tensor, amount: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
+    return x << amount if direction == "LEFT" else x >> amount
+
+
+@operator("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    return x.view(dtype_of(to)).view(x._shape)
 
 
 def saturated(x: Tensor, dtype: dtypes.dtype, saturate: int = 1) -> Tensor:
@@ -106,14 +121,14 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
     return saturated(x, like.dtype, saturate)
 
 
-@operator("Dropout", frozen=[1], most_outputs=2)
+@operator("Dropout", frozen=[1], most_outputs=2, settles=False)
 def dropout(
     x: Tensor, ratio: Any = None, training_mode: Tensor | None = None, *, seed: int = 0, outputs: int
 ) -> tuple[Tensor, ...]:
     """It drops only if the graph says so. `seed` is refused where it would count: the stream is our own."""
-    if training_mode is None or not training_mode or (ratio is not None and not ratio):
+    if training_mode is None or not training_mode.item() or not (rate := 0.5 if ratio is None else ratio.item()):
         return (x, ops.ones_like(x, dtype=dtypes.bool_)) if outputs > 1 else (x,)
     if seed:
         raise NotImplementedError("Dropout: seed is not supported in training mode; use microtorch.manual_seed")
-    scale = functional.dropout(ops.ones_like(x), 0.5 if ratio is None else float(ratio))
+    scale = functional.dropout(ops.ones_like(x), rate)
     return x * scale, scale != 0

@@ -4,14 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from microtorch import ops
 from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor
 from microtorch.nn import functional
-from microtorch.onnx.operators.table import integers, operator
-from microtorch.ops.arguments import axis_of, check_floating, widened
+from microtorch.onnx.operators.table import operator
+from microtorch.ops.arguments import widened
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Sizes = Sequence[int] | None
@@ -135,57 +133,18 @@ def average_pool(
 
 operator("GlobalAveragePool")(lambda x: x.mean(tuple(range(2, x.ndim)), True))
 operator("GlobalMaxPool")(lambda x: x.amax(tuple(range(2, x.ndim)), True))
-
-Coordinates = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
-Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
-TIE = 1e-6  # a place this near a half counts as one, as in ONNX Runtime
-NEAREST: dict[str, Any] = {
-    "round_prefer_floor": lambda at: np.ceil(at.astype(np.float64) - 0.5 - TIE),
-    "round_prefer_ceil": lambda at: np.floor(at.astype(np.float64) + 0.5 + TIE),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
+operator("GlobalLpPool")(lambda x, *, p=2: x.norm(p, tuple(range(2, x.ndim)), True))
 
 
-@operator("Resize", frozen=[1, 2])
-def resize(
-    x: Tensor, roi: Tensor | None = None, scales: Tensor | None = None, sizes: Tensor | None = None, *,
-    antialias: Literal[0] = 0, axes: Sizes = None,
-    coordinate_transformation_mode: Coordinates = "half_pixel",
-    cubic_coeff_a: float = -0.75, exclude_outside: Literal[0] = 0, extrapolation_value: float = 0,
-    keep_aspect_ratio_policy: Literal["stretch"] = "stretch", mode: Literal["nearest", "linear"] = "nearest",
-    nearest_mode: Rounding = "round_prefer_floor",
+@operator("LpPool")
+def lp_pool(
+    x: Tensor, *, kernel_shape: Sequence[int], auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0,
+    dilations: Sizes = None, p: int = 2, pads: Sizes = None, strides: Sizes = None,
 ) -> Tensor:  # fmt: skip
-    """`roi`, `cubic_coeff_a` and `extrapolation_value` bear only on modes that are refused.
-
-    Lengths and places are worked out in float32, the type of `scales`. In float64, 10 times its 0.7 is short of 7.
-    """
-    if mode == "linear":
-        check_floating("Resize", x)
-    by_size, rule = bool(integers(sizes)), coordinate_transformation_mode
-    targets = integers(sizes) or ([] if scales is None else scales.tolist())
-    chosen = [axis_of("Resize", axis, x.ndim) for axis in axes or range(x.ndim)]
-    extents = [x._shape[axis] for axis in chosen]
-    lengths = targets if by_size else [int(n * np.float32(s)) for n, s in zip(extents, targets, strict=True)]
-    if lengths == extents:  # ONNX Runtime and PyTorch both leave it as it is, even for a scale that is not 1
-        return x
-    for axis, n, length, wanted in zip(chosen, extents, lengths, targets, strict=True):
-        scale = np.float32(1 if length == n == 0 else wanted / n if by_size else wanted)
-        if scale == 1:
-            continue
-        at = np.arange(length, dtype=np.float32)
-        if rule == "align_corners" or (rule == "pytorch_half_pixel" and length <= 1):
-            at = at * (n - 1) / (length - 1) if length > 1 else 0 * at
-        else:
-            at = at / scale if rule == "asymmetric" else (at + 0.5) / scale - 0.5
-        below = NEAREST[nearest_mode](at) if mode == "nearest" else np.floor(at)
-        low, high = (ops.tensor(np.clip(below + i, 0, n - 1).astype(np.int64), device=x.device) for i in (0, 1))
-        if mode == "nearest":
-            x = x.index_select(axis, low)
-        else:
-            share = x.new_tensor(at - below).view(-1, *[1] * (x.ndim - 1 - axis))
-            x = x.index_select(axis, low).lerp(x.index_select(axis, high), share)
-    return x
+    margins, strides, dilations, reaches = _geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    powers = _padded(_padded(x.abs() ** p, margins), _windows(x, margins, strides, reaches, ceil_mode)[1])
+    means = average_pool(powers, kernel_shape=kernel_shape, dilations=dilations, strides=strides)
+    return (means * math.prod(kernel_shape)) ** (1 / p)
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -195,7 +154,7 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
 @operator("BatchNormalization", frozen=[3, 4])
 def batch_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float = 1e-5,
-    momentum: float = 0.9, training_mode: Literal[0] = 0,
+    momentum: float = 0.9, spatial: Literal[1] = 1, training_mode: Literal[0] = 0,
 ) -> Tensor:  # fmt: skip
     factor = scale * (variance + epsilon).rsqrt()
     return ((x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x)).to(x.dtype)
@@ -242,3 +201,38 @@ def rms_normalization(
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     norm = x.norm(p, axis, True)
     return x / ops.where(norm == 0, 1, norm)
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
+) -> Tensor:
+    """A window of even size reaches further forwards, where that of `nn` reaches further back."""
+    return functional.local_response_norm(x.flip(1), size, alpha, beta, bias).flip(1)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    variance, mean = ops.var_mean(x, tuple(axes), correction=0, keepdim=True)
+    return (x - mean) / (variance.sqrt() + epsilon)
+
+
+Reduction = Literal["none", "sum", "mean"]
+NO_CLASS = -(2**63)
+
+
+@operator("NegativeLogLikelihoodLoss", frozen=[2])
+def nll_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = NO_CLASS,
+    reduction: Reduction = "mean",
+) -> Tensor:  # fmt: skip
+    return functional.nll_loss(x, target.long(), weight, ignore_index=ignore_index, reduction=reduction)
+
+
+@operator("SoftmaxCrossEntropyLoss", frozen=[2], most_outputs=2)
+def cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = NO_CLASS,
+    reduction: Reduction = "mean",
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    logs = x.log_softmax(1)
+    return nll_loss(logs, target, weight, ignore_index=ignore_index, reduction=reduction), logs

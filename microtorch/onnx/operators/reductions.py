@@ -76,19 +76,31 @@ operator("ArgMax")(_position(Tensor.argmax))
 operator("ArgMin")(_position(Tensor.argmin))
 operator("Softmax")(_softmax(Tensor.softmax))
 operator("LogSoftmax")(_softmax(Tensor.log_softmax))
+operator("Hardmax")(_softmax(lambda x, axis: x.new_zeros(x._shape).scatter(axis, x.argmax(axis, True), 1)))
 
 
-@operator("CumSum")
-def cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    dim = int(axis)
-    x = x.flip(dim) if reverse else x
-    if exclusive and x.size(dim):
-        x = x.roll(1, dim).index_fill(dim, axis.new_zeros(1).long(), 0)
-    sums = x.cumsum(dim).to(x.dtype)
-    return sums.flip(dim) if reverse else sums
+def _running(accumulate: Callable[..., Tensor], neutral: int) -> Callable[..., Tensor]:
+    def running(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        dim = int(axis.item())
+        x = x.flip(dim) if reverse else x
+        if exclusive and x.size(dim):
+            x = x.roll(1, dim).index_fill(dim, axis.new_zeros(1).long(), neutral)
+        totals = accumulate(x, dim).to(x.dtype)
+        return totals.flip(dim) if reverse else totals
+
+    return running
+
+
+operator("CumSum")(_running(Tensor.cumsum, 0))
+operator("CumProd")(_running(Tensor.cumprod, 1))
+operator("LogCumSumExp")(lambda x, *, axis=0: x.logcumsumexp(axis))
+operator("Det")(lambda x: x.det())
 
 
 @operator("TopK", most_outputs=2)
-def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: Literal[0, 1] = 1) -> tuple[Tensor, ...]:
+def top_k(
+    x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: Literal[0, 1] = 1
+) -> tuple[Tensor, ...]:
     """Ties go to the lower index, which takes a stable sort. Sorted is one of the orders that `sorted=0` allows."""
-    return tuple(part.narrow(axis, 0, int(k)) for part in x.sort(dim=axis, descending=bool(largest), stable=True))
+    count = int(k.item()) if isinstance(k, Tensor) else k
+    return tuple(part.narrow(axis, 0, count) for part in x.sort(dim=axis, descending=bool(largest), stable=True))

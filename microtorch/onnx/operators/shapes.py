@@ -1,7 +1,7 @@
 """Operators that make, reshape, cut and index tensors."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from microtorch.core import dtypes
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn import functional
 from microtorch.onnx.operators.table import Integers, integers, operator
+from microtorch.onnx.tensors import dtype_of
 from microtorch.ops.arguments import axis_of
 
 
@@ -96,9 +97,11 @@ def split(
 
 
 @operator("Slice")
-def slice_(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None) -> Tensor:
-    count = starts.numel()
-    bounds = zip(integers(starts), integers(ends), integers(steps) or [1] * count, strict=True)
+def slice_(
+    x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Tensor | None = None
+) -> Tensor:
+    count = len(starts := integers(starts))
+    bounds = zip(starts, integers(ends), integers(steps) or [1] * count, strict=True)
     for given, (start, end, step) in zip(integers(axes) or range(count), bounds, strict=True):
         axis = axis_of("Slice", given, x.ndim)
         if step < 0:  # the same elements, taken forwards from the flipped tensor
@@ -112,8 +115,8 @@ def slice_(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, 
 @operator("Pad", frozen=[2])
 def pad(
     x: Tensor,
-    pads: Tensor,
-    value: Tensor | None = None,
+    pads: Integers,
+    value: Tensor | float | None = None,
     axes: Tensor | None = None,
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
@@ -126,7 +129,7 @@ def pad(
         if mode == "constant":
             for clip in (max, min):  # a negative amount may cut into what the other side adds
                 margins = [0, 0] * (x.ndim - 1 - axis) + [clip(before, 0), clip(after, 0)]
-                x = functional.pad(x, margins, value=0 if value is None else value.item())
+                x = functional.pad(x, margins, value=value.item() if isinstance(value, Tensor) else value or 0)
         else:
             kept = np.arange(x._shape[axis])[max(-before, 0) : x._shape[axis] + min(after, 0)]
             x = x.index_select(axis, ops.tensor(np.pad(kept, (max(before, 0), max(after, 0)), mode), device=x.device))
@@ -135,7 +138,7 @@ def pad(
 
 @operator("Trilu")
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    return (ops.triu if upper else ops.tril)(x, 0 if k is None else int(k))
+    return (ops.triu if upper else ops.tril)(x, 0 if k is None else int(k.item()))
 
 
 @operator("Gather")
@@ -161,19 +164,54 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return x[(*batch, *indices.unbind(-1))]
 
 
-@operator("ScatterElements")
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
+
+
+@operator("ScatterElements", "Scatter")
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Literal["none", "add"] = "none"
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
-    scatter: Any = ops.scatter if reduction == "none" else ops.scatter_add
-    return scatter(x, axis, _from_front(indices, x.size(axis)), updates)
+    places = _from_front(indices, x.size(axis))
+    if reduction == "none":
+        return x.scatter(axis, places, updates)
+    return x.scatter_reduce(axis, places, updates, REDUCTIONS[reduction])
 
 
 @operator("ScatterND")
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Literal["none"] = "none") -> Tensor:
-    result = x.clone()
-    result[indices.unbind(-1)] = updates
-    return result
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none") -> Tensor:
+    if reduction == "none":
+        result = x.clone()
+        result[indices.unbind(-1)] = updates
+        return result
+    leading = x._shape[: indices.size(-1)]
+    rows = ops.arange(math.prod(leading), device=x.device).view(leading)[indices.unbind(-1)].reshape(-1, 1)
+    table = x.reshape(math.prod(leading), math.prod(x._shape[len(leading) :]))
+    terms = updates.reshape(len(rows), table.size(1))
+    return table.scatter_reduce(0, rows.expand_as(terms), terms, REDUCTIONS[reduction]).view(x._shape)
+
+
+@operator("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    return (x.flatten() if axis is None else x).index_select(axis or 0, condition.nonzero().flatten())
+
+
+@operator("Unique", most_outputs=4)
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
+    x, dim = x.flatten() if axis is None else x, axis or 0
+    _, inverse, counts = x.detach().unique(True, True, True, axis)
+    places = ops.arange(len(inverse), device=x.device)
+    firsts = counts.scatter_reduce(0, inverse, places, "amin", include_self=False)
+    if not sorted:
+        firsts, order = firsts.sort()
+        inverse, counts = order.argsort()[inverse], counts[order]
+    return x.index_select(dim, firsts), firsts, inverse, counts
+
+
+@operator("EyeLike", frozen=[0])
+def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
+    rows, columns = (ops.arange(n, device=x.device) for n in x._shape)
+    return (rows[:, None] + k == columns).to(dtype_of(dtype) if dtype else x.dtype)
 
 
 @operator("NonZero")
@@ -183,6 +221,6 @@ def non_zero(x: Tensor) -> Tensor:
 
 @operator("OneHot", frozen=[1])
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    classes = ops.arange(int(depth), device=indices.device)
+    classes = ops.arange(int(depth.item()), device=indices.device)
     chosen = _from_front(indices.long(), len(classes)).unsqueeze(-1) == classes
     return ops.where(chosen, values[1], values[0]).movedim(-1, axis)

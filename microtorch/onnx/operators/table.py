@@ -3,8 +3,8 @@
 An operator is a function. A node's inputs are its positional arguments, None where one is left out, and the node's
 attributes are its keywords. So a parameter that was an attribute in one opset and is an input in the next needs no
 special case, and an attribute that the function does not name, or a value outside its `Literal`, is refused at load,
-as is an input whose type is None. A function may also ask for `opset`, `outputs` (how many the node has) and `kept`
-(see `Operator`).
+as is an input whose type is None. A function may also ask for `opset`, `outputs` (how many the node has), `kept`
+(see `Operator`) and `outer` (see `control`).
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ class Operator(NamedTuple):
     frozen: Sequence[int] = ()  # inputs that are settings or statistics: an initialiser there is not trained
     packed: Sequence[int] = ()  # `kept` is a dictionary that lasts between calls if these are constants, else None
     most_outputs: int | None = 1
+    settles: bool = True  # it makes tensors that follow from its inputs alone, so they may be kept between calls
 
 
 class Step(NamedTuple):
