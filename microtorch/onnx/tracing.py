@@ -130,7 +130,7 @@ class Notes:
 def trace(model: Module, run: Run, inputs: list[Tensor], recorder: Notes | None = None) -> Trace:
     recorder, inputs = recorder or Notes(model), [x.detach().clone() for x in inputs]
     ports = tuple(map(recorder.define, inputs))
-    layers = {"QuantizedLinear": recorder.quantized_layer, "rnn": recorder.recurrent_layer}
+    layers: dict[str, Any] = {"QuantizedLinear": recorder.quantized_layer, "rnn": recorder.recurrent_layer}
     with no_grad(), Transform(layers, recorder.primitive):
         outputs = run(inputs)
     return Trace(ports, tuple(recorder.calls), tuple(map(recorder.value_of, outputs)))

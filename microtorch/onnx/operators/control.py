@@ -78,7 +78,7 @@ def scan(
 ) -> tuple[Any, ...]:  # fmt: skip
     given, scope = _parted(values, outer)
     carried, count, rows = given[:-num_scan_inputs], len(given) - num_scan_inputs, []
-    ways = itertools.zip_longest(given[count:], scan_input_axes, scan_input_directions, fillvalue=0)
+    ways: Any = itertools.zip_longest(given[count:], scan_input_axes, scan_input_directions, fillvalue=0)
     with _counting("Scan") as count_trip:
         for parts in zip(*(x.unbind(axis)[:: -1 if back else 1] for x, axis, back in ways), strict=True):
             count_trip()

@@ -153,7 +153,8 @@ def non_max_suppression(
     a, b = boxes.chunk(2, -1)
     a, b = (a - b / 2, a + b / 2) if center_point_box else (a.minimum(b), a.maximum(b))
     lows, highs, marks = (np.array(x.tolist(), np.float32).reshape(x._shape) for x in (a, b, scores))
-    chosen, floor = [], -math.inf if least is None else least.item()
+    chosen: list[list[int]] = []
+    floor = -math.inf if least is None else least.item()
     for image, label in np.ndindex(marks.shape[:2]):
         low, high, left = lows[image], highs[image], np.argsort(-marks[image, label], kind="stable")
         left, areas, end = left[marks[image, label, left] > floor], (high - low).prod(1), len(chosen) + count

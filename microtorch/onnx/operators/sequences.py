@@ -115,7 +115,7 @@ for _kind in USUAL:
 
 
 def _heads_first(x: Tensor, heads: int | None) -> Tensor:
-    return x if x.ndim == 4 else x.unflatten(2, (heads, -1)).transpose(1, 2)  # type: ignore[arg-type]
+    return x if x.ndim == 4 else x.unflatten(2, (heads, -1)).transpose(1, 2)
 
 
 def _hidden(mask: Tensor | None, seen: Tensor) -> Tensor:
