@@ -95,17 +95,11 @@ class TorchFunctionMode:
 
     def __enter__(self) -> Self:
         _install_gates()
-        switches.modes.append(self)
-        overriding.count_modes(1)
+        overriding.set_modes((*switches.modes, self))
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        _leave(-1)
-
-
-def _leave(place: int) -> None:
-    del switches.modes[place]
-    overriding.count_modes(-1)
+        overriding.set_modes(switches.modes[:-1])
 
 
 class _DefaultDevice(TorchFunctionMode):
@@ -121,11 +115,11 @@ class _DefaultDevice(TorchFunctionMode):
 
 
 def _set_lasting_device(device: attributes.device) -> None:
-    if switches.modes and getattr(switches.modes[0], "is_lasting", False):
-        _leave(0)
+    modes = tuple(mode for mode in switches.modes if not getattr(mode, "is_lasting", False))
     if device.type != "cpu":
-        _DefaultDevice(device, is_lasting=True).__enter__()
-        switches.modes.insert(0, switches.modes.pop())
+        _install_gates()
+        modes = _DefaultDevice(device, is_lasting=True), *modes
+    overriding.set_modes(modes)
 
 
 def has_torch_function_variadic(*relevant_args: Any) -> bool:

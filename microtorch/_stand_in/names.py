@@ -96,6 +96,7 @@ HOMES = {
     "_stand_in.saving": "save serialization.save",
     "_stand_in.processes": "multiprocessing.spawn",
     "nn.utils": "nn.utils.spectral_norm nn.utils.weight_norm",
+    "_stand_in.library": "library.CustomOpDef library.custom_op library.register_autograd",
     "_stand_in.wrappers": "nn.DataParallel nn.attention.SDPBackend nn.parallel.DataParallel",
     "overrides": "_C.DisableTorchFunction _C.DisableTorchFunctionSubclass",
     "profiler": "autograd.profiler.record_function",

@@ -82,7 +82,7 @@ class device:
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        import_module("microtorch.overrides")._leave(-1)
+        import_module("microtorch.overrides")._DefaultDevice(self).__exit__()
 
 
 DeviceLike = device | str | int | None

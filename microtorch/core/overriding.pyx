@@ -31,8 +31,8 @@ ctypedef object (*Entry)(Gate, PyObject**, size_t, PyObject*)
 
 
 class Switches(threading.local):
-    def __init__(self):
-        self.modes, self.asks_modes, self.asks_types = [], True, True
+    modes = ()  # outermost first
+    asks_modes = asks_types = True
 
 
 switches = Switches()
@@ -41,8 +41,10 @@ cdef bint active = False
 cdef Py_ssize_t modes_entered = 0  # in all threads
 
 
-class DisableTorchFunctionSubclass:
+cdef class DisableTorchFunctionSubclass:
     """Inside this block, the `__torch_function__` of arguments is not asked."""
+
+    cdef object before
 
     def __enter__(self):
         self.before = switches.asks_modes, switches.asks_types
@@ -52,11 +54,11 @@ class DisableTorchFunctionSubclass:
         switches.asks_modes, switches.asks_types = self.before
 
 
-class DisableTorchFunction(DisableTorchFunctionSubclass):
+cdef class DisableTorchFunction(DisableTorchFunctionSubclass):
     """Inside this block, neither modes nor arguments are asked."""
 
     def __enter__(self):
-        super().__enter__()
+        DisableTorchFunctionSubclass.__enter__(self)
         switches.asks_modes = False
 
 
@@ -79,9 +81,10 @@ def activate():
     active = True
 
 
-def count_modes(int change):
+def set_modes(tuple modes not None):
     global modes_entered
-    modes_entered += change
+    modes_entered += len(modes) - len(switches.modes)
+    switches.modes = modes
 
 
 cdef inline bint overrides(value) noexcept:
@@ -138,11 +141,12 @@ def handle_torch_function(public_api, relevant_args, /, *args, **kwargs):
     cdef list found = overriders(relevant_args) if switches.asks_types else []
     types = tuple([type(x) for x in found])
     if is_in_mode():
-        mode = switches.modes.pop()  # what it calls is seen only by the modes outside it
+        modes = switches.modes
+        switches.modes = modes[:-1]  # what it calls is seen only by the modes outside it
         try:
-            result = mode.__torch_function__(public_api, types, args, kwargs)
+            result = modes[-1].__torch_function__(public_api, types, args, kwargs)
         finally:
-            switches.modes.append(mode)
+            switches.modes = modes
         if result is not NotImplemented or not found:
             return result
     for x in found:
