@@ -27,6 +27,7 @@ from microtorch.utils.data.workers import NewPass, Pool, Raised, attempt
 
 T = TypeVar("T", covariant=True)
 FIXED = ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler")  # since each is built from the others
+AHEAD = 2  # batches, for each worker, unless `prefetch_factor` is given
 
 
 class End:
@@ -130,6 +131,7 @@ class DataLoader(Generic[T]):
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
+        pin_memory_device: str = "",
         in_order: bool = True,
     ) -> None:
         streams, ordered = isinstance(dataset, IterableDataset), bool(shuffle) or sampler is not None
@@ -149,8 +151,9 @@ class DataLoader(Generic[T]):
         ]:
             if wrong:
                 raise ValueError(f"DataLoader: {reason}")
-        self.prefetch_factor = 2 if prefetch_factor is None else prefetch_factor
-        check_positive(self, "prefetch_factor", self.prefetch_factor)
+        if prefetch_factor is not None:
+            check_positive(self, "prefetch_factor", prefetch_factor)
+        self.prefetch_factor = prefetch_factor or (AHEAD if num_workers else None)
         if sampler is None:
             sampler = RandomSampler(dataset, generator=generator) if shuffle else SequentialSampler(dataset)
         if batch_sampler is not None:
@@ -164,7 +167,7 @@ class DataLoader(Generic[T]):
         self.collate_fn = collate_fn or (default_convert if batch_sampler is None else default_collate)
         self.num_workers, self.timeout, self.worker_init_fn = num_workers, timeout, worker_init_fn
         self.multiprocessing_context, self.persistent_workers = multiprocessing_context, persistent_workers
-        self.pin_memory = pin_memory
+        self.pin_memory, self.pin_memory_device, self.in_order = pin_memory, pin_memory_device, in_order
         self._idle: Pool | None = None  # persistent workers, between passes
         self.__initialized = True
 
@@ -213,7 +216,7 @@ class DataLoader(Generic[T]):
         try:
             for number in range(self.num_workers):
                 pool.send(number, NewPass(None if seed is None else seed + number, follows_pytorch(self.generator)))
-            for number in list(range(self.num_workers)) * self.prefetch_factor:
+            for number in list(range(self.num_workers)) * (self.prefetch_factor or AHEAD):
                 assign(number)
             while turns:
                 number, unsent = turns.popleft()
