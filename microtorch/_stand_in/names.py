@@ -22,6 +22,7 @@ MODULES = {
     "_stand_in.loading": "_utils serialization",
     "_stand_in.ranks distributed": "distributed distributed.constants distributed.distributed_c10d",
     "_stand_in.internals": "_tensor_str nn.modules.utils types",
+    "_stand_in.flop_counter": "utils.flop_counter",
     "_stand_in.hub": "hub utils.model_zoo",
     "_stand_in.pytree": "utils._pytree",
     "_stand_in.version": "torch_version version",
@@ -111,16 +112,16 @@ INERT: dict[Any, str] = {
     false: """_C._are_functorch_transforms_active _dynamo.is_compiling autograd._profiler_enabled
         backends.mkldnn.is_available backends.mps.is_macos_or_newer compiler.is_compiling compiler.is_dynamo_compiling
         compiler.is_exporting distributed.is_nccl_available distributed.is_torchelastic_launched
-        is_inference_mode_enabled jit.is_scripting jit.is_tracing mps.is_available
-        mtia.is_available onnx.is_in_onnx_export profiler.kineto_available xpu.is_available""",
+        distributed.rpc.is_available is_inference_mode_enabled jit.is_scripting jit.is_tracing mps.is_available
+        mtia.is_available onnx.is_in_onnx_export profiler.kineto_available
+        utils._python_dispatch.is_traceable_wrapper_subclass xpu.is_available""",
     nothing: """_C._get_tracing_state _C._log_api_usage_once _dynamo.graph_break _dynamo.mark_dynamic
         _dynamo.mark_static _dynamo.mark_static_address _dynamo.maybe_mark_dynamic _dynamo.reset
         backends.cuda.enable_cudnn_sdp backends.cuda.enable_flash_sdp backends.cuda.enable_math_sdp
         backends.cuda.enable_mem_efficient_sdp backends.cudnn.version compiler.cudagraph_mark_step_begin compiler.reset
         cpu.synchronize cuda.nvtx.range_pop cuda.nvtx.range_push cuda.reset_peak_memory_stats mps.empty_cache
-        mps.manual_seed multiprocessing.set_sharing_strategy
-        onnx.register_custom_op_symbolic set_num_interop_threads xpu.empty_cache xpu.manual_seed
-        xpu.manual_seed_all""",
+        mps.manual_seed multiprocessing.set_sharing_strategy onnx.register_custom_op_symbolic set_num_interop_threads
+        xpu.empty_cache xpu.manual_seed xpu.manual_seed_all""",
     no_keys: "_C.DispatchKeySet",
     registering: "library.register_fake onnx.symbolic_helper.parse_args",
     InertBlock: """_dynamo._trace_wrapped_higher_order_op.TransformGetItemToIndex _dynamo.config.patch
@@ -130,15 +131,15 @@ INERT: dict[Any, str] = {
 }
 
 # Names that exist, and raise when they are called. In a family, that is every name and module that is not listed above.
-REFUSING = """Event ScriptModule Stream SymBool SymFloat SymInt cuda.BoolTensor cuda.ByteTensor cuda.DoubleTensor
-    cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor cuda.StreamContext distributed.ProcessGroup
+REFUSING = """Event PyTorchFileReader ScriptModule Stream SymBool SymFloat SymInt cuda.BoolTensor cuda.ByteTensor
+    cuda.DoubleTensor cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor cuda.StreamContext
+    distributed.DeviceMesh distributed.FileStore distributed.ProcessGroup distributed.TCPStore
     distributed.all_to_all_single distributed.get_process_group_ranks distributed.irecv distributed.isend
-    distributed.recv distributed.reduce_scatter distributed.reduce_scatter_tensor distributed.send
-    onnx.ONNXProgram profiler.ProfilerAction profiler.schedule profiler.tensorboard_trace_handler
+    distributed.recv distributed.reduce_scatter distributed.reduce_scatter_tensor distributed.send onnx.ONNXProgram
+    profiler.ProfilerAction profiler.schedule profiler.tensorboard_trace_handler
     utils.data.dataloader._MultiProcessingDataLoaderIter"""
-REFUSING_FAMILIES = """_C _custom_ops _dynamo _inductor _subclasses ao autograd.graph autograd.profiler classes
-    distributed._composable distributed._functional_collectives distributed._tensor distributed.algorithms
-    distributed.checkpoint distributed.device_mesh distributed.elastic distributed.fsdp distributed.optim
-    distributed.rpc distributed.tensor export fx jit library mps nested nn.attention nn.intrinsic nn.quantized
-    onnx.symbolic_helper onnx.symbolic_opset11 ops quantization utils._python_dispatch utils.cpp_extension
-    utils.flop_counter xpu"""
+REFUSING_FAMILIES = """_C _custom_ops _dynamo _inductor _prims_common _subclasses ao autograd.graph autograd.profiler
+    classes distributed._composable distributed._functional_collectives distributed._tensor distributed.algorithms
+    distributed.checkpoint distributed.device_mesh distributed.elastic distributed.fsdp distributed.nn distributed.optim
+    distributed.tensor export futures fx jit library mps nested nn.attention nn.intrinsic nn.quantized
+    onnx.symbolic_helper onnx.symbolic_opset11 ops quantization utils._python_dispatch utils.cpp_extension xpu"""

@@ -51,7 +51,8 @@ class Refusing(type):
         raise NotImplementedError(f"{cls.path} is not in microtorch, which is standing in for PyTorch")
 
     def __getattr__(cls, name: str) -> "Refusing":
-        if name.startswith("_") or "path" not in vars(cls):  # a program's own subclass has only what it defines
+        is_private = name.startswith("__" if cls.path.startswith("torch.ops.") else "_")  # many an op's name has one
+        if is_private or "path" not in vars(cls):  # a program's own subclass has only what it defines
             raise AttributeError(f"{cls.path} is not in microtorch, so it has no attribute {name!r}")
         return refusing(f"{cls.path}.{name}")
 

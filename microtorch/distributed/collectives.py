@@ -28,6 +28,9 @@ class ReduceOp(Enum):
     MAX = "MAX"
 
 
+ReduceOp.RedOpType = ReduceOp  # type: ignore[attr-defined]  # in PyTorch the members have a class of their own
+
+
 def _copy_to_host(backend: Backend, x: Array, dtype: np.dtype) -> np.ndarray:
     return np.array(backend.to_host(x), dtype, order="C")
 
