@@ -94,7 +94,8 @@ class GradScaler:
             self.unscale_(optimizer)
         self._stepped.add(optimizer)
         overflowed = self._overflowed[optimizer]
-        if not _steps_in_kernels_alone(optimizer, backend := overflowed._backend):
+        backend: Any = overflowed._backend
+        if not _steps_in_kernels_alone(optimizer, backend):
             return None if overflowed else optimizer.step(**kwargs)
         _veto(overflowed)
         try:

@@ -127,7 +127,7 @@ class Launcher:
             if self._capture.has_fixed_settings:
                 return False
             self._settings = inputs[held:]
-            updates = [inputs[x] if type(x) is int else x for x in self._updates]
+            updates: list[Any] = [inputs[x] if type(x) is int else x for x in self._updates]
             self._capture.settings = [settings for groups in updates for settings, _, _ in groups]
         return True
 

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,8 +120,8 @@ class Maps(Launching):
 
     def _elementwise(self, formula: Formula) -> Callable[..., Array]:
         reference, xp = super()._elementwise(formula), self.xp
-        if formula is arithmetic.copy:  # CuPy's keeps the layout, and every bit of a NaN
-            return reference
+        if formula is arithmetic.copy:
+            return partial(self._copy, reference)
         if formula is arithmetic.fmod:  # CuPy's goes through floats
             reference = super()._elementwise(_whole_fmod)
 
@@ -142,6 +142,13 @@ class Maps(Launching):
             return out
 
         return apply
+
+    def _copy(self, reference: Callable[..., Array], x: Any, out: Array = None) -> Array:
+        """CuPy's keeps the layout, and every bit of a NaN."""
+        if out is None or type(x) is not type(out):
+            return reference(x, out=out)
+        self.assign(out, x)
+        return out
 
     def apart(self, x: Any, destination: Array) -> Any:
         """`x`, or a copy if writing to the destination might change it."""

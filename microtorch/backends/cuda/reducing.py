@@ -12,7 +12,7 @@ from microtorch.backends.cuda.compiling import Kernel, kernel
 from microtorch.backends.cuda.elementwise import Maps, layout_of, source_for
 from microtorch.backends.cuda.faults import LABEL, Faults
 from microtorch.backends.cuda.launching import float_type, splits_for, team, walk, walk_field
-from microtorch.formulas import Formula, arithmetic, statistics
+from microtorch.formulas import Formula, arithmetic
 
 FLOAT64 = np.dtype(np.float64)
 
@@ -47,15 +47,9 @@ def _plan_sum(
     size, apart, blocks = team(outputs, terms, closest in axes)
     splits = splits_for(terms, size, blocks) if may_split else 1
     result = tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
-    found, by = (
-        (sum_kernel(formula, read.type, "double"), 1) if splits > 1 else (sum_kernel(formula, read.type, out), divisor)
-    )
-    return (
-        result,
-        dtype,
-        splits,
-        (found, blocks * splits, outputs, terms, splits, size, apart, *walks, by, *read.storages),
-    )
+    out, divisor = ("double", 1) if splits > 1 else (out, divisor)  # the second launch divides and rounds
+    fields = outputs, terms, splits, size, apart, *walks, divisor, *read.storages
+    return result, dtype, splits, (sum_kernel(formula, read.type, out), blocks * splits, *fields)
 
 
 @lru_cache(maxsize=4096)
@@ -99,12 +93,11 @@ class CudaReductions(Maps, Faults):
         return super().sum_of(formula, operands, axes, keepdims, divisor, dtype) if total is None else total
 
     def extreme(self, x: Array, axes: Shape, keepdims: bool, largest: bool) -> tuple[Array, Array]:
-        if not is_real_float(x.dtype):
-            return super().extreme(x, axes, keepdims, largest)
-        values = self.reduce(x, axes, True, "max" if largest else "min")
-        ties = widen(self.elementwise(statistics.ties)(x, values))  # of several NaNs, CuPy would not find the first
-        places = self.xp.asarray(ties.argmax(axes[0] if len(axes) == 1 else None, keepdims=keepdims))
-        return values if keepdims else values.squeeze(axes), places
+        values, places = super().extreme(x, axes, keepdims, largest)
+        if is_real_float(x.dtype):  # of several NaNs, CuPy does not find the first
+            first = self.xp.isnan(widen(x)).argmax(axes[0] if len(axes) == 1 else None, keepdims=keepdims)
+            places = self.xp.where(self.xp.isnan(widen(values)), first, places)
+        return values, places
 
     def _along(self, name: str, type: str, axis: int, log: bool, *operands: Array) -> Array:
         arrays = [*map(self.dense, operands), self.xp.ndarray(operands[0].shape, operands[0].dtype)]
