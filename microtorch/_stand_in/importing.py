@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from microtorch import _missing
+from microtorch import _missing, set_num_threads
 from microtorch._stand_in import names
 from microtorch._stand_in.placeholders import refusing
 
@@ -102,6 +102,9 @@ class Face(ModuleType):
 class Finder:
     """Stands first among Python's finders, so an installed PyTorch is never reached."""
 
+    def __init__(self) -> None:
+        self.threads = os.environ.get("OMP_NUM_THREADS")
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "torch" or not (name in LISTED or _twin(name) or _is_in_family(name)):
             return None
@@ -113,4 +116,7 @@ class Finder:
         return Face(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        pass
+        """Scripts limit threads just before they import torch, and by then we have already read that variable."""
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        if module.__name__ == "torch" and threads != self.threads and threads.isdecimal() and int(threads):
+            set_num_threads(int(threads))

@@ -58,6 +58,14 @@ MODULES = {
 # Single names, and what each is.
 DEFINED = {
     "__version__": "_stand_in.version.__version__",
+    **{
+        f"nn.init.{name}": f"nn.init.{name}_"
+        for name in """constant dirac eye kaiming_normal kaiming_uniform normal orthogonal sparse uniform xavier_normal
+        xavier_uniform""".split()  # noqa: SIM905
+    },
+    "cuda.max_memory_reserved": "_stand_in.older.max_memory_allocated",
+    "nn.NLLLoss2d": "nn.NLLLoss",
+    "set_anomaly_enabled": "autograd.set_detect_anomaly",
     "hub.list": "_stand_in.hub._list",
     "_utils._rebuild_parameter_with_state": "_stand_in.loading._rebuild_parameter",
     "nn.modules.linear.NonDynamicallyQuantizableLinear": "nn.Linear",
@@ -77,8 +85,9 @@ DEFINED = {
 
 # Our modules, and the single names of PyTorch's that they have under the same last word.
 HOMES = {
-    ".": """_C.Generator _C.Size _C.device _C.dtype cuda.get_rng_state cuda.random.get_rng_state
-        cuda.random.set_rng_state cuda.set_rng_state utils.dlpack.from_dlpack""",
+    ".": """_C.Generator _C.Size _C.device _C.dtype autograd.inference_mode compiler.compile cuda.get_rng_state
+        cuda.initial_seed cuda.random.get_rng_state cuda.random.set_rng_state cuda.set_rng_state nn.functional.Tensor
+        random.default_generator utils.dlpack.from_dlpack""",
     "_stand_in.foreach": " ".join(
         f"_foreach_{name} _foreach_{name}_"
         for name in """abs add addcdiv addcmul clamp_max clamp_min div exp lerp log maximum minimum mul neg
@@ -94,11 +103,16 @@ HOMES = {
         jit.annotations.Tuple nn.modules.transformer._get_activation_fn ops.load_library optim.optimizer.ParamsT
         optim.optimizer.required sym_float sym_int sym_max sym_min sym_sum typename utils.dlpack.to_dlpack""",
     "_stand_in.loading": "load storage._load_from_bytes",
+    "_stand_in.older": """abs_ amp.custom_bwd amp.custom_fwd autograd.profiler.profile ceil_ clamp_ clamp_max_
+        clamp_min_ cuda.amp.custom_bwd cuda.amp.custom_fwd cuda.max_memory_allocated detach_ dropout exp_ fill_ floor_
+        index_put_ log_ nan_to_num_ neg_ round_ rsqrt_ set_default_tensor_type sigmoid_ sparse.DoubleTensor
+        sparse.FloatTensor sparse.LongTensor sqrt_ square_ tanh_""",
     "_stand_in.saving": "save serialization.save",
     "_stand_in.processes": "multiprocessing.spawn",
     "nn.utils": "nn.utils.spectral_norm nn.utils.weight_norm",
     "_stand_in.library": "library.CustomOpDef library.custom_op library.register_autograd",
     "_stand_in.wrappers": "nn.DataParallel nn.attention.SDPBackend nn.parallel.DataParallel",
+    "autograd": "is_anomaly_enabled",
     "overrides": "_C.DisableTorchFunction _C.DisableTorchFunctionSubclass",
     "profiler": "autograd.profiler.record_function",
 }
@@ -110,36 +124,37 @@ INERT: dict[Any, str] = {
         jit._script_if_tracing jit.export jit.ignore jit.interface jit.script jit.script_if_tracing jit.script_method
         jit.unused""",
     false: """_C._are_functorch_transforms_active _dynamo.is_compiling autograd._profiler_enabled
-        backends.mkldnn.is_available backends.mps.is_macos_or_newer compiler.is_compiling compiler.is_dynamo_compiling
-        compiler.is_exporting distributed.is_nccl_available distributed.is_torchelastic_launched
-        distributed.rpc.is_available is_inference_mode_enabled jit.is_scripting jit.is_tracing mps.is_available
-        mtia.is_available onnx.is_in_onnx_export profiler.kineto_available
+        backends.mkl.is_available backends.mkldnn.is_available backends.mps.is_macos_or_newer compiler.is_compiling
+        compiler.is_dynamo_compiling compiler.is_exporting distributed.is_nccl_available
+        distributed.is_torchelastic_launched distributed.rpc.is_available is_inference_mode_enabled jit.is_scripting
+        jit.is_tracing mps.is_available mtia.is_available onnx.is_in_onnx_export profiler.kineto_available
         utils._python_dispatch.is_traceable_wrapper_subclass xpu.is_available""",
     nothing: """_C._get_tracing_state _C._log_api_usage_once _dynamo.graph_break _dynamo.mark_dynamic
         _dynamo.mark_static _dynamo.mark_static_address _dynamo.maybe_mark_dynamic _dynamo.reset
         backends.cuda.enable_cudnn_sdp backends.cuda.enable_flash_sdp backends.cuda.enable_math_sdp
-        backends.cuda.enable_mem_efficient_sdp backends.cudnn.version compiler.cudagraph_mark_step_begin compiler.reset
-        cpu.synchronize cuda.nvtx.range_pop cuda.nvtx.range_push cuda.reset_peak_memory_stats mps.empty_cache
+        backends.cuda.enable_mem_efficient_sdp backends.cudnn.version backends.mha.set_fastpath_enabled
+        compiler.cudagraph_mark_step_begin compiler.reset cpu.synchronize cuda.ipc_collect cuda.nvtx.range_pop
+        cuda.nvtx.range_push cuda.reset_max_memory_allocated cuda.reset_peak_memory_stats mps.empty_cache
         mps.manual_seed multiprocessing.set_sharing_strategy onnx.register_custom_op_symbolic set_num_interop_threads
-        xpu.empty_cache xpu.manual_seed xpu.manual_seed_all""",
+        set_warn_always xpu.empty_cache xpu.manual_seed xpu.manual_seed_all""",
     no_keys: "_C.DispatchKeySet",
     registering: "library.register_fake onnx.symbolic_helper.parse_args",
     InertBlock: """_dynamo._trace_wrapped_higher_order_op.TransformGetItemToIndex _dynamo.config.patch
-        autograd.graph.save_on_cpu backends.cuda.sdp_kernel backends.cudnn.flags backends.mkldnn.flags cuda.nvtx.range
-        distributed.tensor.Partial distributed.tensor.Replicate distributed.tensor.Shard jit.optimized_execution
-        nn.attention.sdpa_kernel""",
+        autograd.graph.save_on_cpu autograd.profiler.emit_nvtx autograd.set_multithreading_enabled
+        backends.cuda.sdp_kernel backends.cudnn.flags backends.mkldnn.flags cuda.nvtx.range distributed.tensor.Partial
+        distributed.tensor.Replicate distributed.tensor.Shard jit.optimized_execution nn.attention.sdpa_kernel""",
 }
 
 # Names that exist, and raise when they are called. In a family, that is every name and module that is not listed above.
 REFUSING = """Event PyTorchFileReader ScriptModule Stream SymBool SymFloat SymInt cuda.BoolTensor cuda.ByteTensor
     cuda.DoubleTensor cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor cuda.StreamContext
-    distributed.DeviceMesh distributed.FileStore distributed.ProcessGroup distributed.TCPStore
-    distributed.all_to_all_single distributed.get_process_group_ranks distributed.irecv distributed.isend
-    distributed.recv distributed.reduce_scatter distributed.reduce_scatter_tensor distributed.send onnx.ONNXProgram
-    profiler.ProfilerAction profiler.schedule profiler.tensorboard_trace_handler
-    utils.data.dataloader._MultiProcessingDataLoaderIter"""
+    cuda.get_device_properties cuda.memory_summary distributed.DeviceMesh distributed.FileStore distributed.ProcessGroup
+    distributed.TCPStore distributed.all_to_all_single distributed.get_process_group_ranks distributed.irecv
+    distributed.isend distributed.recv distributed.reduce_scatter distributed.reduce_scatter_tensor distributed.send
+    onnx.ONNXProgram profiler.ProfilerAction profiler.schedule profiler.tensorboard_trace_handler
+    quasirandom.SobolEngine utils.data.dataloader._MultiProcessingDataLoaderIter"""
 REFUSING_FAMILIES = """_C _custom_ops _dynamo _inductor _prims_common _subclasses ao autograd.graph autograd.profiler
     classes distributed._composable distributed._functional_collectives distributed._tensor distributed.algorithms
     distributed.checkpoint distributed.device_mesh distributed.elastic distributed.fsdp distributed.nn distributed.optim
-    distributed.tensor export futures fx jit library mps nested nn.attention nn.intrinsic nn.quantized
+    distributed.tensor export futures fx jit library mps nested nn.attention nn.common_types nn.intrinsic nn.quantized
     onnx.symbolic_helper onnx.symbolic_opset11 ops quantization utils._python_dispatch utils.cpp_extension xpu"""

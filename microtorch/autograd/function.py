@@ -58,6 +58,8 @@ class FunctionCtx(PythonNode):
             x if x is None or place is None else self._as_output(x._alias(), place) for x, place in self._saved
         )
 
+    saved_variables = saved_tensors
+
     def mark_dirty(self, *tensors: Tensor) -> None:
         """Say that `forward` changed these inputs in place. It must also return them."""
         self._dirty = tensors

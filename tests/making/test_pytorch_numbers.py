@@ -81,6 +81,7 @@ nn.Embedding(9, 4, padding_idx=1), nn.EmbeddingBag(9, 4), nn.LSTM(3, 4, 2, bidir
 nn.MultiheadAttention(8, 2, add_bias_kv=True, kdim=3), nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
 nn.LazyLinear(3)(x), nn.utils.spectral_norm(nn.Linear(4, 20)), nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
 F.dropout(nn.LSTM(16, 4, 2, dropout=0.5, batch_first=True)(x)[0]), nn.GRU(16, 4, 3, dropout=0.2)(x)[0]
+F.dropout(nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_padded_sequence(x, [5, 3, 2], True), True)[0])
 [nn.TransformerEncoderLayer(16, 2, 8, 0.3, batch_first=b, norm_first=n)(x) for b in (0, 1) for n in (0, 1)]
 nn.TransformerDecoderLayer(16, 2, 8, 0.3, batch_first=True)(x, x), nn.MultiheadAttention(16, 2, 0.3)(x, x, x)
 [f(t.empty(6, 7)) for f in (init.xavier_normal_, init.kaiming_normal_, init.xavier_uniform_, init.orthogonal_)]
@@ -147,6 +148,21 @@ def test_a_checkpointed_part_draws_the_same_mask_again():
     y = microtorch.utils.checkpoint.checkpoint(microtorch.nn.functional.dropout, x, use_reentrant=False)
     y.sum().backward()
     assert microtorch.equal(x.grad, y)
+
+
+@pytest.mark.parametrize("wrap", [microtorch.capture, microtorch.compile])
+def test_a_replayed_step_goes_on_with_the_stream(wrap):
+    def step(x):
+        noise = microtorch.randn_like(x.t()).t() + microtorch.randn(3) + microtorch.randperm(3)
+        return microtorch.nn.functional.dropout((x + noise).t(), 0.4), microtorch.rand(5, 7).multinomial(1)
+
+    def results(step):
+        microtorch.manual_seed(1)
+        return flat([*(step(microtorch.ones(9, 3)) for _ in range(6)), microtorch.rand(1)])
+
+    wrapped = wrap(step)
+    for _ in range(2):  # the second time, seeding must reach what has been captured
+        np.testing.assert_allclose(results(wrapped), results(step), rtol=1e-6)
 
 
 def test_a_gpus_draws_leave_the_stream_alone(as_cuda, on_host):

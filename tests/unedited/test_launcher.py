@@ -209,3 +209,36 @@ def test_compare(launch, torch):
 )
 def test_where_numbers_part(theirs, ours, expected):
     assert expected in verdict([theirs], [ours])
+
+
+def test_older_spellings_do_what_they_do_in_pytorch(launch, torch):
+    code = """
+        import os
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import torch
+        from torch import nn
+
+        class Twice(torch.autograd.Function):
+            @staticmethod
+            @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x @ x
+
+            @staticmethod
+            @torch.amp.custom_bwd(device_type="cpu")
+            def backward(ctx, grad):
+                print(torch.is_autocast_enabled("cpu"), ctx.saved_variables[0].dtype)
+                return grad
+
+        with torch.autocast("cpu"):
+            Twice.apply(torch.ones(2, 2, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
+        torch.set_default_tensor_type(torch.DoubleTensor)
+        x, y = nn.init.normal(torch.empty(2), generator=torch.manual_seed(0)), torch.ones(2)
+        x._grad = y
+        print(x.add_(2, y).sub_(0.5, y).addcmul_(3, y, x).addcdiv_(2, y, x), torch.tanh_(x), x.grad, x.dtype)
+        print(torch.sparse.FloatTensor(torch.tensor([[0], [1]]), torch.ones(1).float(), (2, 2)).to_dense())
+        print(nn.ModuleList([nn.ReLU(), nn.ReLU(), nn.Tanh()]), len(iter(torch.utils.data.DataLoader(range(5), 2))))
+        print(torch.get_num_threads(), torch.cuda.max_memory_allocated())
+    """
+    assert launch(code).stdout == launch(code, launcher=()).stdout

@@ -6,6 +6,7 @@ Their methods call one another just as PyTorch's do, since a subclass that overr
 import operator
 from collections import OrderedDict
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from itertools import groupby
 from typing import Any, Self
 
 from microtorch.core.tensor import Tensor, describe, type_name
@@ -148,6 +149,14 @@ class ModuleList(_Ordered):
 
     def __add__(self, other: Iterable[Module]) -> "ModuleList":
         return ModuleList([*self, *other])
+
+    def _listed_children(self) -> list[str]:
+        """Neighbours that look alike are shown once."""
+        lines = []
+        for text, run in groupby(enumerate(map(repr, self._modules.values())), operator.itemgetter(1)):
+            first, *rest = [place for place, _ in run]
+            lines.append(f"({first}-{rest[-1]}): {len(rest) + 1} x {text}" if rest else f"({first}): {text}")
+        return lines
 
 
 class _Keyed(Module):

@@ -352,8 +352,11 @@ class Module(Registry):
         """Return the settings that `repr` shows between the parentheses."""
         return ""
 
+    def _listed_children(self) -> list[str]:
+        return [f"({name}): {module!r}" for name, module in self._modules.items()]
+
     def __repr__(self) -> str:
-        lines = [*self.extra_repr().splitlines(), *(f"({name}): {module!r}" for name, module in self._modules.items())]
+        lines = [*self.extra_repr().splitlines(), *self._listed_children()]
         inside = "\n".join(lines)
         if self._modules or len(lines) > 1:
             inside = f"\n{textwrap.indent(inside, '  ')}\n"

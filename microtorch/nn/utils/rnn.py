@@ -7,6 +7,7 @@ import numpy as np
 
 from microtorch.core.tensor import Tensor, describe
 from microtorch.ops.making.creation import tensor
+from microtorch.ops.making.sampling import follows_pytorch
 from microtorch.ops.moving.joining import cat
 
 __all__ = [
@@ -121,6 +122,10 @@ def pad_packed_sequence(
     step, place = (np.arange(sizes[0]) < sizes[:, None]).nonzero()
     if sequence.sorted_indices is not None:
         place = sequence.sorted_indices.cpu().numpy()[place]
+    if batch_first and sequence.sorted_indices is None and follows_pytorch():
+        # PyTorch's result then has its steps outermost in memory, and a later dropout draws in that order.
+        padded, lengths = pad_packed_sequence(sequence, False, padding_value, total_length)
+        return padded.transpose(0, 1), lengths
     order, shape = -1 if batch_first else 1, (total_length or len(sizes), int(sizes[0]))
     padded = _spread(sequence.data, (step, place)[::order], shape[::order], padding_value)
     return padded, tensor(np.bincount(place, minlength=sizes[0]), device="cpu")

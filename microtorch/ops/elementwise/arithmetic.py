@@ -1,7 +1,9 @@
 """Broadcasting arithmetic."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
 
 from microtorch.backends import Array, Backend
 from microtorch.core import dtypes
@@ -71,13 +73,33 @@ def _add_scaled(op: str, input: Operand, other: Operand, alpha: Operand, sign: i
     return (_add if sign > 0 else _sub)(a, scaled(op, b, alpha, dtype))
 
 
+Op = TypeVar("Op")
+
+
+def _or_factor_first(name: str, operands: int) -> Callable[[Op], Op]:
+    """Also take the factor before the other operands, as in `x.add_(0.1, y)`, which older optimisers write."""
+
+    def decorate(function: Any) -> Any:
+        @wraps(function)
+        def either(*args: Any, **options: Any) -> Tensor:
+            if len(args) > operands and not isinstance(args[1], Tensor) and isinstance(args[2], Tensor):
+                return function(args[0], *args[2:], **{name: args[1]}, **options)
+            return function(*args, **options)
+
+        return either
+
+    return decorate
+
+
 @op(in_place=True, operator="add", direct=Direct(_add, _add_product, categories=REALS))
+@_or_factor_first("alpha", 2)
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """Return `input + alpha * other`."""
     return _add_scaled("add", input, other, alpha, 1)
 
 
 @op("subtract", in_place=True, operator="sub", direct=Direct(_sub, _sub_product, categories=REALS))
+@_or_factor_first("alpha", 2)
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """Return `input - alpha * other`."""
     return _add_scaled("sub", input, other, alpha, -1)
@@ -203,12 +225,14 @@ def _with_factor(op: str, primitive: Primitive, value: Operand, *tensors: Tensor
 
 
 @op(in_place=True, direct=Direct(_addcmul))
+@_or_factor_first("value", 3)
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """Return `input + value * tensor1 * tensor2`."""
     return _with_factor("addcmul", _addcmul, value, *promote("addcmul", input, tensor1, tensor2))
 
 
 @op(in_place=True, direct=Direct(_addcdiv))
+@_or_factor_first("value", 3)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """Return `input + value * tensor1 / tensor2`."""
     return _with_factor("addcdiv", _addcdiv, value, *promote("addcdiv", input, tensor1, tensor2, floating=True))

@@ -50,6 +50,7 @@ def dim(self: Tensor) -> int:
 
 
 bind("ndimension", dim)
+Tensor._grad = Tensor.grad  # type: ignore[attr-defined]  # scripts that share gradients between models assign to it
 
 
 def _along(op: str, values: tuple[int, ...], dim: int | None) -> Any:

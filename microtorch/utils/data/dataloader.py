@@ -2,7 +2,7 @@
 
 import multiprocessing
 from collections import abc, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from itertools import islice, repeat
 from typing import Any, Generic, TypeVar
 
@@ -90,8 +90,14 @@ class Fetcher:
 class Pass:
     """One pass over a loader. A generator ends once it raises, so the one inside yields its errors instead."""
 
-    def __init__(self, outcomes: abc.Generator[Any, None, None]) -> None:
-        self._outcomes, self.close = outcomes, outcomes.close
+    def __init__(self, outcomes: abc.Generator[Any, None, None], loader: Sized) -> None:
+        self._outcomes, self.close, self._loader = outcomes, outcomes.close, loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True  # even for a stream, which has no length
 
     def __iter__(self) -> "Pass":
         return self
@@ -191,8 +197,8 @@ class DataLoader(Generic[T]):
         fetcher, tasks = Fetcher(self), self.sampler if self.batch_sampler is None else self.batch_sampler
         tasks = repeat(None) if isinstance(self.dataset, IterableDataset) else iter(tasks)
         if self.num_workers and not (fetcher.gathers and self.worker_init_fn is None):
-            return Pass(self._from_workers(fetcher, tasks, seed))
-        return Pass(self._from_here(fetcher, tasks))
+            return Pass(self._from_workers(fetcher, tasks, seed), self)
+        return Pass(self._from_here(fetcher, tasks), self)
 
     @staticmethod
     def _from_here(fetcher: Fetcher, tasks: Iterator[Any]) -> abc.Generator[Any, None, None]:
