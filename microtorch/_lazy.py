@@ -90,7 +90,7 @@ defer(
     "sparse",
     methods="""ccol_indices coalesce col_indices crow_indices dense_dim indices is_coalesced row_indices sparse_dim
     sparse_mask to_sparse to_sparse_bsc to_sparse_bsr to_sparse_coo to_sparse_csc to_sparse_csr values is_sparse
-    is_sparse_csr _as_rows_of _indices _nnz _values _with_values""",
+    is_sparse_csr _as_rows_of _coalesced_ _indices _nnz _values _with_values""",
 )
 defer(
     "sparse.construction",

@@ -30,12 +30,10 @@ graphs = [
     Data(torch.cat([pixels[:, None], places / 8], 1), edges, y=label)
     for pixels, label in zip(*(torch.from_numpy(part[:512]) for part in digits()))
 ]
-model = nn.Sequential("x, edges, batch", [
-    (nn.GraphConv(3, 32, "mean"), "x, edges -> x"), torch.nn.Tanh(), (nn.GCNConv(32, 32), "x, edges -> x"),
-    (nn.global_max_pool, "x, batch -> x"), torch.nn.Linear(32, 10),
-])  # fmt: skip
+first, second, last = model = torch.nn.ModuleList([nn.GraphConv(3, 32, "mean"), nn.GCNConv(32, 32), nn.Linear(32, 10)])
 optimizer = torch.optim.Adam(model.parameters(), 3e-3)
 for epoch in range(3):
     for batch in DataLoader(graphs, 32, shuffle=True):
-        loss = step(optimizer, cross_entropy(model(batch.x, batch.edge_index, batch.batch), batch.y))
+        nodes = second(first(batch.x, batch.edge_index).tanh(), batch.edge_index)
+        loss = step(optimizer, cross_entropy(last(nn.global_max_pool(nodes, batch.batch)), batch.y))
     show(f"epoch {epoch}", loss)

@@ -78,9 +78,20 @@ def _is_starred(module: str, name: str) -> bool:
     return any(name in getattr(source, "__all__", vars(source)) for source in _sources(module))
 
 
+_found_in = vars(ModuleType)["__dict__"].__get__  # the names that a face has been asked for so far
+
+
 class Face(ModuleType):
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """Programs look layers and optimisers up by name in `vars(module)`, so that asks for them all."""
+        for name in dir(self):
+            if not _twin(f"{self.__name__}.{name}"):  # a module, as in PyTorch, is there only once it is imported
+                getattr(self, name, None)
+        return _found_in(self)
+
     def __getattr__(self, name: str) -> Any:
-        return vars(self).setdefault(name, _find(self.__name__, name))
+        return _found_in(self).setdefault(name, _find(self.__name__, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A program that sets a switch or patches a function means the library's own code to see that."""
@@ -90,13 +101,13 @@ class Face(ModuleType):
             for twin in map(import_module, _twin(self.__name__)):
                 if name in vars(twin) and vars(twin)[name] is getattr(self, name, None):
                     setattr(twin, name, value)
-        vars(self)[name] = value
+        _found_in(self)[name] = value
 
     def __dir__(self) -> list[str]:
         listed = (path.rpartition(".") for path in [*LISTED, *INERT, *DEFINED])
         found = {name for source in _sources(self.__name__) for name in dir(source) if not name.startswith("_")}
         own = {name for module, _, name in listed if module == self.__name__}
-        return sorted({*vars(self), *own, *(found - {*names.UNRELATED.split()})})
+        return sorted({*_found_in(self), *own, *(found - {*names.UNRELATED.split()})})
 
 
 class Finder:

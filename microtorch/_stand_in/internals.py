@@ -126,6 +126,14 @@ def to_dlpack(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _sample_dirichlet(concentration: Tensor) -> Tensor:
+    return microtorch.distributions.Dirichlet(concentration, validate_args=False).sample()
+
+
+def is_compile_supported(device_type: str) -> bool:
+    return True
+
+
 def _shape_as_tensor(x: Tensor) -> Tensor:
     return microtorch.tensor(x.shape, dtype=dtypes.int64, device="cpu")
 

@@ -9,7 +9,7 @@ from microtorch._stand_in.placeholders import refusing, unchanged
 from microtorch.autograd import Function
 
 
-class _Call(Function):
+class _CustomCall(Function):
     @staticmethod
     def forward(ctx: Any, op: "CustomOpDef", options: dict[str, Any], *args: Any) -> Any:
         ctx.custom_op, result = op, op.function(*args, **options)
@@ -39,7 +39,7 @@ class CustomOpDef:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         (given := signature(self.function).bind(*args, **kwargs)).apply_defaults()
-        return _Call.apply(self, given.kwargs, *given.args)
+        return _CustomCall.apply(self, given.kwargs, *given.args)
 
     def register_autograd(self, backward: Callable[..., Any], /, *, setup_context: Any = None) -> None:
         self.backward, self.setup_context = backward, setup_context

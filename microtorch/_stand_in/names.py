@@ -17,7 +17,7 @@ UNRELATED = "_kernels _stand_in _transforms compiler core formulas graphs ops se
 
 # Our modules, and those of PyTorch's that take their names from them. "." is `microtorch` itself.
 MODULES = {
-    ".": "_C._VariableFunctionsClass functional",
+    ".": "_C._VariableFunctionsClass functional torch",
     ". _stand_in.loading": "_tensor",
     "_stand_in.loading": "_utils serialization",
     "_stand_in.ranks distributed": "distributed distributed.constants distributed.distributed_c10d",
@@ -96,12 +96,13 @@ HOMES = {
     + " _foreach_copy_ _foreach_max _foreach_norm _foreach_zero_",
     "_stand_in.internals": """_C._TensorMeta _C._get_default_device _C._nn._parse_to __config__.show _assert
         _assert_async _check _check_tensor_all _check_tensor_all_with _check_with _convert_indices_from_coo_to_csr
-        _shape_as_tensor amp.is_autocast_available backends.cpu.get_cpu_capability cuda.get_rng_state_all
-        cuda.random.get_rng_state_all cuda.random.set_rng_state_all cuda.set_rng_state_all get_autocast_cpu_dtype
-        get_autocast_gpu_dtype get_device_module is_autocast_cpu_enabled is_deterministic_algorithms_warn_only_enabled
-        jit.Attribute jit.Final jit.annotate jit.annotations.Dict jit.annotations.List jit.annotations.Optional
-        jit.annotations.Tuple nn.modules.transformer._get_activation_fn ops.load_library optim.optimizer.ParamsT
-        optim.optimizer.required sym_float sym_int sym_max sym_min sym_sum typename utils.dlpack.to_dlpack""",
+        _dynamo.utils.is_compile_supported _sample_dirichlet _shape_as_tensor amp.is_autocast_available
+        backends.cpu.get_cpu_capability cuda.get_rng_state_all cuda.random.get_rng_state_all
+        cuda.random.set_rng_state_all cuda.set_rng_state_all get_autocast_cpu_dtype get_autocast_gpu_dtype
+        get_device_module is_autocast_cpu_enabled is_deterministic_algorithms_warn_only_enabled jit.Attribute jit.Final
+        jit.annotate jit.annotations.Dict jit.annotations.List jit.annotations.Optional jit.annotations.Tuple
+        nn.modules.transformer._get_activation_fn ops.load_library optim.optimizer.ParamsT optim.optimizer.required
+        sym_float sym_int sym_max sym_min sym_sum typename utils.dlpack.to_dlpack""",
     "_stand_in.loading": "load storage._load_from_bytes",
     "_stand_in.older": """abs_ amp.custom_bwd amp.custom_fwd autograd.profiler.profile ceil_ clamp_ clamp_max_
         clamp_min_ cuda.amp.custom_bwd cuda.amp.custom_fwd cuda.max_memory_allocated detach_ dropout exp_ fill_ floor_
@@ -153,8 +154,9 @@ REFUSING = """Event PyTorchFileReader ScriptModule Stream SymBool SymFloat SymIn
     distributed.isend distributed.recv distributed.reduce_scatter distributed.reduce_scatter_tensor distributed.send
     onnx.ONNXProgram profiler.ProfilerAction profiler.schedule profiler.tensorboard_trace_handler
     quasirandom.SobolEngine utils.data.dataloader._MultiProcessingDataLoaderIter"""
-REFUSING_FAMILIES = """_C _custom_ops _dynamo _inductor _prims_common _subclasses ao autograd.graph autograd.profiler
-    classes distributed._composable distributed._functional_collectives distributed._tensor distributed.algorithms
-    distributed.checkpoint distributed.device_mesh distributed.elastic distributed.fsdp distributed.nn distributed.optim
-    distributed.tensor export futures fx jit library mps nested nn.attention nn.common_types nn.intrinsic nn.quantized
-    onnx.symbolic_helper onnx.symbolic_opset11 ops quantization utils._python_dispatch utils.cpp_extension xpu"""
+REFUSING_FAMILIES = """_C _custom_ops _dynamo _higher_order_ops _inductor _prims_common _subclasses ao autograd.graph
+    autograd.profiler classes distributed._composable distributed._functional_collectives distributed._tensor
+    distributed.algorithms distributed.checkpoint distributed.device_mesh distributed.elastic distributed.fsdp
+    distributed.nn distributed.optim distributed.tensor export futures fx jit library mps nested nn.attention
+    nn.common_types nn.intrinsic nn.quantized onnx.symbolic_helper onnx.symbolic_opset11 ops quantization
+    utils._python_dispatch utils.cpp_extension xpu"""

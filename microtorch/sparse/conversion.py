@@ -131,6 +131,13 @@ def coalesce(self: Tensor) -> Tensor:
     return self if is_coalesced(self) else _rearranged("coalesce", self, COO, ())
 
 
+@method
+def _coalesced_(self: Tensor, coalesced: bool) -> Tensor:
+    """Libraries tell PyTorch by this that the entries are in order. Here that is always known."""
+    _check_coo("_coalesced_", self)
+    return self
+
+
 @for_sparse("to_dense")
 def _(self: Tensor) -> Tensor:
     return place(flat_values(self), coordinates_of("to_dense", pattern_of(self)), self._shape, None)

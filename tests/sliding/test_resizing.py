@@ -35,3 +35,14 @@ def test_every_size_and_factor_matches_pytorch(mode, others, dtype, torch):
 def test_a_linear_resizing_to_the_same_size_keeps_infinities():
     x = microtorch.tensor([[[1, math.inf, 2]]])
     assert microtorch.equal(F.interpolate(x, 3, mode="linear"), x)
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_images_of_bytes_have_pytorchs_very_bytes(mode, antialias):
+    torch = pytest.importorskip("torch")
+    image = np.random.default_rng(0).integers(0, 256, (2, 3, 37, 53), np.uint8)
+    for change in {"size": (11, 20)}, {"size": (70, 53)}, {"scale_factor": 1.7}, {"size": 3, "align_corners": True}:
+        expected = torch.nn.functional.interpolate(torch.tensor(image), mode=mode, antialias=antialias, **change)
+        result = F.interpolate(microtorch.tensor(image), mode=mode, antialias=antialias, **change)
+        np.testing.assert_array_equal(result.numpy(), expected.numpy(), strict=True)

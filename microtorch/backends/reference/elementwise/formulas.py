@@ -10,6 +10,11 @@ from microtorch.backends.common.arrays import deciding
 from microtorch.formulas import Formula
 
 NUMBERS = (bool, int, float, complex)
+BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
+
+
+def _is_unsigned(x: Any) -> bool:
+    return hasattr(x, "dtype") and x.dtype.kind == "u"
 
 
 def _call(xp: Any, formula: Formula, *operands: Any) -> Any:
@@ -35,6 +40,9 @@ def evaluate(xp: Any, formula: Formula, *operands: Any, out: Any = None) -> Any:
         operands = tuple(x.astype(work, copy=False) if hasattr(x, "dtype") else x for x in operands)
     elif any(hasattr(x, "dtype") and x.dtype.kind == "c" for x in operands):
         operands = tuple(complex(x) if type(x) in NUMBERS else x for x in operands)  # so that log(-1) is not NaN
+    elif formula.name in BITWISE and (sizes := [x.itemsize for x in operands if _is_unsigned(x)]):
+        span = 256 ** sizes[0]  # a negative number is a mask, in two's complement
+        operands = tuple(x + span if type(x) is int and -span < x < 0 else x for x in operands)
     result = xp.asarray(_call(xp, formula, *operands))
     if out is None and formula.numpy is None and len(operands) > 1:  # its calls need not read every operand
         shape = np.broadcast_shapes(*(getattr(x, "shape", ()) for x in operands))
