@@ -50,7 +50,7 @@ def op(
     def publish(function: F) -> F:
         name, first = function.__name__, getattr(function, "__wrapped__", function).__code__.co_varnames[0]
         if direct:
-            direct.read(function)
+            direct.read(getattr(function, "__wrapped__", function))
         function = remembering.remembered(function) if remembered else function
         public = published(function, first if function.__annotations__.get(first) is Tensor else None, direct)
         for each in (name, *aliases) if is_method else ():
