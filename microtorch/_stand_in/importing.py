@@ -14,6 +14,7 @@ from microtorch._stand_in import names
 from microtorch._stand_in.placeholders import refusing
 
 SITE = os.path.join(os.path.dirname(__file__), "site")
+UNPATCHED: dict[tuple[ModuleType, str], Any] = {}  # what a name was before a program first assigned to it
 
 
 def _by_path(table: dict[Any, str]) -> dict[str, Any]:
@@ -100,8 +101,18 @@ class Face(ModuleType):
         if not name.startswith("__") and not isinstance(value, ModuleType):
             for twin in map(import_module, _twin(self.__name__)):
                 if name in vars(twin) and vars(twin)[name] is getattr(self, name, None):
+                    UNPATCHED.setdefault((self, name), vars(twin)[name])
                     setattr(twin, name, value)
         _found_in(self)[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        """This is how `mock.patch` ends, for a name that it did not find among the module's own."""
+        if (self, name) in UNPATCHED:
+            setattr(self, name, UNPATCHED[self, name])
+        super().__delattr__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_module, (self.__name__,)  # cloudpickle knows only plain modules
 
     def __dir__(self) -> list[str]:
         listed = (path.rpartition(".") for path in [*LISTED, *INERT, *DEFINED])

@@ -53,14 +53,14 @@ def _derived(module: Any) -> State:
         return {"_size": len(module)} if isinstance(module, nn.ParameterList) else {"_keys": dict.fromkeys(module)}
     if isinstance(module, nn.AdaptiveLogSoftmaxWithLoss):
         return {"n_clusters": len(module.tail), "head_size": module.head.out_features}
-    constants = {
+    constants: dict[Any, State] = {
         nn.ReLU6: {"min_val": 0.0, "max_val": 6.0},
         (nn.ZeroPad1d, nn.ZeroPad2d, nn.ZeroPad3d): {"value": 0.0},
         nn.SyncBatchNorm: {"process_group": None},
         nn.TransformerEncoder: {"enable_nested_tensor": False, "use_nested_tensor": False, "mask_check": True},
         nn.TransformerEncoderLayer: {"activation_relu_or_gelu": 0},  # which only forgoes a faster path
     }
-    return next((found for kind, found in constants.items() if isinstance(module, kind)), {})  # type: ignore[arg-type]
+    return next((found for kind, found in constants.items() if isinstance(module, kind)), {})
 
 
 def as_pytorchs(module: nn.Module, ours: State) -> State:

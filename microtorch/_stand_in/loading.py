@@ -5,19 +5,21 @@ import os
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from microtorch._stand_in.saving import path_of
 from microtorch.core.attributes import layout
 from microtorch.core.tensor import Tensor
 from microtorch.nn.parameter import Parameter
+from microtorch.ops.objects.subclassing import _make_subclass
 from microtorch.serialization import files
 from microtorch.serialization.pytorch import Contents, Storage
 from microtorch.serialization.tensors import MapLocation, finished, view_of
 from microtorch.serialization.unpickling import Unpickler
 
 DEFAULT_PROTOCOL = 2
+LARGEST_PICKLE = 1 << 40  # NumPy's arrays lie within it. Its size is still held in proportion to the file's
+PYTHON_2_NAMES = {"builtins.int": "__builtin__.long", "builtins.str": "__builtin__.unicode"}  # which protocol 2 uses
 _allowed: list[Any] = []  # classes and functions, each alone or with the path by which a pickle names it
 
 
@@ -48,7 +50,8 @@ def safe_globals(safe_globals: Iterable[Any]) -> Iterator[None]:
 
 def _by_path() -> dict[str, Any]:
     pairs = [x if isinstance(x, tuple) else (x, path_of(x) or f"{x.__module__}.{x.__qualname__}") for x in _allowed]
-    return {path: value for value, path in pairs}
+    older = {path: PYTHON_2_NAMES.get(path, path.replace("builtins.", "__builtin__.")) for _, path in pairs}
+    return {spelling: value for value, path in pairs for spelling in (path, older[path])}
 
 
 def _set_state(target: Any, state: Any) -> Any:
@@ -65,7 +68,7 @@ def _set_state(target: Any, state: Any) -> Any:
 
 def _rebuild_from_type_v2(build: Any, kind: Any, arguments: Any, state: Any) -> Tensor:
     data = build(*arguments)
-    return _set_state(data if kind is Tensor else Tensor._make_subclass(kind, data, data.requires_grad), state)
+    return _set_state(data if kind is Tensor else _make_subclass(kind, data, data.requires_grad), state)
 
 
 class Allowing(Unpickler):
@@ -97,7 +100,7 @@ class Allowing(Unpickler):
 
 
 class Guarded(Contents):
-    reader = Allowing
+    reader, largest_pickle = Allowing, LARGEST_PICKLE
     unpickler: Allowing
 
     def __init__(self, *arguments: Any) -> None:
@@ -114,10 +117,9 @@ class Guarded(Contents):
 class Trusted(Contents):
     """Python's own unpickler, or that of another module, which runs whatever the file names."""
 
-    def __init__(self, module: Any, options: dict[str, Any], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.module, self.options = module, {"encoding": "utf-8", **options}
-        self.is_surveying = False
+    module: Any
+    options: dict[str, Any]
+    is_surveying, largest_pickle = False, LARGEST_PICKLE
 
     def survey(self, note: Any) -> None:
         self.is_surveying, self.unpickler.load_persistent = True, note
@@ -126,7 +128,7 @@ class Trusted(Contents):
     def load(self) -> Any:
         known, contents = self.unpickler.known, self
 
-        class Reader(self.module.Unpickler):  # type: ignore[name-defined, misc]
+        class Reader(self.module.Unpickler):  # type: ignore[name-defined]
             def find_class(self, module: str, name: str) -> Any:
                 path = f"{module}.{name}"
                 if path in known and name.endswith("Storage"):
@@ -178,8 +180,12 @@ def load(
         if weights_only and pickle_module is not None:
             raise RuntimeError("load: a pickle_module cannot be used with weights_only=True")
         return files.read(f, map_location, Guarded)
+
+    class Given(Trusted):
+        module, options = pickle_module or pickle, {"encoding": "utf-8", **pickle_load_args}
+
     try:
-        return files.read(f, map_location, partial(Trusted, pickle_module or pickle, pickle_load_args))
+        return files.read(f, map_location, Given)
     except RaisedByCode as carrier:
         error = carrier.args[0]
     raise error
@@ -189,7 +195,7 @@ def load(
 
 
 def _load_from_bytes(data: bytes) -> Tensor:
-    return load(io.BytesIO(data), weights_only=False)  # type: ignore[no-any-return]
+    return load(io.BytesIO(data), weights_only=False)
 
 
 def _rebuild_tensor_v2(
@@ -199,7 +205,7 @@ def _rebuild_tensor_v2(
 
 
 def _rebuild_parameter(data: Tensor, requires_grad: bool, hooks: Any, state: Any = None) -> Tensor:
-    return _set_state(Parameter(data, requires_grad), state)  # type: ignore[no-any-return]
+    return _set_state(Parameter(data, requires_grad), state)
 
 
 def _get_layout(name: str) -> layout:

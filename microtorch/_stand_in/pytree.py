@@ -129,6 +129,7 @@ class TreeSpec:
         if self.is_leaf():
             return [tree]
         kind, keys = _get_node_type(tree), self.context[1] if self.type is defaultdict else self.context
+        children: Any
         if {kind, self.type} <= {dict, OrderedDict, defaultdict} and tree.keys() == set(keys):
             children, context = [tree[key] for key in keys], self.context
         else:

@@ -14,7 +14,7 @@ is_gloo_available = is_mpi_available = is_available  # since any backend that is
 
 def get_backend(group: None = None) -> str:
     current("get_backend", group)
-    return Backend.MPI  # type: ignore[no-any-return]
+    return Backend.MPI
 
 
 def new_group(ranks: Any = None, *args: Any, **options: Any) -> None:

@@ -18,6 +18,7 @@ from microtorch.core.attributes import Size, device, layout
 from microtorch.core.tensor import Tensor
 from microtorch.nn.parameter import is_lazy
 from microtorch.ops.moving.strides import as_strided
+from microtorch.ops.objects.subclassing import _make_subclass
 from microtorch.serialization import pytorch_stream
 from microtorch.serialization.files import File, check_file, replacing, write
 from microtorch.serialization.pytorch import STORAGES
@@ -56,7 +57,7 @@ def path_of(value: Any) -> str | None:
     if not str(getattr(value, "__module__", "")).startswith("microtorch."):
         return None
     name = getattr(value, "__name__", "")
-    if isinstance(value, type) and issubclass(value, nn.Module) and getattr(nn, name, None) is value:
+    if getattr(nn, name, None) is value and isinstance(value, type) and issubclass(value, nn.Module):
         return f"torch.nn.modules.{file_of(value)}.{name}"
     homes = (home for home in PACKAGES if getattr(import_module(f"microtorch{home}"), name, None) is value)
     return next((f"torch{home}.{name}" for home in homes), None)
@@ -74,7 +75,7 @@ class Writing:
 
     def save_global(self, value: Any, name: str | None = None) -> None:
         if (path := path_of(value)) is None:
-            return super().save_global(value, name)  # type: ignore[misc, no-any-return]
+            return super().save_global(value, name)  # type: ignore[misc]
         self.write(pickle.GLOBAL + "{0}\n{2}\n".format(*path.rpartition(".")).encode())
         self.memoize(value)
 
@@ -86,9 +87,8 @@ class Writing:
         if isinstance(value, Tensor) and type(value).__reduce_ex__ is Tensor.__reduce_ex__ and not is_lazy(value):
             return self.tensor(value)
         if isinstance(value, nn.Module):
-            build, arguments, state, *rest = *value.__reduce_ex__(2), None  # type: ignore[misc]
-            is_whole = isinstance(state, dict) and "_forward_hooks" in state
-            return build, arguments, as_pytorchs(value, state) if is_whole else state, *rest[:-1]
+            parts = value.__reduce_ex__(2)  # the third, if there is one, is the state
+            return tuple(as_pytorchs(value, x) if isinstance(x, dict) and "_forward_hooks" in x else x for x in parts)
         if type(value) in (Size, device):
             return type(value), (tuple(value),) if type(value) is Size else (str(value),)
         if type(value) is layout:
@@ -130,13 +130,13 @@ class Writing:
             named, count = Named(f"torch.{kind or 'storage.Untyped'}Storage"), len(whole) if kind else whole.nbytes
             self.storages[key] = Stored(("storage", named, str(len(self.storages)), str(x.device), count)), whole
         offset = x.storage_offset() if span else 0
-        arguments = self.storages[key][0], offset, x._shape, x.stride(), requires_grad, OrderedDict()
+        arguments: tuple[Any, ...] = self.storages[key][0], offset, x._shape, x.stride(), requires_grad, OrderedDict()
         return ("_rebuild_tensor_v2", arguments) if kind else ("_rebuild_tensor_v3", (*arguments, x.dtype))
 
 
 def _plain(x: Tensor) -> Tensor:
     """The values of a tensor of any class, without history."""
-    return Tensor._make_subclass(Tensor, x)
+    return _make_subclass(Tensor, x)
 
 
 def _write_zip(file: IO[bytes], records: Any) -> None:

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from microtorch.backends import OutOfMemoryError
 from microtorch.serialization import container, pytorch_stream, pytorch_zip, tree
-from microtorch.serialization.pytorch import Contents, Opener
+from microtorch.serialization.pytorch import Contents
 from microtorch.serialization.tensors import MapLocation, Place, placer
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -81,7 +81,7 @@ def load(f: File, map_location: MapLocation = None, *, weights_only: bool | None
     return read(f, map_location, Contents)
 
 
-def read(f: File, map_location: MapLocation, contents: Opener) -> Any:
+def read(f: File, map_location: MapLocation, contents: type[Contents]) -> Any:
     """`load`, in which `contents` reads the pickle of one of PyTorch's files."""
     place = placer(map_location)
     if isinstance(f, str | os.PathLike):
@@ -91,7 +91,7 @@ def read(f: File, map_location: MapLocation, contents: Opener) -> Any:
     return _read(f, "the file", place, contents)
 
 
-def _read(file: IO[bytes], name: str, place: Place, contents: Opener) -> Any:
+def _read(file: IO[bytes], name: str, place: Place, contents: type[Contents]) -> Any:
     file = file if file.seekable() else io.BytesIO(file.read())
     start, opening, end = file.tell(), file.read(32), file.seek(0, os.SEEK_END)
     file.seek(start)

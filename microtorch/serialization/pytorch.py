@@ -11,7 +11,7 @@ from microtorch.core.tensor import Tensor
 from microtorch.ops.making.creation import empty
 from microtorch.ops.objects.exchange import from_numpy
 from microtorch.serialization import plain_values
-from microtorch.serialization.container import sizes
+from microtorch.serialization.container import LARGEST_HEADER, sizes
 from microtorch.serialization.tensors import Place, finished, view_of
 from microtorch.serialization.unpickling import Unpickler
 from microtorch.sparse.construction import from_parts
@@ -35,7 +35,7 @@ class Storage(NamedTuple):
 class Contents:
     """`array` reads a storage, and `entries` is how many entries of sparse tensors the file's size accounts for."""
 
-    reader = Unpickler
+    reader, largest_pickle = Unpickler, LARGEST_HEADER
 
     def __init__(self, pickled: bytes, array: Callable[[Storage], np.ndarray], entries: int, place: Place) -> None:
         self.array, self.entries_left, self.place = array, entries, place
@@ -136,10 +136,7 @@ class Contents:
         return self.unpickler.give_attributes(build(*arguments), attributes or {})
 
 
-Opener = Callable[[bytes, Callable[[Storage], np.ndarray], int, Place], Contents]
-
-
-def storages_in(pickled: bytes, contents: Opener) -> dict[str, Storage]:
+def storages_in(pickled: bytes, contents: type[Contents]) -> dict[str, Storage]:
     """The storages that a pickle refers to, by key, found without building any tensor."""
     found: dict[str, Storage] = {}
 

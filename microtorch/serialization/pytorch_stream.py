@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from microtorch.serialization.container import LARGEST_HEADER, read_array
-from microtorch.serialization.pytorch import BIG_ENDIAN, Opener, Storage, storages_in
+from microtorch.serialization.container import read_array
+from microtorch.serialization.pytorch import BIG_ENDIAN, Contents, Storage, storages_in
 from microtorch.serialization.tensors import Place
 from microtorch.serialization.unpickling import Unpickler
 
@@ -21,8 +21,8 @@ MAGIC, VERSION = (0x1950A86A20F9469CFC6C).to_bytes(10, "little"), 1001
 class Pickles:
     """Pickles that lie end to end in a file. No length that one claims is trusted beyond the file's end."""
 
-    def __init__(self, file: IO[bytes], end: int) -> None:
-        self.file, self.end = file, min(end, file.tell() + LARGEST_HEADER)
+    def __init__(self, file: IO[bytes], end: int, limit: int) -> None:
+        self.file, self.limit, self.end = file, limit, min(end, file.tell() + limit)
 
     def read(self, count: int) -> bytes:
         return self.file.read(min(count, self.end - self.file.tell()))
@@ -35,15 +35,15 @@ class Pickles:
         try:
             deque(pickletools.genops(source), 0)  # type: ignore[arg-type]
         except ValueError as error:
-            raise ValueError(f"its pickle is truncated, damaged or over {LARGEST_HEADER} bytes: {error}") from None
+            raise ValueError(f"its pickle is truncated, damaged or over {self.limit} bytes: {error}") from None
         length = self.file.tell() - start
         self.file.seek(start)
         return self.file.read(length)
 
 
-def read(file: IO[bytes], size: int, place: Place, contents: Opener) -> Any:
+def read(file: IO[bytes], size: int, place: Place, contents: type[Contents]) -> Any:
     end = file.tell() + size
-    pickles = Pickles(file, end)
+    pickles = Pickles(file, end, contents.largest_pickle)
     pickles.next()  # the magic number, by which the format was told
     if Unpickler(pickles.next()).load() != VERSION:
         raise ValueError(f"it is damaged, or of a version of PyTorch's older format other than {VERSION}")

@@ -5,8 +5,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from microtorch.serialization.container import LARGEST_HEADER, read_array
-from microtorch.serialization.pytorch import BIG_ENDIAN, Opener, Storage
+from microtorch.serialization.container import read_array
+from microtorch.serialization.pytorch import BIG_ENDIAN, Contents, Storage
 from microtorch.serialization.tensors import Place
 
 # Zeros deflate to a thousandth of their size. So each limit has a part that any file gets, and a multiple of its size.
@@ -58,8 +58,8 @@ class Archive:
         return read_array(file, (size // storage.dtype.itemsize,), storage.dtype._numpy)
 
 
-def read(file: IO[bytes], size: int, place: Place, contents: Opener) -> Any:
+def read(file: IO[bytes], size: int, place: Place, contents: type[Contents]) -> Any:
     with zipfile.ZipFile(file) as opened:
         archive = Archive(opened, size)
-        pickled = archive.read("data.pkl", min(LARGEST_HEADER, PICKLE_ALLOWED + PICKLE_RATIO * size))
+        pickled = archive.read("data.pkl", min(contents.largest_pickle, PICKLE_ALLOWED + PICKLE_RATIO * size))
         return contents(pickled, archive.array, 64 * size + archive.unpacked, place).load()

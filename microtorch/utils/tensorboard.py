@@ -18,7 +18,8 @@ from microtorch.core.tensor import Tensor
 __all__ = ["FileWriter", "SummaryWriter"]
 
 Summary = summary_pb2.Summary
-Step, Time = int | None, float | None
+Step = int | None
+Time = float | None
 
 
 def _array(values: Any) -> np.ndarray:

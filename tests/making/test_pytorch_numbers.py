@@ -64,6 +64,7 @@ passes(data.DataLoader(range(20), 3, shuffle=True)), passes(data.DataLoader(rang
 [passes(data.WeightedRandomSampler(p[0], 4, replacement)) for replacement in (False, True)]
 list(data.DistributedSampler(range(11), 3, 1, seed=5))
 passes(data.DataLoader(noise, 2, shuffle=True, num_workers=2))
+list(zip(*[data.DataLoader(range(7), 2, shuffle=True, num_workers=n) for n in (1, 0, 1)]))
 passes(data.DataLoader(noise, 2, shuffle=True, num_workers=2, persistent_workers=True))
 """
 ROUNDED = """

@@ -1,5 +1,6 @@
 """`torch.save` and `torch.load` in PyTorch's place: each library reads what the other wrote."""
 
+import collections
 import io
 import pickle
 import pickletools
@@ -109,6 +110,12 @@ def test_safe_globals_last_for_their_block():
     for value in Settings(), tagged:
         with pytest.raises(pickle.UnpicklingError, match="Unsupported global"):
             load(written(value))
+
+
+def test_built_in_classes_can_be_allowed():
+    with safe_globals([collections.defaultdict, int, list]):
+        found = load(written([collections.defaultdict(int, a=1), collections.defaultdict(list)]))
+    assert (found[0]["a"], found[0]["b"], found[1]["b"]) == (1, 0, [])
 
 
 def test_an_allowed_class_cannot_be_changed():

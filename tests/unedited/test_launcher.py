@@ -40,7 +40,7 @@ def test_errors(launch):
 
 def test_it_is_a_current_pytorch_with_its_module_paths(launch):
     launch("""
-        import importlib.metadata, importlib.util, pickle
+        import importlib.metadata, importlib.util, pickle, unittest.mock
         assert importlib.util.find_spec("torch") and not importlib.util.find_spec("torch.absent")
         import torch, microtorch, pytest
         from torch.multiprocessing.spawn import ProcessRaisedException
@@ -54,8 +54,9 @@ def test_it_is_a_current_pytorch_with_its_module_paths(launch):
         torch.manual_seed(0)
         assert f"{torch.rand(()):.4f}" == "0.4963"
 
-        torch.nn.init.uniform_ = torch.nn.init.kaiming_uniform_ = lambda x, *args, **kwargs: x.detach().fill_(7)
-        assert torch.nn.Linear(1, 1).weight.item() == 7
+        with unittest.mock.patch("torch.nn.init.uniform_", lambda x, *args: x.detach().fill_(7)):
+            assert torch.nn.Linear(1, 1).weight.item() == 7
+        assert torch.nn.Linear(1, 1).weight.item() < 7 and pickle.loads(pickle.dumps(torch.nn)) is torch.nn
 
         class Mine(torch.fx.Tracer): ...
         assert not isinstance(1, torch.fx.Proxy | torch.jit.ScriptModule) and torch.jit.script(len) is len

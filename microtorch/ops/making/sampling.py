@@ -323,7 +323,7 @@ def _dropped(input: Tensor, leading: int | None, p: float, training: bool, inpla
         return _mask("dropout", x._backend, x.dtype._numpy, shape, source_of(None), p)
 
     if p == 1:
-        mask = 0
+        mask: Any = 0
     elif leading is None and _is_filled_out_of_order(input, None):
         mask = _laid_out_like(input, mask_for)
     else:

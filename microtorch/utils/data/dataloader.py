@@ -3,7 +3,7 @@
 import multiprocessing
 from collections import abc, deque
 from collections.abc import Callable, Iterator, Sized
-from itertools import islice, repeat
+from itertools import chain, islice, repeat
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -196,6 +196,8 @@ class DataLoader(Generic[T]):
             seed = next_seed(self.generator)
         fetcher, tasks = Fetcher(self), self.sampler if self.batch_sampler is None else self.batch_sampler
         tasks = repeat(None) if isinstance(self.dataset, IterableDataset) else iter(tasks)
+        if as_pytorch and self.num_workers:  # PyTorch shuffles now, to set its workers going
+            tasks = chain(list(islice(tasks, 1)), tasks)
         if self.num_workers and not (fetcher.gathers and self.worker_init_fn is None):
             return Pass(self._from_workers(fetcher, tasks, seed), self)
         return Pass(self._from_here(fetcher, tasks), self)
