@@ -13,7 +13,7 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn.parameter import Parameter
 from microtorch.ops.objects.subclassing import _make_subclass
 from microtorch.serialization import files
-from microtorch.serialization.pytorch import Contents, Storage
+from microtorch.serialization.pytorch import Contents
 from microtorch.serialization.tensors import MapLocation, finished, view_of
 from microtorch.serialization.unpickling import Unpickler
 
@@ -143,10 +143,9 @@ class Trusted(Contents):
                 return identity[1] if is_class else contents.unpickler.load_persistent(identity)
 
         try:
-            value = Reader(io.BytesIO(self.unpickler.data), **self.options).load()
+            return Reader(io.BytesIO(self.unpickler.data), **self.options).load()
         except Exception as error:
             raise RaisedByCode(error) from None
-        return self.whole(value) if type(value) is Storage and not self.is_surveying else value
 
 
 class Anything:
@@ -194,8 +193,17 @@ def load(
 # A pickle that PyTorch's tensors wrote by themselves, outside `save`, needs these. Its storages become vectors.
 
 
+class OneStorage(Contents):
+    def survey(self, note: Any) -> None:
+        self.unpickler.load_persistent = note
+        self.unpickler.load()
+
+    def load(self) -> Tensor:
+        return self.whole(self.unpickler.load())
+
+
 def _load_from_bytes(data: bytes) -> Tensor:
-    return load(io.BytesIO(data), weights_only=False)
+    return files.read(io.BytesIO(data), None, OneStorage)
 
 
 def _rebuild_tensor_v2(

@@ -25,16 +25,9 @@ from microtorch.serialization.pytorch import STORAGES
 from microtorch.sparse.storage import INDEX_NAMES
 
 STORAGE_KINDS = {name: kind for kind, name in reversed(STORAGES.items())}
-PACKAGES = (
-    "",
-    ".nn.functional",
-    ".nn",
-    ".nn.utils.rnn",
-    ".optim",
-    ".optim.lr_scheduler",
-    ".utils.data",
-    ".distributions",
-)
+PACKAGES = (  # in which a public name is sought
+    "", ".nn.functional", ".nn", ".nn.utils.rnn", ".optim", ".optim.lr_scheduler", ".utils.data", ".distributions",
+)  # fmt: skip
 ALIGNMENT = 64  # of each storage in the file, so that PyTorch can map it into memory
 HEADER_BYTES = 30 + 20 + 4  # of a member: the fixed part, its 64-bit sizes, and the start of the padding
 
@@ -80,7 +73,7 @@ class Writing:
         self.memoize(value)
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) in (int, float, str, tuple, list, dict):
+        if type(value) in (int, float, str, tuple, list, dict):  # most values, so they take the short way
             return NotImplemented
         if isinstance(value, Named | dtypes.dtype | FunctionType) and path_of(value):
             return "a name, which `save_global` writes"
@@ -103,13 +96,8 @@ class Writing:
         name, arguments = self.contents(_plain(x), x.requires_grad)
         if type(x) in (Tensor, nn.Buffer) and not state:
             return Named(f"torch._utils.{name}"), arguments
-        kind = Tensor if type(x) is nn.Buffer else type(x)
-        return Named("torch._tensor._rebuild_from_type_v2"), (
-            Named(f"torch._utils.{name}"),
-            kind,
-            arguments,
-            state or {},
-        )
+        kind, build = Tensor if type(x) is nn.Buffer else type(x), Named(f"torch._utils.{name}")
+        return Named("torch._tensor._rebuild_from_type_v2"), (build, kind, arguments, state or {})
 
     def contents(self, x: Tensor, requires_grad: bool) -> tuple[str, tuple[Any, ...]]:
         if x.layout is not layout.strided:
@@ -168,7 +156,8 @@ def save(
             return save(obj, file, pickle_module, pickle_protocol, _use_new_zipfile_serialization)
     check_file("save", f, "write")
     base = pickle._Pickler if pickle_module.Pickler is pickle.Pickler else pickle_module.Pickler
-    pickler = type("Pickler", (Writing, base), {"storages": {}})(pickled := io.BytesIO(), protocol=pickle_protocol)
+    pickler = type("Pickler", (Writing, base), {})(pickled := io.BytesIO(), protocol=pickle_protocol)
+    pickler.storages = {}
     if not _use_new_zipfile_serialization:  # whose descriptions of storages have one more item
         pickler.persistent_id = lambda value: (*value, None) if type(value) is Stored else None
     pickler.dump(obj)

@@ -275,10 +275,8 @@ def refill(op: str, x: Tensor, generator: Generator | None, distribution: str, a
     if x.layout is STRIDED and not (x.requires_grad and is_grad_enabled()):
         generator = generator or default_generator
         if generator._is_pytorchs and not x.is_contiguous():
-            lined, distribution = (
-                x.permute(_memory_order(x)),
-                "lone normal" if distribution == "normal" else distribution,
-            )
+            lined = x.permute(_memory_order(x))
+            distribution = "lone normal" if distribution == "normal" else distribution
             write(op, lined, refill(op, lined.new_empty(lined._shape), generator, distribution, a, b))
         else:
             _redraw(op, x, generator._source, distribution, a, b)
