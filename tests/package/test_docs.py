@@ -66,6 +66,7 @@ def test_methods_that_load_later_are_there_from_the_start(run_python):
         print(microtorch.eye(2).to_sparse().values().tolist())
         for name in dir(microtorch):
             name == "onnx" or getattr(microtorch, name)
+        microtorch.eye(2).is_shared()  # its module has only methods
         print(sorted(set(BOUND) - early - waiting))
         print([name for name, value in vars(microtorch.Tensor).items() if type(value).__name__ == "_Deferred"])
     """)
