@@ -27,6 +27,7 @@ class Virtual:
     shape: Shape
     dtype: dtypes.dtype
     _parts: list[Any]
+    _coefficients: list[Any] | None = None  # if it is affine: its slopes and offset, with None for each tensor
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype})"
@@ -319,7 +320,21 @@ class Procedural(Virtual):
             return sum((c.to(exact) * x for c, x in terms), ops.zeros((), dtype=exact) + start)
 
         operand = cls(function, shape, *(x for x in given if isinstance(x, Tensor)), dtype=dtype)
+        if not any(x.is_complex() if isinstance(x, Tensor) else np.iscomplexobj(x) for x in given):
+            operand._coefficients = [None if isinstance(x, Tensor) else x for x in given]
         return operand
+
+    def _factors(self) -> list[Factor] | None:
+        """The terms of an affine operand. A coefficient of zero has none, and the offset's index is always 1."""
+        if self._coefficients is None:
+            return None
+        parts, rank = iter(self._parts), len(self.shape)
+        indices = [*map(Index, _identity(rank)), Index((0,) * rank, 1)]
+        return [
+            Factor((next(parts) if x is None else np.array(float(x)))[None], [index], False)
+            for x, index in zip(self._coefficients, indices)
+            if x != 0
+        ]
 
     def _at(self, coordinates: Coordinates) -> Tensor:
         values = self._function(*coordinates, *self._parts)

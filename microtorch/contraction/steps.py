@@ -2,21 +2,23 @@
 
 from microtorch import ops
 from microtorch.backends.common.semirings import SEMIRINGS
-from microtorch.contraction.dense import aligned, relabel
+from microtorch.contraction.dense import aligned, counting, relabel
 from microtorch.contraction.operands import Routed, Scaled, Virtual
 from microtorch.contraction.pair import Labelled, Pair, Result, contract_tensors
 from microtorch.contraction.spec import among, distinct, without
 from microtorch.contraction.virtual import contract_virtual
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor
+from microtorch.ops.linking import FILLS_A_TILE, has_linked_kernel, linked_product
 
 ROW = "#"  # the label of the rows that are routed to one matrix
+SMALL_MATRIX = 1 << 16  # elements, which are packed in less time than a product takes to call
 MOST_GROWTH = 16  # of a routed pair's rows over its operand and result, as when each row takes several routes
 
 
 def contract_pair(pair: Pair, indexed: bool = False) -> Result:
     if (side := routed_side(pair, indexed)) is not None:
-        return _by_routes(pair, side, indexed)
+        return (_by_links if _is_linked(pair, side) else _by_groups)(pair, side, indexed)
     contract = contract_virtual if pair.left.is_virtual or pair.right.is_virtual else contract_tensors
     if not (SEMIRINGS[pair.semiring].winner and pair.is_tracked):
         return contract(pair, indexed)
@@ -46,7 +48,47 @@ def routed_side(pair: Pair, indexed: bool) -> int | None:
     return None
 
 
-def _by_routes(pair: Pair, side: int, indexed: bool) -> Result:
+def _is_linked(pair: Pair, side: int) -> bool:
+    """Whether the tiles can follow the routes themselves. They pack each matrix, which few rows would not repay."""
+    own, other = pair.terms[side], pair.terms[1 - side]
+    stack, routes = own.value._parts
+    if pair.semiring != "sum_product" or not isinstance(stack, Tensor) or not has_linked_kernel(other.value):
+        return False
+    inner = own.labels[routes.ndim :]
+    rows = pair.size(without(own.labels + other.labels, inner))
+    repaid = pair.size(inner) <= SMALL_MATRIX or rows >= FILLS_A_TILE * min(stack._shape[0], routes.numel())
+    return repaid and not among(among(inner, other.labels), pair.output)
+
+
+def _by_links(pair: Pair, side: int, _indexed: bool) -> Result:
+    """Multiply each row by its matrix, where both lie."""
+    own, other = pair.terms[side], pair.terms[1 - side]
+    stack, routes = own.value._parts
+    rows, inner = own.labels[: routes.ndim], own.labels[routes.ndim :]
+    picked, m = among(rows, other.labels), without(other.labels, own.labels)
+    k, n = among(inner, other.labels), without(inner, other.labels)
+
+    def merged(x: Tensor, labels: str, *groups: str) -> Tensor:
+        return relabel(x, labels, "".join(groups)).reshape(-1, *map(pair.size, groups[1:]))
+
+    sources = None
+    if picked != rows:  # several routes take the same row
+        numbers = counting(pair.backend, 0, pair.size(picked), pair.shape(picked))
+        sources = aligned(numbers, picked, rows).expand(routes._shape).reshape(-1)
+    # The stack's axes stay in their order, so that its gradient is laid out as it is.
+    order, labels = ((n, k), "pnk") if inner == n + k else ((k, n), "pkn")
+    a, b = merged(other.value, other.labels, picked, m, k), merged(stack.to(pair.dtype), ROW + inner, ROW, *order)
+    values = linked_product(a, sources, b, routes.reshape(-1), None, routes.numel(), ("pmk", labels, "pmn"))
+    return _as_output(pair, Labelled(values.reshape(pair.shape(rows + m + n)), rows + m + n)), None
+
+
+def _as_output(pair: Pair, by_route: Labelled) -> Tensor:
+    if without(by_route.labels, pair.output):
+        return contract_pair(pair.reducing(by_route, pair.output))[0]
+    return by_route.value if by_route.labels == pair.output else relabel(*by_route, pair.output).clone()
+
+
+def _by_groups(pair: Pair, side: int, indexed: bool) -> Result:
     """Sort the rows by route, multiply each group by its matrix, and put the rows back."""
     own, other = pair.terms[side], pair.terms[1 - side]
     stack, routes = own.value._parts
@@ -71,7 +113,5 @@ def _by_routes(pair: Pair, side: int, indexed: bool) -> Result:
         return ops.cat(pieces).index_select(0, places).reshape(pair.shape(rows + kept))
 
     values = restored([values for values, _ in parts])
-    if among(rows, pair.summed):
-        return contract_pair(pair.reducing(Labelled(values, rows + kept), pair.output))
     winners = relabel(restored([winners for _, winners in parts]), rows + kept, pair.output) if indexed else None
-    return values if rows + kept == pair.output else relabel(values, rows + kept, pair.output).clone(), winners
+    return _as_output(pair, Labelled(values, rows + kept)), winners

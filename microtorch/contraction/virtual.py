@@ -29,9 +29,12 @@ from microtorch.core.tensor import Tensor, is_grad_enabled
 
 def is_packed(pair: Pair) -> bool:
     """Whether the pair's operands are resolved while they are packed, which the CPU's driver alone can do."""
-    described = [term.value._factors() for term in pair.terms if term.is_virtual]
-    return (pair.backend is CPU and pair.dtype in (dtypes.float32, dtypes.float64)) and all(
-        factors is not None and all(f.array.ndim <= MOST_FACTOR_RANK for f in factors) for factors in described
+    virtual = [term.value for term in pair.terms if term.is_virtual]
+    if any(x._coefficients is not None and x.dtype is not pair.dtype for x in virtual):
+        return False  # packing would leave out the rounding of its values to its own dtype
+    return (pair.backend is CPU and pair.dtype in (dtypes.float32, dtypes.float64) and bool(pair.tensors)) and all(
+        factors is not None and all(f.array.ndim <= MOST_FACTOR_RANK for f in factors)
+        for factors in (x._factors() for x in virtual)
     )
 
 
@@ -61,7 +64,8 @@ def _contract_packed(backend: Backend, pair: Pair, indexed: bool, *stored: Array
             steps = [sum(s for s, own in zip(index.steps, term.labels) if own == label) for label in layout.axes]
             return index._replace(steps=tuple(steps))
 
-        return Factored(view.shape, [f._replace(indices=[*map(along_axes, f.indices)]) for f in term.value._factors()])
+        factors = [f._replace(indices=[*map(along_axes, f.indices)]) for f in term.value._factors()]
+        return Factored(view.shape, factors, term.value._coefficients is not None)
 
     out, winners = layout.allocate(backend, dtype), layout.allocate(backend, "int64") if indexed else None
     a, b = map(operand, terms, arrays, (layout.left, layout.right))

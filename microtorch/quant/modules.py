@@ -4,8 +4,11 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
+from microtorch.backends.common.fused import Coded
 from microtorch.core import dtypes
 from microtorch.core.caching import WeightCache
+from microtorch.core.levels import is_transforming
+from microtorch.core.primitive import Primitive
 from microtorch.core.seam import composite
 from microtorch.core.tensor import Tensor, describe, type_name
 from microtorch.fused import Plan, QuantizedTensor, Spec
@@ -14,7 +17,15 @@ from microtorch.nn.modules.linear import Linear
 from microtorch.nn.modules.module import Module
 from microtorch.nn.parameter import Parameter
 from microtorch.ops.arguments import check_tensors
+from microtorch.ops.moving.mutation import is_differentiated
 from microtorch.quant.weights import group_length, low_bit_format, quantize_as
+
+# A plan's call takes longer than a small layer's product, so inference goes round it. The codes settle the device.
+_inferred = Primitive(
+    "QuantizedMatMul",
+    lambda backend, src, codes, kept, bias, round_src: backend.coded_linear(src, kept, bias, round_src),
+    name="FusedMatMul",
+)
 
 
 class QuantizedLinear(Module):
@@ -72,18 +83,25 @@ class QuantizedLinear(Module):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             check_tensors("QuantizedLinear", input=input)
-        if input._shape[-1:] != (self.in_features,) or not input.dtype.is_floating_point:
+        dtype, bias = input.dtype, self.bias
+        if input._shape[-1:] != (self.in_features,) or not dtype.is_floating_point:
             raise RuntimeError(
                 f"QuantizedLinear: expected floats with {self.in_features} features, got {describe(input)}"
             )
         if input.ndim == 1:
             return QuantizedLinear.forward(self, input[None])[0]  # an override of forward has run already
-        key = input.dtype, self.quantize_inputs, id(self.bias)  # the plan holds the bias, so its id stays its own
-        return self._plan.get(key, list(self._buffers.values()), lambda: self._planned(input.dtype))(input)
+        buffers = [*self._buffers.values()]
+        key = dtype, self.quantize_inputs, id(bias)  # the plan holds the bias, so its id stays its own
+        plan, kept = self._plan.get(key, buffers, lambda: self._planned(dtype))
+        if kept is None or is_transforming() or is_differentiated(input, bias, buffers[1]):
+            return plan(input)
+        return _inferred(input, buffers[0], kept, bias, self.quantize_inputs)
 
-    def _planned(self, dtype: dtypes.dtype) -> Plan:
-        src = Spec((..., self.in_features), dtype)
-        return Plan(src, self.quantized_weight.mT, self.bias, quantize_src=self.quantize_inputs)
+    def _planned(self, dtype: dtypes.dtype) -> tuple[Plan, Coded | None]:
+        """The plan and, where `_inferred` can do the same work, the weights as the plan keeps them."""
+        weights, src = self.quantized_weight.mT, Spec((..., self.in_features), dtype)
+        plan = Plan(src, weights, self.bias, quantize_src=self.quantize_inputs)
+        return plan, plan._kept(weights) if dtype is dtypes.float32 and not is_transforming() else None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_plan": WeightCache()})
@@ -102,11 +120,14 @@ def quantize_model(
     *,
     quantize_inputs: bool = False,
     skip: Iterable[str] = (),
+    transposed: Iterable[type[Module]] = (),
 ) -> Module:
     """Return a copy of a model in which each `Linear` is a `QuantizedLinear`. The model itself is not changed.
 
     `dtype` and `group_size` are as for `quantize`. Layers at or below the names in `skip` stay as they are, and so
     do subclasses of `Linear` and layers that were given a `forward` of their own, which may differ.
+
+    `transposed` lists further classes to replace: those that compute `input @ weight + bias`, as GPT-2's `Conv1D` does.
     """
     if not isinstance(model, Module):
         raise TypeError(f"quantize_model: model must be a Module, not {type_name(model)}")
@@ -118,13 +139,21 @@ def quantize_model(
         raise ValueError(f"quantize_model: skip names {unknown[0]!r}, which is not in the model")
     skipped = {layer for name in skip for layer in named[name].modules()}
     skipped |= {layer for layer in named.values() if "forward" in vars(layer)}
-    layers = {layer: name for name, layer in named.items() if type(layer) is Linear and layer not in skipped}
+    transposed = [transposed] if isinstance(transposed, type) else list(transposed)
+    if wrong := [kind for kind in transposed if not (isinstance(kind, type) and issubclass(kind, Module))]:
+        raise TypeError(f"quantize_model: transposed must list classes of Module, got {wrong[0]!r}")
+    kinds = {Linear, *transposed}
+    layers = {layer: name for name, layer in named.items() if type(layer) in kinds and layer not in skipped}
 
     # Told that these layers have copies already, deepcopy puts them wherever the originals are, and copies no weight.
     copies: dict[int, Any] = {}
     for layer, name in layers.items():
-        weight = quantize_as(f"quantize_model: {name or 'model'}.weight", layer.weight, dtype, group_size)
-        copies[id(layer)] = QuantizedLinear(weight, copy.deepcopy(layer.bias, copies), quantize_inputs)
+        op, matrix = f"quantize_model: {name or 'model'}.weight", getattr(layer, "weight", None)
+        if not isinstance(matrix, Tensor) or matrix.ndim != 2:
+            raise ValueError(f"{op}: {type_name(layer)} has no such matrix")
+        weight = quantize_as(op, matrix if type(layer) is Linear else matrix.mT, dtype, group_size)
+        bias = copy.deepcopy(getattr(layer, "bias", None), copies)
+        copies[id(layer)] = QuantizedLinear(weight, bias, quantize_inputs)
     for layer in layers:
         for name in ("training", *(name for name in vars(layer) if name.endswith("_hooks"))):
             setattr(copies[id(layer)], name, copy.deepcopy(getattr(layer, name), copies))

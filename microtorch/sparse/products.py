@@ -1,4 +1,4 @@
-"""Products with sparse operands. Every layout becomes compressed rows, so four primitives serve them all."""
+"""Products with sparse operands. Large blocks run on the dense tiles, and all else becomes compressed rows."""
 
 import math
 from typing import Any
@@ -15,6 +15,7 @@ from microtorch.ops import products
 from microtorch.ops.arguments import Number, Shape, check_tensors
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.primitives import conjugate
+from microtorch.ops.linking import FILLS_A_TILE, has_linked_kernel, linked_product
 from microtorch.ops.multiplying import GEMM
 from microtorch.sparse.arithmetic import check_fits
 from microtorch.sparse.construction import check_size
@@ -32,7 +33,7 @@ from microtorch.sparse.entries import (
     stored_values,
     values_of,
 )
-from microtorch.sparse.storage import BSC, COO, CSC, CSR, Pattern
+from microtorch.sparse.storage import BSC, BSR, COO, CSC, CSR, Pattern
 
 COMPUTED = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
 
@@ -128,6 +129,25 @@ def _with_dense(a: Tensor, trans_a: bool, b: Tensor, c: Tensor | None, alpha: Nu
     return _product(rows, values, by_columns != trans_a, b, c, alpha if values._shape[0] else 1, beta)
 
 
+def _is_tiled(x: Tensor) -> bool:
+    """Whether this is a matrix whose blocks are multiplied whole."""
+    if x.layout not in (BSR, BSC) or not has_linked_kernel(x):
+        return False
+    return min(pattern_of(x).block) >= FILLS_A_TILE and pattern_of(x).count > 0
+
+
+def _by_blocks(a: Tensor, dense: Tensor, on_left: bool) -> Tensor:
+    """`a @ dense`, or else `dense @ a`, for matrices."""
+    pattern = pattern_of(a)
+    (rows, columns), (height, width), values = pattern.cells(), pattern.block, values_of(a)
+    down, across = a._shape[0] // height, a._shape[1] // width
+    if on_left:
+        strips = dense.unflatten(0, (across, width))
+        return linked_product(values, None, strips, columns, rows, down, ("pij", "pjn", "pin")).flatten(0, 1)
+    strips = dense.unflatten(1, (down, height))
+    return linked_product(strips, rows, values, None, columns, across, ("mpi", "pij", "mpj")).flatten(1)
+
+
 def _narrow(backend: Backend, *matrices: Rows) -> tuple[list[Rows], Array]:
     """The matrices without the columns that none of them uses, and the columns that are left."""
     used = backend.xp.unique(backend.xp.concatenate([rows.indices for rows in matrices]))
@@ -190,14 +210,20 @@ def _gemm(
     _check_factors(op, a, b)
     if a.layout is STRIDED and b.layout is STRIDED:
         result = GEMM(a, b, None, alpha, 1, False, False, batch)
+    elif b.layout is STRIDED and _is_tiled(a):
+        result = from_columns(_times(_by_blocks(a, as_columns(b), True), alpha), b._shape)
     elif b.layout is STRIDED:
         if c is not None and c.layout is STRIDED and b.ndim == 2:
             check_fits(op, c, (a._shape[0], b._shape[1]))
             return _with_dense(a, False, b, c, alpha, beta)
         result = from_columns(_with_dense(a, False, as_columns(b), None, alpha, 1), b._shape)
     elif a.layout is STRIDED:
-        columns = a.reshape(math.prod(a._shape[:-1]), a._shape[-1]).mT
-        result = _with_dense(b, True, columns, None, alpha, 1).mT.contiguous().view(*a._shape[:-1], b._shape[1])
+        rows = a.reshape(math.prod(a._shape[:-1]), a._shape[-1])
+        if _is_tiled(b):
+            result = _times(_by_blocks(b, rows, False), alpha)
+        else:
+            result = _with_dense(b, True, rows.mT, None, alpha, 1).mT.contiguous()
+        result = result.view(*a._shape[:-1], b._shape[1])
     else:
         result = _both_sparse(a, b, alpha)
         if c is None:
@@ -255,10 +281,15 @@ def sampled_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1
         raise RuntimeError(f"{op}: alpha={alpha!r} and beta={beta!r} do not suit {describe(input)}")
     if is_narrow(op, input, mat1, mat2):
         return sampled_addmm(input.float(), mat1.float(), mat2.float(), beta=beta, alpha=alpha).to(input.dtype)
-    if pattern.by_columns:
+    if _is_tiled(input):
+        (down, across), (height, width) = pattern.cells(), pattern.block
+        left, right = mat1.unflatten(0, (-1, height)), mat2.unflatten(1, (-1, width))
+        values = linked_product(left, down, right, across, None, pattern.count, ("pik", "kpj", "pij"))
+    elif pattern.by_columns:
         return sampled_addmm(input.mT, mat2.mT, mat1.mT, beta=beta, alpha=alpha).mT
-    rows, order = pattern.rows()
-    values = sample(rows, mat1, mat2.mT)
-    if order is not None:
-        values = place(values, (order,), values._shape, None).view(pattern.value_shape)
+    else:
+        rows, order = pattern.rows()
+        values = sample(rows, mat1, mat2.mT)
+        if order is not None:
+            values = place(values, (order,), values._shape, None).view(pattern.value_shape)
     return assemble(_weighted(values_of(input), beta) + _times(values, alpha), pattern)

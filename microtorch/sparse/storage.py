@@ -111,6 +111,13 @@ class Pattern:
                 structure.derived["rows"] = self.backend.compress(*structure.indices, *self.shape[::step]), None
         return structure.derived["rows"]
 
+    def cells(self) -> tuple[Array, Array]:
+        """The row and the column of each block, counted in blocks."""
+        structure = self.structure
+        if "cells" not in structure.derived:
+            structure.derived["cells"] = self.backend.row_numbers(structure), structure.indices.astype(INT64)
+        return structure.derived["cells"][:: -1 if self.by_columns else 1]
+
 
 def _unblocked(backend: Backend, blocks: Rows, height: int, width: int) -> tuple[Rows, Array]:
     xp = backend.xp

@@ -180,3 +180,46 @@ def test_int8_keeps_the_accuracy_of_a_trained_model():
     for quantize_inputs in (False, True):
         small = quantize_model(model, "int8", quantize_inputs=quantize_inputs)
         assert abs(evaluate(small, *data[2:])[1] - accuracy) <= 0.003
+
+
+@pytest.mark.parametrize(("name", "rounds"), [(name, False) for name in CODES] + [("int8", True), ("uint4", True)])
+@pytest.mark.parametrize(("k", "n", "group"), [(64, 16, 32), (301, 70, None), (75, 3, 10), (1100, 33, 8), (5, 1, 2)])
+def test_inference_gives_the_product_of_the_dequantised_weights(instruction_set, name, rounds, k, n, group):
+    layer = quantize_model(nn.Linear(k, n, bias=n != 3), name, group, quantize_inputs=rounds)
+    weight, bias = layer.weight.double(), 0 if layer.bias is None else layer.bias.detach().double()
+    for shape in [(1,), (2,), (1, 3), (4,), (5,), (7,), (3, 30), (130,), (0,)]:
+        x = microtorch.randn(*shape, k)
+        recorded = layer(x.clone().requires_grad_())
+        with microtorch.no_grad():
+            results = [microtorch.set_num_threads(threads) or layer(x) for threads in (1, 3)]
+            assert_allclose(layer(x.mT.contiguous().mT).numpy(), results[0].numpy(), atol=1e-5)
+        assert results[0].equal(results[1])
+        assert_allclose(results[0].numpy(), recorded.detach().numpy(), atol=1e-5)
+        assert_allclose(results[0].numpy(), (x.double() @ weight.mT + bias).numpy(), atol=0.03 if rounds else 1e-5)
+
+
+def test_inference_sees_changed_weights():
+    layer, x = quantize_model(nn.Linear(8, 4, bias=False), "int8"), microtorch.randn(2, 8)
+    before = layer(x)
+    layer.scale_8.mul_(2)
+    assert layer(x).equal(2 * before)
+
+
+def test_layers_that_hold_their_weights_transposed():
+    class Projection(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.bias = nn.Parameter(microtorch.randn(6, 4)), nn.Parameter(microtorch.randn(4))
+
+        def forward(self, x):
+            return x @ self.weight + self.bias
+
+    model, x = nn.Sequential(Projection(), nn.Tanh(), nn.Linear(4, 3)), microtorch.randn(5, 6)
+    assert type(quantize_model(model, "int8")[0]) is Projection
+    small = quantize_model(model, "int8", transposed=[Projection])
+    assert [type(layer) for layer in small] == [QuantizedLinear, nn.Tanh, QuantizedLinear]
+    assert small(x).allclose(model(x), atol=0.03)
+    with pytest.raises(ValueError, match=r"1\.weight: Tanh has no such matrix"):
+        quantize_model(model, "int8", transposed=nn.Tanh)
+    with pytest.raises(TypeError, match="transposed must list classes"):
+        quantize_model(model, "int8", transposed=["Projection"])

@@ -252,3 +252,34 @@ NEEDS_GRAD = microtorch.ones((), requires_grad=True)
 def test_bad_operands_are_named(attempt, kind, pattern):
     with pytest.raises(kind, match=pattern):
         attempt()
+
+
+@pytest.mark.parametrize("semiring", ["sum_product", "max_plus"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("by_reference", "spec"), [(False, "bik,bkj->bij"), (False, "bik,bjk->ji"), (True, "bik,bkj->j")]
+)
+def test_affine_operands_are_resolved_while_packing(instruction_set, semiring, dtype, by_reference, spec):
+    x, slope = np.random.default_rng(0).standard_normal((2, 9, 70)).astype(dtype), microtorch.tensor(0.25)
+    b, i, j = np.indices((2, 70, 70))
+    kind = getattr(microtorch, dtype)
+    cases = [
+        (Procedural.affine([3, slope, -0.25], 1.5, (2, 70, 70), dtype=kind), 3 * b + (i - j) / 4 + 1.5),
+        (Procedural.constant(slope, (2, 70, 70), dtype=kind), 0 * b + 0.25),
+        (Procedural.constant(0, (2, 70, 70), dtype=kind), 0.0 * b),
+    ]
+    for operand, array in cases:
+        assert explain(spec, microtorch.from_numpy(x), operand).stages[-1].route == "packed"
+        with computing(by_reference=by_reference):
+            result = contract(spec, microtorch.from_numpy(x), operand, semiring=semiring)
+        np.testing.assert_allclose(result.numpy(), brute_force(spec, x, array, semiring=semiring), 1e-4, 1e-3)
+
+
+def test_a_packed_affine_operand_has_the_values_that_it_shows():
+    eye, ones = microtorch.eye(3), microtorch.ones(3)
+    cancelling = Procedural.affine([1e8 + 0.1, -1e8], 0, (3, 3))
+    assert contract("ij,jk->ik", eye, cancelling).equal(cancelling.to_dense())
+    assert contract("ij,jk->ik", eye.double(), cancelling).equal(cancelling.to_dense().double())
+    assert (
+        contract("i,ij->j", ones, Procedural.constant(-np.inf, (3, 2)), semiring="max_plus").tolist() == [-np.inf] * 2
+    )

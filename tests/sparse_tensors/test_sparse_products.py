@@ -441,3 +441,19 @@ def test_a_sparse_addend_beside_dense_factors():
     a, b, c = rng.normal(size=(3, 4)), rng.normal(size=(4, 3)), np.eye(3)
     result = microtorch.addmm(tensor(c).to_sparse_csr(), tensor(a), tensor(b), alpha=2, beta=3)
     np.testing.assert_allclose(result.to_dense().numpy(), 2 * a @ b + 3 * c)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_solve_by_levels_gives_the_bits_of_one_in_order(rng, dtype, upper):
+    n = 20_000
+    whole = scipy.sparse.random_array((n, n), density=4 / n, rng=rng) / 8 + scipy.sparse.eye_array(n)
+    a, b = sparse.from_scipy(whole.astype(dtype).tocsr()), tensor(rng.standard_normal(n).astype(dtype))
+    microtorch.set_num_threads(1)
+    in_order = microtorch.triangular_solve(b, a, upper).solution
+    triangle = (scipy.sparse.triu if upper else scipy.sparse.tril)(whole)
+    np.testing.assert_allclose(triangle @ in_order.numpy(), b.numpy(), atol=1e-5)
+    for threads in (2, 2, 3):
+        microtorch.set_num_threads(threads)
+        assert microtorch.triangular_solve(b, a, upper).solution.equal(in_order)
+    assert isinstance(a._array.pattern.structure.derived["levels", upper], tuple)

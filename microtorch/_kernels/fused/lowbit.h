@@ -43,6 +43,14 @@ typedef struct {
     void (*round_bytes)(uint8_t *to, const float *from, ptrdiff_t count, float scale, float zero);
 } LowBitKernels;
 
+#if defined(__x86_64__)
+#define VECTOR_REGISTER "v"
+#elif defined(__aarch64__)
+#define VECTOR_REGISTER "w"
+#else
+#define VECTOR_REGISTER "m"
+#endif
+
 #define TEMPLATE "fused/lowbit.h"
 #include "simd/variants.h"
 static const LowBitKernels *const lowbit_kernels[][2] = VARIANTS(&kernels);
@@ -58,6 +66,8 @@ static inline const LowBitKernels *choose_lowbit_kernels(int instruction_set) {
 static const LowBitKernels NAME(kernels);
 
 #else
+#include "products/registers.h"
+
 #define WORDS NAME(Words)
 typedef uint16_t NAME(Halves) __attribute__((vector_size(VECTOR_BYTES)));
 
@@ -181,19 +191,28 @@ INLINE void NAME(integer_tile)(const Tile *t, const int rows, const int bits, co
     }
 }
 
-/* A code written into the low bits of the float 2**23 gives the float 2**23 + code. Subtracting this value, which is
- * 2**23 + zero point, then converts the code and centres it in one instruction. */
-INLINE V NAME(raised_zero)(const RecordLayout *layout, const char *record, int j) {
+/* The float whose last place is the lowest bit of a word's code `p`, counted within each half. A code written there is
+ * added to that float. So subtracting the float and the zero point converts the code and centres it, with no shift. */
+#define PLACE(p) ((p) * bits % 16)
+#define RAISED(p) ((float)(1 << (23 - PLACE(p))))
+
+INLINE void NAME(raise_zeros)(V raised[4], const RecordLayout *layout, const char *record, int j, const int bits) {
     WORDS zero = layout->zero_row ? READ_WORDS(record + layout->zero_row * ROW_BYTES) : (WORDS){0} + (uint32_t)layout->zero;
-    return __builtin_convertvector((VI)zero, V) + 0x1p23f;
+    UNROLL for (int p = 0; p < 16 / bits; p++) raised[p] = __builtin_convertvector((VI)zero, V) + RAISED(p);
 }
 
-/* The value of each lane's lowest code, less its zero point. */
-INLINE V NAME(decode)(const RecordLayout *layout, WORDS codes, V raised_zero, const int bits, const int kind) {
+/* The value of each lane's code `p`, less its zero point. */
+INLINE V NAME(decode)(const RecordLayout *layout, WORDS word, const int p, const V raised_zeros[4], const int bits,
+                      const int kind) {
+    if (kind == INTEGERS) {
+        WORDS half = word >> (p * bits - PLACE(p)) | 0xffff0000; /* from these ones, the mask picks an exponent */
+        __asm__("" : "+" VECTOR_REGISTER(half));                 /* or the compiler would merge the two constants */
+        return (V)(half & ((WORDS)splat(RAISED(p)) | ((1u << bits) - 1) << PLACE(p))) - raised_zeros[PLACE(p) / bits];
+    }
+    const WORDS codes = word >> p * bits;
 #if VECTOR_BYTES == 64
     if (kind == TABLE) return _mm512_permutexvar_ps((__m512i)codes, vload(layout->table));
 #endif
-    if (kind == INTEGERS) return (V)((codes & ((1 << bits) - 1)) | (WORDS)splat(0x1p23)) - raised_zero;
     const VI size = (VI)(codes & ((1 << (bits - 1)) - 1));
     const V least = splat(layout->least_binade);
     V value = (V)((size << (23 - layout->mantissa)) + ((VI)least - (1 << 23)));
@@ -205,28 +224,35 @@ INLINE V NAME(decode)(const RecordLayout *layout, WORDS codes, V raised_zero, co
     return (V)((WORDS)value | (codes << (32 - bits) & (WORDS)SIGN_BIT));
 }
 
+/* A row or two have too few sums to hide their latency, so alternate steps go to sums of their own. */
 INLINE void NAME(real_tile)(const Tile *t, const int rows, const int bits, const int kind) {
     const RecordLayout layout = *(const RecordLayout *)t->context;
+    const int turns = rows * VECTORS <= 4 ? 2 : 1;
     const char *record = t->b;
     NAME(start_sums)(t, rows);
     for (ptrdiff_t g = 0; g < t->depth; g++, record += layout.rows * ROW_BYTES) {
-        const float *a[2];
-        V sum[2][VECTORS], zeros[VECTORS];
+        const float *a[4];
+        V sum[4][VECTORS], zeros[VECTORS][4];
         EACH_ROW a[i] = (const float *)(t->a + t->a_rows[i] + t->a_steps[g]);
-        EACH_ROW EACH_VECTOR sum[i][j] = splat(0);
-        EACH_VECTOR zeros[j] = kind == INTEGERS ? NAME(raised_zero)(&layout, record, j) : splat(0);
+        UNROLL for (int i = 0; i < rows * turns; i++) EACH_VECTOR sum[i][j] = splat(0);
+        if (kind == INTEGERS) EACH_VECTOR NAME(raise_zeros)(zeros[j], &layout, record, j, bits);
         const char *b = record;
         for (ptrdiff_t k = 0; k < layout.words * (32 / bits); k += 32 / bits, b += ROW_BYTES) {
             FETCH_AHEAD(b);
-            UNROLL for (int p = 0; p < 32 / bits; p++) EACH_VECTOR {
-                V weight = NAME(decode)(&layout, READ_WORDS(b) >> p * bits, zeros[j], bits, kind);
-                EACH_ROW sum[i][j] = vfma(splat(a[i][k + p]), weight, sum[i][j]);
+            UNROLL for (int p = 0; p < 32 / bits; p++) {
+                V weights[VECTORS];
+                EACH_VECTOR weights[j] = NAME(decode)(&layout, READ_WORDS(b), p, zeros[j], bits, kind);
+                EACH_ROW {
+                    V *sums = sum[p % turns * rows + i], source = splat(a[i][k + p]);
+                    EACH_VECTOR sums[j] = NAME(add_product)(sums[j], source, weights[j]);
+                }
             }
         }
         FETCH_AHEAD(b);
         EACH_ROW EACH_VECTOR {
             char *c = t->c + t->c_rows[i];
-            vstore(c + j * VECTOR_BYTES, vfma(sum[i][j], (V)READ_WORDS(b), (V)READ_WORDS(c)));
+            const V total = turns > 1 ? sum[i][j] + sum[rows + i][j] : sum[i][j];
+            vstore(c + j * VECTOR_BYTES, vfma(total, (V)READ_WORDS(b), (V)READ_WORDS(c)));
         }
     }
 }
@@ -242,18 +268,12 @@ DEFINE_INTEGER_TILES(integer4, 4, 0) DEFINE_INTEGER_TILES(integer8, 8, 0)
 DEFINE_INTEGER_TILES(vnni4, 4, 1) DEFINE_INTEGER_TILES(vnni8, 8, 1)
 #endif
 
-/* A tile of three or four rows is one of two rows and one of the rest. With more rows it is cheaper to dequantise a panel
- * once than to decode it for each pair. */
-#define DEFINE_TALL_TILE(name, rows, rest) \
-    KERNEL void NAME(name##_##rows)(const Tile *t) { \
-        Tile below = *t; \
-        below.a_rows += 2, below.c_rows += 2; \
-        NAME(name##_2)(t), NAME(name##_##rest)(&below); \
-    }
-#define DEFINE_REAL_TILES(name, bits, kind) \
-    KERNEL __attribute__((noinline)) void NAME(name##_1)(const Tile *t) { NAME(real_tile)(t, 1, bits, kind); } \
-    KERNEL __attribute__((noinline)) void NAME(name##_2)(const Tile *t) { NAME(real_tile)(t, 2, bits, kind); } \
-    DEFINE_TALL_TILE(name, 3, 1) DEFINE_TALL_TILE(name, 4, 2)
+/* With more than four rows, the sums would leave too few registers to decode in. */
+#define DEFINE_REAL_TILE(name, rows, bits, kind) \
+    KERNEL void NAME(name##_##rows)(const Tile *t) { NAME(real_tile)(t, rows, bits, kind); }
+#define DEFINE_REAL_TILES(name, ...) \
+    DEFINE_REAL_TILE(name, 1, __VA_ARGS__) DEFINE_REAL_TILE(name, 2, __VA_ARGS__) \
+    DEFINE_REAL_TILE(name, 3, __VA_ARGS__) DEFINE_REAL_TILE(name, 4, __VA_ARGS__)
 DEFINE_REAL_TILES(whole4, 4, INTEGERS) DEFINE_REAL_TILES(mini4, 4, MINIFLOATS)
 DEFINE_REAL_TILES(whole8, 8, INTEGERS) DEFINE_REAL_TILES(mini8, 8, MINIFLOATS)
 #if VECTOR_BYTES == 64
@@ -268,15 +288,24 @@ INLINE void NAME(dequantise_as)(float *to, ptrdiff_t width, const char *panel, c
         const char *record = panel + g * layout.rows * ROW_BYTES;
         const ptrdiff_t start = g * layout.group - step, first = start < 0 ? -start : 0;
         const ptrdiff_t stop = MIN(layout.group, depth - start);
-        for (int j = 0; j < width / W; j++) {
-            const V scale = (V)READ_WORDS(record + layout.words * ROW_BYTES), zero = NAME(raised_zero)(&layout, record, j);
-            for (ptrdiff_t k = first / per_word * per_word; k < stop; k += per_word) {
-                const WORDS codes = READ_WORDS(record + k / per_word * ROW_BYTES);
-                UNROLL for (int p = 0; p < per_word; p++) {
-                    if (k + p < first || k + p >= stop) continue;
-                    V weight = NAME(decode)(&layout, codes >> p * bits, zero, bits, kind) * scale;
-                    vstore(to + (start + k + p) * width + j * W, weight);
-                }
+        V scales[VECTORS], zeros[VECTORS][4];
+        EACH_VECTOR scales[j] = (V)READ_WORDS(record + layout.words * ROW_BYTES);
+        EACH_VECTOR NAME(raise_zeros)(zeros[j], &layout, record, j, bits);
+#define WEIGHTS(word, p) (NAME(decode)(&layout, word, p, zeros[j], bits, kind) * scales[j])
+        for (size_t k = first; k < (size_t)stop;) {
+            const char *row = record + k / per_word * ROW_BYTES;
+            float *out = to + (start + k) * width;
+            if (width != VECTORS * W || k % per_word || k + per_word > (size_t)stop) {
+                EACH_VECTOR if (j * W < width) vstore(out + j * W, WEIGHTS(READ_WORDS(row), k % per_word));
+                k++;
+                continue;
+            }
+            for (; k + per_word <= (size_t)stop; k += per_word, row += ROW_BYTES, out += per_word * VECTORS * W) {
+                WORDS words[VECTORS];
+                FETCH_AHEAD(row);
+                EACH_VECTOR words[j] = READ_WORDS(row);
+                UNROLL for (int p = 0; p < per_word; p++)
+                    EACH_VECTOR vstore(out + (p * VECTORS + j) * W, WEIGHTS(words[j], p));
             }
         }
     }

@@ -8,15 +8,17 @@ from libc.stdint cimport int32_t, uint8_t, uint32_t
 from libc.string cimport memcpy, memset
 
 from microtorch._kernels.arrays cimport (
-    F32, F64, I32, OPERANDS, Axes, Axis, add_axis, ceil_div, clear_axes, extent_from_end, locate, real_type,
-    round_up, stride_from_end,
+    F32, F64, I32, MOST_AXES, OPERANDS, Axes, Axis, add_axis, ceil_div, clear_axes, extent_from_end, locate, new_array,
+    quotient, real_type, round_up, stride_from_end,
 )
 from microtorch._kernels.fused.epilogue cimport copy_of, epilogue_bytes, plan_with_epilogue
 from microtorch._kernels.fused.floats cimport Packed, describe, read_packed, start_real, weights_of
 from microtorch._kernels.jobs cimport Job, new_job
+from microtorch._kernels.products.blocks cimport Matrix, count_in, multiply_panel
+from microtorch._kernels.products.dense cimport kernels_for
 from microtorch._kernels.products.driver cimport B, Panels, PanelSource, Product, context_of, new_product, product_of
-from microtorch._kernels.products.micro cimport NATIVE, GemmKernels
-from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
+from microtorch._kernels.products.micro cimport NATIVE, TILE_ROWS, GemmKernels, Tile
+from microtorch._kernels.runtime cimport TASKS_A_THREAD, instruction_set, run_tasks, threads_for
 
 cnp.import_array()
 
@@ -55,10 +57,14 @@ cdef extern from "fused/lowbit.h" nogil:
 cdef enum:
     MOST_WIDTH = 64  # columns in a panel: four vectors of 16 lanes
     FEW_ROWS = 4  # the most that the tiles which decode in registers take
+    LAYER_ROWS = 128  # the most for `Records.linear`, which reads them all again for each panel
+    DEQUANTISED = 4096  # weights at once in `Records.linear`: half of the level 1 cache
+    GROUPS_AT_ONCE = 128  # in one call of a tile, which bounds a table on the stack
     SHARES = 16  # tasks for an array that is rounded to bytes: enough to keep a few threads evenly loaded
     # The time that a task takes is estimated from these, to choose between one thread and all of them.
     LAID_A_NANOSECOND = 8  # elements of the source, which are handled a vector at a time
     HEADER_NANOSECONDS = 10  # for each group of the source, whose sum and scale need reductions across lanes
+    MULTIPLIED_A_NANOSECOND = 32  # weights by one row, where decoding them counts as another row
     SPREAD_A_NANOSECOND = 4  # elements, which are read twice and divided
 
 cdef struct PackedWeights:
@@ -102,6 +108,16 @@ cdef struct Spreading:  # the state of `spread_over_bytes`
 cdef struct RecordProduct:  # the context of a product whose tiles read the records
     Packed packed
     RecordLayout layout
+
+cdef struct Layer:  # the state of `Records.linear`
+    const PackedWeights* weights
+    const GemmKernels* floats
+    const GemmKernels* tiles  # those that read records, or null where the weights are dequantised
+    const char* panels
+    const char* source
+    const float* bias
+    float* out
+    Py_ssize_t rows, source_pitch, share  # `share` is a task's columns
 
 cdef struct Reading:  # the context of the sources that dequantise
     const Product* product
@@ -168,6 +184,11 @@ cdef inline Py_ssize_t source_record_bytes(const PackedWeights* w) noexcept nogi
     return sizeof(SourceHeader) + padded * w.field_bits // 8 if w.field_bits else 4 * padded
 
 
+cdef inline const GemmKernels* tiles_for(const PackedWeights* w) noexcept nogil:
+    cdef bint bytewide = w.layout.bits == 8
+    return &w.kernels.integer[bytewide] if w.field_bits else &w.kernels.real[bytewide][w.layout.kind]
+
+
 cdef void lay_task(void* state, Py_ssize_t task, int _worker) noexcept nogil:
     """Lay rows of the source out in records: floats as they are, or a header and signed codes."""
     cdef const Laying* laying = <Laying*>state
@@ -202,6 +223,68 @@ cdef void lay_task(void* state, Py_ssize_t task, int _worker) noexcept nogil:
 
 cdef bint run_laying(void* state, char* _scratch, int threads) noexcept nogil:
     run_tasks(lay_task, state, ceil_div((<Laying*>state).rows, (<Laying*>state).share), threads)
+    return True
+
+
+cdef void multiply_in_registers(const Layer* layer, const char* panel, float* out, Py_ssize_t columns) noexcept nogil:
+    """Add a panel's product to `out`, in tiles of about equal height that read the records as they lie."""
+    cdef const PackedWeights* w = layer.weights
+    cdef float sums[TILE_ROWS * MOST_WIDTH]
+    cdef Py_ssize_t a_rows[TILE_ROWS]
+    cdef Py_ssize_t c_rows[TILE_ROWS]
+    cdef Py_ssize_t a_steps[GROUPS_AT_ONCE]
+    cdef Py_ssize_t record_bytes = source_record_bytes(w), row = 0, tall, left, g, i
+    cdef Tile tile
+    count_in(layer.source_pitch, TILE_ROWS, a_rows)
+    count_in(4 * MOST_WIDTH, TILE_ROWS, c_rows)
+    count_in(record_bytes, min(w.groups, <Py_ssize_t>GROUPS_AT_ONCE), a_steps)
+    tile.a_rows, tile.a_steps, tile.c, tile.c_rows, tile.context = a_rows, a_steps, <char*>sums, c_rows, &w.layout
+    for left in range(ceil_div(layer.rows, <int>TILE_ROWS if w.field_bits else <int>FEW_ROWS), 0, -1):
+        tall, g = ceil_div(layer.rows - row, left), 0
+        while g < w.groups:
+            tile.depth, tile.addend = min(w.groups - g, <Py_ssize_t>GROUPS_AT_ONCE), tile.c if g else NULL
+            tile.a = layer.source + row * layer.source_pitch + g * record_bytes
+            tile.b = panel + g * w.layout.rows * w.width * 4
+            layer.tiles.tile[tall - 1][0](&tile)
+            g += GROUPS_AT_ONCE
+        for i in range(tall):
+            layer.floats.accumulate(<char*>(out + (row + i) * w.n), <char*>&sums[i * MOST_WIDTH], columns)
+        row += tall
+
+
+cdef void multiply_dequantised(const Layer* layer, const char* panel, float* out, Py_ssize_t columns) noexcept nogil:
+    """Add a panel's product to `out` with the float tiles, a part at a time, which never leaves the level 1 cache."""
+    cdef const PackedWeights* w = layer.weights
+    cdef float space[DEQUANTISED + 16]  # with room to start on a cache line
+    cdef Matrix part = Matrix(<char*>((<size_t>&space[0] + 63) & ~<size_t>63), 4 * w.width, 4), source
+    cdef Py_ssize_t step = 0, depth
+    while step < w.k:
+        depth, source = min(w.k - step, DEQUANTISED // w.width), Matrix(<char*>layer.source + 4 * step, 4 * w.k, 4)
+        w.kernels.dequantise(<float*>part.data, w.width, panel, &w.layout, step, depth)
+        multiply_panel(layer.floats, Matrix(<char*>out, 4 * w.n, 4), source, part, layer.rows, depth, columns, True)
+        step += depth
+
+
+cdef void layer_task(void* state, Py_ssize_t task, int _worker) noexcept nogil:
+    cdef const Layer* layer = <Layer*>state
+    cdef const PackedWeights* w = layer.weights
+    cdef Py_ssize_t column = task * layer.share, stop = min(column + layer.share, w.n), i
+    for i in range(layer.rows):
+        if layer.bias == NULL:
+            memset(layer.out + i * w.n + column, 0, 4 * (stop - column))
+        else:
+            memcpy(layer.out + i * w.n + column, layer.bias + column, 4 * (stop - column))
+    while column < stop:
+        (multiply_dequantised if layer.tiles == NULL else multiply_in_registers)(
+            layer, layer.panels + quotient(column, w.width) * w.panel_bytes, layer.out + column,
+            min(w.width, stop - column),
+        )
+        column += w.width
+
+
+cdef bint run_layer(void* state, char* _scratch, int threads) noexcept nogil:
+    cdef const Layer* layer = <Layer*>state
+    run_tasks(layer_task, state, ceil_div(layer.weights.n, layer.share), threads)
     return True
 
 
@@ -275,6 +358,10 @@ cdef GroupValues group_values(cnp.ndarray values, int type_number, Py_ssize_t ro
     ):
         raise ValueError("expected float32 scales and int32 zero points, by row and group")
     return GroupValues(values.data, stride_from_end(values, 2), stride_from_end(values, 1))
+
+
+cdef inline bint is_float_rows(cnp.ndarray x, Py_ssize_t length) noexcept:
+    return real_type(x) == F32 and cnp.PyArray_IS_C_CONTIGUOUS(x) and x.ndim and x.shape[x.ndim - 1] == length
 
 
 cdef class Records:
@@ -401,11 +488,8 @@ cdef class Records:
             a = copying.result
         cdef Job laying = self.lay_out(a, scale, zero)
 
-        cdef bint bytewide = w.layout.bits == 8, exact = not (real_type(a) == F32 or self.scaled or scale is not None)
-        cdef const GemmKernels* kernels = &w.kernels.real[bytewide][w.layout.kind]
-        if w.field_bits:
-            kernels = &w.kernels.integer[bytewide]
-        cdef Job job = new_product(kernels, I32 if exact else F32, sizeof(RecordProduct) + epilogue_bytes())
+        cdef bint exact = not (real_type(a) == F32 or self.scaled or scale is not None)
+        cdef Job job = new_product(tiles_for(w), I32 if exact else F32, sizeof(RecordProduct) + epilogue_bytes())
         cdef Product* p = product_of(job)
         cdef RecordProduct* context = <RecordProduct*>context_of(job)
         context.packed, context.layout = Packed(p, w.panel_bytes, w.layout.rows * w.width * 4), w.layout
@@ -415,6 +499,35 @@ cdef class Records:
         describe(p, shape, laying.result, self.panels, 4, w.groups, source_record_bytes(w))
         job = laying.then(plan_with_epilogue(job, context + 1, finish))
         return job if copying is None else copying.then(job)
+
+    def linear(self, cnp.ndarray a not None, cnp.ndarray bias):
+        """Prepare `a @ weights + bias` in contiguous float32, with none of the planning that a large product repays."""
+        cdef const PackedWeights* w = &self.weights
+        if not (
+            self.panels.ndim == 4 and w.n and is_float_rows(a, w.k) and 0 < cnp.PyArray_SIZE(a) <= LAYER_ROWS * w.k
+            and (bias is None or (bias.ndim == 1 and is_float_rows(bias, w.n)))
+            and w.kernels == choose_lowbit_kernels(instruction_set())
+        ):
+            return None
+        cdef Py_ssize_t shape[MOST_AXES]
+        memcpy(shape, a.shape, a.ndim * sizeof(Py_ssize_t))
+        shape[a.ndim - 1] = w.n
+        cdef cnp.ndarray out = new_array(a.ndim, shape, a)
+        cdef Job job = new_job(run_layer, sizeof(Layer), (self, a, bias, out)), laying
+        cdef Layer* layer = <Layer*>job.state
+        layer.weights, layer.floats, layer.panels, layer.out = w, kernels_for(F32), self.panels.data, <float*>out.data
+        layer.rows, layer.bias = cnp.PyArray_SIZE(a) // w.k, NULL if bias is None else <float*>bias.data
+        # Integers are so quick to decode that doing it twice, for two short tiles, costs less than storing floats.
+        cdef Py_ssize_t decoded = <int>FEW_ROWS if w.layout.kind == MINIFLOATS else <int>TILE_ROWS
+        layer.tiles = tiles_for(w) if w.field_bits or layer.rows <= decoded else NULL
+        layer.source, layer.source_pitch = a.data, 4 * w.k
+        job.threads, job.result = threads_for(<double>(layer.rows + 1) * w.k * w.n / MULTIPLIED_A_NANOSECOND), out
+        layer.share = round_up(ceil_div(w.n, TASKS_A_THREAD * job.threads), w.width)
+        if layer.tiles == NULL or not (w.field_bits or w.groups * source_record_bytes(w) > 4 * w.k):
+            return job  # floats that need no padding are records as they lie
+        laying = self.lay_out(a, None, None)
+        layer.source, layer.source_pitch = (<Laying*>laying.state).records, (<Laying*>laying.state).pitch
+        return laying.then(job)
 
     def multiply_integers(self, cnp.ndarray a not None, cnp.ndarray scale, cnp.ndarray zero, finish):
         """Prepare the finished product and its dropout mask, for 8-bit integers or for float32 to be rounded to them.

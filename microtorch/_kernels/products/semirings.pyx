@@ -61,6 +61,7 @@ cdef struct StoredFactor:
 
 cdef struct StoredFactors:
     int count, accumulator
+    bint is_affine
     StoredFactor* each
 
 cdef struct Contraction:  # a job's context, which the factors and their axes follow
@@ -139,11 +140,36 @@ cdef void apply_factor(
             panel[k * width + j] = row[j] if is_first else panel[k * width + j] * row[j]
 
 
+cdef void store_affine(
+    floating* panel, Py_ssize_t width, const StoredFactors* terms, Py_ssize_t item, Py_ssize_t first, Py_ssize_t count,
+    Py_ssize_t step, Py_ssize_t depth,
+) noexcept nogil:
+    """Store a patch of an affine operand in a panel. Each of its terms varies along the lanes or the steps, not both."""
+    cdef double of_lanes[PATCH]
+    cdef double of_steps[PATCH]
+    cdef Py_ssize_t positions[PATCH]
+    cdef Py_ssize_t start, length, i, j, k
+    cdef const FactorAxis* d
+    cdef double* sums
+    memset(of_lanes, 0, sizeof(of_lanes))
+    memset(of_steps, 0, sizeof(of_steps))
+    for i in range(terms.count):
+        d = terms.each[i].dimensions
+        sums, length = &of_steps[0] if d.with_steps else &of_lanes[0], depth if d.with_steps else count
+        list_offsets(&d.items, 0, item, 1, &start)
+        list_offsets(&d.steps if d.with_steps else &d.lanes, 0, step if d.with_steps else first, length, positions)
+        for j in range(length):
+            sums[j] += (<const double*>terms.each[i].data)[0] * (d.offset + start + positions[j])
+    for k in range(depth):
+        for j in range(count):
+            panel[k * width + j] = <floating>(of_lanes[j] + of_steps[k])
+
+
 cdef Panels read_factors(
     void* context, char* scratch, Py_ssize_t item, Py_ssize_t first, Py_ssize_t count, Py_ssize_t step,
     Py_ssize_t depth, Py_ssize_t width,
 ) noexcept nogil:
-    """The source of an operand that is a product of factors."""
+    """The source of an operand that is described by factors."""
     cdef const StoredFactors* factors = <StoredFactors*>context
     cdef Py_ssize_t itemsize = 4 if factors.accumulator == F32 else 8, j = 0, k, lanes, steps
     cdef char* to
@@ -154,7 +180,11 @@ cdef Panels read_factors(
             memset(scratch + j * depth * itemsize, 0, width * depth * itemsize)
         while k < depth:
             to, steps = scratch + (j * depth + k * width) * itemsize, min(<Py_ssize_t>PATCH, depth - k)
-            for i in range(factors.count):
+            if factors.is_affine and factors.accumulator == F32:
+                store_affine(<float*>to, width, factors, item, first + j, lanes, step + k, steps)
+            elif factors.is_affine:
+                store_affine(<double*>to, width, factors, item, first + j, lanes, step + k, steps)
+            for i in range(0 if factors.is_affine else factors.count):
                 if factors.accumulator == F32:
                     apply_factor(<float*>to, width, &factors.each[i], i == 0, item, first + j, lanes, step + k, steps)
                 else:
@@ -200,11 +230,11 @@ cdef size_t bytes_for(tuple factors) except? 0:
 
 
 cdef int describe_factors(
-    StoredFactors* described, char* space, tuple factors, cnp.ndarray out, list extents, list groups
+    StoredFactors* described, char* space, tuple factors, bint is_affine, cnp.ndarray out, list extents, list groups
 ) except -1:
     """Write what `read_factors` works from, in `bytes_for(factors)` of space."""
     cdef cnp.ndarray array, table
-    described[0] = StoredFactors(len(factors), real_type(out), <StoredFactor*>space)
+    described[0] = StoredFactors(len(factors), real_type(out), is_affine, <StoredFactor*>space)
     cdef FactorAxis* unused = <FactorAxis*>(described.each + described.count)
     cdef int i, d
     for i in range(described.count):
@@ -213,7 +243,9 @@ cdef int describe_factors(
             raise ValueError(
                 f"a factor needs elements, and an index for each of at most {<int>MOST_DIMENSIONS} dimensions"
             )
-        if (array if table is None else table).dtype != out.dtype or not (
+        if is_affine and (array.ndim != 1 or array.dtype != "float64"):
+            raise ValueError("the coefficients of an affine operand must be vectors of float64")
+        if not is_affine and (array if table is None else table).dtype != out.dtype or not (
             table is None or (array.itemsize <= 2 and table.size == 256**array.itemsize and table.flags.contiguous)
         ):
             raise ValueError("a factor needs the result's dtype, or a table of its values in that dtype")
@@ -247,7 +279,7 @@ cdef int group_steps(FactorAxis* d, steps, list extents, list groups) except -1:
 def contract(str semiring not None, a, b, cnp.ndarray out not None, cnp.ndarray winners=None, bint checks=False):
     """Prepare to set `out` to the semiring's sum of products of `a` and `b`, over the axes where `out` has size 1.
 
-    All have one rank and no empty axis. An operand is an array, or has a `shape` and `factors`, each of which is
+    All have one rank and no empty axis. An operand is an array, or is like a `Factored` whose factors are each
     `(array, table, indices, clamps)`. `winners` gets each extremum's position among its terms, which must be below
     2**31. With `checks`, each run first reads arrays through, to learn whether it may use the tiles that ignore NaN.
     """
@@ -302,7 +334,7 @@ def contract(str semiring not None, a, b, cnp.ndarray out not None, cnp.ndarray 
             p.data[side] = (<cnp.ndarray>arrays[side]).data
             continue
         own = [None if group == foreign else group for group in groups]
-        describe_factors(&contraction.factors[side], space, factors[side], out, extents, own)
+        describe_factors(&contraction.factors[side], space, factors[side], arrays[side].is_affine, out, extents, own)
         p.sources[side], arrays[side] = PanelSource(read_factors, &contraction.factors[side]), None
         space += bytes_for(factors[side])
 

@@ -3,12 +3,15 @@
 A pattern never changes, so a job may be planned from it. Only the values and the dense operands are read afresh.
 """
 
+import numpy as np
+
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from microtorch._kernels.arrays cimport ceil_div, new_array, real_type, round_up
 from microtorch._kernels.jobs cimport Job, new_job
+from microtorch._kernels.products.blocks cimport __builtin_prefetch
 from microtorch._kernels.runtime cimport Task, cache_bytes, instruction_set, run_tasks, threads_for
 from microtorch._kernels.sparse.csr cimport (
     Csr, SparseOperands, is_number, new_vector, number, read_matrix, read_structure, share_start, vector_data,
@@ -31,6 +34,9 @@ cdef enum:
     MOST_SLICES = 16
     LEAST_SLICE = 8192  # entries, which take about as long as starting a team of threads is worth
     ENTRIES_A_SUM = 3  # at least, in a slice, so that clearing and adding up its sums is the lesser part of the work
+    WIDE_LEVEL = 512  # rows of a solve, which take a few times as long as starting a team of threads
+    MOST_LEVELS = 128  # each is a pass through the matrix. With more, as on a grid, one pass in order is quicker
+    ROWS_AHEAD = 8  # between asking for a row and using it, to hide the wait for memory
 
 cdef struct SparseCall:
     SparseOperands on  # first, so that a kernel that is given it can find the rest
@@ -39,6 +45,8 @@ cdef struct SparseCall:
     Py_ssize_t parts  # how many tasks there are
     Py_ssize_t total, share  # for `range_task`: the length of the whole range, and of each task's part
     int type_number
+    const int64_t* order  # for a solve by levels: the rows, level by level
+    const int64_t* ends  # and where each of `parts` levels ends among them
 
 
 cdef bint run_call(void* state, char* _scratch, int threads) noexcept nogil:
@@ -175,14 +183,24 @@ def sample(rows, cnp.ndarray left not None, cnp.ndarray right not None):
     return job_over_range(&call, call.on.a.entries, LINE, nanoseconds(&call), (rows, left, right), out)
 
 
-cdef void substitute(const SparseOperands* on, Py_ssize_t first, Py_ssize_t last, number* x) noexcept nogil:
-    """The solve without vectors, for one column or for complex numbers."""
+cdef void substitute(const SparseCall* call, Py_ssize_t first, Py_ssize_t last, number* x) noexcept nogil:
+    """The solve without vectors. The range is one of columns or, if the call has an order of rows, a part of that."""
+    cdef const SparseOperands* on = &call.on
     cdef Csr a = on.a
     cdef const number* values = <number*>a.values
+    cdef const int64_t* order = call.order
     cdef Py_ssize_t step = -1 if on.upper else 1, done, i, j, p, end
+    cdef Py_ssize_t start = first if order else 0, stop = last if order else a.count
     cdef number total, zero = 0
-    for done in range(a.count):
-        i = a.count - 1 - done if on.upper else done
+    if order:
+        first, last = 0, on.columns
+    for done in range(start, stop):
+        i = order[done] if order else a.count - 1 - done if on.upper else done
+        if order and done + 2 * ROWS_AHEAD < stop:  # the rows of a level lie apart
+            __builtin_prefetch(a.pointers + order[done + 2 * ROWS_AHEAD], 0, 3)
+            p = a.pointers[order[done + ROWS_AHEAD] + on.upper] - on.upper
+            __builtin_prefetch(a.indices + p, 0, 3)
+            __builtin_prefetch(values + p, 0, 3)
         for j in range(first, last):
             # A row is read towards its diagonal: from its last entry in an upper triangle, and otherwise its first.
             p, end = a.pointers[i + on.upper] - on.upper, a.pointers[i + 1 - on.upper] - on.upper
@@ -196,21 +214,55 @@ cdef void substitute(const SparseOperands* on, Py_ssize_t first, Py_ssize_t last
 
 
 cdef void scalar_solve(const SparseOperands* on, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
-    cdef int type_number = (<SparseCall*>on).type_number
-    if type_number == cnp.NPY_FLOAT32:
-        substitute(on, first, last, <float*>on.out)
-    elif type_number == cnp.NPY_FLOAT64:
-        substitute(on, first, last, <double*>on.out)
-    elif type_number == cnp.NPY_COMPLEX64:
-        substitute(on, first, last, <float complex*>on.out)
+    cdef const SparseCall* call = <SparseCall*>on
+    if call.type_number == cnp.NPY_FLOAT32:
+        substitute(call, first, last, <float*>on.out)
+    elif call.type_number == cnp.NPY_FLOAT64:
+        substitute(call, first, last, <double*>on.out)
+    elif call.type_number == cnp.NPY_COMPLEX64:
+        substitute(call, first, last, <float complex*>on.out)
     else:
-        substitute(on, first, last, <double complex*>on.out)
+        substitute(call, first, last, <double complex*>on.out)
+
+
+cdef bint run_levels(void* state, char* _scratch, int threads) noexcept nogil:
+    """Solve one level after another. The threads share those that are wide enough."""
+    cdef SparseCall level = (<SparseCall*>state)[0]
+    cdef Py_ssize_t i
+    for i in range(level.parts):
+        level.total = level.ends[i] - (level.ends[i - 1] if i else 0)
+        level.share = ceil_div(level.total, threads if level.total >= WIDE_LEVEL else 1)
+        run_tasks(range_task, &level, ceil_div(level.total, level.share), threads)
+        level.order += level.total
+    return True
+
+
+cdef tuple levels_of(const Csr* a, bint upper):
+    """The rows by level, and where each level ends, or None if there are too many levels or too few rows in them.
+
+    A row's level is one above the highest of those that it reads, so the rows of a level do not need one another.
+    """
+    levels = np.zeros(a.count, np.uint8)
+    cdef uint8_t[::1] level = levels
+    cdef Py_ssize_t done, i, p
+    for done in range(a.count):
+        i = a.count - 1 - done if upper else done
+        for p in range(a.pointers[i], a.pointers[i + 1]):
+            if a.indices[p] > i if upper else a.indices[p] < i:
+                level[i] = max(level[i], level[a.indices[p]] + 1)
+        if level[i] == MOST_LEVELS:
+            return None
+    widths = np.bincount(levels)
+    if 2 * widths[widths >= <int>WIDE_LEVEL].sum() <= a.count:
+        return None
+    return np.argsort(levels, kind="stable"), widths.cumsum()
 
 
 def solve(rows, cnp.ndarray values, cnp.ndarray b not None, bint upper, bint unit):
     """Prepare the solution of `A @ x = b`, with one triangle of A.
 
-    Threads take columns, two cache lines of them at the least, since each row has to wait for those before it.
+    Threads take columns, two cache lines of them at the least, since each row has to wait for those before it. With one
+    column they take rows of a level. Finding the levels costs more than a solve, so that waits for a pattern's second.
     """
     if not is_number(b):
         return None
@@ -219,11 +271,23 @@ def solve(rows, cnp.ndarray values, cnp.ndarray b not None, bint upper, bint uni
     if call.on.a.count != call.on.a.width:
         raise ValueError("expected a square matrix")
     read_dense(&call, b, call.on.a.count)
-    call.on.upper, call.on.unit, call.kernel = upper, unit, scalar_solve
+    call.on.upper, call.on.unit, call.kernel, call.order = upper, unit, scalar_solve, NULL
+    out = new_matrix(call.on.a.count, call.on.columns, b)
+    cdef int threads = threads_for(nanoseconds(&call))
+    cdef Job job
+    if call.on.columns == 1 and threads > 1:
+        key = "levels", upper
+        if rows.derived.get(key) == "wanted":
+            rows.derived[key] = levels_of(&call.on.a, upper)
+        if isinstance(levels := rows.derived.setdefault(key, "wanted"), tuple):
+            call.order, call.parts = <int64_t*>vector_data(levels[0], cnp.NPY_INT64, call.on.a.count), len(levels[1])
+            call.ends = <int64_t*>vector_data(levels[1], cnp.NPY_INT64, call.parts)
+            job = job_for(&call, range_task, threads, (rows, values, b, levels), out)
+            job.runner = run_levels
+            return job
     if real_type(b) >= 0 and call.on.columns > 1:
         call.kernel = kernels_for(b).solve
     cdef Py_ssize_t fewest = 2 * LINE // cnp.PyArray_ITEMSIZE(b)
-    out = new_matrix(call.on.a.count, call.on.columns, b)
     return job_over_range(&call, call.on.columns, fewest, nanoseconds(&call), (rows, values, b), out)
 
 

@@ -47,10 +47,15 @@ class Factor(NamedTuple):
 
 
 class Factored(NamedTuple):
-    """An operand that is the product of its factors."""
+    """An operand that is the product of its factors.
+
+    If it `is_affine`, each factor has one element and one index, and the operand is the sum of each element times its
+    index. That is worked out in float64.
+    """
 
     shape: Shape
     factors: list
+    is_affine: bool = False
 
 
 def blocks(shape: Sequence[int], budget: int) -> Iterator[tuple[slice, ...]]:

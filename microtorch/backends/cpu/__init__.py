@@ -15,13 +15,14 @@ from microtorch.backends.reference import Backend
 METHODS = {  # by module
     "elementwise": "_elementwise _scale assign cast check_probabilities sum sum_of update",
     "fourier": "fourier",
-    "fused": "fused_matmul spread_over_bytes",
+    "fused": "coded_linear fused_matmul spread_over_bytes",
     "linalg": "cholesky eig eigh ldl_factor ldl_solve lu_factor lu_solve qr reflectors solve_triangular svd swap_rows",
     "making": "eye full ramp",
     "moving": """address argwhere concatenate contiguous_copy diagonal expand flip gather pad pick put
         repeated_indices reshape scatter scatter_add scatter_reduce splice split stack strided take triangle unbind
         unfold view""",
     "products.dense": "contract gemm matmul",
+    "products.linked": "linked_matmul",
     "products.semirings": "_reduce_terms contract_factored",
     "reducing": """cross_entropy cumprod_backward distances distances_backward extreme gradient_sums isin logsumexp
         logsumexp_backward nll_loss norm normalize normalize_backward normalize_by prod_backward reduce runs scan search

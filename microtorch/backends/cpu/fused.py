@@ -11,7 +11,7 @@ from microtorch._kernels.jobs import Job
 from microtorch._kernels.products.dense import has_pairs
 from microtorch._kernels.runtime import get_instruction_set
 from microtorch.backends.common.arrays import Array
-from microtorch.backends.common.fused import SHORTEST_GROUP, Coded, Finish, Grouped, float_type, integer_group
+from microtorch.backends.common.fused import SHORTEST_GROUP, Coded, Finish, Grouped, float_type, integer_group, plain
 from microtorch.backends.cpu import CPU
 from microtorch.backends.cpu.elementwise import assign
 from microtorch.backends.cpu.staging import Staging
@@ -27,6 +27,15 @@ def prepare_ahead(src: Coded, weights: Coded, finish: Finish, round_src: bool) -
     """The job, if it can be run again."""
     job, as_given = _prepare(src, weights, finish, round_src)
     return job if as_given else None
+
+
+def coded_linear(src: Array, weights: Any, bias: Array, round_src: bool) -> Job | None:
+    key = get_instruction_set(), round_src
+    if key not in weights.kept:
+        group = integer_group(plain(src), weights, True) if round_src else weights.group(-2) or weights.shape[-2]
+        weights.kept[key] = _once(_records, weights, group, round_src, False) if group else None
+    records = weights.kept[key]
+    return None if records is None else records.linear(src, bias)
 
 
 def _prepare(src: Coded, weights: Coded, finish: Finish, round_src: bool) -> tuple[Job | None, bool]:

@@ -1,13 +1,14 @@
 """Semiring contractions and factored operands on the blocked driver."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from microtorch._kernels.jobs import Job
 from microtorch._kernels.products import semirings
 from microtorch.backends.common.arrays import Array
-from microtorch.backends.common.semirings import REUSED, Factor, Factored, count_terms
+from microtorch.backends.common.semirings import REUSED, Factored, count_terms
 
 MOST_WINNING_TERMS = 2**31 - 1  # a tile counts them in lanes as wide as float32
 
@@ -22,21 +23,20 @@ def _reduce_terms(semiring: str, a: Array, b: Array, out: Array, winners: Array)
 def contract_factored(semiring: str, a: Array, b: Array, out: Array, winners: Array = None) -> Job | Array:
     if winners is not None and count_terms(a, b) > MOST_WINNING_TERMS * out.size:
         raise NotImplementedError(f"cannot find a winner among more than {MOST_WINNING_TERMS} resolved terms")
-    stored = [factor.array for x in (a, b) if isinstance(x, Factored) for factor in x.factors]
-    a, b = (
-        Factored(x.shape, [_readable(f, out.dtype) for f in x.factors]) if isinstance(x, Factored) else x
-        for x in (a, b)
-    )
-    job = semirings.contract(semiring, a, b, out, winners)
+    readable = [_readable(x, out.dtype) if isinstance(x, Factored) else x for x in (a, b)]
+    job = semirings.contract(semiring, *readable, out, winners)
     # A job that reads converted copies could not be run again on new values.
-    return job if all(array.itemsize <= 2 or array.dtype == out.dtype for array in stored) else job.run()
+    pairs = [zip(x.factors, y.factors) for x, y in zip((a, b), readable) if isinstance(x, Factored)]
+    return job if all(given[0] is read[0] for each in pairs for given, read in each) else job.run()
 
 
-def _readable(factor: Factor, dtype: np.dtype) -> tuple:
-    array, indices, clamps = factor
-    if array.itemsize <= 2:
-        return array, _values_of(array.dtype, dtype), indices, clamps
-    return array.astype(dtype, copy=False), None, indices, clamps
+def _readable(x: Factored, dtype: np.dtype) -> Factored:
+    def factor(array: Array, *how: Any) -> tuple:
+        if array.itemsize <= 2 and not x.is_affine:
+            return array, _values_of(array.dtype, dtype), *how
+        return array.astype(np.float64 if x.is_affine else dtype, copy=False), None, *how
+
+    return x._replace(factors=[factor(*each) for each in x.factors])
 
 
 @cache

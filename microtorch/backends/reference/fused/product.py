@@ -13,9 +13,11 @@ from microtorch.backends.common.fused import (
     Grouped,
     float_type,
     integer_group,
+    plain,
 )
 from microtorch.backends.reference.fused.formats import Formats
 from microtorch.backends.reference.products.dense import Products
+from microtorch.formulas import arithmetic
 
 DROPOUT, ROUNDING = 1, 2  # streams of random numbers
 
@@ -45,6 +47,12 @@ class FusedProducts(Formats, Products):
             return self._finish(self._sum_integers(src, weights, group), finish)
         dtype = float_type(src, weights)
         return self._finish(self.matmul(self.dequantize(src, dtype), self.dequantize(weights, dtype)), finish)
+
+    def coded_linear(self, src: Array, weights: Coded, bias: Array, round_src: bool) -> Array:
+        """`fused_matmul` in float32, with no more than a bias, by a matrix of 8 or 4 bits that is kept."""
+        steps = [] if bias is None else [(arithmetic.add, 0, 0)]
+        finish = Finish((*src.shape[:-1], weights.shape[-1]), FORMATS["float32"], steps, [bias] * len(steps))
+        return self.fused_matmul(plain(src), weights, finish, round_src)[0]
 
     def round_rows(self, x: Coded, group: int) -> Coded:
         """Round to [-127, 127], with a scale for each group of a row. It is NaN for a group that is not finite."""

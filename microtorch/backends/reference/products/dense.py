@@ -91,6 +91,17 @@ class Products(Arrays):
         out[...] = self._scale_and_add(product, addend, alpha, beta)
         return out
 
+    def linked_matmul(
+        self, a: Array, a_index: Array, b: Array, b_index: Array, index: Array, count: int, labels: tuple[str, str, str]
+    ) -> Array:
+        """Add the product of `a[a_index]` and `b[b_index]` to `result[index]`, each indexed along its axis "p"."""
+        axes = [part.index("p") for part in labels]
+        a, b = (x if at is None else x.take(at, axis) for x, at, axis in zip((a, b), (a_index, b_index), axes))
+        each = self.xp.einsum("{},{}->p{}".format(*labels[:2], labels[2].replace("p", "")), a, b)
+        result = self.xp.zeros((count, *each.shape[1:]), each.dtype)
+        self.scatter_add(result, self.xp.arange(count) if index is None else index, each)
+        return self.xp.ascontiguousarray(self.xp.moveaxis(result, 0, axes[2]))
+
     def _as_blocks(self, x: Array) -> Array:
         """Each complex number as the real 2 by 2 matrix by which it multiplies a row of two parts."""
         both = self.xp.empty((2, *x.shape), x.dtype)

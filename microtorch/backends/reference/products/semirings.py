@@ -35,6 +35,11 @@ class Semirings(Products):
 
     def _resolved(self, x: Factored, dtype: np.dtype) -> Array:
         grid, values = self.grid(x.shape), self.xp.ones(x.shape, dtype)
+        if x.is_affine:
+            terms = (
+                c.astype(np.float64) * (sum(map(operator.mul, grid, i.steps)) + i.offset) for c, (i,), _ in x.factors
+            )
+            return (values * sum(terms)).astype(dtype)
         for array, indices, clamps in x.factors:
             wanted = [(sum(map(operator.mul, grid, steps)) + offset) // divisor for steps, offset, divisor in indices]
             nearest = [self.xp.clip(index, 0, extent - 1) for index, extent in zip(wanted, array.shape)]
