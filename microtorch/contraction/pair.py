@@ -57,7 +57,7 @@ class Pair(NamedTuple):
 
     @property
     def is_tracked(self) -> bool:
-        return is_differentiated(*self.tensors)
+        return any(map(is_differentiated, self.tensors))
 
     def shape(self, labels: Iterable[str]) -> Shape:
         return tuple(self.extents[label] for label in labels)

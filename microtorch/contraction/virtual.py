@@ -32,7 +32,9 @@ def is_packed(pair: Pair) -> bool:
     virtual = [term.value for term in pair.terms if term.is_virtual]
     if any(x._coefficients is not None and x.dtype is not pair.dtype for x in virtual):
         return False  # packing would leave out the rounding of its values to its own dtype
-    return (pair.backend is CPU and pair.dtype in (dtypes.float32, dtypes.float64) and bool(pair.tensors)) and all(
+    if len(virtual) == 2 and not pair.tensors:
+        return False  # a primitive takes its device from a tensor
+    return (pair.backend is CPU and pair.dtype in (dtypes.float32, dtypes.float64)) and all(
         factors is not None and all(f.array.ndim <= MOST_FACTOR_RANK for f in factors)
         for factors in (x._factors() for x in virtual)
     )

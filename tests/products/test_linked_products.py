@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import microtorch
-from microtorch import einsum, from_numpy, nn, sparse
+from microtorch import einsum, from_numpy, nn, quant, sparse
 from microtorch.autograd import gradcheck, gradgradcheck
 from microtorch.backends import CPU
 from microtorch.contraction import Routed
@@ -124,3 +124,17 @@ def test_a_job_follows_new_indices_and_gives_the_same_bits_on_any_threads(sums):
         assert_array_equal(job.run(), jobs[0].result)
     indices[1][7] = 3
     assert jobs[0].run() is None
+
+
+def test_layers_under_capture_and_the_function_transforms():
+    linear = nn.Linear(32, 16)
+    linear.weight.data[:8, 8:] = 0
+    blocks = nn.SparseLinear.from_linear(linear, microtorch.sparse_bsr, (8, 8))
+    small = quant.quantize_model(linear, "int8").requires_grad_(False)
+    for layer, weight in ((blocks, linear.weight), (small, small.weight)):
+        captured = microtorch.capture(layer)
+        with microtorch.no_grad():
+            for x in microtorch.randn(4, 3, 32):
+                assert captured(x).allclose(x @ weight.mT + linear.bias, atol=1e-5)
+        assert microtorch.func.vmap(layer)(x).allclose(x @ weight.mT + linear.bias, atol=1e-5)
+        assert microtorch.func.jvp(layer, (x,), (x,))[1].allclose(x @ weight.mT, atol=1e-5)

@@ -29,7 +29,7 @@ cdef enum:
     LINE = 64
     A_NANOSECOND = 32  # multiply-adds, for choosing between one thread and all
 
-cdef struct Picking:
+cdef struct PickedStack:
     char* data
     Py_ssize_t count, item, down, across  # the strides, in bytes, between matrices, rows and columns
     const int64_t* index  # the matrix that each link picks. Null stands for the link's own number
@@ -39,9 +39,9 @@ cdef struct Piece:  # some rows of a group's product
 
 cdef struct Linked:
     const GemmKernels* kernels
-    Picking a, b, out
+    PickedStack a, b, out
     Scalar one
-    Py_ssize_t links, groups, m, n, k, row_block, column_block, column_blocks, band_at, worker_bytes
+    Py_ssize_t links, groups, m, n, k, column_block, column_blocks, band_at, worker_bytes
     bint sums, packs_left
     # These lie in the scratch space of each run.
     char* workers
@@ -50,12 +50,12 @@ cdef struct Linked:
     Piece* pieces
 
 
-cdef inline Py_ssize_t picked(const Picking* stack, Py_ssize_t link) noexcept nogil:
+cdef inline Py_ssize_t picked(const PickedStack* stack, Py_ssize_t link) noexcept nogil:
     return link if stack.index == NULL else stack.index[link]
 
 
 cdef void list_axis(
-    Py_ssize_t* table, const Picking* stack, const Py_ssize_t* links, Py_ssize_t length, Py_ssize_t stride,
+    Py_ssize_t* table, const PickedStack* stack, const Py_ssize_t* links, Py_ssize_t length, Py_ssize_t stride,
     Py_ssize_t first, Py_ssize_t count,
 ) noexcept nogil:
     """List the offsets along an axis on which the links' matrices, each of this length, lie end to end."""
@@ -125,15 +125,16 @@ cdef void multiply_task(void* state, Py_ssize_t task, int worker) noexcept nogil
         list_axis(a_rows, &p.a, links, p.m, p.a.down, piece.row, piece.rows)
         list_axis(c_rows, &p.out, links, p.m, p.out.down, piece.row, piece.rows)
     count_in(p.b.across, columns, b_columns)
-    if p.packs_left:
-        count_in(lanes * size, DEPTH, band_steps)
+    count_in(lanes * size, DEPTH if p.packs_left else 0, band_steps)
 
     while step == 0 or step < depth:  # once even for an empty sum
         tile.depth, tile.addend = min(<Py_ssize_t>DEPTH, depth - step), tile.c if step else NULL
-        list_axis(a_steps, &p.a, links, p.k, p.a.across, step, tile.depth if p.sums else 0)
+        if p.sums:
+            list_axis(a_steps, &p.a, links, p.k, p.a.across, step, tile.depth)
+        else:
+            for i in range(tile.depth):
+                a_steps[i] = (step + i) * p.a.across
         list_axis(b_steps, &p.b, links, p.k, p.b.down, step, tile.depth)
-        for i in range(0 if p.sums else tile.depth):
-            a_steps[i] = (step + i) * p.a.across
         kernels.pack[<int>NATIVE](panels, b, b_columns, columns, b_steps, tile.depth, width)
         row = 0
         while row < piece.rows:
@@ -150,7 +151,7 @@ cdef void multiply_task(void* state, Py_ssize_t task, int worker) noexcept nogil
         step += DEPTH
 
 
-cdef bint is_in_range(const Picking* stack, Py_ssize_t links) noexcept nogil:
+cdef bint is_in_range(const PickedStack* stack, Py_ssize_t links) noexcept nogil:
     cdef Py_ssize_t link
     for link in range(links):
         if not 0 <= picked(stack, link) < stack.count:
@@ -158,7 +159,7 @@ cdef bint is_in_range(const Picking* stack, Py_ssize_t links) noexcept nogil:
     return True
 
 
-cdef void sort_links(Linked* p, const Picking* by) noexcept nogil:
+cdef void sort_links(Linked* p, const PickedStack* by) noexcept nogil:
     """A counting sort, which keeps the links of a group in their order."""
     cdef Py_ssize_t link, group
     memset(p.starts, 0, (p.groups + 2) * sizeof(Py_ssize_t))
@@ -178,7 +179,7 @@ cdef Py_ssize_t list_pieces(Linked* p) noexcept nogil:
     for group in range(p.groups):
         height = p.m * (1 if p.sums else p.starts[group + 1] - p.starts[group])
         if height:
-            share = round_up(ceil_div(height, ceil_div(height, p.row_block)), TILE_ROWS)
+            share = round_up(ceil_div(height, ceil_div(height, MOST_ROWS)), TILE_ROWS)
             bands = ceil_div(height, share)
             for band in range(bands):
                 place = band * p.groups + group if p.sums else count + band
@@ -199,7 +200,7 @@ cdef bint run_linked(void* state, char* scratch, int threads) noexcept nogil:
     return True
 
 
-cdef Picking stack_of(cnp.ndarray x, cnp.ndarray index, Py_ssize_t links, cnp.ndarray like) except *:
+cdef PickedStack stack_of(cnp.ndarray x, cnp.ndarray index, Py_ssize_t links, cnp.ndarray like) except *:
     if x.ndim != 3 or cnp.PyArray_TYPE(x) != cnp.PyArray_TYPE(like):
         raise ValueError(f"expected stacks of matrices of {like.dtype}")
     if index is not None and not (
@@ -207,8 +208,10 @@ cdef Picking stack_of(cnp.ndarray x, cnp.ndarray index, Py_ssize_t links, cnp.nd
         and cnp.PyArray_SIZE(index) == links
     ):
         raise ValueError(f"expected {links} adjacent indices of int64")
-    cdef const int64_t* picks = NULL if index is None else <int64_t*>index.data
-    return Picking(data=x.data, count=x.shape[0], item=x.strides[0], down=x.strides[1], across=x.strides[2], index=picks)
+    cdef PickedStack stack
+    stack.data, stack.count, stack.index = x.data, x.shape[0], NULL if index is None else <int64_t*>index.data
+    stack.item, stack.down, stack.across = x.strides[0], x.strides[1], x.strides[2]
+    return stack
 
 
 def multiply(
@@ -238,11 +241,10 @@ def multiply(
     p.packs_left = p.m > 1 and p.a.down == size and (p.k == 1 or p.a.across > 2 * LINE) and p.n > 4 * width
     cdef Py_ssize_t rows = p.m * (p.groups if p.sums else p.links)
     cdef Py_ssize_t wanted = ceil_div(TASKS_A_THREAD * job.threads, max(p.groups, rows // MOST_ROWS, 1))
-    p.row_block = MOST_ROWS
     p.column_block = round_up(ceil_div(p.n, max(wanted, ceil_div(p.n * size, MOST_COLUMNS * sizeof(float)))), width)
     p.column_blocks = ceil_div(p.n, p.column_block)
     p.band_at = p.column_block * DEPTH * size
     p.worker_bytes = p.band_at + BAND * DEPTH * size * p.packs_left
     job.scratch_bytes = job.threads * p.worker_bytes + (p.groups + 2 + p.links) * sizeof(Py_ssize_t)
-    job.scratch_bytes += (p.groups + rows // p.row_block) * sizeof(Piece)
+    job.scratch_bytes += (p.groups + rows // MOST_ROWS) * sizeof(Piece)
     return job

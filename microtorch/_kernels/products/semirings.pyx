@@ -144,7 +144,7 @@ cdef void store_affine(
     floating* panel, Py_ssize_t width, const StoredFactors* terms, Py_ssize_t item, Py_ssize_t first, Py_ssize_t count,
     Py_ssize_t step, Py_ssize_t depth,
 ) noexcept nogil:
-    """Store a patch of an affine operand in a panel. Each of its terms varies along the lanes or the steps, not both."""
+    """Store a patch of an affine operand in a panel. Each term varies along the lanes or the steps, not both."""
     cdef double of_lanes[PATCH]
     cdef double of_steps[PATCH]
     cdef Py_ssize_t positions[PATCH]
