@@ -17,6 +17,7 @@ from cpython.dict cimport PyDict_Next
 from cpython.ref cimport PyObject
 from cpython.weakref cimport PyWeakref_GetObject
 
+from microtorch.core.debts cimport pay_debts_on
 from microtorch.core.signatures cimport MOST_BYTES, Signature, add
 from microtorch.core.tensor cimport TensorBase, ThreadState, is_tensor, recorder, thread_state, values_of, wrap
 from microtorch.graphs.executor cimport Executable
@@ -133,6 +134,11 @@ cdef class GradUse:
         return tensor.gradient.layout is STRIDED and not tensor.gradient.tracked and has_form(array, self.value.form)
 
 
+cdef inline int prepare_to_write(TensorBase tensor) except -1:
+    pay_debts_on(tensor._array)
+    return tensor.count_change()
+
+
 cdef inline TensorBase tensor_of(holder, list arguments):
     return arguments[<Py_ssize_t>holder] if type(holder) is int else <TensorBase>PyWeakref_GetObject(holder)
 
@@ -219,13 +225,13 @@ cdef class Replay:
             if use.value is not None:
                 inputs[use.slot] = tensor.gradient._array
                 if use.is_written:
-                    tensor.gradient.count_change()
+                    prepare_to_write(tensor.gradient)
             elif not use.is_read:
                 tensor.gradient = None  # so that the new one can take its memory
         for tensor in self.written:
-            tensor.count_change()
+            prepare_to_write(tensor)
         for i in self.written_arguments:
-            (<TensorBase?>arguments[i]).count_change()
+            prepare_to_write(arguments[i])
 
         cdef list outputs = self.program.run(inputs) if self.launcher is None else self.launcher.run(inputs)
         self.runs += 1

@@ -4,29 +4,28 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from microtorch._kernels.jobs import Accelerated
 from microtorch.backends import CPU
 from microtorch.compiler.capturing import Captured
 from microtorch.compiler.launching import Launcher
 from microtorch.core.tensor import type_name
 from microtorch.graphs.executor import Executable, Instruction
+from microtorch.graphs.planning import LARGEST_COPIED
 
 
 def _why_in_python(step: Instruction) -> str | None:
+    """None for a native job: one that is prepared ahead, or at each run because its tensors are large or move."""
     call = step.call
-    if step.job is not None or step.prepare is not None or call.labels == ["settings"]:
-        return None
     if call.backend is None:
         return "it changes Python's own state"
     if call.backend is not CPU:
         return "it launches a GPU kernel"
-    if all(x.root is not x for x in call.makes()) and not call.written and call.makes():
-        return "it is a view of a tensor that moves"
-    if call.kernel is None and call.prepare is None:
+    if step.job or call.formula or call.is_product or (not call.written and all(x.root is not x for x in call.makes())):
+        return None if call.makes() or step.job or call.written else "it checks values"
+    if type(call.kernel) is not Accelerated and call.prepare is None:
         return "it is not one native job"
-    values = [x for x in call.reads() + call.makes() if x.form is not None]
-    if step.holes or any(x.form.nbytes > 8 << 10 for x in values if x in call.results):
-        return "its tensors are large or move, so its job is prepared at each run"
-    return "its kernel has no job for these operands"
+    is_large = any(x.form.nbytes > LARGEST_COPIED for x in call.makes())
+    return None if step.holes or is_large else "its kernel has no job for these operands"
 
 
 def _counted(lines: Counter[str], heading: str) -> Iterator[str]:
@@ -44,17 +43,17 @@ def _described(name: str, program: Executable, runs: int, launcher: Launcher | N
             fused[f"{' + '.join(labels)} -> {target and target.form.shape}"] += 1
         if reason := _why_in_python(step):
             left[f"{' + '.join(labels)}: {reason}"] += 1
-    ops, jobs = sum(len(step.call.labels) for step in steps), len(steps) - left.total()
+    ops, jobs = sum(len(step.call.labels) for step in steps), sum(step.job is not None for step in steps)
     heading = f"{name}, run {runs} times: {ops} ops in {len(steps)} steps"
     if launcher is None:
-        yield f"{heading}, of which {jobs} are jobs that need no Python"
+        yield f"{heading}, of which {jobs} are prepared ahead"
     elif launcher.obstacle:
         yield f"{heading}, which are no CUDA graph, since {launcher.obstacle}"
     else:
         yield f"{heading}, launched {launcher.launches} times as one CUDA graph"
         left.clear()
     yield from _counted(fused, "fused")
-    yield from _counted(left, "called from Python")
+    yield from _counted(left, "in Python")
 
 
 def explain(function: Any) -> str:
@@ -70,6 +69,7 @@ def explain(function: Any) -> str:
     elif deferral := getattr(function, "_deferral", None):
         programs, kind = deferral.programs(), "graph"
         stops = [f"  {label}: {reason}" for label, reason in deferral.stops.items()]
+        stops += ["  everything, after a trial: it has found nothing to fuse"] if programs and not deferral.pays else []
     else:
         raise TypeError(f"compiler.explain: expected what compile or capture returned, got {type_name(function)}")
     lines = [line for i, each in enumerate(programs) for line in _described(f"{kind} {i + 1}", *each)]

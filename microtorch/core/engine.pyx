@@ -117,7 +117,9 @@ cdef inline bint wanted(Task task) noexcept:
 cdef inline bint has_sole_use(TensorBase tensor) except -1:
     """Whether a tensor is all that can reach its array's memory. A recorder also holds the values that it owes."""
     if type(tensor._array) is Pending and (<Pending>tensor._array).array is None:
-        return references(<PyObject*>tensor._array) == 2 and not (<Pending>tensor._array).is_shared
+        if (<Pending>tensor._array).is_shared or (<Pending>tensor._array).debt is not None:
+            return False
+        return references(<PyObject*>tensor._array) == 2
     if type(tensor._array) is Pending:
         tensor._array = (<Pending>tensor._array).array
     if references(<PyObject*>tensor._array) != 1:

@@ -14,6 +14,7 @@ from microtorch.core.tensor import describe, type_name
 from microtorch.formulas import Formula
 
 from microtorch.core.computing cimport explain, quietly
+from microtorch.core.debts cimport pay_debts_on
 from microtorch.core.recording cimport Gradients
 from microtorch.core.seam cimport NOT_SEEN, Operation, show, sparse_rule
 from microtorch.core.tensor cimport (
@@ -169,7 +170,7 @@ cdef class Primitive(Operation):
                 together &= tensor._backend is first._backend
                 dense &= tensor.layout is STRIDED
                 tracked |= records and tensor.needs_grad()
-                if type(tensor._array) is Pending and (recorder is None or (<Pending>tensor._array).array is not None):
+                if type(tensor._array) is Pending and not is_left_to_recorder(<Pending>tensor._array):
                     tensor._array = values_of(tensor._array)
                 item = <PyObject*>tensor._array
             put(arrays, takes_backend + i - skipped, <object>item)
@@ -207,6 +208,9 @@ cdef class Primitive(Operation):
 
     cpdef compute(self, tuple arguments, tuple arrays, backend, tuple written):
         """Call `forward` on the arrays, which were made from these arguments."""
+        for x in arguments if self.opaque else written:  # what is opaque may hand the memory out
+            if is_tensor(x):
+                pay_debts_on(values_of((<TensorBase>x)._array))
         try:
             if not written or self.formula is None:
                 return quietly(self.function_on(backend), arrays, None)
@@ -265,6 +269,10 @@ cdef class Primitive(Operation):
                 not recording or not self.differentiable or (first.untracked_view and tensor._base is not first)
             )
         return tensor
+
+
+cdef inline bint is_left_to_recorder(Pending pending) noexcept:
+    return pending.array is None and recorder is not None and recorder.defers
 
 
 cdef inline bint is_plainly_writable(array) noexcept:

@@ -5,6 +5,8 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_SET_ITEM
 from libc.stdint cimport int64_t, uint64_t
 
+from microtorch.core.debts cimport Debt
+
 
 cdef extern from * nogil:
     """
@@ -33,6 +35,7 @@ cdef class Version:
 cdef class Pending:
     cdef cnp.ndarray form
     cdef object array
+    cdef Debt debt  # if its recorder has left it uncomputed
     cdef Py_ssize_t number  # among its recorder's values
     cdef bint writeable, is_shared  # the last: it is a view, or has one
     cdef bint is_outside  # it is a view of an array that was there before

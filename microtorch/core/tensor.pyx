@@ -14,6 +14,7 @@ from microtorch.core.attributes import Size, device, layout
 from microtorch.core.dtypes import _BY_NUMPY, float32, of_array
 
 from microtorch.core.caching cimport note_write
+from microtorch.core.debts cimport pay_debts_on
 
 cnp.import_array()
 
@@ -138,8 +139,10 @@ cdef object values_of(array):
     """What a tensor holds, with the values in it."""
     if type(array) is not Pending:
         return array
-    if (<Pending>array).array is None and recorder is not None:
+    if (<Pending>array).array is None and (<Pending>array).debt is None and recorder is not None:
         recorder.settle()
+    if (<Pending>array).debt is not None:
+        (<Pending>array).array, (<Pending>array).debt = (<Pending>array).debt.pay(), None
     if (<Pending>array).array is None:
         raise RuntimeError("compile: this tensor has no values, since an error cut short the work that was to give them")
     return (<Pending>array).array
@@ -274,6 +277,7 @@ cdef class TensorBase:
             recorder.settle()
             recorder.note(self, "memory")
         self._array = values_of(self._array)
+        pay_debts_on(self._array)
         return self._array
 
     @property

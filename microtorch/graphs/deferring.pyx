@@ -10,10 +10,11 @@ from _thread import RLock
 from microtorch.backends import CPU
 from microtorch.core import attributes, dtypes
 from microtorch.formulas import Formula
-from microtorch.graphs.graph import Graph, outcome_of, parts_of
+from microtorch.graphs.graph import Graph, Value, outcome_of, parts_of
 from microtorch.graphs.lowering import Sighting, add_call
 from microtorch.graphs.passes import optimized
 from microtorch.graphs.planning import plan
+from microtorch.graphs.recomputing import derivations, primitive_for
 
 cimport cython
 cimport numpy as cnp
@@ -27,6 +28,7 @@ from libc.string cimport memcmp
 
 from microtorch.core.caching cimport is_on_loan, note_write
 from microtorch.core.computing cimport explain, quietly
+from microtorch.core.debts cimport Debt, pay_debts_on
 from microtorch.core.primitive cimport Primitive
 from microtorch.core.signatures cimport Signature, add
 from microtorch.core.tensor cimport Pending, Recorder, recorder, values_of
@@ -44,6 +46,9 @@ cdef enum:
     NUMBERS = 2 * MOST_WORDS
     MOST_HELD = 32 << 20  # bytes of inputs. A stretch keeps them all alive, where eager mode might have freed some
     MOST_KNOWN = 4096  # signatures, and likewise stretches that have been seen once
+    # Deferring costs a few microseconds for each stretch, which fusing two calls or preparing this many ahead repays.
+    LEAST_JOBS = 16
+    TRIAL, BETWEEN_TRIALS = 48, 2048  # calls. A function that has gained nothing in a trial is eager until the next
     MOST_PLANNED = 50_000  # calls in all of one function's programs. Later stretches run call by call
 
 cdef object HOST = CPU, running = RLock()  # it is held while a stretch runs, which any thread may make it do
@@ -116,8 +121,26 @@ cdef class Stretch:
 
     cdef dict numbers  # the floats that have been the same each time, by their number among the values
     cdef Executable program
-    cdef list inputs, written  # numbers of values
+    cdef list inputs, written, outputs  # numbers of values
+    cdef list owed  # for each value that is left as a debt: its number, its primitive and the numbers of its operands
+    cdef set asked_for  # values that were left as debts, and had to be paid
+    cdef bint is_outdated
     cdef Py_ssize_t runs
+
+
+@cython.final
+@cython.no_gc
+cdef class FormulaDebt(Debt):
+    cdef Primitive primitive
+    cdef tuple operands
+    cdef cnp.ndarray form
+    cdef Stretch stretch
+    cdef Py_ssize_t number
+
+    cdef object compute(self):
+        self.stretch.asked_for.add(self.number)
+        self.stretch.is_outdated = True
+        return laid_out(self.primitive.compute((), self.operands, HOST, ()), self.form, HOST)
 
 
 @cython.final
@@ -127,7 +150,8 @@ cdef class Deferral(Recorder):
     cdef dict known, stretches  # by their signatures and wirings
     cdef list by_number
     cdef Known last
-    cdef Py_ssize_t planned
+    cdef Py_ssize_t planned, calls
+    cdef readonly bint pays
     cdef bint is_running, is_computing
     cdef readonly dict stops  # why each op that had to run at once did, by its name
     # The stretch that is waiting:
@@ -147,7 +171,8 @@ cdef class Deferral(Recorder):
         return type(None), ()  # so a copy of a compiled module is not compiled, and a pickle names nothing of ours
 
     def __call__(self, function, /, *arguments, **keywords):
-        if not self.start():
+        self.calls = (self.calls + 1) % BETWEEN_TRIALS
+        if not (self.pays or self.calls <= TRIAL) or not self.start():
             return function(*arguments, **keywords)
         try:
             return function(*arguments, **keywords)
@@ -179,6 +204,10 @@ cdef class Deferral(Recorder):
         if primitive.inspects or primitive.opaque or primitive.draws:
             reason = "it draws random numbers" if primitive.draws else "it reads or checks values"
             return self.compute_now(primitive, arguments, arrays, backend, written, reason)
+        for x in arrays:
+            if type(x) is Pending and (<Pending>x).debt is not None:
+                arrays = tuple([self.worked_out(each, primitive.view or bool(written)) for each in arrays])
+                break
         if self.words + len(arrays) >= MOST_WORDS or self.held > MOST_HELD:
             self.settle()
 
@@ -213,6 +242,15 @@ cdef class Deferral(Recorder):
                 self.last.follower = known
         self.last = known
         return self.put_off(known, arrays)
+
+    cdef worked_out(self, operand, bint needs_its_memory):
+        """For a debt, the call that computes it, made in this stretch and for this one use."""
+        cdef FormulaDebt debt = (<Pending>operand).debt if type(operand) is Pending else None
+        if debt is None:
+            return operand
+        if needs_its_memory or debt.array is not None:
+            return values_of(operand)
+        return self.compute(debt.primitive, debt.operands, debt.operands, HOST, ())
 
     cdef int32_t* entry_for(self, array) noexcept:
         """The place in `numbers` that has the number of an array from outside, or else has -1 and is free for it."""
@@ -323,7 +361,7 @@ cdef class Deferral(Recorder):
                     self.is_running, self.writes_outside, stretch_count = False, False, stretch_count + 1
 
     cdef int run_stretch(self) except -1:
-        cdef list values = self.values, wanted = [], outputs
+        cdef list values = self.values, wanted = []
         cdef Py_ssize_t i
         cdef PyObject* item
         for i in range(len(values)):
@@ -334,20 +372,13 @@ cdef class Deferral(Recorder):
         cdef Stretch stretch = self.stretches.get(key)
         if stretch is None:
             self.note_stretch(key, values)
-        elif stretch.program is None or not has_numbers(values, stretch.numbers):
+        elif stretch.program is None or stretch.is_outdated or not has_numbers(values, stretch.numbers):
             self.build(stretch, values, wanted)
-        cdef list pendings = [values[i] for i in wanted], inputs
-        if stretch is None or stretch.program is None:
-            outputs = self.run_call_by_call(values, wanted)
-        else:
-            for i in stretch.written:
-                note_write(values[i])
-            inputs = [values[i] for i in stretch.inputs]
-            values.clear()
-            stretch.runs += 1
-            outputs = stretch.program.run(inputs)
-        for i in range(len(pendings)):
-            (<Pending>pendings[i]).array = outputs[i]
+        if stretch is not None and stretch.program is not None:
+            return run_program(stretch, values)
+        cdef list pendings = [values[i] for i in wanted]
+        for pending, array in zip(pendings, self.run_call_by_call(values, wanted)):
+            (<Pending>pending).array = array
         return 0
 
     cdef note_stretch(self, key, list values):
@@ -355,7 +386,7 @@ cdef class Deferral(Recorder):
         if len(self.stretches) >= MOST_KNOWN:
             self.stretches = {key: stretch for key, stretch in self.stretches.items() if stretch.program is not None}
         stretch = self.stretches[key] = Stretch.__new__(Stretch)
-        stretch.numbers = {i: x for i, x in enumerate(values) if type(x) is float}
+        stretch.numbers, stretch.asked_for = {i: x for i, x in enumerate(values) if type(x) is float}, set()
 
     cdef list waiting_calls(self):
         """Each call's signature, and the numbers of its operands."""
@@ -387,9 +418,19 @@ cdef class Deferral(Recorder):
                 if outcome is not None and not outcome.is_source:
                     nodes[next(made)] = result
         graph.outputs = [nodes[i] for i in wanted]
+        number_of = {x: i for i, x in enumerate(nodes) if type(x) is Value}
+        derived = derivations(graph, [nodes[i] for i in stretch.asked_for])
+        stretch.owed = [
+            (i, primitive_for(derived[nodes[i]].formula), [number_of[x] for x in derived[nodes[i]].leaves])
+            for i in wanted if nodes[i] in derived and all([x in number_of for x in derived[nodes[i]].leaves])
+        ]
+        relied_on = [i for _, _, operands in stretch.owed for i in operands if type(values[i]) is Pending]
+        stretch.outputs = sorted({*wanted, *relied_on} - {i for i, _, _ in stretch.owed})
+        graph.outputs, stretch.is_outdated = [nodes[i] for i in stretch.outputs], False
         written = {x.root for call in graph.calls for x in call.written}
         stretch.inputs, stretch.written = inputs, [i for i in inputs if nodes[i] in written]
         stretch.program = Executable(optimized(graph), plan)
+        self.pays |= len(graph.calls) >= LEAST_JOBS or any([len(call.labels) > 1 for call in graph.calls])
 
     cdef list run_call_by_call(self, list values, list wanted):
         cdef Known known
@@ -399,6 +440,7 @@ cdef class Deferral(Recorder):
         for at, (known, reads) in enumerate(calls):
             operands = known.filled([values[i] for i in reads])
             for i in known.written:
+                pay_debts_on(operands[i])
                 note_write(operands[i])
             out = {"out": operands[known.written[0]]} if known.written and known.primitive.formula is not None else None
             try:
@@ -414,6 +456,31 @@ cdef class Deferral(Recorder):
                 if last_uses[i] == at:
                     values[i] = None
         return [values[i] for i in wanted]
+
+
+cdef int run_program(Stretch stretch, list values) except -1:
+    cdef Py_ssize_t i
+    cdef FormulaDebt debt
+    for i in stretch.written:
+        pay_debts_on(values[i])
+        note_write(values[i])
+    cdef list inputs = [values[i] for i in stretch.inputs], pendings = [values[i] for i in stretch.outputs]
+    cdef list owed = [(values[i], [values[j] for j in operands]) for i, _, operands in stretch.owed]
+    values.clear()
+    stretch.runs += 1
+    cdef list outputs = stretch.program.run(inputs)
+    for i in range(len(pendings)):
+        (<Pending>pendings[i]).array = outputs[i]
+    for i in range(len(owed)):
+        pending, operands = owed[i]
+        debt = FormulaDebt.__new__(FormulaDebt)
+        debt.number, debt.primitive, _ = stretch.owed[i]
+        debt.operands, debt.form = tuple([values_of(x) for x in operands]), (<Pending>pending).form
+        debt.stretch = stretch
+        for x in debt.operands:
+            debt.rely_on(x)
+        (<Pending>pending).debt = debt
+    return 0
 
 
 cdef inline bint is_outside(array) noexcept:

@@ -192,7 +192,10 @@ cdef class Itinerary:
             copy_block(home, slots[i])
         slots += self.blanks[len(slots):]
         for step in self.steps:
-            step.run(slots)
+            if step.holes or step.job is None:
+                step.run(slots)
+            elif step.job.run() is None:
+                step.run_in_python(slots)
         cdef list outputs = self.exports.copy()
         for i in range(len(outputs)):
             if type(outputs[i]) is int:

@@ -126,34 +126,36 @@ def _formula_of(inputs: int, conditions: int, steps: tuple[tuple[Formula, tuple[
     return Formula(f"chain_{next(_numbers)}", names, body, conditions=conditions, is_truth=is_truth)
 
 
-def _leaves(members: Sequence[Call]) -> list[Value]:
+def leaves_of(members: Sequence[Call]) -> list[Value]:
     inner = {x for call in members for x in call.results}
     return list(dict.fromkeys([x for call in members for x in call.reads() if x not in inner]))
 
 
-def _joined(members: list[Call]) -> list[Call]:
-    """One call for these, which are in order, or else themselves."""
-    last, leaves = members[-1], _leaves(members)
+def formula_for(members: Sequence[Call]) -> tuple[Formula, list[Value]] | None:
+    """One formula for calls that are in order, and its operands. None if it is more than a chain can be."""
+    leaves = leaves_of(members)
     truths = [x for x in leaves if x.form is not None and x.form.dtype == BOOL]
     leaves = truths + [x for x in leaves if x not in truths]
     places = {x: place for place, x in enumerate(leaves + [call.results[0] for call in members[:-1]])}
-    steps = tuple(
+    steps: Any = tuple(
         (call.formula, tuple([places[x] if type(x) is Value else float(x).hex() for x in call.operands]))
         for call in members
-        if call.formula is not arithmetic.copy or call is not last
     )
-    formula = steps[0][0] if _is_one_call(steps, leaves) else _formula_of(len(leaves), len(truths), steps)
-    if formula is None or chain_of(formula) is None:
+    steps = steps[:-1] if len(steps) > 1 and steps[-1][0] is arithmetic.copy else steps  # as in a plain sum
+    is_one_call = len(steps) == 1 and steps[0][1] == tuple(range(len(leaves)))
+    formula = steps[0][0] if is_one_call else _formula_of(len(leaves), len(truths), steps)
+    return (formula, leaves) if chain_of(formula) else None
+
+
+def _joined(members: list[Call]) -> list[Call]:
+    if len(members) == 1 or not (joined := formula_for(members)):
         return members
+    last = members[-1]
     last.labels = [label for call in members for label in call.labels]
-    return [as_formula(last, formula, leaves, last.reduction)]
+    return [as_formula(last, *joined, last.reduction)]
 
 
-def _is_one_call(steps: Sequence[Any], leaves: Sequence[Value]) -> bool:
-    return len(steps) == 1 and steps[0][1] == tuple(range(len(leaves)))
-
-
-def _extent(call: Call) -> tuple[int, ...]:
+def extent_of(call: Call) -> tuple[int, ...]:
     """The shape that a call's operands broadcast to."""
     return np.broadcast_shapes(*[x.form.shape for x in call.reads() if x.form is not None])
 
@@ -166,14 +168,14 @@ def fuse_chains(graph: Graph) -> None:
         if call.formula is None:
             continue
         result = (call.results or call.written)[0]
-        kind = _extent(call), working_type(call.formula, call.operands, result)
+        kind = extent_of(call), working_type(call.formula, call.operands, result)
         ends[call] = at, [call], kind
         if call.written or call.reduction or result.is_outside or writes.ever(result) or kind[0] != result.form.shape:
             continue
         chain = ends.get(readers[result][0]) if readers[result] else None
         if chain and all(ends.get(each) is chain for each in readers[result]) and chain[2] == kind:
             end, members, _ = chain
-            fits = len(members) < LONGEST_CHAIN and len(_leaves([call, *members])) <= MOST_INPUTS
+            fits = len(members) < LONGEST_CHAIN and len(leaves_of([call, *members])) <= MOST_INPUTS
             if fits and not writes.between(call.reads(), at, end):
                 members.insert(0, call)
                 ends[call] = chain
@@ -181,5 +183,5 @@ def fuse_chains(graph: Graph) -> None:
     for at, call in enumerate(graph.calls):
         end, members, _ = ends.get(call) or (at, [call], None)
         if end == at:
-            calls += members if len(members) == 1 else _joined(members)
+            calls += _joined(members)
     graph.calls = calls

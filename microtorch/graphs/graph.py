@@ -30,7 +30,7 @@ class Value:
         self.form, self.backend = form, backend
         self.root: Value = self if viewed is None else viewed.root  # whose memory it is
         self.is_outside = is_outside or form is None  # so any other such value may share its memory
-        self.is_steady = False  # an input that is expected to be the same array at every run
+        self.is_steady = False  # an input that is sure to be the same array at every run
         self.constant: Array = None
 
     @property

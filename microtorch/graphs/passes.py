@@ -9,6 +9,7 @@ from microtorch.graphs.executor import evaluate
 from microtorch.graphs.forms import has_form, is_dense
 from microtorch.graphs.fusing import fold_into_products, fuse_chains
 from microtorch.graphs.graph import LARGEST_KEPT, Call, Effect, Graph, Value, Writes
+from microtorch.graphs.recomputing import recompute_cheap_values
 
 
 def _rename(call: Call, names: dict[Value, Value]) -> None:
@@ -94,7 +95,12 @@ def drop_dead_calls(graph: Graph) -> None:
     graph.calls = calls[::-1]
 
 
+PASSES = (
+    undo_writes, drop_dead_calls, fold_constants, drop_copies, fold_into_products, recompute_cheap_values, fuse_chains,
+)  # fmt: skip
+
+
 def optimized(graph: Graph) -> Graph:
-    for rewrite in (undo_writes, drop_dead_calls, fold_constants, drop_copies, fold_into_products, fuse_chains):
+    for rewrite in PASSES:
         rewrite(graph)
     return graph

@@ -65,7 +65,7 @@ class Planner:
                 continue
             if slot not in moving and (value.is_steady or value.form.nbytes <= LARGEST_KEPT):
                 self.homes[value] = unleased(array)
-                self.steady.append((slot, self.homes[value]))
+                self.steady += [] if value.is_steady else [(slot, self.homes[value])]
             elif self._is_small(value, LARGEST_COPIED) and self.last_uses[value] < first_write and value not in strided:
                 self.homes[value] = self._take(value)
                 self.staged.append((slot, self.homes[value]))

@@ -51,6 +51,13 @@ def test_forward_and_backward_are_fused():
     assert "Mul + SinBackward + Mul -> (50,)" in report
 
 
+def test_a_function_with_nothing_to_fuse_is_left_to_eager_mode():
+    function = mt.compile(lambda x: x.softmax(0))
+    for _ in range(100):
+        function(mt.ones(3))
+    assert "run 46 times" in explain(function) and "nothing to fuse" in explain(function)
+
+
 def test_the_report_says_what_was_not_deferred():
     function = mt.compile(lambda x: (x + 1).sum().item())
     assert "Nothing" in explain(function)
@@ -175,6 +182,33 @@ def test_results_that_are_kept_are_never_overwritten():
         function(x)
     kept = [function(x).numpy() for x in inputs]
     assert_close(mt.tensor(np.stack(kept)), chain(inputs)[:, 1:])
+
+
+@pytest.mark.parametrize("change", ["nothing", "in place", "numpy", "data", "compiled", "captured", "read", "write it"])
+def test_saved_values_that_are_computed_again_are_those_of_the_forward_pass(change):
+    def scenario(wrap):
+        x, shift = mt.randn(300, 200), mt.randn(200, requires_grad=True)
+        hidden, bump = [], {"compiled": wrap, "captured": mt.capture}.get(change, lambda f: f)(lambda: x.add_(1))
+
+        @wrap
+        def function():
+            hidden[:] = [(x + shift) * 0.5]  # neither `x` nor `shift` is saved, so both may change
+            return (hidden[0].sin() * 2).sum()
+
+        for call in range(12):
+            loss = function()
+            if call > 5 and change in ("in place", "compiled", "captured"):
+                bump()
+            elif call > 5 and change in ("numpy", "data"):
+                x.numpy().fill(call) if change == "numpy" else shift.data.mul_(2)
+            elif call > 5 and change == "write it":
+                hidden[0].detach()[0].add_(1)
+            shift.grad = None
+            loss.backward()
+            yield loss / x.numel(), shift.grad / 300, hidden[0].detach() if call > 5 and change != "nothing" else 0
+        assert wrap is not mt.compile or change != "nothing" or "again" in explain(function)
+
+    same_as_eager(scenario)
 
 
 def test_a_deferred_write_reaches_packed_weights():

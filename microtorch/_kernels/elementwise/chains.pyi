@@ -8,6 +8,7 @@ MOST_INPUTS: int
 MOST_PLACES: int
 
 class Chain(Preparer):
+    cost: int
     def __init__(
         self, arity: int, constants: tuple[float, ...], calls: list[tuple[str, tuple[int, ...]]], is_truth: bool
     ) -> None: ...

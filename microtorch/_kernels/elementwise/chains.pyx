@@ -261,7 +261,8 @@ cdef class Chain(Preparer):
     """
 
     cdef FormulaCall* calls
-    cdef int arity, call_count, slot_count, cost
+    cdef int arity, call_count, slot_count
+    cdef readonly int cost  # in additions
     cdef bint is_truth
     cdef tuple constants
 
