@@ -44,14 +44,20 @@ def residual(model: nn.Module, t: torch.Tensor) -> torch.Tensor:
 def train(model: nn.Module, t: torch.Tensor, steps: int) -> None:
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
-    for step in range(steps):
+
+    @torch.capture  # a step is a great many small ops, so most of its time would go to Python
+    def step() -> torch.Tensor:
         optimizer.zero_grad()
         loss = residual(model, t)
-        loss.backward()
+        loss.backward(inputs=list(model.parameters()))
         optimizer.step()
+        return loss
+
+    for number in range(steps):
+        loss = step()
         schedule.step()
-        if step % 500 == 0 or step == steps - 1:
-            print(f"step {step:5}  residual {loss.item():.2e}")
+        if number % 500 == 0 or number == steps - 1:
+            print(f"step {number:5}  residual {loss.item():.2e}")
 
 
 def main() -> None:

@@ -8,12 +8,12 @@ from types import ModuleType as _ModuleType
 
 from microtorch import _kernels, _lazy, _missing, _moved  # the first explains a missing build
 from microtorch._config import show_config as show_config
+from microtorch._defaults import *
 from microtorch._kernels.runtime import (
     get_num_threads as get_num_threads,
     set_flush_denormal as set_flush_denormal,
     set_num_threads as set_num_threads,
 )
-from microtorch._passing import *
 from microtorch.backends import OutOfMemoryError as OutOfMemoryError
 from microtorch.backends.cuda.precision import (
     get_float32_matmul_precision as get_float32_matmul_precision,
@@ -185,4 +185,6 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_lazy.PACKAGES, *_lazy.FUNCTIONS} - {"core", "formulas", "ops", "serialization"})
+    return sorted(
+        {*globals(), *_lazy.PACKAGES, *_lazy.FUNCTIONS} - {"core", "formulas", "graphs", "ops", "serialization"}
+    )

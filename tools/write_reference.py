@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 REFERENCE, PINNED = ROOT / "docs" / "reference.md", ROOT / "tests" / "fixtures" / "public_names.txt"
 SUBMODULES = """
 accelerator amp autograd autograd.forward_ad autograd.function autograd.functional backends.cuda backends.cudnn
-backends.mps contraction cuda cuda.amp distributed distributions distributions.constraint_registry
+backends.mps compiler contraction cuda cuda.amp distributed distributions distributions.constraint_registry
 distributions.constraints distributions.utils fft func fused linalg nn nn.functional nn.init nn.parallel nn.utils
 nn.utils.parametrizations nn.utils.parametrize nn.utils.prune nn.utils.rnn onnx onnx.backend optim optim.lr_scheduler
 optim.swa_utils overrides storage profiler quant random signal signal.windows sparse special testing utils

@@ -259,6 +259,10 @@ def _filled_in_slowly(result, outputs):
     return mapped(lambda x: outputs[(<Output>x).place] if type(x) is Output else x, result)
 
 
+cdef inline bint is_named_tuple(value) except -1:
+    return isinstance(value, tuple) and hasattr(value, "_make")
+
+
 cdef int describe(Signature* s, value, list tensors, list others, int depth) except -1:
     """Add an argument to a signature. Tensors that a replay is to be given go in `tensors`, the rest in `others`."""
     cdef TensorBase tensor
@@ -288,7 +292,7 @@ cdef int describe(Signature* s, value, list tensors, list others, int depth) exc
     elif type(value) is float:
         real = value
         add(s, b"f", &real, 8)
-    elif type(value) in (tuple, list) or isinstance(value, dict) or (isinstance(value, tuple) and hasattr(value, "_make")):
+    elif type(value) in (tuple, list) or isinstance(value, dict) or is_named_tuple(value):
         if depth > DEEPEST:
             raise RuntimeError(f"capture: an argument contains itself, or is nested more than {<int>DEEPEST} deep")
         word = len(value)

@@ -38,9 +38,9 @@ def _described(name: str, program: Executable, runs: int, launcher: Launcher | N
     steps = [step for step in (program.plan.steps if program.plan else ()) if step.call.labels != ["settings"]]
     fused, left = Counter[str](), Counter[str]()
     for step in steps:
-        labels, target = step.call.labels, (step.call.makes() or step.call.written or [None])[0]
+        labels = step.call.labels
         if len(labels) > 1:
-            fused[f"{' + '.join(labels)} -> {target and target.form.shape}"] += 1
+            fused[f"{' + '.join(labels)} -> {(step.call.makes() or step.call.written)[0].form.shape}"] += 1
         if reason := _why_in_python(step):
             left[f"{' + '.join(labels)}: {reason}"] += 1
     ops, jobs = sum(len(step.call.labels) for step in steps), sum(step.job is not None for step in steps)

@@ -220,7 +220,8 @@ class StepTracer(Tracer):
             if (tensor := self._tensor(holder)) is not None:
                 same = tensor.grad is not None and self.lookup(tensor.grad._array) is old is not None
                 output = -1 if same or tensor.grad is None else self._output(tensor.grad)
-                replay.add_gradient(holder, was_read, old, slots.get(old, -1), old in self.written, not same, output)  # type: ignore[arg-type]
+                slot = -1 if old is None else slots[old]
+                replay.add_gradient(holder, was_read, old, slot, old in self.written, not same, output)
         for module, mode in self.modes.values():
             replay.modes += [] if mode is None else [(vars(module), mode)]
             replay.new_modes += [(vars(module), module.training)] if module.training is not mode else []
@@ -246,8 +247,9 @@ class StepTracer(Tracer):
         return [
             reference
             for reference, value, _ in self.blocks.values()
-            if reference() is not None and id(reference()) not in spared and value.constant is None and value not in inputs
-        ]  # fmt: skip
+            if reference() is not None and id(reference()) not in spared
+            if value.constant is None and value not in inputs
+        ]
 
     def reads_any(self, kept: Iterable[weakref.ref[Any]]) -> bool:
         blocks = {id(reference()) for reference in kept}

@@ -130,7 +130,7 @@ class Tracer(Recorder):
         self, primitive: Primitive, arguments: Any, arrays: Any, backend: Backend, written: Any, result: Any
     ) -> Any:
         """Add a call to the graph. Return its result, with any NumPy scalar made an array."""
-        given = (None, *arguments)[-len(arrays) :]  # each array's argument; the first may be the backend's instead
+        given: Any = (None, *arguments)[-len(arrays) :]  # each array's argument, but for a backend that comes first
         is_stored = [isinstance(x, Tensor) and array is not backend for x, array in zip(given, arrays)]
         hidden = [each for x, stored in zip(arrays, is_stored) if not stored for each in arrays_in(x)]
         changing = any(map(self.changes_by_call, hidden))

@@ -17,7 +17,8 @@ from microtorch.formulas import arithmetic
 from microtorch.core.primitive cimport Primitive, check_memory
 from microtorch.core.seam cimport Composite
 from microtorch.core.tensor cimport (
-    AccumulateGrad, Edge, Node, Pending, Recorder, TensorBase, ThreadState, form_of, noted, put, same_shape, thread_state,
+    AccumulateGrad, Edge, Node, Pending, Recorder, TensorBase, ThreadState, form_of, noted, put, same_shape,
+    thread_state,
 )
 
 cnp.import_array()

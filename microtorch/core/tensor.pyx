@@ -144,7 +144,7 @@ cdef object values_of(array):
     if (<Pending>array).debt is not None:
         (<Pending>array).array, (<Pending>array).debt = (<Pending>array).debt.pay(), None
     if (<Pending>array).array is None:
-        raise RuntimeError("compile: this tensor has no values, since an error cut short the work that was to give them")
+        raise RuntimeError("compile: this tensor has no values, since an error cut short the work that gives them")
     return (<Pending>array).array
 
 

@@ -289,17 +289,18 @@ cdef class Deferral(Recorder):
         given, parts = [values_of(x) for x in arrays], parts_of(result)
         cdef Known known = Known.__new__(Known)
         known.outcomes = [outcome_of(primitive, given, part) for part in parts]
-        known.places = tuple([
-            i for i, x in enumerate(given) if type(x) is cnp.ndarray or (type(x) is float and primitive.formula is not None)
-        ])
+        varying = (cnp.ndarray,) if primitive.formula is None else (cnp.ndarray, float)
+        known.places = tuple([i for i, x in enumerate(given) if type(x) in varying])
         known.constants = tuple([None if i in known.places else x for i, x in enumerate(given)])
         skipped = len(arguments) - len(arrays)
         known.written = [i for i in known.places if any([arguments[i + skipped] is x for x in written])]
         known.primitive, known.is_tuple, known.number = primitive, type(result) is tuple, len(self.by_number)
-        known.seen = Sighting(primitive, primitive.label(arguments), HOST, known.outcomes, known.is_tuple, known.written)
+        label = primitive.label(arguments)
+        known.seen = Sighting(primitive, label, HOST, known.outcomes, known.is_tuple, known.written)
         # Which operand is written or returned can only be told if no array is there twice.
         are_distinct = len({id(given[i]) for i in known.places}) == len(known.places)
-        is_clear = are_distinct or not (written or any([x is not None and x.source is not None for x in known.outcomes]))
+        shares = any([x is not None and x.source is not None for x in known.outcomes])
+        is_clear = are_distinct or not (written or shares)
         if is_clear and all([part is None or type(part) is cnp.ndarray for part in parts]):
             self.known[signature], known.signature = known, signature
             self.by_number.append(known)

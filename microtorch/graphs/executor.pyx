@@ -3,7 +3,7 @@
 import numpy as np
 
 from microtorch.backends import CPU
-from microtorch.graphs.graph import DependsOnValues
+from microtorch.graphs.graph import DependsOnValues, Value
 
 cimport cython
 cimport numpy as cnp
@@ -71,8 +71,8 @@ cdef object in_form(result, value, call):
         return result
     if result.shape != value.form.shape:
         raise DependsOnValues(
-            f"capture: the shape of {call.labels[0]}'s result depends on values. It was {value.form.shape} when traced, "
-            f"and is now {result.shape}. Keep the shape fixed, for example with where(), or use compile.{call.line}"
+            f"capture: the shape of {call.labels[0]}'s result depends on values. It was {value.form.shape} when "
+            f"traced, and is now {result.shape}. Keep the shape fixed, as where() does, or use compile.{call.line}"
         )
     return laid_out(result, value.form, value.backend) if value.root is value else result
 
@@ -87,7 +87,8 @@ cdef tuple results_of(call, function, tuple operands, out):
     except (ValueError, TypeError, IndexError, OverflowError, MemoryError, NotImplementedError) as error:
         if call.backend is None:
             raise
-        tensors = [wrap(x, call.backend) for x, given in zip(operands, call.operands) if getattr(given, "backend", None)]
+        pairs = zip(operands, call.operands)
+        tensors = [wrap(x, given.backend) for x, given in pairs if type(given) is Value and given.backend]
         raise explain(call.labels[-1], error, tuple(tensors)) from None
     return (out,) if out is not None else result if type(result) is tuple and call.is_tuple else (result,)
 

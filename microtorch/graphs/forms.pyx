@@ -71,8 +71,8 @@ cpdef empty_as(cnp.ndarray form, backend):
     if backend is HOST:
         Py_INCREF(form.descr)
         return PyArray_NewFromDescr(cnp.ndarray, form.descr, form.ndim, form.shape, form.strides, NULL, 0, NULL)
-    block = backend.xp.empty((<object>form).shape, form.descr)
-    return block if block.strides == (<object>form).strides else backend.strided(block, block.shape, (<object>form).strides)
+    block, strides = backend.xp.empty((<object>form).shape, form.descr), (<object>form).strides
+    return block if block.strides == strides else backend.strided(block, block.shape, strides)
 
 
 cdef laid_out(array, cnp.ndarray form, backend):

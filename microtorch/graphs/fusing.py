@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import count
-from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -38,12 +37,12 @@ def _absorb(product: Call, follower: Call) -> bool:
         operands[ADDEND], operands[BETA] = other, 1
         return True
     divides = follower.formula is arithmetic.div and follower.operands[1] is other
-    if (divides or follower.formula is arithmetic.mul) and type(other) is not Value:
-        # A factor far from one might overflow or vanish where the two steps would not.
-        if isfinite(other) and 2**-20 < abs(other) < 2**20 and operands[ALPHA] == 1 == operands[BETA]:
-            operands[ALPHA] = operands[BETA] = 1 / other if divides else other
-            return True
-    return False
+    if not (divides or follower.formula is arithmetic.mul) or type(other) is Value:
+        return False
+    if not (2**-20 < abs(other) < 2**20 and operands[ALPHA] == 1 == operands[BETA]):
+        return False  # a factor far from one might overflow or vanish where the two steps would not
+    operands[ALPHA] = operands[BETA] = 1 / other if divides else other
+    return True
 
 
 def _post_op(follower: Call, sums: Value) -> tuple[PostStep, Value | None] | None:

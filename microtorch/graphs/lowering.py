@@ -139,7 +139,9 @@ def _recognise(call: Call, name: str, arguments: Sequence[Any]) -> bool:
         return _try_formula(call, arithmetic.copy, arguments[1:])
     if name == "sum":
         return _try_formula(call, arithmetic.copy, arguments[:1], (tuple(arguments[1]), arguments[2], 1))
-    return name == "sum_of" and len(arguments) == 5 and _try_formula(call, *arguments[:2], tuple(arguments[2:]))
+    if name == "sum_of" and len(arguments) == 5:
+        return _try_formula(call, arguments[0], arguments[1], tuple(arguments[2:]))
+    return False
 
 
 def _layer_apart(call: Call) -> list[Call]:

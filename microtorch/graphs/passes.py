@@ -21,7 +21,7 @@ def _rename(call: Call, names: dict[Value, Value]) -> None:
 
 
 def undo_writes(graph: Graph) -> None:
-    """Make a formula in place give a new value, where nothing else shares the old one's memory. It can then be fused."""
+    """So that it can be fused, make a formula in place give a new value, if no other shares the old one's memory."""
     viewed = {x.root for x in graph.values() if x.root is not x}
     names: dict[Value, Value] = {}
     for call in graph.calls:

@@ -11,7 +11,7 @@ from typing import Any
 
 from microtorch._kernels.jobs import Accelerated, Job, count_runs
 from microtorch.backends import CPU, Array
-from microtorch.graphs.executor import Itinerary, Instruction, evaluate, leased, unleased
+from microtorch.graphs.executor import Instruction, Itinerary, evaluate, leased, unleased
 from microtorch.graphs.forms import empty_as, has_form, is_dense
 from microtorch.graphs.graph import LARGEST_KEPT, Call, Graph, Value, Writes, parts_of
 from microtorch.graphs.lowering import filled
@@ -146,9 +146,9 @@ class Planner:
         elif not makes and not call.takes_out and all(call.operands[place].backend is None for place, _ in holes):
             step.prepare = partial(job_for, call)  # only its settings change, and seldom
         for x in makes:
-            if x not in self.homes and x.root is x and self.last_uses[x] > at and not call.takes_out:
-                if self.last_uses[x] < len(self.graph.calls) and self._may_settle(x, LARGEST_COPIED):
-                    self.homes[x] = self._take(x)  # so that the calls after this one can be jobs
+            is_read_later = x.root is x and at < self.last_uses[x] < len(self.graph.calls)
+            if x not in self.homes and is_read_later and not call.takes_out and self._may_settle(x, LARGEST_COPIED):
+                self.homes[x] = self._take(x)  # so that the calls after this one can be jobs
             if x not in self.homes:
                 self.slots[x] = len(self.slots)
         step.homes = tuple(map(self.homes.get, call.results))

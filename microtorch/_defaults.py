@@ -1,4 +1,4 @@
-"""What scripts call in passing. Each says what it does here."""
+"""Defaults that scripts set for a whole run. Each says what it does here."""
 
 from importlib import import_module
 
