@@ -48,7 +48,8 @@ cdef enum:
     MOST_KNOWN = 4096  # signatures, and likewise stretches that have been seen once
     # Deferring costs a few microseconds for each stretch, which fusing two calls or preparing this many ahead repays.
     LEAST_JOBS = 16
-    TRIAL, BETWEEN_TRIALS = 48, 2048  # calls. A function that has gained nothing in a trial is eager until the next
+    TRIAL = 48  # calls. A function that has gained nothing in a trial is eager until the next
+    BETWEEN_TRIALS = 2048
     MOST_PLANNED = 50_000  # calls in all of one function's programs. Later stretches run call by call
 
 cdef object HOST = CPU, running = RLock()  # it is held while a stretch runs, which any thread may make it do

@@ -201,10 +201,10 @@ def test_saved_values_that_are_computed_again_are_those_of_the_forward_pass(chan
                 bump()
             elif call > 5 and change in ("numpy", "data"):
                 x.numpy().fill(call) if change == "numpy" else shift.data.mul_(2)
-            elif call > 5 and change == "write it":
-                hidden[0].detach()[0].add_(1)
             shift.grad = None
             loss.backward()
+            if call > 5 and change == "write it":
+                hidden[0].detach()[0].add_(1)
             yield loss / x.numel(), shift.grad / 300, hidden[0].detach() if call > 5 and change != "nothing" else 0
         assert wrap is not mt.compile or change != "nothing" or "again" in explain(function)
 
