@@ -36,7 +36,7 @@ benchmark: build .venv/.benchmarks  ## ROWS="gemm train/mlp" picks rows
 
 libraries: build .venv/.examples  ## other libraries' tasks on PyTorch and on us, into docs/libraries.md; ROWS="timm" picks some
 	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet torch
-	$(BIN)/python benchmarks/libraries/run.py --rounds 3 --write $(ROWS)
+	$(BIN)/python benchmarks/libraries/run.py --rounds 2 --write $(ROWS)
 
 gpu: build .venv/.test .venv/.examples .venv/.cuda$(CUDA)  ## the tests that need a GPU, then its benchmark; CUDA=12 for CUDA 12
 	$(BIN)/python -c "import microtorch; print(microtorch.cuda.get_device_name())"

@@ -8,6 +8,7 @@ from typing import Self
 from microtorch.amp.precisions import CASTABLE, RULES, state
 from microtorch.backends.cuda import discovery
 from microtorch.core import dtypes
+from microtorch.core.attributes import device
 from microtorch.core.seam import Transform
 
 
@@ -19,7 +20,7 @@ def _known(op: str, device_type: str) -> str:
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
     """Return whether this thread is within an enabled `autocast` block for that kind of device."""
-    return _known("is_autocast_enabled", device_type) in state.enabled
+    return device(device_type).type in state.enabled
 
 
 def get_autocast_dtype(device_type: str) -> dtypes.dtype:

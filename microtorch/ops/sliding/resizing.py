@@ -125,7 +125,7 @@ _resize = Primitive(
 
 def _resized_bytes(image: Tensor, resizing: Resizing) -> Tensor:
     """The width is resized and then the height, and each result is rounded to bytes."""
-    (height, width), (down, across) = resizing.sizes, resizing.factors or (None, None)
+    (height, width), (down, across) = resizing.sizes, resizing.factors or (1.0, 1.0)
     x = image.float()
     for sizes, factors in ((image._shape[2], width), (1.0, across)), ((height, width), (down, 1.0)):
         if sizes != x._shape[2:]:
