@@ -37,10 +37,8 @@ _PROPERTIES = "data H imag mH mT real T"  # those that give a tensor
 _SPECIAL = "abs array bool complex contains deepcopy float getitem index int invert len neg pos reversed setitem"
 _OPERATORS = "add and eq floordiv ge gt le lshift lt matmul mod mul ne or pow rshift sub truediv xor"
 # As in PyTorch, handlers are told that these operators are the methods that do the same.
-_SEEN_AS = {
-    f"__{name}__": name for name in ("abs", "add", "ge", "gt", "le", "lt", "matmul", "mul", "neg", "pow", "sub")
-}
-_SEEN_AS |= {"__truediv__": "div", "__radd__": "add", "__rmul__": "mul"}
+_SEEN_AS = {f"__{name}__": name for name in ("abs", "add", "ge", "gt", "le", "lt", "matmul", "mul", "neg", "pow")}
+_SEEN_AS |= {"__sub__": "sub", "__truediv__": "div", "__radd__": "add", "__rmul__": "mul"}
 _SEEN_AS |= {"__iadd__": "add_", "__isub__": "sub_", "__imul__": "mul_", "__itruediv__": "div_"}
 
 
@@ -59,6 +57,7 @@ def _reroute(function: FunctionType) -> None:
 @functools.cache
 def _forwarding_code(cells: tuple[str, ...]) -> CodeType:
     """Code that calls the constant `...`. To replace a function's, it must name the same variables of its closure."""
+    # A bare `...(...)` would draw a warning, and the branch that is never taken is what names the variables.
     names, scope = ", ".join(cells), dict[str, Any]()
     inner = f"lambda *_args, **_kwargs: (_gate := ...)(*_args, **_kwargs) if True else ({names})"
     exec(f"outer = lambda {names}: {inner}", scope)
@@ -67,7 +66,7 @@ def _forwarding_code(cells: tuple[str, ...]) -> CodeType:
 
 @functools.cache
 def _install_gates() -> None:
-    for module in {*_lazy.FUNCTIONS.values(), *_lazy.METHODS.values()} - {"microtorch.serialization"}:
+    for module in _lazy.METHODS.values():  # or they would later bind their methods in the gates' places
         import_module(module)
     package, functional = import_module("microtorch"), import_module("microtorch.nn.functional")
     functions = {getattr(package, name, None) or getattr(package.fft, name) for name in [*_MAKERS, *_OTHERS.split()]}
@@ -83,7 +82,8 @@ def _install_gates() -> None:
             setattr(Tensor, name, Gate(method, getattr(Tensor, _SEEN_AS.get(name, name)), name in operators))
     for name in _PROPERTIES.split():
         old = getattr(Tensor, name)
-        setattr(Tensor, name, property(Gate(old.__get__, old.__get__), old.__set__, doc=old.__doc__))
+        doc = old.__doc__ if isinstance(old, property) else ""
+        setattr(Tensor, name, property(Gate(old.__get__, old.__get__), old.__set__, doc=doc))
     overriding.activate()
 
 

@@ -147,6 +147,14 @@ def can_cast(from_: dtype, to: dtype) -> bool:
     return from_._category <= to._category
 
 
+# The bits, eps, max, tiny and resolution of the dtypes that NumPy lacks. Libraries ask for them as they are imported.
+_LIMITS = {
+    "bfloat16": (16, 2.0**-7, 255 * 2.0**120, 2.0**-126, 0.01),
+    "float8_e4m3fn": (8, 2.0**-3, 448.0, 2.0**-6, 0.1),
+    "float8_e5m2": (8, 2.0**-2, 57344.0, 2.0**-14, 0.1),
+}
+
+
 class finfo:
     """The limits of a floating-point dtype."""
 
@@ -154,7 +162,11 @@ class finfo:
         type = _default if type is None else as_dtype("finfo", type)
         if type._category < FLOATING:
             raise TypeError(f"finfo: expected a floating-point dtype, got {type}; use iinfo")
-        info = type._library.finfo(type._numpy)
+        if type._name in _LIMITS:
+            self.bits, self.eps, self.max, self.tiny, self.resolution = _LIMITS[type._name]
+            self.dtype, self.min, self.smallest_normal = type._name, -self.max, self.tiny
+            return
+        info = np.finfo(type._numpy)
         self.bits, self.dtype = info.bits, info.dtype.name
         self.eps, self.min, self.max = float(info.eps), float(info.min), float(info.max)
         self.tiny = self.smallest_normal = float(info.smallest_normal)

@@ -148,3 +148,17 @@ x = ones(1).as_subclass(Sub)
 assert {ones_like(x), normalize(x), x.clone()} == known
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_subclasses_and_default_devices_work_with_the_transforms():
+    class Double(mt.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x * 2)
+
+    x, w = mt.ones(2, 3).as_subclass(logging_class(mt, [])), mt.ones(3, requires_grad=True)
+    Double.apply(x * w).sum().backward()
+    assert w.grad.tolist() == [4, 4, 4] and mt.vmap(mt.sum)(x).tolist() == [3, 3]
+    compiled = mt.compile(lambda x: (x + 1).exp().log() * 2)
+    for _ in range(4):
+        assert type(result := compiled(x)) is type(x) and result.allclose(mt.tensor(4.0))
+        with mt.device("meta"):
+            assert compiled(mt.ones(2, 3)).is_meta

@@ -358,3 +358,11 @@ def test_asarray_and_frombuffer_share_memory_unless_told_to_copy():
         with pytest.raises(ValueError, match="copy=False"):
             microtorch.asarray(source, dtype=dtype, copy=False)
     assert microtorch.scalar_tensor(2).apply_(lambda n: n / 4).item() == 0.5
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_the_limits_of_the_dtypes_that_numpy_lacks(name):
+    ours, theirs = microtorch.finfo(getattr(microtorch, name)), pytest.importorskip("ml_dtypes").finfo(name)
+    for limit in "bits", "eps", "min", "max", "tiny", "smallest_normal":
+        assert getattr(ours, limit) == float(getattr(theirs, limit))
+    assert ours.resolution == 10.0**-theirs.precision
