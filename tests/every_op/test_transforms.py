@@ -1,6 +1,7 @@
 """Every row of the op table under vmap, against a loop, and in forward mode, against finite differences."""
 
 import numpy as np
+import pytest
 from table.row import substitute, x
 
 import microtorch
