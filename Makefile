@@ -7,7 +7,7 @@ BIN := .venv/bin
 KERNEL_TESTS ?= $(addprefix tests/,elementwise reducing moving making sliding sequences products fused) \
 	tests/sparse_tensors/test_sparse_products.py tests/training/test_optim.py tests/core/test_autograd.py tests/core/test_seam.py
 
-.PHONY: demo test lint stubs reference pin benchmark libraries gpu package sanitize build clean
+.PHONY: demo test lint stubs reference pin benchmark hosts libraries gpu package sanitize build clean
 
 demo: build .venv/.examples  ## train on scikit-learn's digits
 	$(BIN)/python examples/train_mlp.py
@@ -37,6 +37,9 @@ benchmark: build .venv/.benchmarks  ## ROWS="gemm train/mlp" picks rows
 libraries: build .venv/.examples  ## other libraries' tasks on PyTorch and on us, into docs/libraries.md; ROWS="timm" picks some
 	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet torch
 	$(BIN)/python benchmarks/libraries/run.py --rounds 2 --write $(ROWS)
+
+hosts: build .venv/.mpi  ## data-parallel training across two network namespaces; needs root, and iproute2
+	$(BIN)/python benchmarks/hosts.py
 
 gpu: build .venv/.test .venv/.examples .venv/.cuda$(CUDA)  ## the tests that need a GPU, then its benchmark; CUDA=12 for CUDA 12
 	$(BIN)/python -c "import microtorch; print(microtorch.cuda.get_device_name())"

@@ -58,12 +58,14 @@ def run_rank(library: str, store: str, batch: int, steps: int) -> None:
         t.distributed.destroy_process_group()
 
 
+def mpiexec() -> str:
+    found = shutil.which("mpiexec", path=os.path.dirname(sys.executable))
+    return found or sys.exit('needs the mpiexec of the extra: pip install ".[mpi]"')
+
+
 def seconds_a_step(library: str, ranks: int, batch: int, steps: int) -> float:
-    mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable))
-    if mpiexec is None:
-        sys.exit('needs the mpiexec of the extra: pip install ".[mpi]"')
     with tempfile.TemporaryDirectory() as folder:
-        command = [mpiexec, "-localhost", "127.0.0.1", "-n", str(ranks), sys.executable, __file__]
+        command = [mpiexec(), "-localhost", "127.0.0.1", "-n", str(ranks), sys.executable, __file__]
         command += [f"--batch={batch}", f"--steps={steps}", "--rank-of", library, f"{folder}/store"]
         return float(subprocess.check_output(command, env=os.environ | ENVIRONMENT, text=True))
 

@@ -1,15 +1,16 @@
 """Averaging gradients across the ranks while backward is still running."""
 
 import weakref
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from microtorch.backends import Array, Backend
+from microtorch.backends import CPU, Array, Backend
 from microtorch.core.engine import after_backward
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor
-from microtorch.distributed.collectives import receive, reduce_array, summed_as
+from microtorch.core.tensor import Tensor, wrap
+from microtorch.distributed.collectives import reduce_array, summed_as
 from microtorch.distributed.world import Work, get_world_size
 
 FIRST_BUCKET = 1 << 20  # bytes: a small one gets the network going early
@@ -19,34 +20,42 @@ def _share(backend: Backend, grad: Array, slot: np.ndarray, ranks: int) -> None:
     np.multiply(backend.to_host(grad), 1 / ranks, out=slot, dtype=slot.dtype)
 
 
+def _new_array(backend: Backend, parameter: Array, size: int, dtype: np.dtype) -> np.ndarray:
+    return np.empty(size, dtype)
+
+
 _send_share = Primitive("SendShare", _share, name="DistributedDataParallel", inspects=True, opaque=True)
+# As a primitive it draws on our cache of memory, and `capture` refuses it. A replay would leave out MPI's calls.
+_allocate = Primitive("NewBucket", _new_array, name="DistributedDataParallel", inspects=True, opaque=True)
 
 
 class Bucket:
-    """Gradients that travel together, in one array on the host. At its end, a flag for each says that it exists."""
+    """Gradients that travel together, in one array on the host. At its end, a flag for each says that it exists.
+
+    Each pass has a new array, so that the means can stay in it as the parameters' gradients.
+    """
 
     def __init__(self, parameters: list[Tensor]) -> None:
-        self.parameters, sizes = parameters, [parameter.numel() for parameter in parameters]
-        self.array = np.zeros(sum(sizes) + len(sizes), summed_as(parameters[0].dtype))
-        *parts, self.flags = np.split(self.array, np.cumsum(sizes))
-        self.slots = [part.reshape(parameter.shape) for part, parameter in zip(parts, parameters)]
+        self.parameters, self.ends = parameters, list(accumulate(parameter.numel() for parameter in parameters))
 
     def start(self, number: int) -> Work:
-        size = get_world_size()
+        first, size = self.parameters[0], get_world_size()
+        array = _allocate(first, self.ends[-1] + len(self.ends), summed_as(first.dtype))
+        self.slots = [array[a:b].reshape(x._shape) for x, a, b in zip(self.parameters, [0, *self.ends], self.ends)]
+        self.flags = array[self.ends[-1] :]
         self.flags[:] = [parameter.grad is not None for parameter in self.parameters]
         for parameter, slot in zip(self.parameters, self.slots):
             if parameter.grad is None:
                 slot.fill(0)
             else:
                 _send_share(parameter.grad.to_dense(), slot, size)
-        what = f"DistributedDataParallel (averaging bucket {number}, of {self.array.size} numbers)"
-        return reduce_array(what, self.array)
+        return reduce_array(f"DistributedDataParallel (averaging bucket {number}, of {array.size} numbers)", array)
 
     def finish(self) -> None:
         for parameter, slot, exists in zip(self.parameters, self.slots, self.flags.tolist()):
             if exists:
-                parameter.grad = parameter.new_empty(parameter._shape)
-                receive("DistributedDataParallel", parameter.grad, slot)
+                parameter.grad = wrap(slot, CPU).to(parameter.device, parameter.dtype)
+        del self.slots, self.flags
 
 
 class Averager:

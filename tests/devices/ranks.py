@@ -167,11 +167,41 @@ def check_synchronized_batch_norm(device):
     mt.testing.assert_close(*found)
 
 
+def check_compiling(device):
+    """Compiled inside the wrapper, outside it or as a whole step, a model learns what it does in eager mode."""
+    runs = []
+    for form in ("eager", "inside", "outside", "step"):
+        mt.manual_seed(0)
+        layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)
+        model = nn.Sequential(*layers).to(device, mt.float64)
+        shared = DistributedDataParallel(mt.compile(model, disable=form != "inside"), bucket_cap_mb=1e-4)
+        shared, optimiser = mt.compile(shared, disable=form != "outside"), mt.optim.SGD(model.parameters(), 0.1)
+
+        def step(x, shared=shared, optimiser=optimiser):
+            optimiser.zero_grad()
+            with shared.no_sync():
+                shared(-x).square().mean().backward()
+            nn.functional.mse_loss(shared(x), x).backward()
+            optimiser.step()
+
+        step = mt.compile(step, disable=form != "step")
+        for x in mt.tensor(np.random.default_rng(RANK).normal(size=(6, 5, 4)), device=device):
+            step(x)
+        assert all(gathered(p) == [p.tolist()] * SIZE for p in model.parameters()), form
+        runs.append(model.state_dict())
+        mt.testing.assert_close(runs[-1], runs[0], rtol=1e-10, atol=1e-12, msg=form)
+    if SIZE > 1:  # a replay would leave each rank with its own gradients
+        plain = DistributedDataParallel(nn.Linear(4, 1).to(x))
+        with pytest.raises(RuntimeError, match="capture: DistributedDataParallel"):
+            mt.capture(lambda x: plain(x).sum().backward())(x)
+
+
 def session(path, epoch, device):
     """Check everything that needs no fault, then go on with the run in the checkpoint for one epoch."""
     assert mt.get_num_threads() <= max(1, len(os.sched_getaffinity(0)) // SIZE)
     check_collectives(device), check_special_values(device)
     check_gradients(device), check_buffers(device), check_synchronized_batch_norm(device), check_refusals()
+    check_compiling(device)
     model, optimiser = build(RANK, device)
     if os.path.exists(path):
         for part, state in zip((model, optimiser), mt.load(path)):
