@@ -171,7 +171,7 @@ def parameters() -> int:
 
 
 def measure(folder: Path, rates: list[int], batches: list[int], steps: int) -> None:
-    """The model's `C` for two machines is the gradients' bytes over the rate. The link's latency is too small to count."""
+    """The model's `C` for two machines is the gradients' bytes over the rate. The latency is too small to count."""
     print("| Batch | Link, Mbit/s | 1 host, ms | 2 hosts, ms | Efficiency | The model's |\n|--:|--:|--:|--:|--:|--:|")
     for batch in batches:
         one = scaling.seconds_a_step("microtorch", 1, batch, steps)
