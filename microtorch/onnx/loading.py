@@ -89,6 +89,7 @@ class Imported(Module):
         self.output_names = [info.name for info in graph.output]
         self._members: dict[str, str] = {}  # the attribute that holds each named tensor
         initialisers = Initialisers(model, self._steps)
+        self._settings = {name for name in self._ports if initialisers.is_only_a_setting(name)}
         for name, value in stored.items():
             may_learn = trainable and value.is_floating_point() and value.dtype.itemsize > 1
             self._hold(name, Parameter(value, initialisers.is_weight(name, value)) if may_learn else value, True)
@@ -97,7 +98,6 @@ class Imported(Module):
         if any(HERE in step.inputs for step in self._steps):
             self._hold(HERE, empty(0, device="cpu"), False)
         self._check_order()
-        self._settings = {name for name in self._ports if initialisers.is_only_a_setting(name)}
         for name in stored:
             if getattr(self, self._members[name]).requires_grad:
                 self._part_from_settings(name, initialisers.reads[name])
@@ -220,9 +220,10 @@ class Subgraph(Imported):
         Module.__init__(self)
         if depth > DEEPEST:
             raise NotImplementedError(f"branches and loops more than {DEEPEST} deep")
-        self._build(model, graph, trainable, depth)
-        self._own = [info.name for info in graph.input if info.name in self.input_names]
+        stored = {proto.name for proto in graph.initializer}
+        self._own = [info.name for info in graph.input if info.name not in stored]
         self._declared = [Port.of(info) if info.type.tensor_type.elem_type else None for info in graph.output]
+        self._build(model, graph, trainable, depth)
 
     def run_within(self, outer: dict[str, Any], *inputs: Any) -> list[Any]:
         held = self._held()

@@ -65,9 +65,9 @@ def loop(
             count_trip()
             going, *results = body.run_within(scope, ops.tensor(trip, device=device), going, *carried)
             carried = results[:count]
-            rows.append(results)
+            rows.append(results[count:])
     places = range(count, len(body.output_names) - 1)
-    return *carried, *(body.stacked(1 + place, [row[place] for row in rows], device) for place in places)
+    return *carried, *(body.stacked(1 + place, [row[place - count] for row in rows], device) for place in places)
 
 
 @operator("Scan", most_outputs=None, settles=False)
@@ -82,11 +82,12 @@ def scan(
     with _counting("Scan") as count_trip:
         for parts in zip(*(x.unbind(axis)[:: -1 if back else 1] for x, axis, back in ways), strict=True):
             count_trip()
-            rows.append(results := body.run_within(scope, *carried, *parts))
+            results = body.run_within(scope, *carried, *parts)
             carried = results[:count]
+            rows.append(results[count:])
     places = range(count, len(body.output_names))
     for place, axis, back in itertools.zip_longest(places, scan_output_axes, scan_output_directions, fillvalue=0):
-        column = [row[place] for row in rows][:: -1 if back else 1]
+        column = [row[place - count] for row in rows][:: -1 if back else 1]
         carried.append(body.stacked(place, column, given[-1].device).movedim(0, axis))
     return tuple(carried)
 
