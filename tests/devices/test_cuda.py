@@ -28,7 +28,7 @@ def kernels(as_cuda, on_host):
     on_host.capture = None
 
 
-@pytest.mark.parametrize("row", test_ops.ROWS, ids=str)
+@test_ops.rows(lambda row: "ldl_" not in row.name)  # which only the CPU has
 @pytest.mark.parametrize("stand_in", ["reference", "kernels"])
 def test_the_op_table(row, stand_in, request):
     request.getfixturevalue(stand_in)
