@@ -10,11 +10,8 @@ from _thread import RLock
 from microtorch.backends import CPU
 from microtorch.core import attributes, dtypes
 from microtorch.formulas import Formula
-from microtorch.graphs.graph import Graph, Value, outcome_of, parts_of
-from microtorch.graphs.lowering import Sighting, add_call
-from microtorch.graphs.passes import optimized
-from microtorch.graphs.planning import plan
-from microtorch.graphs.recomputing import derivations, primitive_for
+from microtorch.graphs.graph import outcome_of, parts_of
+from microtorch.graphs.lowering import Sighting
 
 cimport cython
 cimport numpy as cnp
@@ -26,14 +23,11 @@ from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int32_t
 from libc.string cimport memcmp
 
-from microtorch.core.caching cimport is_on_loan, note_write
-from microtorch.core.computing cimport explain, quietly
-from microtorch.core.debts cimport Debt, pay_debts_on
+from microtorch.core.caching cimport is_on_loan
 from microtorch.core.primitive cimport Primitive
 from microtorch.core.signatures cimport Signature, add
 from microtorch.core.tensor cimport Pending, Recorder, recorder, values_of
-from microtorch.graphs.executor cimport Executable
-from microtorch.graphs.forms cimport blank, laid_out
+from microtorch.graphs.stretches cimport FormulaDebt, Known, Stretch, run_call_by_call
 
 cnp.import_array()
 
@@ -93,55 +87,6 @@ cdef bint add_array(Signature* s, cnp.ndarray x, bint writeable) noexcept:
     return add(s, b"W" if writeable else b"R", &kind, 4) and add(s, b"n", x.shape, 8 * x.ndim) and (
         add(s, b"s", x.strides, 8 * x.ndim)
     )
-
-
-@cython.final
-cdef class Known:
-    """What the calls of one signature do."""
-
-    cdef object seen  # a `Sighting`
-    cdef Primitive primitive
-    cdef tuple constants  # the operands, with None in `places`
-    cdef tuple places  # of the arrays, and of a formula's floats
-    cdef list outcomes, written
-    cdef bint is_tuple
-    cdef int32_t number
-    cdef bytes signature
-    cdef Known follower  # what came after it the last time, which is nearly always what comes next
-
-    cdef tuple filled(self, list values):
-        cdef list operands = list(self.constants)
-        for place, value in zip(self.places, values):
-            operands[place] = value
-        return tuple(operands)
-
-
-@cython.final
-cdef class Stretch:
-    """Calls that have been put off together before."""
-
-    cdef dict numbers  # the floats that have been the same each time, by their number among the values
-    cdef Executable program
-    cdef list inputs, written, outputs  # numbers of values
-    cdef list owed  # for each value that is left as a debt: its number, its primitive and the numbers of its operands
-    cdef set asked_for  # values that were left as debts, and had to be paid
-    cdef bint is_outdated
-    cdef Py_ssize_t runs
-
-
-@cython.final
-@cython.no_gc
-cdef class FormulaDebt(Debt):
-    cdef Primitive primitive
-    cdef tuple operands
-    cdef cnp.ndarray form
-    cdef Stretch stretch
-    cdef Py_ssize_t number
-
-    cdef object compute(self):
-        self.stretch.asked_for.add(self.number)
-        self.stretch.is_outdated = True
-        return laid_out(self.primitive.compute((), self.operands, HOST, ()), self.form, HOST)
 
 
 @cython.final
@@ -373,22 +318,25 @@ cdef class Deferral(Recorder):
         key = (<char*>wiring)[:self.words * sizeof(int32_t)], tuple(wanted)
         cdef Stretch stretch = self.stretches.get(key)
         if stretch is None:
-            self.note_stretch(key, values)
-        elif stretch.program is None or stretch.is_outdated or not has_numbers(values, stretch.numbers):
-            self.build(stretch, values, wanted)
-        if stretch is not None and stretch.program is not None:
-            return run_program(stretch, values)
-        cdef list pendings = [values[i] for i in wanted]
-        for pending, array in zip(pendings, self.run_call_by_call(values, wanted)):
-            (<Pending>pending).array = array
-        return 0
+            self.note_stretch(key)
+        elif not stretch.fits(values) and (stretch.program is not None or self.planned <= MOST_PLANNED):
+            self.build(stretch, wanted)
+        if stretch is None or stretch.program is None:
+            return run_call_by_call(self.waiting_calls(), values, wanted)
+        return stretch.run(values)
 
-    cdef note_stretch(self, key, list values):
+    cdef note_stretch(self, key):
         cdef Stretch stretch
         if len(self.stretches) >= MOST_KNOWN:
             self.stretches = {key: stretch for key, stretch in self.stretches.items() if stretch.program is not None}
-        stretch = self.stretches[key] = Stretch.__new__(Stretch)
-        stretch.numbers, stretch.asked_for = {i: x for i, x in enumerate(values) if type(x) is float}, set()
+        self.stretches[key] = Stretch(self.values)
+
+    cdef build(self, Stretch stretch, list wanted):
+        calls = self.waiting_calls()
+        self.planned += len(calls) if stretch.program is None else 0
+        stretch.build(calls, self.values, wanted)
+        calls = stretch.program.graph.calls
+        self.pays |= len(calls) >= LEAST_JOBS or any([len(call.labels) > 1 for call in calls])
 
     cdef list waiting_calls(self):
         """Each call's signature, and the numbers of its operands."""
@@ -401,102 +349,9 @@ cdef class Deferral(Recorder):
             at += 1 + len(known.places)
         return calls
 
-    cdef build(self, Stretch stretch, list values, list wanted):
-        """Floats that have been the same each time are constants of the graph, and the others are inputs."""
-        cdef Known known
-        stretch.numbers = {i: x for i, x in stretch.numbers.items() if has_numbers(values, {i: x})}
-        if stretch.program is None and self.planned > MOST_PLANNED:
-            return
-        graph, calls, nodes = Graph(), self.waiting_calls(), list(values)
-        self.planned += len(calls) if stretch.program is None else 0
-        inputs = [i for i, x in enumerate(values) if type(x) is not Pending and i not in stretch.numbers]
-        for i in inputs:
-            is_number = type(values[i]) is float
-            nodes[i] = graph.add_input(None, None) if is_number else graph.add_input(blank(values[i]), HOST)
-        made = iter([i for i, x in enumerate(values) if type(x) is Pending])
-        for known, reads in calls:
-            results = add_call(graph, known.seen, known.filled([nodes[i] for i in reads]))
-            for outcome, result in zip(known.outcomes, results):
-                if outcome is not None and not outcome.is_source:
-                    nodes[next(made)] = result
-        graph.outputs = [nodes[i] for i in wanted]
-        number_of = {x: i for i, x in enumerate(nodes) if type(x) is Value}
-        derived = derivations(graph, [nodes[i] for i in stretch.asked_for])
-        stretch.owed = [
-            (i, primitive_for(derived[nodes[i]].formula), [number_of[x] for x in derived[nodes[i]].leaves])
-            for i in wanted if nodes[i] in derived and all([x in number_of for x in derived[nodes[i]].leaves])
-        ]
-        relied_on = [i for _, _, operands in stretch.owed for i in operands if type(values[i]) is Pending]
-        stretch.outputs = sorted({*wanted, *relied_on} - {i for i, _, _ in stretch.owed})
-        graph.outputs, stretch.is_outdated = [nodes[i] for i in stretch.outputs], False
-        written = {x.root for call in graph.calls for x in call.written}
-        stretch.inputs, stretch.written = inputs, [i for i in inputs if nodes[i] in written]
-        stretch.program = Executable(optimized(graph), plan)
-        self.pays |= len(graph.calls) >= LEAST_JOBS or any([len(call.labels) > 1 for call in graph.calls])
-
-    cdef list run_call_by_call(self, list values, list wanted):
-        cdef Known known
-        calls = self.waiting_calls()
-        made = iter([i for i, x in enumerate(values) if type(x) is Pending])
-        last_uses = {i: at for at, (_, reads) in enumerate(calls) for i in reads} | dict.fromkeys(wanted, -1)
-        for at, (known, reads) in enumerate(calls):
-            operands = known.filled([values[i] for i in reads])
-            for i in known.written:
-                pay_debts_on(operands[i])
-                note_write(operands[i])
-            out = {"out": operands[known.written[0]]} if known.written and known.primitive.formula is not None else None
-            try:
-                parts = parts_of(quietly(known.primitive.function_on(HOST), operands, out))
-            except (ValueError, MemoryError) as error:
-                raise explain(known.seen.label, error, ()) from None
-            for outcome, part in zip(known.outcomes, parts):
-                if outcome is not None and not outcome.is_source:
-                    i = next(made)
-                    values[i] = laid_out(part, outcome.form, HOST) if i in last_uses else None
-            operands = parts = part = None
-            for i in reads:
-                if last_uses[i] == at:
-                    values[i] = None
-        return [values[i] for i in wanted]
-
-
-cdef int run_program(Stretch stretch, list values) except -1:
-    cdef Py_ssize_t i
-    cdef FormulaDebt debt
-    for i in stretch.written:
-        pay_debts_on(values[i])
-        note_write(values[i])
-    cdef list inputs = [values[i] for i in stretch.inputs], pendings = [values[i] for i in stretch.outputs]
-    cdef list owed = [(values[i], [values[j] for j in operands]) for i, _, operands in stretch.owed]
-    values.clear()
-    stretch.runs += 1
-    cdef list outputs = stretch.program.run(inputs)
-    for i in range(len(pendings)):
-        (<Pending>pendings[i]).array = outputs[i]
-    for i in range(len(owed)):
-        pending, operands = owed[i]
-        debt = FormulaDebt.__new__(FormulaDebt)
-        debt.number, debt.primitive, _ = stretch.owed[i]
-        debt.operands, debt.form = tuple([values_of(x) for x in operands]), (<Pending>pending).form
-        debt.stretch = stretch
-        for x in debt.operands:
-            debt.rely_on(x)
-        (<Pending>pending).debt = debt
-    return 0
-
 
 cdef inline bint is_outside(array) noexcept:
     return type(array) is not Pending or (<Pending>array).array is not None or (<Pending>array).is_outside
-
-
-cdef bint has_numbers(list values, dict expected) except -1:
-    """Their bits are compared, which tells 0.0 from -0.0 and finds a NaN equal to itself."""
-    cdef double a, b
-    for i, x in expected.items():
-        a, b = values[i], x
-        if (<long long*>&a)[0] != (<long long*>&b)[0]:
-            return False
-    return True
 
 
 def _before_forking():
