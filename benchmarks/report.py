@@ -1,6 +1,6 @@
 """Write a benchmark's table in docs/performance.md. For run.py, also measure limits and memory, and draw the chart.
 
-Usage: python run.py --rounds 5 | python report.py run. Likewise for models and operations.
+Usage: python run.py --rounds 5 | python report.py run. Likewise for models, compiled and operations.
 """
 
 import os
@@ -22,6 +22,7 @@ from memory import peaks
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
 PEERS = {"torch": "PyTorch", "numpy": "NumPy", "jax": "JAX", "scipy": "SciPy", "onnxruntime": "ONNX Runtime"}
+PEERS |= {"inductor": "`torch.compile`"}
 
 
 class Row(NamedTuple):
@@ -81,6 +82,14 @@ def models_table(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
+def compiled_table(rows: list[Row]) -> str:
+    lines = ["| Row | Our time, µs | Fastest peer | Ratio | Target | |", "|---|--:|---|--:|--:|---|"]
+    for row in rows:
+        time, verdict = f"{row.seconds * 1e6:,.{int(row.seconds < 1e-4)}f}", "" if row.ratio >= row.target else "short"
+        lines.append(f"| {row.name} | {time} | {row.peer} | {row.ratio:.2f}x | {row.target:g}x | {verdict} |")
+    return "\n".join(lines)
+
+
 def operations_table(rows: list[Row]) -> str:
     lines = ["| Kind | Rows | Geometric mean | Least | Short of target |", "|---|--:|--:|---|---|"]
     kinds = [(kind, list(own)) for kind, own in groupby(rows, lambda row: row.name.partition("/")[0])]
@@ -109,10 +118,10 @@ def chart(rows: list[Row]) -> Figure:
 
 
 def main(benchmark: str) -> None:
-    table = {"run": run_table, "models": models_table, "operations": operations_table}[benchmark]
+    tables = {"run": run_table, "models": models_table, "compiled": compiled_table, "operations": operations_table}
     rows, mark = read_rows(sys.stdin.read(), import_module(benchmark).CASES), f"<!-- report.py {benchmark} -->"
     before, _, after = PAGE.read_text().split(mark)
-    PAGE.write_text(f"{before}{mark}\n{table(rows)}\n\n{mark}{after}")
+    PAGE.write_text(f"{before}{mark}\n{tables[benchmark](rows)}\n\n{mark}{after}")
     if benchmark == "run":
         chart(rows).savefig(PAGE.with_suffix(".png"), dpi=90)
 
