@@ -39,7 +39,9 @@ def assert_within_units(got, exact, units):
 
 
 def test_every_formula_of_real_floats_has_a_kernel():
-    lacking = {formula.name for formula in with_gradients()} - compiled.NAMES
+    """Of those in `formulas/`, that is. One that is defined beside its op is interpreted."""
+    bodies = {formula.name: (formula.gradient_of or formula).body for formula in with_gradients()}
+    lacking = {name for name, body in bodies.items() if not body or "formulas" in body.__module__} - compiled.NAMES
     assert {name for name in lacking if not name.startswith("bitwise_")} == {"conj"}
 
 

@@ -22,7 +22,7 @@ WITHOUT_A_ROW = {
     ),
     "set_rng_state": "it returns nothing, and its tensor is a generator's state",
 }
-RESHAPED_IN_PLACE = {"squeeze", "unsqueeze"}  # their in-place forms alone may change the first operand's shape
+RESHAPED_IN_PLACE = {"squeeze", "unsqueeze", "swapaxes"}  # only their in-place forms change the first operand's shape
 OTHER_DTYPE_UNDER_AUTOCAST = {
     **dict.fromkeys(["nn.RNN", "nn.GRU", "nn.LSTM"], "ours run in float32; PyTorch's dtype varies with its kernel"),
     "linalg.pinv": "all of ours runs in float32, but PyTorch lowers the product that ends it",
