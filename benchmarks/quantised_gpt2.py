@@ -1,8 +1,9 @@
-"""The speed and perplexity of distilgpt2 with its layers quantised. Usage: python -m microtorch quantised_gpt2.py
+"""The speed and perplexity of distilgpt2 with its layers quantised. Usage: python -m microtorch quantised_gpt2.py [int4]
 
 It needs transformers. The text is the start of Python's own reference manual, which every installation has.
 """
 
+import sys
 import time
 from pydoc_data.topics import topics
 
@@ -40,4 +41,5 @@ if __name__ == "__main__":
     model = AutoModelForCausalLM.from_pretrained(NAME).eval()
     report("float32", model, windows)
     for label, scheme in SCHEMES.items():
-        report(label, quantize_model(model, transposed=[Conv1D], **scheme), windows)
+        if label.startswith(tuple(sys.argv[1:]) or ""):
+            report(label, quantize_model(model, transposed=[Conv1D], **scheme), windows)
