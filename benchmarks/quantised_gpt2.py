@@ -1,4 +1,6 @@
-"""The speed and perplexity of distilgpt2 with its layers quantised. Usage: python -m microtorch quantised_gpt2.py [int4]
+"""The speed and perplexity of distilgpt2 with its layers quantised.
+
+Usage: python -m microtorch quantised_gpt2.py [int8 | int4]
 
 It needs transformers. The text is the start of Python's own reference manual, which every installation has.
 """

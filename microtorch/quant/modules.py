@@ -139,10 +139,9 @@ def quantize_model(
         raise ValueError(f"quantize_model: skip names {unknown[0]!r}, which is not in the model")
     skipped = {layer for name in skip for layer in named[name].modules()}
     skipped |= {layer for layer in named.values() if "forward" in vars(layer)}
-    transposed = [transposed] if isinstance(transposed, type) else list(transposed)
-    if wrong := [kind for kind in transposed if not (isinstance(kind, type) and issubclass(kind, Module))]:
+    kinds: list[Any] = [Linear, transposed] if isinstance(transposed, type) else [Linear, *transposed]
+    if wrong := [kind for kind in kinds if not (isinstance(kind, type) and issubclass(kind, Module))]:
         raise TypeError(f"quantize_model: transposed must list classes of Module, got {wrong[0]!r}")
-    kinds = {Linear, *transposed}
     layers = {layer: name for name, layer in named.items() if type(layer) in kinds and layer not in skipped}
 
     # Told that these layers have copies already, deepcopy puts them wherever the originals are, and copies no weight.

@@ -17,7 +17,7 @@ def linked_matmul(
 ) -> Job | None:
     sizes = dict(zip(labels[0] + labels[1], a.shape + b.shape)) | {"p": count}
     result, staging = np.empty([sizes[x] for x in labels[2]], a.dtype), Staging()
-    (m, n), (k,) = labels[2].replace("p", ""), set(labels[0]) - set(labels[2])
+    (m, n), (k,) = [x for x in labels[2] if x != "p"], set(labels[0]) - set(labels[2])
     left, right = sorted([(a, a_index, labels[0]), (b, b_index, labels[1])], key=lambda factor: n in factor[2])
     # The right factor is packed for each sum, so it should be a single vector wide, or else narrow and used only once.
     is_used_once = left[1] is None and right[1] is not None

@@ -24,7 +24,7 @@ def contract_factored(semiring: str, a: Array, b: Array, out: Array, winners: Ar
     if winners is not None and count_terms(a, b) > MOST_WINNING_TERMS * out.size:
         raise NotImplementedError(f"cannot find a winner among more than {MOST_WINNING_TERMS} resolved terms")
     readable = [_readable(x, out.dtype) if isinstance(x, Factored) else x for x in (a, b)]
-    job = semirings.contract(semiring, *readable, out, winners)
+    job = semirings.contract(semiring, readable[0], readable[1], out, winners)
     # A job that reads converted copies could not be run again on new values.
     pairs = [zip(x.factors, y.factors) for x, y in zip((a, b), readable) if isinstance(x, Factored)]
     return job if all(given[0] is read[0] for each in pairs for given, read in each) else job.run()
