@@ -147,8 +147,8 @@ INERT: dict[Any, str] = {
 }
 
 # Names that exist, and raise when they are called. In a family, that is every name and module that is not listed above.
-REFUSING = """Event PyTorchFileReader ScriptModule Stream SymBool SymFloat SymInt cuda.BoolTensor cuda.ByteTensor
-    cuda.DoubleTensor cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor cuda.StreamContext
+REFUSING = """Event PyTorchFileReader ScriptModule Stream SymBool SymFloat SymInt complex32 cuda.BoolTensor
+    cuda.ByteTensor cuda.DoubleTensor cuda.FloatTensor cuda.HalfTensor cuda.IntTensor cuda.LongTensor cuda.StreamContext
     cuda.get_device_properties cuda.memory_summary distributed.DeviceMesh distributed.FileStore distributed.ProcessGroup
     distributed.TCPStore distributed.all_to_all_single distributed.get_process_group_ranks distributed.irecv
     distributed.isend distributed.recv distributed.reduce_scatter distributed.reduce_scatter_tensor distributed.send

@@ -10,6 +10,7 @@ from types import MethodType
 
 cimport cython
 from cpython.object cimport Py_TPFLAGS_HEAPTYPE, Py_TYPE, PyObject, PyTypeObject
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 
 from microtorch.core.tensor import Tensor
 
@@ -98,27 +99,37 @@ cdef inline bint overrides(value) noexcept:
 
 
 cdef inline bint holds_overrider(value) except -1:
-    return has_overrider(value) if type(value) is tuple or type(value) is list else overrides(value)
+    """Whether this has a `__torch_function__`, or is a tuple or list with an item that has."""
+    cdef Py_ssize_t i
+    if type(value) is not tuple and type(value) is not list:
+        return overrides(value)
+    for i in range(PySequence_Fast_GET_SIZE(value)):
+        if overrides(<object>PySequence_Fast_GET_ITEM(value, i)):
+            return True
+    return False
 
 
 cdef bint has_overrider(values) except -1:
-    """Whether any of these has a `__torch_function__`, or is a tuple or list with an item that has."""
     for value in values:
-        for item in value if type(value) is tuple or type(value) is list else ():
-            if overrides(item):
-                return True
-        if overrides(value):
+        if holds_overrider(value):
             return True
     return False
 
 
 cdef inline bint is_in_mode() except -1:
-    return modes_entered and switches.modes and switches.asks_modes
+    return modes_entered != 0 and bool(switches.modes) and bool(switches.asks_modes)
 
 
 cdef bint is_overridden(tuple arguments, dict keywords) except -1:
-    found = has_overrider(arguments) or (bool(keywords) and has_overrider(keywords.values()))
-    return (found and switches.asks_types) or is_in_mode()
+    cdef bint found = False
+    for value in arguments:
+        found |= holds_overrider(value)
+    if keywords:
+        for value in keywords.values():
+            found |= holds_overrider(value)
+    if found and switches.asks_types:
+        return True
+    return is_in_mode()
 
 
 def has_torch_function(relevant_args):
