@@ -99,17 +99,23 @@ def published(function, str first, Direct direct):
     @cython.binding(True)  # so that it can be a method
     def public(*arguments, **keywords):
         cdef tuple operands = None if direct is None else direct.operands(arguments, keywords)
-        # An object of another library can override with no subclass, so the slower way always looks.
-        if (overriding.active or operands is None) and overriding.is_overridden(arguments, keywords):
+        if overriding.active and overriding.is_overridden(arguments, keywords):
             return overriding.dispatch(public, arguments, keywords)
         if operands is not None:
             return (<Primitive>direct.primitives[len(operands)]).call(operands)
-        if first is not None and arguments and not is_tensor(arguments[0]):
-            raise TypeError(f"{name}: {first} must be a Tensor, not {type_name(arguments[0])}")
-        if not keywords:
-            return function(*arguments)
-        out = keywords.pop("out", None)
-        result = function(*arguments, **{NUMPY_SPELLINGS.get(key, key): value for key, value in keywords.items()})
+        out = None
+        try:
+            if first is not None and arguments and not is_tensor(arguments[0]):
+                raise TypeError(f"{name}: {first} must be a Tensor, not {type_name(arguments[0])}")
+            if not keywords:
+                return function(*arguments)
+            out = keywords.pop("out", None)
+            result = function(*arguments, **{NUMPY_SPELLINGS.get(key, key): value for key, value in keywords.items()})
+        except Exception:
+            # A class that is no tensor can override unannounced. Looking for one only now spares other calls.
+            if overriding.active or not overriding.is_overridden(arguments, keywords):
+                raise
+            return overriding.dispatch(public, arguments, keywords if out is None else {**keywords, "out": out})
         if out is None:
             return result
         if is_tensor(result):

@@ -136,11 +136,12 @@ def test_gated_functions_keep_their_signatures():
 def test_what_a_program_took_before_its_first_subclass_is_overridden_too():
     program = """
 import sys
-from microtorch import Tensor, mean, ones, ones_like
+from microtorch import Tensor, add, cat, mean, ones, ones_like
 from microtorch.nn.functional import normalize
 class Duck:
     __torch_function__ = classmethod(lambda cls, func, types, args, kwargs: func)
-assert mean(Duck()) is mean and "microtorch.overrides" not in sys.modules
+assert (mean(Duck()), add(ones(1), Duck()), cat([Duck()])) == (mean, add, cat)
+assert "microtorch.overrides" not in sys.modules
 known = {ones_like, normalize, Tensor.clone}
 class Sub(Tensor):
     __torch_function__ = Duck.__torch_function__
