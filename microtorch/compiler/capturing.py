@@ -1,7 +1,6 @@
 """`capture`: when a step is traced, which traces are kept, and when it is left to run in Python."""
 
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,17 +13,15 @@ from microtorch.graphs.graph import DependsOnValues
 
 MOST_TRACES = 32  # that one step keeps. The oldest signature's go first
 MOST_MISSES = 40  # calls in a row that no trace fits. From then on, only one call in so many is traced
-MOST_KEPT = 10_000  # arrays that are watched, of those that traced calls have left in Python's hands
 
 
 class Captured(Replayer, Wrapper):
     _obstacle: str | None  # why it runs in Python from now on
-    _kept: list[weakref.ref[Any]]  # memory that traced calls have left in Python's hands
     _tried: list[Any]  # signatures whose first trace was not used
 
     def __init__(self, step: Callable[..., Any]) -> None:
         Wrapper.__init__(self, step)
-        self._obstacle, self._kept, self._tried = None, [], []
+        self._obstacle, self._tried = None, []
 
     def __reduce__(self) -> Any:
         return self._pickled(capture)
@@ -59,11 +56,9 @@ class Captured(Replayer, Wrapper):
 
     def _judge(self, key: Any, tracer: StepTracer) -> None:
         """A first call may set up state that later ones only use. One that goes on doing so cannot be replayed."""
-        kept = tracer.kept_by_python()
-        if kept and tracer.reads_any(self._kept):
-            tracer.refuse("it keeps a new tensor for its next call. Change that one in place, or pass it in and out")
-        self._kept = [reference for reference in self._kept if reference() is not None][-MOST_KEPT:] + kept
-        if (kept or tracer.obstacle) and key not in self._tried:
+        if tracer.keeps_tensors():
+            tracer.refuse("it leaves a new tensor in Python's hands. Return that one, or copy it into an older one")
+        if tracer.obstacle and key not in self._tried:
             self._tried = [*self._tried[-MOST_TRACES:], key]
             return
         if tracer.obstacle:

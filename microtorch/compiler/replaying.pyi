@@ -19,6 +19,7 @@ class Replay:
     program: Executable | None
     launcher: Launcher | None
     runs: int
+    named: dict[int, Any]
     inputs: list[Any]
     arguments: list[tuple[int, int]]
     modes: list[tuple[dict[str, Any], bool]]

@@ -73,17 +73,20 @@ cdef class Settings:
     """
 
     cdef object optimizer, state, runs, groups
-    cdef dict attributes
+    cdef dict attributes, entries
     cdef list known
 
     def __cinit__(self, optimizer, runs, list traced=None):
         self.optimizer, self.attributes, self.state, self.runs = optimizer, vars(optimizer), optimizer.state, runs
+        self.entries = dict(self.state)
         self.known = settings_of(optimizer) if traced is None else traced
 
     cdef bint holds(self) except -1:
         cdef list groups = self.attributes["param_groups"]
         cdef Py_ssize_t i
         if self.attributes["state"] is not self.state or len(groups) != len(self.known):
+            return False
+        if isinstance(self.state, dict) and not has_same_items(<dict>self.state, self.entries):
             return False
         cdef bint same = self.runs is None or self.groups is not None
         for i in range(len(groups)):
@@ -155,12 +158,13 @@ cdef class Replay:
     cdef public list arguments  # pairs of an input's slot and the argument's place
     cdef public list modes, settings, checks  # what must still hold: modules' modes, optimisers, any other function
     cdef public list written, written_arguments, flags, new_modes  # what the step changes
+    cdef readonly dict named  # weak references to the arguments that the step also reached by name, by their places
     cdef list expected, grads, backends
 
     def __cinit__(self):
         self.inputs, self.arguments, self.modes, self.settings, self.checks = [], [], [], [], []
         self.written, self.written_arguments, self.flags, self.new_modes = [], [], [], []
-        self.expected, self.grads = [], []
+        self.expected, self.grads, self.named = [], [], {}
 
     def expect_tensor(self, TensorBase tensor not None, array, bint tracked):
         cdef Expected each = Expected.__new__(Expected)
@@ -187,6 +191,13 @@ cdef class Replay:
         for each in self.grads:
             if not (<GradUse>each).holds(tensor_of((<GradUse>each).holder, arguments)):
                 return False
+        for place, reference in self.named.items():
+            if arguments[place] is not reference():
+                return False
+        for argument in arguments:
+            for each in self.grads:
+                if type((<GradUse>each).holder) is not int and tensor_of((<GradUse>each).holder, None) is argument:
+                    return False
         for pair in self.modes:
             if (<dict?>pair[0])["training"] is not pair[1]:
                 return False

@@ -1,7 +1,8 @@
 """Tracing a whole training step: besides its graph, what it expects of Python's objects and what it leaves in them."""
 
+import gc
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,13 +15,13 @@ from microtorch.compiler.replaying import Output, Replay, Settings
 from microtorch.compiler.tracing import Tracer
 from microtorch.compiler.watching import are_same, counts_of, settings_of, watched
 from microtorch.core.attributes import Size, device, layout
-from microtorch.core.caching import borrow, owner_of, watch_caches
+from microtorch.core.caching import borrow, is_on_loan, owner_of, watch_caches
 from microtorch.core.dtypes import dtype
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, type_name, wrap
 from microtorch.graphs.graph import Call, Effect, Value
 from microtorch.graphs.lowering import add_copy
-from microtorch.nn import Module
+from microtorch.nn import Module, Parameter
 from microtorch.ops.making.sampling import Generator
 from microtorch.optim import Optimizer
 
@@ -68,20 +69,23 @@ class StepTracer(Tracer):
         place = self.places.get(id(tensor))
         if place is None and self.changes_by_call(tensor._array):
             return tensor
+        twin = next((i for i, x in enumerate(self.arguments) if x is tensor), None)
+        if twin is not None and use == "add to grad":  # a leaf's node leads to the argument, and not to its stand-in
+            place = twin
         if place is None and self.tensors.get(id(tensor), (lambda: None,))[0]() is not tensor:
             self.tensors[id(tensor)] = weakref.ref(tensor), tensor._array, tensor.requires_grad
+        if twin is not None and place is None and (tensor.requires_grad or use != "memory"):
+            self.replay.named[place := twin] = weakref.ref(tensor)  # its one `grad` serves both ways of reaching it
         if use == "memory":
             return tensor
-        if place is None:  # a leaf's node leads to the argument itself, and not to its stand-in
-            place = next((i for i, x in enumerate(self.arguments) if x is tensor), None)
         holder, tensor = (weakref.ref(tensor), tensor) if place is None else (place, self.arguments[place])
         if (key := id(tensor)) not in self.grads or self._tensor(self.grads[key][0]) is not tensor:
-            grad = tensor.grad if use == "read grad" else None
+            grad = tensor.grad if use != "set grad" else None
             if grad is not None and (self.lookup(grad._array) or grad.layout is not layout.strided):
                 self.refuse("a gradient that it starts with is sparse, or is also another of its tensors")
             self.grads[key] = (
                 holder,
-                use == "read grad",
+                use != "set grad",
                 None if grad is None else self.add_input(grad._array, grad._backend),
             )
         return tensor
@@ -168,9 +172,10 @@ class StepTracer(Tracer):
         return result
 
     def _output(self, tensor: Tensor, is_own: bool = False) -> int:
-        """The place of a tensor among the graph's outputs. With `is_own` it is to share no input's memory."""
+        """The place of a tensor among the graph's outputs. With `is_own` it is to share no other's memory."""
         value, outputs = self.value_of(tensor._array, tensor._backend), self.graph.outputs
-        if is_own and value.form is not None and (value.memory is None or value.root.constant is not None):
+        is_shared = value.memory is None or any(x.root is value.root and x is not value for x in outputs)
+        if is_own and value.form is not None and (is_shared or value.root.constant is not None):
             value = add_copy(self.graph, value)
         if value not in outputs:
             outputs.append(value)
@@ -186,8 +191,12 @@ class StepTracer(Tracer):
             is_new_grad = id(x._array) in grads and self.value_of(x._array, x._backend).memory is not None
             return copies.setdefault(id(x._array), x.detach() if is_new_grad else x.detach().clone())
 
-        if wrong := [x for x in leaves(result) if not isinstance(x, (Tensor, *PLAIN_RESULTS))]:
-            self.refuse(f"it returns a {type_name(wrong[0])}, which is not a tensor, a plain value or a container")
+        if wrong := [
+            x for x in leaves(result) if type(x) not in (Tensor, Parameter) and not isinstance(x, PLAIN_RESULTS)
+        ]:
+            self.refuse(
+                f"it returns a {type_name(wrong[0])}, which is not a plain tensor, a plain value or a container"
+            )
             return result
         self.replay.result = mapped(lambda x: Output(self._output(x, True)) if isinstance(x, Tensor) else x, result)
         return mapped(fresh, result)
@@ -234,26 +243,26 @@ class StepTracer(Tracer):
                 self.refuse(f"it steps a scheduler, and {type(optimizer).__name__}'s rate is part of the trace")
         if any(owner_of(self.held[x]) is owner for x in self.written & self.held.keys() for owner in self.packed):
             self.refuse("it changes weights that it has packed")
+        lasting = {id(array) for reference, array, _ in self.tensors.values() if reference() is not None}
+        if any(
+            id(self.held[x]) not in lasting and not is_on_loan(self.held[x]) for x in self.written & self.held.keys()
+        ):
+            self.refuse("it writes to a NumPy array that it has made itself")
         for array in [array for value, array in self.held.items() if value.form is None]:
             replay.checks.append(partial(_has_pattern, array, array.pattern))
         replay.inputs = [self.held.get(value) for value in self.graph.inputs]
 
-    def kept_by_python(self) -> list[weakref.ref[Any]]:
-        """The memory of this call's that something still holds, now that it is over. Gradients do not count."""
+    def keeps_tensors(self) -> bool:
+        """Whether anything still holds memory of this call's, now that it is over. Gradients do not count."""
         self.stand_ins, self.places = [], {}
         grads = [part for grad in self._final_grads() for part in _parts(grad)]
         spared = {id(each) for array in grads for each in (array, owner_of(array))}
         inputs = {value for _, _, value in self.grads.values()}
-        return [
-            reference
-            for reference, value, _ in self.blocks.values()
-            if reference() is not None and id(reference()) not in spared
-            if value.constant is None and value not in inputs
-        ]
-
-    def reads_any(self, kept: Iterable[weakref.ref[Any]]) -> bool:
-        blocks = {id(reference()) for reference in kept}
-        return any(id(link) in blocks for array in self.held.values() for link in _links(array))
+        made = [reference for reference, x, _ in self.blocks.values() if x.constant is None and x not in inputs]
+        for generation in (1, 2):  # what only garbage holds is not kept
+            if any(reference() is not None and id(reference()) not in spared for reference in made):
+                gc.collect(generation)
+        return any(reference() is not None and id(reference()) not in spared for reference in made)
 
 
 def _has_pattern(matrix: Any, pattern: Any) -> bool:
@@ -262,9 +271,3 @@ def _has_pattern(matrix: Any, pattern: Any) -> bool:
 
 def _parts(tensor: Tensor) -> list[Any]:
     return [tensor._array] if tensor.layout is layout.strided else list(arrays_in(tensor._array))
-
-
-def _links(array: Any) -> Iterable[Any]:
-    while array is not None:
-        yield array
-        array = getattr(array, "base", None)

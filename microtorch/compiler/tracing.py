@@ -115,6 +115,8 @@ class Tracer(Recorder):
         self, primitive: Primitive, arguments: tuple[Any, ...], arrays: tuple[Any, ...], backend: Backend, written: Any
     ) -> Any:
         if not self.is_watching():
+            if not super().is_watching() and any(is_array(x) and self.changes_by_call(x) for x in arrays):
+                self.refuse("it hands work to another thread")
             return primitive.compute(arguments, arrays, backend, written)
         if self.is_computing:
             self.refuse("an op in it calls back into Python")

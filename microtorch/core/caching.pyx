@@ -118,7 +118,7 @@ cdef bint is_reachable(Claim borrowed) noexcept:
     return False
 
 
-cdef bint is_on_loan(array) except -1:
+cpdef bint is_on_loan(array) except -1:
     """Whether code that we cannot see may write to this array's memory."""
     link = array
     while (base := base_of(link)) is not None:

@@ -184,7 +184,7 @@ cdef int deliver(Task task, int output, TensorBase grad) except -1:
 
 cdef int accumulate(TensorBase tensor, list grads, int output) except -1:
     """Add to `tensor.grad`, which never shares memory with anything else."""
-    tensor = noted(tensor, "read grad")
+    tensor = noted(tensor, "add to grad")
     cdef bint spare = is_spare(grads, output)
     cdef TensorBase grad = grads[output], total = tensor.gradient
     if not same_shape(grad._shape, tensor._shape) or grad.dtype is not tensor.dtype or (

@@ -10,7 +10,7 @@ from _thread import RLock
 from microtorch.backends import CPU
 from microtorch.core import attributes, dtypes
 from microtorch.formulas import Formula
-from microtorch.graphs.graph import outcome_of, parts_of
+from microtorch.graphs.graph import LARGEST_KEPT, outcome_of, parts_of
 from microtorch.graphs.lowering import Sighting
 
 cimport cython
@@ -44,7 +44,9 @@ cdef enum:
     LEAST_JOBS = 16
     TRIAL = 48  # calls. A function that has gained nothing in a trial is eager until the next
     BETWEEN_TRIALS = 2048
-    MOST_PLANNED = 50_000  # calls in all of one function's programs. Later stretches run call by call
+    # Bytes in a function's plans, past four times the largest. With more, its shapes vary so much that it is left eager.
+    MOST_PLANNED = 32 << 20
+    JOB_BYTES = 4096
 
 cdef object HOST = CPU, running = RLock()  # it is held while a stretch runs, which any thread may make it do
 cdef tuple BY_ADDRESS = (type(None), bool, type(...), dtypes.dtype, attributes.memory_format, Formula, type(CPU))
@@ -96,7 +98,7 @@ cdef class Deferral(Recorder):
     cdef dict known, stretches  # by their signatures and wirings
     cdef list by_number
     cdef Known last
-    cdef Py_ssize_t planned, calls
+    cdef Py_ssize_t planned, largest, calls
     cdef readonly bint pays
     cdef bint is_running, is_computing
     cdef readonly dict stops  # why each op that had to run at once did, by its name
@@ -118,6 +120,9 @@ cdef class Deferral(Recorder):
 
     def __call__(self, function, /, *arguments, **keywords):
         self.calls = (self.calls + 1) % BETWEEN_TRIALS
+        if self.planned > MOST_PLANNED + 4 * self.largest and recorder is not self:
+            self.forget()
+            self.pays, self.calls = False, TRIAL + 1
         if not (self.pays or self.calls <= TRIAL) or not self.start():
             return function(*arguments, **keywords)
         try:
@@ -194,7 +199,7 @@ cdef class Deferral(Recorder):
         cdef FormulaDebt debt = (<Pending>operand).debt if type(operand) is Pending else None
         if debt is None:
             return operand
-        if needs_its_memory or debt.array is not None:
+        if needs_its_memory or debt.array is not None or self.writes_outside:  # a write that waits would come first
             return values_of(operand)
         return self.compute(debt.primitive, debt.operands, debt.operands, HOST, ())
 
@@ -319,7 +324,7 @@ cdef class Deferral(Recorder):
         cdef Stretch stretch = self.stretches.get(key)
         if stretch is None:
             self.note_stretch(key)
-        elif not stretch.fits(values) and (stretch.program is not None or self.planned <= MOST_PLANNED):
+        elif not stretch.fits(values):
             self.build(stretch, wanted)
         if stretch is None or stretch.program is None:
             return run_call_by_call(self.waiting_calls(), values, wanted)
@@ -332,10 +337,11 @@ cdef class Deferral(Recorder):
         self.stretches[key] = Stretch(self.values)
 
     cdef build(self, Stretch stretch, list wanted):
-        calls = self.waiting_calls()
-        self.planned += len(calls) if stretch.program is None else 0
-        stretch.build(calls, self.values, wanted)
-        calls = stretch.program.graph.calls
+        is_new = stretch.program is None
+        stretch.build(self.waiting_calls(), self.values, wanted)
+        calls, sizes = stretch.program.graph.calls, [x.form.nbytes for x in stretch.program.graph.values()]
+        size = JOB_BYTES * len(calls) + sum([each for each in sizes if each <= LARGEST_KEPT])
+        self.planned, self.largest = self.planned + size * is_new, max(self.largest, size)
         self.pays |= len(calls) >= LEAST_JOBS or any([len(call.labels) > 1 for call in calls])
 
     cdef list waiting_calls(self):

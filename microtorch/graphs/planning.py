@@ -11,6 +11,7 @@ from typing import Any
 
 from microtorch._kernels.jobs import Accelerated, Job, count_runs
 from microtorch.backends import CPU, Array
+from microtorch.core.caching import owner_of
 from microtorch.graphs.executor import Instruction, Itinerary, evaluate, leased, unleased
 from microtorch.graphs.forms import empty_as, has_form, is_dense
 from microtorch.graphs.graph import LARGEST_KEPT, Call, Graph, Value, Writes, parts_of
@@ -63,7 +64,8 @@ class Planner:
                 or self.last_uses.get(value, -1) in (-1, len(self.graph.calls))
             ):
                 continue
-            if slot not in moving and (value.is_steady or value.form.nbytes <= LARGEST_KEPT):
+            held = max(value.form.nbytes, getattr(owner_of(array), "nbytes", 0))  # a slice keeps all its base alive
+            if slot not in moving and (value.is_steady or held <= LARGEST_KEPT):
                 self.homes[value] = unleased(array)
                 self.steady += [] if value.is_steady else [(slot, self.homes[value])]
             elif self._is_small(value, LARGEST_COPIED) and self.last_uses[value] < first_write and value not in strided:

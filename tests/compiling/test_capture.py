@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import ANY
 
 import numpy as np
@@ -199,6 +200,42 @@ def test_arguments_are_written_and_get_gradients():
     same_as_eager(scenario, 1)
 
 
+@pytest.mark.parametrize(("pattern", "traces"), [("fffff", 1), ("ffnnff", 2), ("nnffnn", 2)])
+def test_a_leaf_that_is_passed_and_is_also_reached_by_name(pattern, traces):
+    def scenario(wrap):
+        named = mt.randn(3, requires_grad=True)
+
+        @wrap
+        def step(x):
+            named.grad = x.grad = None
+            (x * named.sin()).sum().backward()
+
+        for kind in pattern:
+            step(x := named if kind == "n" else mt.randn(3, requires_grad=True))
+            yield x.grad, named.grad
+
+    same_as_eager(scenario, traces)
+
+
+def test_a_cleared_optimiser_and_a_generator_that_the_step_makes():
+    def scenario(wrap):
+        optimizer, saved = optim.Adam([w := mt.ones(2, requires_grad=True)], 0.1), []
+
+        @wrap
+        def step():
+            optimizer.zero_grad()
+            (w * mt.randn(2, generator=mt.Generator())).square().sum().backward()
+            optimizer.step()
+
+        for call in range(8):
+            if call == 4:
+                saved.append(optimizer.state_dict())
+                optimizer.state.clear()
+            yield step(), w
+
+    same_as_eager(scenario, 2)
+
+
 def test_results_and_gradients_are_fresh():
     w = mt.ones(3, requires_grad=True)
 
@@ -264,6 +301,10 @@ def test_a_shape_that_depends_on_values_must_stay():
         step(mt.ones(2))
 
 
+class Marked(mt.Tensor):
+    pass
+
+
 class CountsInPython(optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {})
@@ -275,7 +316,10 @@ class CountsInPython(optim.Optimizer):
             p.sub_(1 / self.state[p]["count"])
 
 
-@pytest.mark.parametrize("kind", ["rebinds", "returns and rebinds", "data", "counts", "rate", "object"])
+@pytest.mark.parametrize(
+    "kind",
+    ["rebinds", "returns and rebinds", "data", "counts", "rate", "object", "resets", "scratch", "thread", "subclass"],
+)
 def test_a_step_that_cannot_be_replayed_warns_and_runs_in_python(kind):
     def scenario(wrap):
         state, w = {"h": mt.ones(2)}, mt.ones(2, requires_grad=True)
@@ -290,10 +334,20 @@ def test_a_step_that_cannot_be_replayed_warns_and_runs_in_python(kind):
                 counting.step()
             elif kind == "rate":
                 sgd.param_groups[0]["lr"] /= 2
+            elif kind == "resets":
+                state["h"] = w.detach() * 1 if state.pop("resets", None) else state["h"] + 1
+            elif kind == "scratch":
+                w.data.add_(mt.from_numpy(np.zeros(2, np.float32)).add_(1))
+            elif kind == "thread":
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(w.data.add_, w.data * 2).result()
+            elif kind == "subclass":
+                return (w * 2).as_subclass(Marked)
             return state["h"] if "returns" in kind else [range(2)] if kind == "object" else None
 
         step = wrap(step)
-        for _ in range(5):
+        for call in range(5):
+            state["resets"] = call < 2
             step()
             yield state["h"], w, sgd.param_groups[0]["lr"]
 

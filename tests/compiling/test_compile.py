@@ -211,6 +211,31 @@ def test_saved_values_that_are_computed_again_are_those_of_the_forward_pass(chan
     same_as_eager(scenario)
 
 
+def test_a_saved_value_is_not_computed_again_after_a_write_that_waits():
+    def scenario(wrap):
+        x = mt.randn(300, 200)
+
+        @wrap
+        def function():
+            doubled = x * 2
+            doubled.square().mean().item()
+            x.add_(1)
+            return doubled * 3
+
+        return [function() for _ in range(CALLS)]
+
+    same_as_eager(scenario)
+
+
+def test_plans_for_many_shapes_take_bounded_memory():
+    model = nn.Sequential(*[layer for _ in range(4) for layer in (nn.Linear(32, 32), nn.ELU())])
+    loss, start = mt.compile(lambda x: (model(x) * 2 + 1).sum()), memory.usage()[0]
+    for size in range(400, 600):
+        for _ in range(4):
+            loss(mt.ones(size, 32)).backward()
+    assert memory.usage()[1] - start < 48 << 20
+
+
 def test_a_deferred_write_reaches_packed_weights():
     weights = mt.ones(4, 4)
     plan, double = mt.fused.Plan(mt.fused.Spec((1, 4), mt.float32), weights), mt.compile(lambda: weights.t().mul_(2))

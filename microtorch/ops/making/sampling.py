@@ -46,7 +46,7 @@ class Generator:
         backend = attributes.backend_of(device)
         self.device = attributes.device(backend.kind, backend.index)
         self._is_pytorchs = self._new_ones_are_pytorchs
-        self._seed = PYTORCH_FIRST_SEED if self._is_pytorchs else 0
+        self.manual_seed(PYTORCH_FIRST_SEED if self._is_pytorchs else 0)  # which a captured step repeats
 
     @cached_property
     def _source(self) -> "np.random.Generator":
