@@ -39,7 +39,8 @@ class StepTracer(Tracer):
         self.places = {id(x): place for place, x in enumerate(self.stand_ins)}
         self.tensors: dict[int, tuple[weakref.ref[Tensor], Any, bool]] = {}  # each with its array and flag at first
         self.grads: dict[Any, tuple[Holder, bool, Value | None]] = {}  # whether it was read first, and what that gave
-        self.modes: dict[int, tuple[Module, bool | None]] = {}  # the mode that was read, or None if it was set first
+        # The mode that was read, or None if it was set first. A module that the step makes for itself is forgotten.
+        self.modes: dict[int, tuple[weakref.ref[Module], bool | None]] = {}
         self.optimizers: dict[
             int, tuple[Optimizer, Any, Any]
         ] = {}  # each with its settings and counts, the latest last
@@ -99,8 +100,8 @@ class StepTracer(Tracer):
             self.replay.written.append(tensor._alias())
 
     def _note_mode(self, module: Module, is_set: bool) -> None:
-        if self.is_watching():
-            self.modes.setdefault(id(module), (module, None if is_set else vars(module)["training"]))
+        if self.is_watching() and self.modes.get(id(module), (lambda: None,))[0]() is not module:
+            self.modes[id(module)] = weakref.ref(module), None if is_set else vars(module)["training"]
 
     def _note_optimizer(self, optimizer: Optimizer, is_set: bool) -> None:
         if self.is_watching() and is_set:
@@ -231,7 +232,7 @@ class StepTracer(Tracer):
                 output = -1 if same or tensor.grad is None else self._output(tensor.grad)
                 slot = -1 if old is None else slots[old]
                 replay.add_gradient(holder, was_read, old, slot, old in self.written, not same, output)
-        for module, mode in self.modes.values():
+        for module, mode in [(found, mode) for each, mode in self.modes.values() if (found := each()) is not None]:
             replay.modes += [] if mode is None else [(vars(module), mode)]
             replay.new_modes += [(vars(module), module.training)] if module.training is not mode else []
         self._check_settings()
