@@ -21,7 +21,7 @@ def encoder(file: str, batch: int, length: int) -> Case:
         return lambda: session.run(None, inputs)[0]
 
     # One flipped rounding to 8 bits grows through six layers. A distance of 0.14 is a cosine of 0.99.
-    return Case(f"{file}/{batch}x{length}", 1.0, on(build, "onnxruntime"), 0.14 if "quantized" in file else 1e-4)
+    return Case(f"{file}/{batch}x{length}", 1.1, on(build, "onnxruntime"), 0.14 if "quantized" in file else 1e-4)
 
 
 if __name__ == "__main__":

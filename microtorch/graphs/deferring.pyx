@@ -44,7 +44,7 @@ cdef enum:
     LEAST_JOBS = 16
     TRIAL = 48  # calls. A function that has gained nothing in a trial is eager until the next
     BETWEEN_TRIALS = 2048
-    # Bytes in a function's plans, past four times the largest. With more, its shapes vary so much that it is left eager.
+    # Bytes in a function's plans, past four times the largest. One whose shapes vary more than that is left eager.
     MOST_PLANNED = 32 << 20
     JOB_BYTES = 4096
 
