@@ -81,12 +81,15 @@ cdef class Settings:
         self.entries = dict(self.state)
         self.known = settings_of(optimizer) if traced is None else traced
 
+    cdef bint has_its_state(self) except -1:
+        if self.attributes["state"] is not self.state:
+            return False
+        return not isinstance(self.state, dict) or has_same_items(<dict>self.state, self.entries)
+
     cdef bint holds(self) except -1:
         cdef list groups = self.attributes["param_groups"]
         cdef Py_ssize_t i
-        if self.attributes["state"] is not self.state or len(groups) != len(self.known):
-            return False
-        if isinstance(self.state, dict) and not has_same_items(<dict>self.state, self.entries):
+        if not self.has_its_state() or len(groups) != len(self.known):
             return False
         cdef bint same = self.runs is None or self.groups is not None
         for i in range(len(groups)):
@@ -180,8 +183,9 @@ cdef class Replay:
         self.grads.append(use)
 
     def is_spent(self):
-        """Whether a tensor that it needs is gone for good, so that it only keeps memory from being freed."""
-        return not all([(<Expected>each).holds(False) for each in self.expected])
+        """Whether something that it needs is gone for good, so that it only keeps memory from being freed."""
+        has_tensors = all([(<Expected>each).holds(False) for each in self.expected])
+        return not (has_tensors and all([(<Settings?>each).has_its_state() for each in self.settings]))
 
     cdef bint holds(self, list arguments) except -1:
         cdef tuple pair

@@ -41,9 +41,7 @@ class StepTracer(Tracer):
         self.grads: dict[Any, tuple[Holder, bool, Value | None]] = {}  # whether it was read first, and what that gave
         # The mode that was read, or None if it was set first. A module that the step makes for itself is forgotten.
         self.modes: dict[int, tuple[weakref.ref[Module], bool | None]] = {}
-        self.optimizers: dict[
-            int, tuple[Optimizer, Any, Any]
-        ] = {}  # each with its settings and counts, the latest last
+        self.optimizers: dict[int, tuple[Optimizer, Any, Any]] = {}  # with settings and counts; the latest is last
         self.followed: set[int] = set()  # optimisers whose settings a replay reads for itself
         self.packed: list[Any] = []  # the owners of weights that a cache has packed
         self.written: set[Value] = set()

@@ -479,6 +479,15 @@ def test_the_cache_is_bounded_and_thrashing_is_reported():
     assert sum(map(len, step._replays.values())) <= 32
 
 
+def test_traces_do_not_keep_an_optimisers_old_states():
+    model = network()
+    step = mt.capture(training_step(model, optimizer := optim.Adam(model.parameters())))
+    for _ in range(5):
+        step(*batch())
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert sum(map(len, step._replays.values())) == 1
+
+
 def test_bad_arguments():
     step = mt.capture(lambda x: x)
     with pytest.raises(TypeError, match="ndarray"):
