@@ -42,7 +42,7 @@ def check_contents(wheel: Path) -> None:
     files = [path for path in (ROOT / "microtorch").rglob("*") if path.is_file() and path.suffix != ".pyc"]
     expected = {path.relative_to(ROOT).as_posix() for path in files}
     with zipfile.ZipFile(wheel) as archive:
-        found = {name for name in archive.namelist() if ".dist-info/" not in name}
+        found = {name for name in archive.namelist() if not name.partition("/")[0].endswith(".dist-info")}
     if found != expected:
         sys.exit(f"the wheel lacks {sorted(expected - found)}, and should not have {sorted(found - expected)}")
     if wheel.stat().st_size > LARGEST_WHEEL:
