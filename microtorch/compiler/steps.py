@@ -258,10 +258,14 @@ class StepTracer(Tracer):
         spared = {id(each) for array in grads for each in (array, owner_of(array))}
         inputs = {value for _, _, value in self.grads.values()}
         made = [reference for reference, x, _ in self.blocks.values() if x.constant is None and x not in inputs]
+
+        def is_any_alive() -> bool:
+            return any(reference() is not None and id(reference()) not in spared for reference in made)
+
         for generation in (1, 2):  # what only garbage holds is not kept
-            if any(reference() is not None and id(reference()) not in spared for reference in made):
+            if is_any_alive():
                 gc.collect(generation)
-        return any(reference() is not None and id(reference()) not in spared for reference in made)
+        return is_any_alive()
 
 
 def _has_pattern(matrix: Any, pattern: Any) -> bool:

@@ -73,8 +73,12 @@ class Tracer(Recorder):
             self.blocks[id(base)] = weakref.ref(base), value, value.backend.address(array)
         return value
 
-    def add_input(self, array: Array, backend: Backend) -> Value:
-        return self.enter(array, self.graph.add_input(blank(array) if is_array(array) else None, backend), array)
+    def add_input(self, array: Array, backend: Backend, is_held: bool = False) -> Value:
+        """A view of one that the function holds is another input, so it is not looked for."""
+        value = self.graph.add_input(blank(array) if is_array(array) else None, backend)
+        if is_held:
+            value.is_steady, self.held[value] = True, array
+        return self.enter(array, value, None if is_held else array)
 
     def add_constant(self, array: Array, backend: Backend) -> Value:
         """For an array that nothing will ever change."""
@@ -107,9 +111,7 @@ class Tracer(Recorder):
             value = Value(blank(array), base.backend, base)
             self.graph.calls.append(Call("View", base.backend, window.onto, [base.backend, base], [value]))
             return self.enter(array, value)
-        value = self.enter(array, self.graph.add_input(blank(array) if is_array(array) else None, backend))
-        value.is_steady, self.held[value] = True, array
-        return value
+        return self.add_input(array, backend, is_held=True)
 
     def compute(
         self, primitive: Primitive, arguments: tuple[Any, ...], arrays: tuple[Any, ...], backend: Backend, written: Any

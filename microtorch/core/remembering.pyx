@@ -12,9 +12,7 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.tuple cimport PyTuple_New
-from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 
 from microtorch.backends import CPU
 from microtorch.core import attributes, dtypes
@@ -22,7 +20,7 @@ from microtorch.core.seam import Transform
 
 from microtorch.core cimport overriding
 from microtorch.core.primitive cimport Primitive
-from microtorch.core.signatures cimport Signature, add
+from microtorch.core.signatures cimport Signature, add, add_literal, is_literal
 from microtorch.core.tensor cimport TensorBase, ThreadState, form_of, is_tensor, put, thread_state
 
 cnp.import_array()
@@ -40,13 +38,10 @@ forget = known.clear
 
 cdef bint add_value(Signature* s, value, list tensors) except -1:
     """Return False for what could change, is too long, or is a tensor other than a strided one on the CPU."""
-    cdef int overflow = 0
     cdef Py_ssize_t word = 0
-    cdef double real
     cdef cnp.ndarray x
-    if type(value) is int:
-        word = PyLong_AsLongLongAndOverflow(value, &overflow)
-        return not overflow and add(s, b"i", &word, 8)
+    if is_literal(value):
+        return add_literal(s, value)
     if is_tensor(value):
         if (<TensorBase>value)._backend is not HOST or type(form_of(<TensorBase>value)) is not cnp.ndarray:
             return False
@@ -66,12 +61,6 @@ cdef bint add_value(Signature* s, value, list tensors) except -1:
             if not add_value(s, item, tensors):
                 return False
         return add(s, b")", &word, 0)
-    if type(value) is float:
-        real = value
-        return add(s, b"f", &real, 8)
-    if type(value) is str:
-        text = PyUnicode_AsUTF8AndSize(value, &word)
-        return add(s, b"w", text, word)
     word = <Py_ssize_t><void*>value
     return type(value) in SINGLETONS and add(s, b"@", &word, 8)
 

@@ -1,5 +1,7 @@
 # A call's signature is a string of bytes, made of tagged parts, that serves as a dictionary's key.
 
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.string cimport memcpy
 
 
@@ -21,3 +23,22 @@ cdef inline bint add(Signature* s, char kind, const void* data, Py_ssize_t size)
         memcpy(s.text + s.length + 2, data, size)
     s.length += 2 + size
     return True
+
+
+cdef inline bint is_literal(value) noexcept:
+    return type(value) is int or type(value) is float or type(value) is str
+
+
+cdef inline bint add_literal(Signature* s, value) except -1:
+    """Add an int, a float or a string. Return False if it is too long."""
+    cdef int overflow = 0
+    cdef Py_ssize_t word = 0
+    cdef double real
+    if type(value) is int:
+        word = PyLong_AsLongLongAndOverflow(value, &overflow)
+        return not overflow and add(s, b"i", &word, 8)
+    if type(value) is float:
+        real = value
+        return add(s, b"f", &real, 8)
+    text = PyUnicode_AsUTF8AndSize(value, &word)
+    return add(s, b"w", text, word)

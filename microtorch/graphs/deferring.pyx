@@ -16,16 +16,14 @@ from microtorch.graphs.lowering import Sighting
 cimport cython
 cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport Py_TYPE
 from cpython.ref cimport PyObject
-from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int32_t
 from libc.string cimport memcmp
 
 from microtorch.core.caching cimport is_on_loan
 from microtorch.core.primitive cimport Primitive
-from microtorch.core.signatures cimport Signature, add
+from microtorch.core.signatures cimport Signature, add, add_literal, is_literal
 from microtorch.core.tensor cimport Pending, Recorder, recorder, values_of
 from microtorch.graphs.stretches cimport FormulaDebt, Known, Stretch, run_call_by_call
 
@@ -59,18 +57,9 @@ cdef Py_ssize_t stretch_count = 1
 
 cdef bint add_constant(Signature* s, value) except -1:
     """Return False for what could change. What is known by its address is kept alive by its signature's entry."""
-    cdef int overflow = 0
     cdef Py_ssize_t word = 0
-    cdef double real
-    if type(value) is int:
-        word = PyLong_AsLongLongAndOverflow(value, &overflow)
-        return not overflow and add(s, b"i", &word, 8)
-    if type(value) is float:
-        real = value
-        return add(s, b"f", &real, 8)
-    if type(value) is str:
-        text = PyUnicode_AsUTF8AndSize(value, &word)
-        return add(s, b"w", text, word)
+    if is_literal(value):
+        return add_literal(s, value)
     if isinstance(value, tuple) or type(value) is slice:
         word = <Py_ssize_t>Py_TYPE(value)
         if not add(s, b"(", &word, 8):
