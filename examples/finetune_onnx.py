@@ -1,6 +1,6 @@
 """Fine-tune an imported transformer, all-MiniLM-L6-v2, to tell questions from other sentences in a text.
 
-The sentences lose their last mark, so the words alone must tell. Needs the `onnx` and `hub`
+The closing punctuation is removed, so the model must go by the words. Needs the `onnx` and `hub`
 extras. The model, by the sentence-transformers project, comes from Hugging Face or a folder.
 """
 

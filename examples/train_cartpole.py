@@ -86,5 +86,5 @@ def train(rounds: int, seed: int) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=60, help="of collecting and improving (%(default)s)")
-    parser.add_argument("--seed", type=int, default=0, help="(%(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="of the random numbers (%(default)s)")
     print(f"mean length of 100 fresh episodes {train(**vars(parser.parse_args())):.1f}")

@@ -10,7 +10,7 @@ from microtorch import nn
 
 
 def make_model(height: int = 28, width: int = 28, classes: int = 10) -> nn.Module:
-    """Takes images shaped (count, 1, height, width). Pooling comes first, which leaves the rest a quarter to do."""
+    """Takes images shaped (count, 1, height, width). Pooling before the norm leaves it a quarter of the work."""
     return nn.Sequential(
         *(nn.Conv2d(1, 32, 3, padding=1, bias=False), nn.MaxPool2d(2), nn.BatchNorm2d(32), nn.ReLU()),
         *(nn.Conv2d(32, 64, 3, padding=1, bias=False), nn.MaxPool2d(2), nn.BatchNorm2d(64), nn.ReLU()),

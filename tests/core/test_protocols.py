@@ -5,8 +5,6 @@ import itertools
 import math
 import operator
 import pickle
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -327,15 +325,6 @@ def test_deterministic_mode_refuses_unordered_sums_off_the_cpu():
 def test_assert_close_agrees_with_pytorch(arguments, torch):
     expression = f"t.testing.assert_close({arguments})"
     assert outcome(expression, microtorch) == outcome(expression, torch)
-
-
-def test_every_name_in_the_table_of_what_is_there_exists():
-    page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
-    rows = re.findall(r"^\|[^|]+\| `torch([\w.]*)` \|(.*)\|$", page, re.MULTILINE)
-    assert len(rows) > 20
-    for owner, names in rows:
-        for name in re.findall(r"`([\w.]+)`", names):
-            operator.attrgetter(f"{owner}.{name}".lstrip("."))(microtorch)
 
 
 def test_dtypes_are_fixed_and_their_limits_need_one():

@@ -1,5 +1,6 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs, its links lead somewhere, and the names that it gives exist."""
 
+import pkgutil
 import re
 import shutil
 from pathlib import Path
@@ -20,10 +21,48 @@ def test_the_code_runs(page, run_python, tmp_path, monkeypatch):
     run_python(code_of(page))
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([\w./-]+\.\w+)(?:#[\w-]+)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]+\.\w+)?(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
+    for script in re.findall(r"\b(?:benchmarks|examples|tests|tools)/[\w/]+\.py\b", page.read_text()):
+        assert (ROOT / script).exists()
+
+
+def exists(name):
+    try:
+        pkgutil.resolve_name(f"microtorch.{name}")
+    except AttributeError:
+        return False
+    return True
+
+
+def names_called_missing():
+    """The names in the table of what is missing. Those in links are what microtorch has instead."""
+    section = (ROOT / "docs/pytorch.md").read_text().split("## What is missing")[1].split("\n## ")[0]
+    return set(re.findall(r"(?<!\[)`([a-z][\w.]+)`", section))
+
+
+def test_what_is_called_missing_is_missing():
+    missing = names_called_missing()
+    assert len(missing) > 10
+    assert [name for name in missing if exists(name)] == []
+
+
+def test_the_other_names_in_the_topics_exist():
+    packages = "amp|autograd|compiler|cuda|distributed|fft|func|fused|linalg|nn|optim|quant|sparse|special|utils"
+    on_other_things = {"architecture.md", "libraries.md", "reference.md", "unedited.md"}  # files, and PyTorch's names
+    text = "".join(page.read_text() for page in PAGES if page.name not in on_other_things)
+    names = set(re.findall(rf"`((?:{packages})(?:\.\w+)+)[`(]", text)) - names_called_missing()
+    assert len(names) > 40
+    assert [name for name in names if not name.endswith(".py") and not exists(name)] == []
 
 
 def test_importing_loads_nothing_heavy(run_python):
