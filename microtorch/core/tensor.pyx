@@ -1,4 +1,7 @@
-"""Tensor's state (array, version, history, gradient) and the nodes of its history. `ops` adds the methods."""
+"""Tensor's state (array, version, history, gradient) and the nodes of its history. `ops` adds the methods.
+
+`Pending` and `Recorder` are here too, since a tensor's array may be the one, and reading it may need the other.
+"""
 
 import weakref
 
@@ -139,13 +142,15 @@ cdef object values_of(array):
     """What a tensor holds, with the values in it."""
     if type(array) is not Pending:
         return array
-    if (<Pending>array).array is None and (<Pending>array).debt is None and recorder is not None:
+    cdef Pending pending = <Pending>array
+    if pending.array is None and pending.debt is None and recorder is not None:
         recorder.settle()
-    if (<Pending>array).debt is not None:
-        (<Pending>array).array, (<Pending>array).debt = (<Pending>array).debt.pay(), None
-    if (<Pending>array).array is None:
+    debt = pending.debt  # held here, since another thread may pay it and let it go meanwhile
+    if debt is not None:
+        pending.array, pending.debt = debt.pay(), None
+    if pending.array is None:
         raise RuntimeError("compile: this tensor has no values, since an error cut short the work that gives them")
-    return (<Pending>array).array
+    return pending.array
 
 
 @cython.trashcan(True)
@@ -275,7 +280,7 @@ cdef class TensorBase:
             return (<object>self._batch)._array[0, ...]
         if recorder is not None:
             recorder.settle()
-            recorder.note(self, "memory")
+        noted(self, "memory")  # another thread's recorder may have stopped by now
         self._array = values_of(self._array)
         pay_debts_on(self._array)
         return self._array

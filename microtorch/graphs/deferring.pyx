@@ -135,8 +135,7 @@ cdef class Deferral(Recorder):
         cdef Signature s
         cdef void* address = <void*>primitive
         cdef Py_ssize_t i
-        if self.is_running:
-            self.settle()
+        _alive = self  # see `settle`
         if self.is_computing or recorder is not self or not Recorder.is_watching(self):
             return self.compute_now(primitive, arguments, arrays, backend, written, None)
         if backend is not HOST or primitive.moves:
@@ -148,8 +147,10 @@ cdef class Deferral(Recorder):
             if type(x) is Pending and (<Pending>x).debt is not None:
                 arrays = tuple([self.worked_out(each, primitive.view or bool(written)) for each in arrays])
                 break
-        if self.words + len(arrays) >= MOST_WORDS or self.held > MOST_HELD:
+        if self.is_running or self.words + len(arrays) >= MOST_WORDS or self.held > MOST_HELD:
             self.settle()
+        if self.is_running:  # in this very thread, which a finaliser or a signal's handler has interrupted
+            return self.compute_now(primitive, arguments, arrays, backend, written, None)
 
         s.length = 0
         add(&s, b"P", &address, 8)
@@ -234,19 +235,20 @@ cdef class Deferral(Recorder):
         known.constants = tuple([None if i in known.places else x for i, x in enumerate(given)])
         skipped = len(arguments) - len(arrays)
         known.written = [i for i in known.places if any([arguments[i + skipped] is x for x in written])]
-        known.primitive, known.is_tuple, known.number = primitive, type(result) is tuple, len(self.by_number)
-        label = primitive.label(arguments)
+        known.primitive, known.is_tuple, label = primitive, type(result) is tuple, primitive.label(arguments)
         known.seen = Sighting(primitive, label, HOST, known.outcomes, known.is_tuple, known.written)
         # Which operand is written or returned can only be told if no array is there twice.
         are_distinct = len({id(given[i]) for i in known.places}) == len(known.places)
         shares = any([x is not None and x.source is not None for x in known.outcomes])
         is_clear = are_distinct or not (written or shares)
         if is_clear and all([part is None or type(part) is cnp.ndarray for part in parts]):
-            self.known[signature], known.signature = known, signature
+            self.known[signature], known.signature, known.number = known, signature, len(self.by_number)
             self.by_number.append(known)
         return result
 
     cdef put_off(self, Known known, tuple arrays):
+        """Nothing may come between the wiring and the results, so this makes no container there: that can start gc."""
+        cdef list parts = [] if known.is_tuple else None
         cdef int32_t* entry
         cdef Py_ssize_t place, at = self.words + 1
         for place in known.places:
@@ -268,19 +270,22 @@ cdef class Deferral(Recorder):
         wiring[self.words], self.words = known.number, at
         for place in known.written:
             self.writes_outside |= is_outside(arrays[place])
-        if known.is_tuple:
-            return tuple([self.promised(<tuple>outcome, arrays) for outcome in known.outcomes])
-        return self.promised(<tuple>known.outcomes[0], arrays)
+        if not known.is_tuple:
+            return self.promised(<tuple>known.outcomes[0], arrays)
+        for outcome in known.outcomes:
+            parts.append(self.promised(<tuple>outcome, arrays))
+        return tuple(parts)
 
     cdef promised(self, tuple outcome, tuple arrays):
-        """What stands for one result."""
+        """What stands for one result, given its `Outcome`."""
         if outcome is None:
             return None
-        source = None if outcome[1] is None else arrays[<Py_ssize_t>outcome[1]]
-        if outcome[2] is True:
+        form, place, is_source, writeable = outcome
+        source = None if place is None else arrays[<Py_ssize_t>place]
+        if is_source is True:
             return source
         cdef Pending pending = Pending.__new__(Pending)
-        pending.form, pending.writeable, pending.number = <cnp.ndarray>outcome[0], outcome[3], len(self.values)
+        pending.form, pending.writeable, pending.number = <cnp.ndarray>form, writeable, len(self.values)
         if source is not None:
             pending.is_shared, pending.is_outside = True, is_outside(source)
         if type(source) is Pending:
@@ -292,6 +297,7 @@ cdef class Deferral(Recorder):
         global stretch_count
         if not (self.words or self.is_running):
             return
+        _alive = self  # while another thread waits here, the compiled function may return and be deleted
         with running:
             if self.words and not self.is_running:
                 self.is_running = True
