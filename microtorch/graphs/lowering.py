@@ -62,15 +62,13 @@ def filled(arguments: Any, operands: Sequence[Any]) -> Any:
     return operands[arguments.position] if type(arguments) is Sealed else arguments
 
 
-def _is_plain(argument: Any, depth: int = 0) -> bool:
+def _is_plain(argument: Any, is_reached: bool = True) -> bool:
     """Whether `filled` reaches all that is sealed in an argument, and the rest can never change."""
     if isinstance(argument, tuple | list):
-        return all(_is_plain(x, depth + (type(argument) not in (tuple, list))) for x in argument)
-    return (
-        not depth
-        if type(argument) is Sealed
-        else isinstance(argument, PLAIN) or hasattr(type(argument), "never_changes")
-    )
+        return all(_is_plain(x, is_reached and type(argument) in (tuple, list)) for x in argument)
+    if type(argument) is Sealed:
+        return is_reached
+    return isinstance(argument, PLAIN) or hasattr(type(argument), "never_changes")
 
 
 def _request_of(call: Call) -> Request | None:
@@ -150,25 +148,35 @@ def _layer_apart(call: Call) -> list[Call]:
     product = Call("Gemm", call.backend, call.backend.gemm, [*operands, None], [Value(result.form, call.backend)])
     product.kernel = product.function
     activation = Call(formula.name.capitalize(), call.backend, call.function, product.results, [result])
-    return (
-        [product, activation]
-        if _as_product(product).is_product and _try_formula(activation, formula, product.results)
-        else [call]
-    )
+    can_fuse = _as_product(product).is_product and _try_formula(activation, formula, product.results)
+    return [product, activation] if can_fuse else [call]
 
 
 def _fused_job(forward: Callable[..., Any], _backend: Backend, *operands: Any) -> Any:
-    return forward(SimpleNamespace(fused_matmul=prepare_ahead), *operands)
+    try:
+        return forward(SimpleNamespace(fused_matmul=prepare_ahead), *operands)
+    except AttributeError:  # it needs a second kernel, as it does to pack a result of 4 bits
+        return None
 
 
-def _lowered(primitive: Primitive, call: Call) -> list[Call]:
+def _fused_product(call: Call) -> list[Call]:
+    """Its arrays reach the kernel inside other objects, so its job comes from a backend that only prepares."""
+    call.prepare = partial(_fused_job, call.function) if call.backend is CPU else None
+    return [call]
+
+
+# By key, for the primitives whose `forward` does more than a sealed call could show.
+RULES = {"ActivatedGemm": _layer_apart, "FusedMatMul": _fused_product}
+
+
+def _lowered(primitive: Primitive, call: Call, is_adapted: bool) -> list[Call]:
     if primitive.draws or any(x.form is None and x.backend for x in call.reads() + call.makes()):
         return [call]
-    if primitive.key == "ActivatedGemm":
-        return _layer_apart(call)
-    if primitive.key == "FusedMatMul":  # its arrays reach the kernel inside other objects
-        call.prepare = partial(_fused_job, call.function) if call.backend is CPU else None
-    elif primitive.formula is not None:
+    if primitive.key in RULES:
+        return RULES[primitive.key](call)
+    if is_adapted:
+        return [call]
+    if primitive.formula is not None:
         call.kernel, call.takes_out = call.function, bool(call.written)
         _try_formula(call, primitive.formula, call.operands)
     elif primitive.method is not None:
@@ -225,7 +233,7 @@ def add_call(graph: Graph, seen: Sighting, operands: Sequence[Any], target: Any 
         for x in call.reads() + call.makes():
             x.root.is_outside = True
     if call.effect or call.makes():
-        graph.calls += _lowered(primitive, call) if not adapt or primitive.key == "FusedMatMul" else [call]
+        graph.calls += _lowered(primitive, call, bool(adapt))
     if adapt:
         call.function, call.prepare = adapt(call.function), call.prepare and adapt(call.prepare)
     return [operands[each.source] if each and each.is_source else x for each, x in zip(outcomes, results)]  # type: ignore[index]

@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -274,6 +275,64 @@ def test_threads_share_a_compiled_function():
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert_close(mt.stack([mt.stack(found[i]) for i in range(4)], 1), chain(inputs).expand(30, -1, -1))
+
+
+def test_a_thread_may_be_waiting_when_the_function_returns():
+    x, done = mt.randn(300, 300), threading.Event()
+
+    def ask_for_memory():
+        while not done.is_set():
+            x.data_ptr()
+
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(ask_for_memory)
+        try:
+            for _ in range(10):
+                function = mt.compile(lambda: chain(x @ x))
+                found = [function() for _ in range(3)]
+        finally:
+            done.set()
+    asking.result()
+    assert_close(found[-1], chain(x @ x), rtol=1e-4, atol=1e-4)
+
+
+def test_finalisers_may_compute_at_any_moment(run_python):
+    run_python("""
+        import gc
+        import microtorch as mt
+
+        class Garbage:
+            def __init__(self):
+                self.cycle = self
+
+            def __del__(self):
+                if len(made) < 5000:
+                    made.append(ones + 1)
+                    Garbage()
+
+        def function(x):
+            for _ in range(5):
+                x = (x * 2 + 1).tanh().split(2)[0]
+            return x
+
+        ones, made = mt.ones(2), []
+        for threshold in (1, 5, 20):
+            compiled = mt.compile(function)
+            gc.set_threshold(threshold, 1, 10**6)
+            made.clear()
+            Garbage()
+            assert all(compiled(ones * -i).allclose(function(ones * -i)) for i in range(6))
+            assert made and all(x.tolist() == [2, 2] for x in made[:])
+    """)
+
+
+def test_a_fused_product_whose_result_is_packed():
+    def scenario(wrap):
+        weights, scale = mt.randint(-2, 3, (8, 4)).float(), mt.tensor(3.0)
+        function = wrap(lambda x: mt.fused.matmul(x * 2 + 1, weights, dtype="int4", dst_scale=scale).data)
+        return (function(mt.randint(-2, 3, (3, 8)).float()) for _ in range(CALLS))
+
+    same_as_eager(scenario)
 
 
 def test_transforms_inside_and_outside():
