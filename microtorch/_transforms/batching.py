@@ -15,11 +15,10 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.seam import OPERATIONS, Transform
 from microtorch.core.shortcuts import change_by
 from microtorch.core.tensor import Tensor, describe, type_name
-from microtorch.ops.making.creation import batched_like, eye
+from microtorch.ops.making.creation import arange, batched_like
 from microtorch.ops.making.sampling import default_generator
 from microtorch.ops.moving.joining import cat, stack
 from microtorch.ops.moving.mutation import write
-from microtorch.ops.moving.rearranging import pad
 
 Rule = Callable[..., Any]
 
@@ -241,13 +240,13 @@ def _(level: Batching, operation: Any, model: Tensor, made: Tensor) -> Tensor:
     return CLONE.claim((made, True), batched_like(level.aligned(model, 0), batch)._each(level))
 
 
-def unit_vectors(x: Tensor, start: int = 0, count: int | None = None) -> Tensor:
-    """A batch of `count` tensors like `x`. All are zero, but from `start` on each has a one, at the next element."""
-    size = x.numel()
-    units = eye(size, dtype=x.dtype, device=x.device)
-    if count is not None and count != size:
-        units = pad(units, (0, 0, start, count - start - size))
-    return units.view(len(units), *x._shape)
+def positions_in(x: Tensor) -> Tensor:
+    return arange(x.numel(), device=x.device)
+
+
+def unit_vectors(x: Tensor, positions: Tensor) -> Tensor:
+    """For each position, a tensor like `x` that is one at that element, if it has so many, and zero elsewhere."""
+    return (positions.unsqueeze(-1) == positions_in(x)).to(x.dtype).view(positions._shape + x._shape)
 
 
 def _mapped_dims(args: tuple[Any, ...], in_dims: Any) -> tuple[list[int | None], int]:

@@ -1,16 +1,16 @@
 """`vmap`, and derivatives of functions whose arguments and results are nested tuples, lists and dictionaries."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
-from microtorch._transforms.batching import map_over, unit_vectors
+from microtorch._transforms.batching import map_over, positions_in, unit_vectors
 from microtorch._transforms.reverse import Tape, is_continuous, released, transposed
 from microtorch._transforms.tangents import push_forward
 from microtorch._transforms.trees import leaves, matched, rebuilt, tensors_in
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled, type_name
-from microtorch.ops.making.creation import ones_like, zeros_like
+from microtorch.ops.making.creation import arange, ones_like, zeros_like
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
@@ -198,7 +198,9 @@ def jacrev(func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk
         def blocks_of(y: Tensor) -> Any:
             if not y._shape:
                 return call.like_inputs(tape.gradients([y], [ones_like(y)]))
-            rows = map_over(lambda unit: tape.gradients([y], [unit]), (unit_vectors(y),), chunk_size=chunk_size)
+            rows = map_over(
+                lambda at: tape.gradients([y], [unit_vectors(y, at)]), (positions_in(y),), chunk_size=chunk_size
+            )
             return call.like_inputs([block.reshape(y._shape + block._shape[1:]) for block in rows])
 
         found = rebuilt(tape.result[0], map(blocks_of, outputs))
@@ -214,7 +216,7 @@ def jacfwd(func: Function, argnums: Argnums = 0, has_aux: bool = False, *, rando
     @_standing_for(func)
     def jacobian(*args: Any) -> Any:
         call, kept = _Call("jacfwd", func, args, argnums, has_aux), list[Any]()
-        sizes = [math.prod(x._shape) for x in call.primals]
+        sizes = [x.numel() for x in call.primals]
 
         def column(*units: Tensor) -> Any:
             result, found, aux = _pushed(call, units)
@@ -222,7 +224,8 @@ def jacfwd(func: Function, argnums: Argnums = 0, has_aux: bool = False, *, rando
             kept[:] = result, aux
             return found, [x for x in leaves(aux) if isinstance(x, Tensor)]
 
-        units = [unit_vectors(x, sum(sizes[:i]), sum(sizes)) for i, x in enumerate(call.primals)]
+        starts = zip(call.primals, accumulate(sizes, initial=0))
+        units = [unit_vectors(x, arange(-start, sum(sizes) - start, device=x.device)) for x, start in starts]
         columns, extras = map_over(column, tuple(units), randomness=randomness)
 
         def blocks_of(whole: Tensor) -> Any:

@@ -139,6 +139,19 @@ def test_randomness_is_the_same_or_different(draw, chunk_size):
     assert same[0].equal(same[1]) and not different[0].equal(different[1])
 
 
+def test_a_jacobian_in_chunks_never_holds_all_its_unit_vectors():
+    weight, sizes = randn(100, 2), []
+
+    def measure(primitive, *arguments):
+        result = primitive(*arguments)
+        sizes.extend(x.numel() for x in flat(result) if isinstance(x, mt.Tensor))
+        return result
+
+    with Transform({}, measure):
+        found = jacrev(lambda x: weight @ x, chunk_size=10)(randn(2))
+    assert found.equal(weight) and max(sizes) == 10 * 100
+
+
 def test_each_sample_draws_from_its_own_distribution():
     p = mt.tensor([[0.0, 1], [1, 0]])
     assert vmap(mt.bernoulli, randomness="different")(p).equal(p)
