@@ -164,9 +164,9 @@ def _replay_view(self: Tensor) -> None:
             self._take_history(_window.claim((self._base, None, window), self._alias()))
 
 
-def is_recorded(destination: Tensor, *sources: Any) -> bool:
+def is_recorded(*operands: Any) -> bool:
     if is_grad_enabled():
-        for x in (destination, *sources):
+        for x in operands:
             if isinstance(x, Tensor) and x.requires_grad:
                 return True
     return False
