@@ -1,7 +1,7 @@
 """Nested tuples, lists and dictionaries, whose leaves are anything else."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from microtorch.core.tensor import Tensor, type_name
@@ -10,7 +10,8 @@ from microtorch.core.tensor import Tensor, type_name
 REGISTERED: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {}
 
 
-def _children(tree: Any) -> Iterable[Any] | None:
+def children_of(tree: Any) -> Collection[Any] | None:
+    """None for a leaf."""
     if type(tree) in REGISTERED and not isinstance(tree, dict):
         return list(REGISTERED[type(tree)][0](tree)[0])
     if type(tree) in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
@@ -19,13 +20,13 @@ def _children(tree: Any) -> Iterable[Any] | None:
 
 
 def leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, Tensor) or (children := _children(tree)) is None:
+    if isinstance(tree, Tensor) or (children := children_of(tree)) is None:
         return [tree]
     return [leaf for child in children for leaf in leaves(child)]
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, Tensor) or (children := _children(tree)) is None:
+    if isinstance(tree, Tensor) or (children := children_of(tree)) is None:
         return function(tree)
     items = [mapped(function, child) for child in children]
     if not isinstance(tree, dict):
@@ -34,7 +35,8 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
             return unflatten(items, flatten(tree)[1])
         return getattr(tree, "_make", type(tree))(items)
     twin = copy.copy(tree)
-    twin.update(zip(tree, items))
+    for key, item in zip(tree, items):  # a subclass's `update` may add to the values, or be refused
+        twin[key] = item
     return twin
 
 
@@ -46,7 +48,7 @@ def rebuilt(tree: Any, items: Iterable[Any]) -> Any:
 
 def matched(op: str, name: str, given: Any, tree: Any, spreads: bool = False) -> list[Any]:
     """What `given` has for each leaf of `tree`. With `spreads`, one of its leaves may serve a whole branch."""
-    ours, theirs = _children(given), _children(tree)
+    ours, theirs = children_of(given), children_of(tree)
     if ours is None and (theirs is None or spreads):
         return [given] * len(leaves(tree))
     alike = ours is not None and theirs is not None and isinstance(given, dict) == isinstance(tree, dict)

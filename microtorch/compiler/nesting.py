@@ -5,30 +5,14 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-
 from microtorch.backends import Backend
 from microtorch.backends.common.fused import Coded, Format
 from microtorch.core.tensor import Tensor
-from microtorch.formulas import Formula
 from microtorch.graphs.graph import is_array
+from microtorch.graphs.lowering import PLAIN
 
-PLAIN = (
-    int,
-    float,
-    complex,
-    str,
-    slice,
-    type(None),
-    np.dtype,
-    Formula,
-    Format,
-    Backend,
-    type,
-    FunctionType,
-    ModuleType,
-)
-DEEPEST = 8
+UNSEARCHED = (*PLAIN, Format, Backend, type, FunctionType, ModuleType)
+DEEPEST = 8  # of objects inside each other
 
 
 class Place(int):
@@ -36,7 +20,8 @@ class Place(int):
 
 
 def arrays_in(value: Any, depth: int = 0) -> Iterator[Any]:
-    if isinstance(value, PLAIN) or depth > DEEPEST or hasattr(type(value), "never_changes"):
+    """The arrays that any object holds, which the garbage collector's own links lead to."""
+    if isinstance(value, UNSEARCHED) or depth > DEEPEST or hasattr(type(value), "never_changes"):
         return
     if isinstance(value, Tensor) or is_array(value):
         yield value._array if isinstance(value, Tensor) else value

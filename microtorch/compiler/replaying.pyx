@@ -2,7 +2,7 @@
 
 import weakref
 
-from microtorch._transforms.trees import leaves, mapped
+from microtorch._transforms.trees import REGISTERED, children_of, leaves, mapped
 from microtorch.backends import CPU
 from microtorch.compiler.launching import Launcher
 from microtorch.compiler.watching import are_same, settings_of, update_groups
@@ -13,12 +13,12 @@ from microtorch.graphs.planning import plan
 
 cimport cython
 cimport numpy as cnp
-from cpython.dict cimport PyDict_Next
+from cpython.dict cimport PyDict_Next, PyDict_Size
 from cpython.ref cimport PyObject
 from cpython.weakref cimport PyWeakref_GetObject
 
 from microtorch.core.debts cimport pay_debts_on
-from microtorch.core.signatures cimport MOST_BYTES, Signature, add
+from microtorch.core.signatures cimport MOST_BYTES, Signature, add, add_literal, is_literal
 from microtorch.core.tensor cimport TensorBase, ThreadState, is_tensor, recorder, thread_state, values_of, wrap
 from microtorch.graphs.executor cimport Executable
 from microtorch.graphs.forms cimport has_form
@@ -42,13 +42,13 @@ cdef class Output:
         self.place = place
 
 
-cdef bint has_same_items(dict group, dict known) except -1:
-    """A quick test that nothing has been assigned to. Only lists are copied in `known`."""
+cdef bint has_same_items(group, dict known) except -1:
+    """A quick test that a dictionary has the very values that its copy has. A list need only have its members."""
     cdef Py_ssize_t at = 0, other = 0
     cdef PyObject* key
     cdef PyObject* now
     cdef PyObject* before
-    if len(group) != len(known):
+    if not isinstance(group, dict) or PyDict_Size(group) != len(known):
         return False
     while PyDict_Next(group, &at, &key, &now) and PyDict_Next(known, &other, &key, &before):
         if now != before and not (type(<object>now) is list and has_same_members(<list>now, <object>before)):
@@ -73,18 +73,24 @@ cdef class Settings:
     """
 
     cdef object optimizer, state, runs, groups
-    cdef dict attributes, entries
+    cdef dict attributes
     cdef list known
+    cdef list tables  # the state, and each parameter's part of it, paired with copies
 
     def __cinit__(self, optimizer, runs, list traced=None):
         self.optimizer, self.attributes, self.state, self.runs = optimizer, vars(optimizer), optimizer.state, runs
-        self.entries = dict(self.state)
+        self.tables = [(self.state, dict(self.state))] if isinstance(self.state, dict) else []
         self.known = settings_of(optimizer) if traced is None else traced
 
+    def note_moments(self):
+        """Call it once the step is over, since a first step may store its moments only after the update."""
+        self.tables += [(x, dict(x)) for x in self.state.values() if isinstance(x, dict)]
+
     cdef bint has_its_state(self) except -1:
-        if self.attributes["state"] is not self.state:
-            return False
-        return not isinstance(self.state, dict) or has_same_items(<dict>self.state, self.entries)
+        for table, known in self.tables:
+            if not has_same_items(table, known):
+                return False
+        return self.attributes["state"] is self.state
 
     cdef bint holds(self) except -1:
         cdef list groups = self.attributes["param_groups"]
@@ -274,15 +280,10 @@ def _filled_in_slowly(result, outputs):
     return mapped(lambda x: outputs[(<Output>x).place] if type(x) is Output else x, result)
 
 
-cdef inline bint is_named_tuple(value) except -1:
-    return isinstance(value, tuple) and hasattr(value, "_make")
-
-
 cdef int describe(Signature* s, value, list tensors, list others, int depth) except -1:
     """Add an argument to a signature. Tensors that a replay is to be given go in `tensors`, the rest in `others`."""
     cdef TensorBase tensor
-    cdef Py_ssize_t word
-    cdef double real
+    cdef Py_ssize_t word = 0
     if s.length > MOST_BYTES - LONGEST_PART:
         others.append(s.text[:s.length])
         s.length = 0
@@ -304,17 +305,18 @@ cdef int describe(Signature* s, value, list tensors, list others, int depth) exc
             add(s, b"n" if cnp.PyArray_ISWRITEABLE(array) else b"r", (<cnp.ndarray>array).shape, 8 * len(tensor._shape))
             return add(s, b"s", (<cnp.ndarray>array).strides, 8 * len(tensor._shape))
         others.append((tensor._backend, tensor._shape, array.strides))
-    elif type(value) is float:
-        real = value
-        add(s, b"f", &real, 8)
-    elif type(value) in (tuple, list) or isinstance(value, dict) or is_named_tuple(value):
+    elif is_literal(value) and add_literal(s, value):
+        return 0
+    elif (children := value if type(value) in (tuple, list) else children_of(value)) is not None:
         if depth > DEEPEST:
             raise RuntimeError(f"capture: an argument contains itself, or is nested more than {<int>DEEPEST} deep")
-        word = len(value)
+        word = len(children)
         add(s, b"(" if type(value) is tuple else b"[", &word, 8)
         if type(value) is not tuple:
             others.append((type(value), *value) if isinstance(value, dict) else type(value))
-        for item in value.values() if isinstance(value, dict) else value:
+            if type(value) in REGISTERED:  # its context
+                describe(s, REGISTERED[type(value)][0](value)[1], tensors, others, depth + 1)
+        for item in children:
             describe(s, item, tensors, others, depth + 1)
     elif type(value).__hash__ is None:
         raise TypeError(f"capture: an argument holds a {type_name(value)}; pass tensors, plain values or containers")

@@ -65,6 +65,7 @@ class StepTracer(Tracer):
             return self._note(tensor, use)
 
     def _note(self, tensor: Tensor, use: str) -> Tensor:
+        """Remember a tensor that outlives the step, and its `grad` as it was at first. Return the one that holds it."""
         place = self.places.get(id(tensor))
         if place is None and self.changes_by_call(tensor._array):
             return tensor
@@ -82,11 +83,8 @@ class StepTracer(Tracer):
             grad = tensor.grad if use != "set grad" else None
             if grad is not None and (self.lookup(grad._array) or grad.layout is not layout.strided):
                 self.refuse("a gradient that it starts with is sparse, or is also another of its tensors")
-            self.grads[key] = (
-                holder,
-                use != "set grad",
-                None if grad is None else self.add_input(grad._array, grad._backend),
-            )
+            value = None if grad is None else self.add_input(grad._array, grad._backend)
+            self.grads[key] = holder, use != "set grad", value
         return tensor
 
     def _tensor(self, holder: Holder) -> Tensor | None:
@@ -181,6 +179,7 @@ class StepTracer(Tracer):
         return outputs.index(value)
 
     def _fresh(self, result: Any) -> Any:
+        """Make the result's tensors outputs of the graph, and return copies, as a replay will."""
         grads = {id(grad._array) for grad in self._final_grads()}
         copies: dict[int, Tensor] = {}
 
@@ -190,13 +189,10 @@ class StepTracer(Tracer):
             is_new_grad = id(x._array) in grads and self.value_of(x._array, x._backend).memory is not None
             return copies.setdefault(id(x._array), x.detach() if is_new_grad else x.detach().clone())
 
-        if wrong := [
-            x for x in leaves(result) if type(x) not in (Tensor, Parameter) and not isinstance(x, PLAIN_RESULTS)
-        ]:
-            self.refuse(
-                f"it returns a {type_name(wrong[0])}, which is not a plain tensor, a plain value or a container"
-            )
-            return result
+        for x in leaves(result):
+            if type(x) not in (Tensor, Parameter) and not isinstance(x, PLAIN_RESULTS):
+                self.refuse(f"it returns a {type_name(x)}, which is not a plain tensor, a plain value or a container")
+                return result
         self.replay.result = mapped(lambda x: Output(self._output(x, True)) if isinstance(x, Tensor) else x, result)
         return mapped(fresh, result)
 
@@ -206,13 +202,27 @@ class StepTracer(Tracer):
 
     def _note_leavings(self) -> None:
         """Fill in what a replay checks before it starts, and what it sets after."""
-        replay, slots = self.replay, {value: slot for slot, value in enumerate(self.graph.inputs)}
+        self._note_tensors()
+        self._note_arguments()
+        self._note_grads()
+        self._note_modes()
+        self._note_optimizers()
+        self._check_writes()
+        sparse = [array for value, array in self.held.items() if value.form is None]
+        self.replay.checks += [partial(_has_pattern, array, array.pattern) for array in sparse]
+        self.replay.inputs = [self.held.get(value) for value in self.graph.inputs]
+
+    def _note_tensors(self) -> None:
+        replay = self.replay
         for reference, array, flag in self.tensors.values():
             if (tensor := reference()) is not None:
                 replay.expect_tensor(tensor, array, flag)
                 replay.flags += [(reference, not flag)] if tensor.requires_grad != flag else []
                 if tensor._array is not array:
                     self.refuse("it gives a tensor other memory, as `p.data = ...` does")
+
+    def _note_arguments(self) -> None:
+        replay = self.replay
         for (slot, place), x, twin in zip(replay.arguments, self.arguments, self.stand_ins):
             replay.written_arguments += [place] if self.graph.inputs[slot] in self.written else []
             if self.lookup(twin._array) is not self.graph.inputs[slot]:
@@ -224,32 +234,40 @@ class StepTracer(Tracer):
                     replay.flags.append((place, twin.requires_grad))
                 else:
                     self.refuse("it writes a tensor that requires grad into an argument")
+
+    def _note_grads(self) -> None:
+        slots = {value: slot for slot, value in enumerate(self.graph.inputs)}
         for holder, was_read, old in self.grads.values():
             if (tensor := self._tensor(holder)) is not None:
                 same = tensor.grad is not None and self.lookup(tensor.grad._array) is old is not None
                 output = -1 if same or tensor.grad is None else self._output(tensor.grad)
                 slot = -1 if old is None else slots[old]
-                replay.add_gradient(holder, was_read, old, slot, old in self.written, not same, output)
-        for module, mode in [(found, mode) for each, mode in self.modes.values() if (found := each()) is not None]:
-            replay.modes += [] if mode is None else [(vars(module), mode)]
-            replay.new_modes += [(vars(module), module.training)] if module.training is not mode else []
+                self.replay.add_gradient(holder, was_read, old, slot, old in self.written, not same, output)
+
+    def _note_modes(self) -> None:
+        for reference, mode in self.modes.values():
+            if (module := reference()) is not None:
+                self.replay.modes += [] if mode is None else [(vars(module), mode)]
+                self.replay.new_modes += [(vars(module), module.training)] if module.training is not mode else []
+
+    def _note_optimizers(self) -> None:
         self._check_settings()
         for key, (optimizer, settings, counts) in self.optimizers.items():
             if counts != counts_of(optimizer):
                 self.refuse(f"{type(optimizer).__name__} counts in Python")
-            replay.settings += [] if key in self.followed else [Settings(optimizer, None, settings)]
+            self.replay.settings += [] if key in self.followed else [Settings(optimizer, None, settings)]
             if self.repeats and key not in self.followed:
                 self.refuse(f"it steps a scheduler, and {type(optimizer).__name__}'s rate is part of the trace")
-        if any(owner_of(self.held[x]) is owner for x in self.written & self.held.keys() for owner in self.packed):
+        for each in self.replay.settings:
+            each.note_moments()
+
+    def _check_writes(self) -> None:
+        written = [self.held[x] for x in self.written & self.held.keys()]
+        if any(owner_of(array) is owner for array in written for owner in self.packed):
             self.refuse("it changes weights that it has packed")
         lasting = {id(array) for reference, array, _ in self.tensors.values() if reference() is not None}
-        if any(
-            id(self.held[x]) not in lasting and not is_on_loan(self.held[x]) for x in self.written & self.held.keys()
-        ):
+        if any(id(array) not in lasting and not is_on_loan(array) for array in written):
             self.refuse("it writes to a NumPy array that it has made itself")
-        for array in [array for value, array in self.held.items() if value.form is None]:
-            replay.checks.append(partial(_has_pattern, array, array.pattern))
-        replay.inputs = [self.held.get(value) for value in self.graph.inputs]
 
     def keeps_tensors(self) -> bool:
         """Whether anything still holds memory of this call's, now that it is over. Gradients do not count."""

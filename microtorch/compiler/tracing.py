@@ -3,17 +3,15 @@
 A value is known by its array, which is held only weakly, so that a traced call takes no more memory than any other.
 """
 
-import inspect
-import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from microtorch.autograd.anomaly import users_line
 from microtorch.backends import CPU, Array, Backend
 from microtorch.compiler.nesting import Place, arrays_in, replaced, with_places_filled
 from microtorch.core.caching import owner_of
@@ -23,17 +21,6 @@ from microtorch.graphs.forms import blank
 from microtorch.graphs.graph import Call, DependsOnValues, Effect, Graph, Value, is_array, outcome_of, parts_of
 from microtorch.graphs.lowering import Sighting, add_call, add_copy
 from microtorch.ops.moving.mutation import Window
-
-PACKAGE = str(Path(__file__).parents[1])
-
-
-def users_line() -> str:
-    """The innermost line on the stack that is not ours."""
-    caller = inspect.currentframe()
-    while caller and caller.f_back and caller.f_code.co_filename.startswith(PACKAGE):
-        caller = caller.f_back
-    (frame,) = traceback.extract_stack(caller, 1)
-    return f'\n  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
 
 
 def _is_sparse(array: Any) -> bool:
@@ -152,7 +139,7 @@ class Tracer(Recorder):
             if not is_constant or label == "numpy":
                 raise DependsOnValues(
                     f"capture: {label} reads values into Python, which does not run when the step is replayed. Return "
-                    f"the tensor and read it outside, or use compile.{users_line()}"
+                    f"the tensor and read it outside, or use compile.\n{users_line()}"
                 )
             return result
 
@@ -169,7 +156,7 @@ class Tracer(Recorder):
         values = add_call(self.graph, seen, operands, arguments[-1] if primitive.moves else None, adapt)
         for call in self.graph.calls[start:]:
             call.effect = Effect.ACTS if hidden and not changing else call.effect
-            call.line = users_line() if primitive.inspects and call.results else ""
+            call.line = f"\n{users_line()}" if primitive.inspects and call.results else ""
         for part, outcome, value in zip(parts, outcomes, values):
             if outcome is not None and not outcome.is_source:
                 self.enter(part, value, owner_of(part) if outcome.source is None else None)

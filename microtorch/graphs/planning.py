@@ -55,14 +55,12 @@ class Planner:
         self._place_inputs(inputs, moving)
 
     def _place_inputs(self, inputs: Sequence[Any], moving: Collection[int]) -> None:
+        """An input that stays put is its own home. A small one that moves is copied to a home at each run."""
         first_write = min(Writes(self.graph).positions.get(None, ()), default=len(self.graph.calls))
         strided = {x.root for call in self.graph.calls if call.effect for x in call.makes()}  # see `add_call`
         for slot, (value, array) in enumerate(zip(self.graph.inputs, inputs)):
-            if (
-                value.form is None
-                or value.backend is not CPU
-                or self.last_uses.get(value, -1) in (-1, len(self.graph.calls))
-            ):
+            is_unused_or_returned = self.last_uses.get(value) in (None, len(self.graph.calls))
+            if value.form is None or value.backend is not CPU or is_unused_or_returned:
                 continue
             held = max(value.form.nbytes, getattr(owner_of(array), "nbytes", 0))  # a slice keeps all its base alive
             if slot not in moving and (value.is_steady or held <= LARGEST_KEPT):
@@ -93,8 +91,8 @@ class Planner:
 
     def _overwritten_by(self, call: Call, at: int) -> Value | None:
         """An operand that is needed no more, and that the call can put its result over."""
-        reads = call.reads()
-        for x in reads if call.formula else [x for x in call.operands[2:3] if x and x not in call.operands[:2]]:
+        reads, addend = call.reads(), call.operands[2:3]  # of a product's operands, only that one will do
+        for x in reads if call.formula else [x for x in addend if x and x not in call.operands[:2]]:
             is_free = x.memory is x and self.last_uses[x] == at and (x in self.shared or x in self.slots)
             if is_free and has_form(x.form, call.results[0].form) and all(y is x or y.root is not x for y in reads):
                 return x
@@ -131,6 +129,7 @@ class Planner:
                 self.homes.update(pairs)
 
     def _step_for(self, call: Call, at: int) -> Instruction | None:
+        """None for a view of a home, which is taken once, here."""
         operands, holes = list(call.operands), []
         for position, x in enumerate(operands):
             if type(x) is Value:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections import namedtuple
+from collections import Counter, OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import ANY
 
@@ -12,7 +12,7 @@ import pytest
 import microtorch as mt
 from microtorch import nn, optim
 from microtorch._kernels import memory
-from microtorch._transforms.trees import mapped
+from microtorch._transforms.trees import REGISTERED, mapped
 from microtorch.compiler import explain
 from microtorch.nn import functional
 from microtorch.optim import lr_scheduler
@@ -183,6 +183,35 @@ def test_arguments_containers_and_plain_values():
             yield result.first, result.second[0]
 
     same_as_eager(scenario, 3)
+
+
+def test_registered_containers_and_subclasses_of_dict(monkeypatch):
+    class Batch:
+        def __init__(self, x, scale):
+            self.x, self.scale = x, scale
+
+    monkeypatch.setitem(REGISTERED, Batch, (lambda b: ([b.x], [b.scale]), lambda items, rest: Batch(*items, *rest)))
+
+    def scenario(wrap):
+        step, given = wrap(lambda batch: Counter(total=batch.x * batch.scale)), Batch(None, None)
+        for given.x, given.scale in zip(list(mt.randn(6, 3)), [2, 2, 2, 3, 3, 2]):
+            yield step(given)["total"]
+
+    same_as_eager(scenario, 2)
+
+
+def test_a_moment_that_is_replaced_while_the_old_one_is_kept():
+    def scenario(wrap):
+        model, old = network(), []
+        optimizer = optim.SGD([OrderedDict(params=model.parameters())], 0.1, momentum=0.9)
+        step = wrap(training_step(model, optimizer))
+        for call in range(6):
+            yield step(*batch()), model.state_dict()
+            if call == 2:
+                old.append((state := optimizer.state[model[0].weight])["momentum_buffer"])
+                state["momentum_buffer"] = mt.zeros_like(old[0])
+
+    same_as_eager(scenario, 2)
 
 
 def test_arguments_are_written_and_get_gradients():
