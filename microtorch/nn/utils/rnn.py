@@ -93,6 +93,38 @@ def unpad_sequence(padded_sequences: Tensor, lengths: Lengths, batch_first: bool
     return [x[:n] for x, n in zip(padded_sequences.unbind(0 if batch_first else 1), lengths, strict=True)]
 
 
+def _longest_first(lengths: np.ndarray) -> np.ndarray:
+    """The order in which sequences are packed, which decides where the masks of a recurrent layer's dropout land.
+
+    PyTorch's sort is not stable: it is a quicksort that leaves runs of up to 16 to an insertion sort. With its random
+    numbers we make the same partitions first, so that equal lengths end in the same order.
+    """
+    if not follows_pytorch():
+        return np.argsort(-lengths, kind="stable")
+    order, sizes, runs = list(range(len(lengths))), lengths.tolist(), [(0, len(lengths))]
+    while runs:
+        start, stop = runs.pop()
+        if stop - start > 16:
+            cut = _partition(order, sizes, start, stop)
+            runs += [(start, cut), (cut, stop)]
+    return np.array(order)[np.argsort(-lengths[order], kind="stable")]
+
+
+def _partition(order: list[int], sizes: list[int], start: int, stop: int) -> int:
+    """Hoare's partition of a run of `order`, around the median of three sizes. Return where the smaller ones begin."""
+    a, b, c = start + 1, (start + stop) // 2, stop - 1
+    x, y, z = (sizes[order[place]] for place in (a, b, c))
+    median = (b if y > z else c if x > z else a) if x > y else (a if x > z else c if y > z else b)
+    order[start], order[median] = order[median], order[start]
+    pivot, left, right = sizes[order[start]], start, stop
+    while True:
+        left = next(place for place in range(left + 1, stop) if sizes[order[place]] <= pivot)
+        right = next(place for place in reversed(range(start, right)) if sizes[order[place]] >= pivot)
+        if left >= right:
+            return left
+        order[left], order[right] = order[right], order[left]
+
+
 def pack_padded_sequence(
     input: Tensor, lengths: Lengths, batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
@@ -106,7 +138,7 @@ def pack_padded_sequence(
         raise RuntimeError(f"{op}: lengths must be from 1 to {len(steps)}, got {counts.min()} to {counts.max()}")
     if enforce_sorted and (np.diff(counts) > 0).any():
         raise RuntimeError(f"{op}: lengths must be sorted in decreasing order; or pass enforce_sorted=False")
-    order = np.argsort(-counts, kind="stable")
+    order = np.arange(len(counts)) if enforce_sorted else _longest_first(counts)
     step, rank = (np.arange(counts.max())[:, None] < counts[order]).nonzero()
     sorted_indices = None if enforce_sorted else tensor(order, device=input.device)
     return PackedSequence(steps[step, order[rank]], tensor(np.bincount(step), device="cpu"), sorted_indices)
