@@ -18,11 +18,13 @@ from microtorch.distributions.distribution import (
     closed_form,
     constant,
 )
+from microtorch.distributions.utils import inside_unit_interval
 from microtorch.formulas.arithmetic import clamp, where
 from microtorch.formulas.elementary import atan, cos, erfinv, exp, expm1, log, log1p, normal_cdf, square, tan, xlogy
 from microtorch.formulas.special import digamma, i0e, i1e, lgamma
 from microtorch.ops.arguments import check_floating
 from microtorch.ops.making.distributions import drawn
+from microtorch.ops.making.sampling import follows_pytorch
 
 __all__ = [
     "Cauchy", "Exponential", "GeneralizedPareto", "Gumbel", "Kumaraswamy", "Laplace", "Normal", "Pareto", "Uniform",
@@ -135,7 +137,7 @@ class Weibull(Invertible):
     """A lifetime that passes `x` with probability `exp(-(x / scale) ** concentration)`."""
 
     arg_constraints = {"scale": positive, "concentration": positive}
-    support = positive
+    support, _pytorch_draws_doubles = positive, True
     mean = closed_form(lambda scale, concentration: scale * exp(lgamma(1 + 1 / concentration)))
     mode = closed_form(lambda scale, concentration: where((r := 1 / concentration) < 1, scale * (1 - r) ** r, 0))
     variance = closed_form(
@@ -157,6 +159,7 @@ class Pareto(Invertible):
 
     arg_constraints = {"alpha": positive, "scale": positive}
     support = property(lambda self: constraints.greater_than_eq(self.scale))
+    _pytorch_draws_doubles = True
     mean, mode = closed_form(lambda scale, alpha: where(alpha > 1, scale * alpha / (alpha - 1), inf)), alias("scale")
     variance = closed_form(
         lambda scale, alpha: where(alpha > 2, square(scale / (alpha - 1)) * alpha / (alpha - 2), inf)
@@ -207,7 +210,9 @@ class GeneralizedPareto(Invertible):
         self._start(validate_args, loc=loc, scale=scale, concentration=concentration)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return (1 + self.concentration) * self.log_survival_function(value) - self.scale.log()
+        log_survival = self.log_survival_function(value)
+        is_flat = (self.concentration == -1) & log_survival.isinf()  # at the end of a uniform density
+        return (1 + self.concentration) * log_survival.masked_fill(is_flat, 0) - self.scale.log()
 
     def cdf(self, value: Tensor) -> Tensor:
         return -self.log_survival_function(value).expm1()
@@ -239,6 +244,10 @@ class Kumaraswamy(Invertible):
 
     def __init__(self, concentration1: Value, concentration0: Value, validate_args: bool | None = None) -> None:
         self._start(validate_args, concentration1=concentration1, concentration0=concentration0)
+
+    def _uniform(self, sample_shape: Shape, like: Tensor) -> Tensor:
+        shares = super()._uniform(sample_shape, like)
+        return inside_unit_interval(1 - shares) if follows_pytorch() else shares  # PyTorch counts from the top
 
 
 class VonMises(Distribution):

@@ -20,7 +20,7 @@ from microtorch.distributions.distribution import (
     alias,
     closed_form,
 )
-from microtorch.distributions.transforms import inside_unit_interval
+from microtorch.distributions.utils import inside_unit_interval
 from microtorch.formulas.arithmetic import maximum, where
 from microtorch.formulas.elementary import exp, expm1, log, log1p, sqrt, square, xlogy
 from microtorch.formulas.special import digamma, gammainc, lgamma

@@ -17,6 +17,7 @@ from microtorch.distributions.distribution import Distribution, Shape, Value
 from microtorch.distributions.utils import (
     _sum_rightmost,
     broadcast_all,
+    inside_unit_interval,
     triangle_side,
     tril_matrix_to_vec,
     vec_to_tril_matrix,
@@ -44,12 +45,6 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return a is b or bool((a == b).all())
     return a == b
-
-
-def inside_unit_interval(x: Tensor) -> Tensor:
-    """Keep clear of 0 and 1, to which rounding leads, and at which densities and inverses are infinite."""
-    limits = dtypes.finfo(x.dtype)
-    return x.clamp(limits.tiny, 1 - limits.eps)
 
 
 class Transform:

@@ -53,6 +53,12 @@ def clamp_probs(probs: Tensor) -> Tensor:
     return probs.clamp(eps, 1 - eps)
 
 
+def inside_unit_interval(x: Tensor) -> Tensor:
+    """Keep clear of 0 and 1, to which rounding leads, and at which densities and inverses are infinite."""
+    limits = dtypes.finfo(x.dtype)
+    return x.clamp(limits.tiny, 1 - limits.eps)
+
+
 def probs_to_logits(probs: Tensor, is_binary: bool = False) -> Tensor:
     """Return the logarithms of clamped probabilities or, with `is_binary`, of their odds."""
     return clamp_probs(probs).logit() if is_binary else clamp_probs(probs).log()

@@ -95,6 +95,7 @@ D.Categorical(p).sample(), D.Categorical(logits=p).sample((5,)), D.OneHotCategor
 D.Gamma(4 * p, 2).sample(), D.Beta(p, 3 * p).sample(), D.Dirichlet(3 * p).sample((2,)), D.Poisson(p).sample()
 D.MultivariateNormal(p, t.eye(6)).sample((2,)), D.LogNormal(p, 1).sample(), D.Chi2(p).sample()
 D.Exponential(p).sample(), D.Laplace(p, 1).sample(), D.Cauchy(p, 1).sample(), D.Gumbel(p, 1).sample()
+D.Weibull(p, 2).sample(), D.Pareto(p, 3).sample(), D.Kumaraswamy(p + 1, 3).sample()
 D.StudentT(p + 2).sample(), D.Geometric(p).sample(), D.Multinomial(9, p).sample()
 D.RelaxedBernoulli(t.tensor(0.5), p).sample(), D.RelaxedOneHotCategorical(t.tensor(0.5), p).sample()
 """
