@@ -24,6 +24,7 @@ MOVED = {  # from an old module to those that now hold what it did
     "ops.counting": "ops.reducing.counting ops.reducing.reductions",
     "ops.composed_activations": "ops.elementwise.activations",
     "ops.pointwise_losses": "ops.elementwise.losses",
+    "nn.stateless": "nn.functional",
     "_passing": "_defaults compiler.compiling",
     "backends.reference.formats": "backends.common.fused",
     "backends.reference.semirings": "backends.common.semirings",

@@ -1,8 +1,13 @@
-"""Layers and losses as functions."""
+"""Layers and losses as functions. Most are ops; the few that are defined here give an op another signature."""
 
 # ruff: noqa: I001
+import warnings
+
+from microtorch.core import dtypes
+from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.attention import multi_head_attention_forward
-from microtorch.nn.stateless import bilinear, conv_tbc, log_softmax, relu, softmax, softmin
+from microtorch.nn.modules.linear import bilinear
+from microtorch.ops.arguments import check_tensors
 from microtorch.ops.elementwise.activations import (
     elu, gelu, glu, hardsigmoid, hardswish, hardtanh, leaky_relu, logsigmoid, mish, prelu, relu6, selu, sigmoid, silu,
     softplus, tanh,
@@ -73,3 +78,42 @@ __all__ = [
     "tanhshrink", "threshold", "threshold_", "triplet_margin_loss", "triplet_margin_with_distance_loss", "unfold",
     "upsample", "upsample_bilinear", "upsample_nearest",
 ]  # fmt: skip
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """Return `max(input, 0)`."""
+    if not isinstance(input, Tensor):
+        check_tensors("relu", input=input)
+    return input.relu_() if inplace else input.relu()
+
+
+def _class_axis(op: str, input: Tensor, dim: int | None) -> int:
+    check_tensors(op, input=input)
+    if dim is None:
+        dim = 0 if input.ndim in (0, 1, 3) else 1
+        warnings.warn(f"{op}: no dim was given, so dim={dim} is used", stacklevel=3)
+    return dim
+
+
+def softmax(input: Tensor, dim: int | None = None, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    """Return `exp(input)`, scaled to sum to 1 along `dim`."""
+    dim = _class_axis("softmax", input, dim)
+    return input.softmax(dim, dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    """Return the logarithm of `softmax`, computed stably."""
+    dim = _class_axis("log_softmax", input, dim)
+    return input.log_softmax(dim, dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, *, dtype: dtypes.dtype | None = None) -> Tensor:
+    """Return the `softmax` of `-input`."""
+    dim = _class_axis("softmin", input, dim)
+    return (-input).softmax(dim, dtype)
+
+
+def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
+    """`conv1d` of `(time, batch, channels)`, with a weight of `(width, channels, outputs)`."""
+    check_tensors("conv_tbc", input=input, weight=weight)
+    return conv1d(input.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad).permute(2, 0, 1).contiguous()

@@ -4,11 +4,12 @@ from typing import Any
 
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
-from microtorch.core.tensor import Tensor
+from microtorch.core.seam import composite
+from microtorch.core.tensor import Tensor, describe
 from microtorch.nn.modules.module import Module
 from microtorch.nn.modules.shared import start_uniform
 from microtorch.nn.parameter import Parameter
-from microtorch.nn.stateless import bilinear
+from microtorch.ops.arguments import check_tensors
 from microtorch.ops.making.creation import empty
 from microtorch.ops.products import linear
 from microtorch.ops.reducing.margins import pairwise_distance
@@ -47,6 +48,19 @@ class Linear(Module):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+
+@composite("bilinear")
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `x1 @ weight[k] @ x2 + bias[k]` for each `k`, and each pair of vectors along the last dimensions."""
+    check_tensors("bilinear", input1=input1, input2=input2, weight=weight)
+    given, batch = (input1, input2, weight, *([] if bias is None else [bias])), input1._shape[:-1]
+    outputs, first, second = weight._shape if weight.ndim == 3 else (-1, -1, -1)
+    if [x._shape for x in given] != [(*batch, first), (*batch, second), weight._shape, (outputs,)][: len(given)]:
+        raise RuntimeError(f"bilinear: the inputs, weight and bias do not fit: {', '.join(map(describe, given))}")
+    halves = linear(input2, weight.flatten(0, 1)).unflatten(-1, (outputs, first))
+    result = (halves @ input1.unsqueeze(-1)).squeeze(-1)
+    return result if bias is None else result + bias
 
 
 class Bilinear(Module):
