@@ -69,6 +69,14 @@ class LRScheduler:
         self._step_count = 0
         self.step()
 
+    def _start_afresh(self) -> None:
+        self.last_epoch = -1
+        self._start()
+
+    def _take_over(self) -> None:
+        """Begin at a milestone of a `SequentialLR`, from the rates that the schedule before has left."""
+        self._start_afresh()
+
     def _expect(self, holds: bool, what: str, got: object) -> None:
         if not holds:
             raise ValueError(f"{type(self).__name__}: expected {what}, got {got!r}")
@@ -109,8 +117,10 @@ class LRScheduler:
             cls.step = repeated(cls.step)  # type: ignore[method-assign]
 
     @repeated
-    def step(self) -> None:
+    def step(self, epoch: None = None) -> None:
         """Advance by one, and set the optimiser's rates."""
+        if epoch is not None:
+            raise TypeError(f"{type(self).__name__}.step: cannot go to an epoch; call step() once for each instead")
         self._step_count += 1
         self.last_epoch += 1
         self._apply(self.get_lr())
@@ -138,6 +148,14 @@ class LRScheduler:
 
 
 _LRScheduler = LRScheduler  # the name that many scripts still subclass
+
+
+class _FromBase(LRScheduler):
+    """A schedule that scales the current rates, but at a milestone goes back to the initial ones first."""
+
+    def _take_over(self) -> None:
+        self._apply(self.base_lrs)
+        self._start_afresh()
 
 
 class LambdaLR(LRScheduler):
@@ -172,13 +190,17 @@ class LambdaLR(LRScheduler):
 class MultiplicativeLR(LambdaLR):
     """Multiply the rate by `lr_lambda(epoch)` at every epoch after the first."""
 
+    def _take_over(self) -> None:
+        self.last_epoch = -1  # with the count of steps left as it is, so that `lr_lambda(0)` applies, as in PyTorch
+        self.step()
+
     def get_lr(self) -> list[float]:
         if self._step_count == 1:
             return self._rates()
         return [lr * function(self.last_epoch) for lr, function in zip(self._rates(), self.lr_lambdas)]
 
 
-class StepLR(LRScheduler):
+class StepLR(_FromBase):
     """Multiply the rate by `gamma` every `step_size` epochs."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
@@ -191,7 +213,7 @@ class StepLR(LRScheduler):
         return [lr * self.gamma if due else lr for lr in self._rates()]
 
 
-class MultiStepLR(LRScheduler):
+class MultiStepLR(_FromBase):
     """Multiply the rate by `gamma` at each epoch in `milestones`."""
 
     def __init__(
@@ -204,7 +226,7 @@ class MultiStepLR(LRScheduler):
         return [lr * self.gamma ** self.milestones.get(self.last_epoch, 0) for lr in self._rates()]
 
 
-class ExponentialLR(LRScheduler):
+class ExponentialLR(_FromBase):
     """Multiply the rate by `gamma` every epoch."""
 
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
@@ -215,7 +237,7 @@ class ExponentialLR(LRScheduler):
         return self._scaled(self.gamma)
 
 
-class ConstantLR(LRScheduler):
+class ConstantLR(_FromBase):
     """Multiply the rate by `factor` for the first `total_iters` epochs."""
 
     def __init__(self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1) -> None:
@@ -228,7 +250,7 @@ class ConstantLR(LRScheduler):
         return [lr * factor for lr in self._rates()]
 
 
-class LinearLR(LRScheduler):
+class LinearLR(_FromBase):
     """Multiply the rate by a factor that goes evenly from `start_factor` to `end_factor` in `total_iters` epochs."""
 
     def __init__(
@@ -253,7 +275,7 @@ class LinearLR(LRScheduler):
         return self._scaled(1 + rise / (self.total_iters * self.start_factor + (self.last_epoch - 1) * rise))
 
 
-class PolynomialLR(LRScheduler):
+class PolynomialLR(_FromBase):
     """Multiply the rate by `(1 - epoch / total_iters) ** power`, which reaches zero and stays there."""
 
     def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
@@ -265,7 +287,7 @@ class PolynomialLR(LRScheduler):
         return self._scaled((left / (left + 1)) ** self.power if left >= 0 else 1)
 
 
-class CosineAnnealingLR(LRScheduler):
+class CosineAnnealingLR(_FromBase):
     """Take the rate down to `eta_min` along half a cosine wave of `T_max` epochs. After that the wave rises again."""
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
@@ -389,6 +411,9 @@ class OneCycleLR(LRScheduler):
     comes back down to its start as quickly as it rose, before it falls the rest of the way.
     """
 
+    # A turn of the schedule has its step, and the groups' keys for the rate and the momentum there.
+    _first_turn = (0, "initial_lr", "max_momentum")
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -415,9 +440,8 @@ class OneCycleLR(LRScheduler):
         self._expect_momentum(cycle_momentum)
         self.total_steps, self.cycle_momentum = math.prod(counts), cycle_momentum
         self._anneal_func_type, peak = anneal_strategy, pct_start * self.total_steps - 1
-        # Each turn of the schedule: its step, and the groups' keys for the rate and the momentum there.
         self._turns = [
-            (0, "initial_lr", "max_momentum"),
+            self._first_turn,
             (peak, "max_lr", "base_momentum"),
             *([(2 * peak, "initial_lr", "max_momentum")] if three_phase else []),
             (self.total_steps - 1, "min_lr", "max_momentum"),
@@ -432,7 +456,7 @@ class OneCycleLR(LRScheduler):
 
     def _translated(self, state: dict[str, Any]) -> dict[str, Any]:
         turns = [(end["end_step"], end["end_lr"], end["end_momentum"]) for end in state.pop("_schedule_phases", ())]
-        return state | {"_turns": [self._turns[0], *turns]} if turns else state
+        return state | {"_turns": [self._first_turn, *turns]} if turns else state
 
     def get_lr(self) -> list[float]:
         step = self.last_epoch
@@ -446,7 +470,7 @@ class OneCycleLR(LRScheduler):
         return [anneal(group[start[1]], group[end[1]], fraction) for group in self.optimizer.param_groups]
 
 
-class _Several(LRScheduler):
+class _Several(_FromBase):
     def _gather(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler]) -> None:
         self._attach(optimizer)
         for scheduler in schedulers:
@@ -481,11 +505,10 @@ class ChainedScheduler(_Several):
 
     def _start(self) -> None:
         for scheduler in self._schedulers:
-            scheduler.last_epoch = -1
-            scheduler._start()
+            scheduler._start_afresh()
         self._last_lr = self._rates()
 
-    def step(self) -> None:
+    def step(self) -> None:  # type: ignore[override]
         for scheduler in self._schedulers:
             scheduler.step()
         self._last_lr = self._rates()
@@ -503,13 +526,14 @@ class SequentialLR(_Several):
         self._milestones = list(milestones)
         super().__init__(optimizer)
 
-    def step(self) -> None:
+    def step(self) -> None:  # type: ignore[override]
         self.last_epoch += 1
         scheduler = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
-        if self.last_epoch in (0, *self._milestones):
-            self._apply(scheduler.base_lrs)
-            scheduler.last_epoch = -1
-            scheduler._start()
+        if not self.last_epoch:
+            self._apply(self.base_lrs)
+            scheduler._start_afresh()
+        elif self.last_epoch in self._milestones:
+            scheduler._take_over()
         else:
             scheduler.step()
         self._last_lr = self._rates()

@@ -50,6 +50,9 @@ SCHEDULES = {
     "restarts in sequence": lambda s, o: s.SequentialLR(
         o, [s.LinearLR(o, 0.1, total_iters=3), s.CosineAnnealingWarmRestarts(o, 2, 2)], [3]
     ),
+    "one cycle in sequence": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), s.OneCycleLR(o, 0.5, 30)], [3]),
+    "averaging in sequence": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), averaging(s).SWALR(o, 0.02, 4)], [3]),
+    "factors in sequence": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), s.MultiplicativeLR(o, lambda n: 0.9)], [3]),
     "plateau": lambda s, o: s.ReduceLROnPlateau(o, patience=1, factor=0.5),
     "plateau up": lambda s, o: s.ReduceLROnPlateau(o, "max", 0.5, 0, 1.5, "abs", cooldown=2, min_lr=[0.02, 0]),
     "plateau eps": lambda s, o: s.ReduceLROnPlateau(o, patience=0, threshold=0.05, eps=0.005),
@@ -117,6 +120,14 @@ def test_resumes_exactly_and_shares_nothing(name):
     twin.load_state_dict(scheduler.state_dict())
     assert twin.get_last_lr() is not scheduler.get_last_lr()
     assert (follow(second, [twin], range(5, EPOCHS)) == follow(first, [scheduler], range(5, EPOCHS))).all()
+
+
+def test_a_step_takes_no_epoch_but_none():
+    scheduler = lr_scheduler.StepLR(optimiser_of(mt), 1)
+    scheduler.step(None)
+    with pytest.raises(TypeError, match=r"StepLR\.step: cannot go to an epoch"):
+        scheduler.step(3)
+    assert scheduler.last_epoch == 1
 
 
 OTHERWISE_SET = {
