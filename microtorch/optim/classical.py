@@ -24,10 +24,14 @@ class ASGD(ComposedOptimizer):
 
     def __init__(
         self, params: Parameters, lr: float = 1e-2, lambd: float = 1e-4, alpha: float = 0.75, t0: float = 1e6,
-        weight_decay: float = 0, foreach: bool | None = None, maximize: bool = False, *, capturable: bool = False,
+        weight_decay: float = 0, foreach: bool | None = None, maximize: bool = False, differentiable: bool = False,
+        capturable: bool = False,
     ) -> None:  # fmt: skip
-        settings = {"lr": lr, "lambd": lambd, "alpha": alpha, "t0": t0, "weight_decay": weight_decay}
-        super().__init__(params, {**settings, "foreach": foreach, "maximize": maximize, "capturable": capturable})
+        defaults = {
+            "lr": lr, "lambd": lambd, "alpha": alpha, "t0": t0, "weight_decay": weight_decay, "foreach": foreach,
+            "maximize": maximize, "differentiable": differentiable, "capturable": capturable,
+        }  # fmt: skip
+        super().__init__(params, defaults)
 
     def _check(self, group: Group) -> None:
         self._check_range(group, "lr", "weight_decay")
@@ -53,9 +57,9 @@ class Rprop(ComposedOptimizer):
     def __init__(
         self, params: Parameters, lr: float = 1e-2, etas: tuple[float, float] = (0.5, 1.2),
         step_sizes: tuple[float, float] = (1e-6, 50), *, capturable: bool = False, foreach: bool | None = None,
-        maximize: bool = False,
+        maximize: bool = False, differentiable: bool = False,
     ) -> None:  # fmt: skip
-        settings = {"lr": lr, "etas": etas, "step_sizes": step_sizes}
+        settings = {"lr": lr, "etas": etas, "step_sizes": step_sizes, "differentiable": differentiable}
         super().__init__(params, {**settings, "foreach": foreach, "maximize": maximize, "capturable": capturable})
 
     def _check(self, group: Group) -> None:

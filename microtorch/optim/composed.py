@@ -1,6 +1,7 @@
 """The outline of an optimiser whose step is written with ops and formulas, and has no kernel of its own.
 
-No value is read. What depends on the count of steps is computed from that tensor, in float64.
+No value is read. What depends on the count of steps is computed from that tensor, in float64. The settings are
+plain numbers in those ops, so a captured step is traced again when one of them changes.
 """
 
 from collections.abc import Callable
@@ -36,7 +37,7 @@ def scalar(value: float, parameter: Tensor) -> Tensor:
     return tensor(float(value), dtype=dtypes.float32, device=parameter.device)
 
 
-def _as_real(x: Tensor) -> Tensor:
+def as_real(x: Tensor) -> Tensor:
     """A complex number is stepped as two real ones."""
     return view_as_real(x) if x.dtype.is_complex else x
 
@@ -78,7 +79,7 @@ class ComposedOptimizer(Optimizer):
         if "step" in state:
             state["step"].add_(1)
         if parameter.dtype.is_complex:
-            parameter, grad, state = _as_real(parameter), _as_real(grad), {key: _as_real(state[key]) for key in state}
+            parameter, grad, state = as_real(parameter), as_real(grad), {key: as_real(state[key]) for key in state}
         self._change(group, parameter, -grad if group.get("maximize") else grad, state)
 
     @no_grad

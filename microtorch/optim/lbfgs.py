@@ -7,6 +7,7 @@ from microtorch.core.attributes import layout
 from microtorch.core.grad_mode import enable_grad, no_grad
 from microtorch.core.tensor import Tensor
 from microtorch.ops import cat, zeros_like
+from microtorch.optim.composed import as_real
 from microtorch.optim.line_search import Trial, strong_wolfe
 from microtorch.optim.optimizer import Group, Optimizer, Parameters
 
@@ -14,7 +15,7 @@ LEAST_CURVATURE = 1e-10  # a step that shows less than this is not remembered
 
 
 def _largest(vector: Tensor) -> float:
-    return float(vector.abs().max())
+    return float(as_real(vector).abs().max())
 
 
 def _inner(a: Tensor, b: Tensor) -> float:
@@ -113,7 +114,7 @@ class LBFGS(Optimizer):
                 break
             direction, t = self._direction(state, grad, group["history_size"]), float(group["lr"])
             if not state["n_iter"]:
-                t /= max(1, float(grad.abs().sum()))
+                t /= max(1, float(as_real(grad).abs().sum()))
             state.update(n_iter=state["n_iter"] + 1, d=direction, t=t, prev_flat_grad=grad, prev_loss=loss)
             start, reach = Trial(0, loss, _inner(grad, direction), grad), _largest(direction)
             if start.slope > -tolerance:

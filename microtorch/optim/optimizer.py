@@ -70,6 +70,8 @@ class Optimizer:
                 raise ValueError(f"{name}: can't optimise a tensor that is not a leaf, {describe(parameter)}")
             if id(parameter) in taken:
                 raise ValueError(f"{name}: a parameter, {describe(parameter)}, is in more than one group")
+        if group.get("differentiable") and type(self).step is Optimizer.step:  # a step of one's own may honour it
+            raise NotImplementedError(f"{name}: a step records no history, so differentiable must be False")
         self._check(group)
         if len(set(map(id, parameters))) < len(parameters):
             warnings.warn(f"{name}: a group has duplicate parameters, which each step moves twice", stacklevel=3)

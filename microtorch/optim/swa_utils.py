@@ -25,7 +25,7 @@ class _Averaging:
 
     def __init__(self, decay: float | None = None) -> None:
         if not (decay is None or 0 <= decay <= 1):
-            raise ValueError(f"expected a decay from 0 to 1, got {decay}")
+            raise ValueError(f"an exponential moving average needs a decay from 0 to 1, got {decay}")
         self.decay = decay
 
     def share(self, count: Any) -> Any:

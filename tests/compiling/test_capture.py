@@ -107,6 +107,18 @@ def test_schedulers_take_effect(inside, device):
     same_as_eager(scenario, 1)
 
 
+def test_an_optimiser_without_a_kernel_is_traced_again_for_a_new_rate():
+    def scenario(wrap):
+        model = network("cpu")
+        step = wrap(training_step(model, optimizer := optim.NAdam(model.parameters(), eps=1e-3)))
+        schedule = lr_scheduler.StepLR(optimizer, 3)
+        for _ in range(9):
+            yield step(*batch(6, "cpu")), model.state_dict()
+            schedule.step()
+
+    same_as_eager(scenario, 3)
+
+
 def test_a_scheduler_may_read_the_loss_inside_the_step():
     def scenario(wrap):
         optimizer = optim.SGD([w := mt.ones(2, requires_grad=True)], 1.1)

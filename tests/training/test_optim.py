@@ -441,3 +441,27 @@ def test_clipping_without_gradients_or_with_infinite_ones():
     assert weight.grad.tolist() == [2, -2]
     weight.grad[0] = float("nan")
     assert mt.nn.utils.clip_grad_norm_(weight, 1).isnan() and weight.grad.isnan().all()
+
+
+@pytest.mark.parametrize(
+    "name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop"]
+)
+def test_differentiable_must_be_false(name):
+    kind, weight = getattr(optim, name), mt.ones(1, requires_grad=True)
+    assert kind([weight], differentiable=False).defaults["differentiable"] is False
+    with pytest.raises(NotImplementedError, match=f"{name}: .* differentiable must be False"):
+        kind([weight], differentiable=True)
+
+
+def test_lbfgs_steps_a_complex_number_as_two_real_ones():
+    def stepped(point, parts):
+        def closure():
+            optimiser.zero_grad()
+            (loss := ((parts(point) - 1) ** 4).sum()).backward()
+            return loss
+
+        (optimiser := optim.LBFGS([point.requires_grad_()], max_iter=3)).step(closure)
+        return parts(point).detach()
+
+    start = mt.tensor([[3.0, -2.0], [0.5, 4.0]], dtype=mt.float64)
+    assert stepped(mt.view_as_complex(start.clone()), mt.view_as_real).allclose(stepped(start, mt.clone))
