@@ -75,7 +75,6 @@ DEFINED = {
     "_C._TensorBase": "core.tensor.TensorBase",
     "nn.modules.module._EXTRA_STATE_KEY_SUFFIX": "nn.modules.state.EXTRA",
     "nn.modules.module._IncompatibleKeys": "nn.modules.module.IncompatibleKeys",
-    "nn.modules.dropout._DropoutNd": "nn.Dropout",
     "utils.data.dataloader._BaseDataLoaderIter": "utils.data.dataloader.Pass",
     **dict.fromkeys(
         _inside("return_types", "cummax cummin kthvalue max median min mode sort topk").split(),

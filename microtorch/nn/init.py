@@ -58,7 +58,7 @@ def _by_rejection(like: Tensor, mean: float, std: float, a: float, b: float, gen
         return x, like.new_empty(like.shape).uniform_(generator=generator).log() > (peak**2 - scores**2) / 2
 
     result, pending = attempt()
-    while not like.is_meta and pending.any():
+    while pending.any():
         values, rejected = attempt()
         result, pending = values.where(pending, result), pending & rejected
     return result
@@ -151,9 +151,9 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
 
 
 def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
-    if mode not in ("fan_in", "fan_out"):
+    if mode.lower() not in ("fan_in", "fan_out"):
         raise ValueError(f"init: mode must be 'fan_in' or 'fan_out', not {mode!r}")
-    return _calculate_fan_in_and_fan_out(tensor)[mode == "fan_out"]
+    return _calculate_fan_in_and_fan_out(tensor)[mode.lower() == "fan_out"]
 
 
 def _xavier_std(tensor: Tensor, gain: float) -> float:

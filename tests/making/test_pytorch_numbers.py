@@ -83,7 +83,7 @@ nn.MultiheadAttention(8, 2, add_bias_kv=True, kdim=3), nn.Transformer(8, 2, 1, 1
 nn.LazyLinear(3)(x), nn.utils.spectral_norm(nn.Linear(4, 20)), nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
 F.dropout(nn.LSTM(16, 4, 2, dropout=0.5, batch_first=True)(x)[0]), nn.GRU(16, 4, 3, dropout=0.2)(x)[0]
 F.dropout(nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_padded_sequence(x, [5, 3, 2], True), True)[0])
-nn.GRU(2, 3, 2, dropout=0.5)(nn.utils.rnn.pack_padded_sequence(t.rand(6, 40, 2), t.randint(1, 7, (40,)), False, False))[1]
+nn.GRU(16, 3, 2, dropout=0.5)(nn.utils.rnn.pack_sequence([x[0, :n] for n in t.randint(1, 6, (40,))], False))[1]
 [nn.utils.rnn.pack_sequence([x[0, :n] for n in t.randint(1, k, (m,))], False)[2] for m in (16, 17, 99) for k in (2, 6)]
 [nn.TransformerEncoderLayer(16, 2, 8, 0.3, batch_first=b, norm_first=n)(x) for b in (0, 1) for n in (0, 1)]
 nn.TransformerDecoderLayer(16, 2, 8, 0.3, batch_first=True)(x, x), nn.MultiheadAttention(16, 2, 0.3)(x, x, x)

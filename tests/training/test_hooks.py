@@ -196,3 +196,10 @@ def test_checkpointing_refuses_what_would_give_a_wrong_gradient():
         result.sum().backward()
     with pytest.raises(ValueError, match="2 functions into 3"):
         checkpoint_sequential([mt.sin, mt.cos], 3, x)
+
+
+def test_a_backward_hook_is_given_none_for_a_result_that_was_not_used():
+    layer, x, seen = nn.MultiheadAttention(2, 1), mt.ones(3, 2, requires_grad=True), []
+    layer.register_full_backward_hook(lambda module, grad_input, grad_output: seen.extend(grad_output))
+    layer(x, x, x)[0].sum().backward()
+    assert seen[0].equal(mt.ones(3, 2)) and seen[1] is None

@@ -317,3 +317,18 @@ def test_an_import_that_was_left_unchanged_is_named(torch):
             ours.extra = member
     with warnings.catch_warnings(action="error"):
         ours.extra, ours.kind = theirs.requires_grad_(False), torch.float32
+
+
+def test_a_new_buffer_says_whether_it_is_saved_and_a_plain_tensor_does_not():
+    module = nn.Module()
+    module.mask = nn.Buffer(microtorch.ones(1), persistent=False)
+    module.mask = microtorch.ones(2)
+    assert not module.state_dict()
+    module.mask = nn.Buffer(microtorch.ones(3))
+    assert list(module.state_dict()) == ["mask"]
+
+
+def test_a_slice_of_modules_can_be_popped():
+    layers = [nn.ReLU(), nn.Tanh(), nn.ELU()]
+    for container in nn.Sequential(*layers), nn.ModuleList(layers):
+        assert list(container.pop(slice(2))) == layers[:2] and list(container) == layers[2:]

@@ -201,3 +201,24 @@ def test_buffers_by_assignment_and_replacing_a_submodule():
     assert type(model[0][0]) is nn.Tanh and model.to_empty(device="cpu").kept.shape == (2,)
     with pytest.raises(AttributeError):
         model.set_submodule("0.1", nn.Tanh(), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("lazy", "loaded"), [(lambda: nn.LazyLinear(3), nn.Linear(4, 3)), (nn.LazyBatchNorm1d, nn.BatchNorm1d(4))]
+)
+def test_a_lazy_layer_keeps_to_the_size_that_it_has_loaded(lazy, loaded):
+    (layer := lazy()).load_state_dict(loaded.state_dict())
+    with pytest.raises(RuntimeError, match="does not suit the loaded weight"):
+        layer(mt.ones(2, 5))
+    layer(mt.ones(2, 4))
+    assert repr(layer) == repr(loaded)
+
+
+def test_no_other_dropout_is_a_dropout():
+    others = nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
+    assert not any(issubclass(kind, nn.Dropout) for kind in others)  # scripts pick layers by `isinstance`
+
+
+def test_sync_batch_norm_takes_any_number_of_dimensions():
+    x = mt.tensor(normal(4, 3, 2, 1, 1, 2)).float()
+    assert nn.SyncBatchNorm(3)(x).allclose(nn.BatchNorm1d(3)(x.flatten(2)).view_as(x), atol=1e-6)

@@ -90,9 +90,9 @@ class _Ordered(Module):
         modules.insert(index, module)
         return self._renumber(modules)
 
-    def pop(self, key: int) -> Module:
-        """Remove the module at this position, and return it."""
-        module = self._modules[self._name_at(key)]
+    def pop(self, key: int | slice) -> Module:
+        """Remove the module at this position, or a slice of them, and return it."""
+        module = self[key]  # type: ignore[index]
         del self[key]
         return module
 

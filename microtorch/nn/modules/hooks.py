@@ -38,6 +38,7 @@ class _Tap(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Values, output: Any) -> None:
         ctx.notice = inputs[0]
+        ctx.set_materialize_grads(False)  # a hook is given None for a result that was not used
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

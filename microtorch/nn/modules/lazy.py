@@ -79,6 +79,9 @@ class _LazyLayer(LazyModuleMixin):
     @no_grad()
     def initialize_parameters(self, input: Tensor, *args: Any, **kwargs: Any) -> None:
         shapes, members = self._adopt(input), self._lazy_members()
+        for name, x in {**self._parameters, **self._buffers}.items():
+            if name in shapes and name not in members and x is not None and x._shape != shapes[name]:
+                raise RuntimeError(f"{type(self).__name__}: {describe(input)} does not suit the loaded {name}")
         for name, member in members.items():
             member.materialize(shapes[name])
         if members:
@@ -107,7 +110,7 @@ class _LazyNorm(_LazyLayer):
         self._check_input_dim(input)
         is_unbatched = isinstance(self, _LazyInstanceNorm) and input.ndim == self._ranks[0]
         self.num_features = input.size(0 if is_unbatched else 1)
-        return dict.fromkeys(self._lazy_members(), (self.num_features,))
+        return dict.fromkeys(("weight", "bias", "running_mean", "running_var"), (self.num_features,))
 
 
 class _LazyInstanceNorm(_LazyNorm):

@@ -142,12 +142,10 @@ class Registry:
             self.register_parameter(name, value)
         elif table == "_modules":
             self.__register(table, name, value, Registry)
-        elif name in self.__dict__.get("_non_persistent_buffers_set", ()) or (
-            isinstance(value, Buffer) and not value.persistent
-        ):
-            self.register_buffer(name, value, persistent=False)
-        else:
+        elif value.persistent if isinstance(value, Buffer) else name not in self._non_persistent_buffers_set:
             self.register_buffer(name, value)
+        else:
+            self.register_buffer(name, value, persistent=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         for table, kind in (("_parameters", Parameter), ("_modules", Registry), ("_buffers", Buffer)):

@@ -5,7 +5,7 @@ from typing import Any
 from microtorch.autograd.function import Function
 from microtorch.backends.common.reducing import channel_shape
 from microtorch.core.attributes import DeviceLike
-from microtorch.core.tensor import Tensor
+from microtorch.core.tensor import Tensor, describe
 from microtorch.distributed import all_reduce, get_world_size, is_initialized
 from microtorch.nn.modules.module import Module
 from microtorch.nn.modules.normalization import _BatchNorm
@@ -45,8 +45,6 @@ def _over_ranks(
 class SyncBatchNorm(_BatchNorm):
     """Batch norm of `(batch, channels, *)`, which in training measures the batches of all ranks together."""
 
-    _ranks = (2, 3, 4, 5)
-
     def __init__(
         self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True,
         track_running_stats: bool = True, process_group: None = None, device: DeviceLike = None, dtype: Any = None, *,
@@ -55,6 +53,10 @@ class SyncBatchNorm(_BatchNorm):
         if process_group is not None:
             raise NotImplementedError("SyncBatchNorm: there is only the default process group; pass None")
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim < 2:
+            raise ValueError(f"SyncBatchNorm: expected 2D input or more, got {describe(input)}")
 
     def _normalized(self, *arguments: Any) -> Tensor:
         is_spread = self.training and is_initialized() and get_world_size() > 1

@@ -54,7 +54,7 @@ def get_total_norm(
     parts, order = [tensors] if isinstance(tensors, Tensor) else list(tensors), float(norm_type)
     total = stack([x.norm(order).to(parts[0].device) for x in parts]).norm(order) if parts else tensor(0.0)
     if error_if_nonfinite and not total.isfinite():
-        raise RuntimeError(f"the gradients' norm of order {order} is non-finite, {total.item()}")
+        raise RuntimeError(f"error_if_nonfinite: the total norm of order {order} is non-finite, {total.item()}")
     return total
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from microtorch.core.grad_mode import no_grad
 from microtorch.core.tensor import Tensor, describe
 from microtorch.nn.modules.module import Module
+from microtorch.nn.parameter import is_lazy
 from microtorch.nn.utils.parametrize import register_parametrization
 from microtorch.ops.arguments import axis_of
 from microtorch.ops.making.creation import eye
@@ -17,7 +18,7 @@ __all__ = ["orthogonal", "spectral_norm", "weight_norm"]
 
 def weight_of(op: str, module: Module, name: str) -> Tensor:
     weight = getattr(module, name, None)
-    if not isinstance(weight, Tensor) or weight._shape == (0,):
+    if not isinstance(weight, Tensor) or is_lazy(weight):
         raise ValueError(f"{op}: {type(module).__name__} has no initialised parameter or buffer named {name!r}")
     return weight
 
@@ -149,9 +150,8 @@ class _Orthogonal(Module):
             raise NotImplementedError(f"orthogonal: the map {self.orthogonal_map!r} needs use_trivialization to assign")
         reflectors, scales = self._tall(value).geqrf()
         diagonal = reflectors.diagonal(0, -2, -1)
-        diagonal.copy_(
-            1 - 2 * ((diagonal < 0) != (scales == 0)).long()
-        )  # `forward` reflects even where LAPACK does not
+        is_negative = (diagonal < 0) != (scales == 0)  # `forward` reflects even where LAPACK does not
+        diagonal.copy_(1 - 2 * is_negative.long())
         return self._tall(reflectors).contiguous()
 
 

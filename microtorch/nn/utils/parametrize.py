@@ -143,6 +143,7 @@ def register_parametrization(module: Any, tensor_name: str, parametrization: Mod
         if not unsafe:
             _check_alike(parametrization(value := getattr(module, tensor_name)), value)
         module.parametrizations[tensor_name].append(parametrization)
+        module.parametrizations[tensor_name].unsafe |= unsafe
         return module
     original = {**module._parameters, **module._buffers}.get(tensor_name)
     if original is None or is_lazy(original):
