@@ -173,9 +173,9 @@ class Pareto(Invertible):
         self._start(validate_args, scale=scale, alpha=alpha)
 
 
-def _log_survival(value: Any, loc: Any, scale: Any, shape: Any) -> Any:
-    z = (value - loc) / scale
-    return where(shape == 0, shape * z * z / 2 - z, -log1p(shape * z) / shape)  # the zero term carries a gradient
+def _log_survival(value: Any, loc: Any, scale: Any, concentration: Any) -> Any:
+    z, c = (value - loc) / scale, concentration
+    return where(c == 0, c * z * z / 2 - z, -log1p(c * z) / c)  # the zero term carries a gradient
 
 
 def _excess(value: Any, loc: Any, scale: Any, concentration: Any) -> Any:
@@ -199,9 +199,7 @@ class GeneralizedPareto(Invertible):
         lambda scale, concentration: where((c := concentration) < 0.5, square(scale / (1 - c)) / (1 - 2 * c), nan)
     )
     entropy = closed_form(lambda scale, concentration: log(scale) + concentration + 1)
-    log_survival_function = closed_form(
-        lambda value, loc, scale, concentration: _log_survival(value, loc, scale, concentration)
-    )
+    log_survival_function = closed_form(_log_survival)
     icdf = closed_form(_excess)
     scale: Tensor
     concentration: Tensor

@@ -129,7 +129,8 @@ MEAN_GAP: dict[type, Callable[..., Tensor]] = {  # E|x - point|
 }
 
 
-def _under_gamma(p: Any, shape: Tensor, rate: Tensor) -> Tensor:
+def _under_gamma(p: Any, q: Any) -> Tensor:
+    shape, rate = q.concentration, q.rate
     return shape * rate.log() - shape.lgamma() + (shape - 1) * _statistic(MEAN_LOG, p) - rate * p.mean
 
 
@@ -160,7 +161,7 @@ EXPECTATIONS: dict[type, tuple[Rule, Any, Any]] = {
     Laplace: (lambda p, q: -_statistic(MEAN_GAP, p, q.loc) / q.scale - (2 * q.scale).log(), MEAN_GAP, ()),
     Gumbel: (_under_gumbel, LOG_MEAN_DECAY, ()),
     Exponential: (lambda p, q: q.rate.log() - q.rate * p.mean, (*MEAN_LOG, ContinuousBernoulli), WHOLE_LINE),
-    Gamma: (lambda p, q: _under_gamma(p, q.concentration, q.rate), MEAN_LOG, WHOLE_LINE),
+    Gamma: (_under_gamma, MEAN_LOG, WHOLE_LINE),
     Weibull: (_under_weibull, (Weibull,), WHOLE_LINE),
     Pareto: (
         lambda p, q: q.alpha.log() + q.alpha * q.scale.log() - (q.alpha + 1) * _statistic(MEAN_LOG, p),
@@ -184,9 +185,8 @@ def _by_expectation(expectation: Rule) -> Rule:
 
 
 for _q, (_expectation, _served, _too_wide) in EXPECTATIONS.items():
-    _KL_REGISTRY.update(
-        {(p, _q): _by_expectation(_expectation) for p in _served} | {(p, _q): _infinite for p in _too_wide}
-    )
+    _KL_REGISTRY.update({(p, _q): _by_expectation(_expectation) for p in _served})
+    _KL_REGISTRY.update({(p, _q): _infinite for p in _too_wide})
 _KL_REGISTRY[Poisson, Bernoulli] = _KL_REGISTRY[Poisson, Binomial] = _infinite
 
 _between_normals = pointwise("normal_kl", lambda m, s, n, t: (square(s / t) + square((m - n) / t) - 1) / 2 - log(s / t))

@@ -430,3 +430,7 @@ def test_the_example_learns_to_balance_the_pole():
     import train_cartpole
 
     assert train_cartpole.train(rounds=60, seed=0) >= 475
+
+
+def test_a_generalised_pareto_that_is_uniform_has_its_density_at_both_ends():
+    np.testing.assert_allclose(array(d.GeneralizedPareto(0, 2, -1).log_prob(mt.tensor([0, 1, 2.0]))), -math.log(2))
