@@ -21,9 +21,10 @@ Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 
 def _copied_for(parameter: Tensor, value: Any, key: Any = None) -> Any:
-    """A copy of saved state, on the parameter's device and, but for integers and the step count, in its dtype."""
+    """A copy of saved state, on the parameter's device and, but for integers and lone numbers, in its dtype."""
     if isinstance(value, Tensor):
-        follows = key != "step" and value.dtype.is_floating_point and parameter.dtype.is_floating_point
+        is_lone = key == "step" or value.ndim == 0 < parameter.ndim  # such as a rate, which 16 bits would spoil
+        follows = not is_lone and value.dtype.is_floating_point and parameter.dtype.is_floating_point
         return value.detach().to(parameter.device, parameter.dtype if follows else None, copy=True)
     if isinstance(value, dict):
         return {name: _copied_for(parameter, item, name) for name, item in value.items()}

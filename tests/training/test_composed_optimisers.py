@@ -223,3 +223,12 @@ def test_an_average_reads_no_value_and_refuses_another_model():
     with pytest.raises(ValueError, match="not those of the averaged"):
         averaged.update_parameters(nn.Linear(2, 3))
     assert averaged.n_averaged == 1
+
+
+@pytest.mark.parametrize(("name", "key"), [("NAdam", "mu_product"), ("ASGD", "eta")])
+def test_loading_does_not_round_a_lone_number_to_16_bits(name, key):
+    weight = mt.ones(2, dtype=mt.bfloat16, requires_grad=True)
+    weight.grad, (first, second) = mt.ones_like(weight), (getattr(mt.optim, name)([weight]) for _ in range(2))
+    first.step()
+    second.load_state_dict(first.state_dict())
+    assert second.state[weight][key].item() == first.state[weight][key].item()
