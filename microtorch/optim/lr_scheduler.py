@@ -76,6 +76,8 @@ class LRScheduler:
     def _take_over(self) -> None:
         """Begin at a milestone of a `SequentialLR`, from the rates that the schedule before has left."""
         self._start_afresh()
+        if hasattr(self, "_get_closed_form_lr"):  # by which a subclass written for PyTorch sets its own
+            self._apply(self._get_closed_form_lr())
 
     def _expect(self, holds: bool, what: str, got: object) -> None:
         if not holds:

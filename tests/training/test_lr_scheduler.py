@@ -20,6 +20,17 @@ def warm_then_cosine(s, o):
     return s.SequentialLR(o, parts, [4, 8])
 
 
+def halving_after_a_warm_up(s, o):
+    class Halving(s.LRScheduler):
+        def get_lr(self):
+            return [group["lr"] / (2 if self.last_epoch else 1) for group in self.optimizer.param_groups]
+
+        def _get_closed_form_lr(self):
+            return [lr / 2**self.last_epoch for lr in self.base_lrs]
+
+    return s.SequentialLR(o, [s.LinearLR(o), Halving(o)], [3])
+
+
 SCHEDULES = {
     "step": lambda s, o: s.StepLR(o, 3, 0.5),
     "multi-step": lambda s, o: s.MultiStepLR(o, [0, 4, 4, 9], 0.5),
@@ -50,6 +61,7 @@ SCHEDULES = {
     "restarts in sequence": lambda s, o: s.SequentialLR(
         o, [s.LinearLR(o, 0.1, total_iters=3), s.CosineAnnealingWarmRestarts(o, 2, 2)], [3]
     ),
+    "a subclass in sequence": halving_after_a_warm_up,
     "one cycle in sequence": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), s.OneCycleLR(o, 0.5, 30)], [3]),
     "averaging in sequence": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), averaging(s).SWALR(o, 0.02, 4)], [3]),
     "factors in sequence": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), s.MultiplicativeLR(o, lambda n: 0.9)], [3]),
