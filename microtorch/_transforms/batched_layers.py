@@ -120,11 +120,9 @@ def _grouped(level: Batching, batch: Tensor, grouping: Grouping) -> Tensor:
     size = level.batch_size
     if grouping.across:
         return batch.reshape(size, samples, groups, run).transpose(0, 1).flatten(1, 2)
-    return (
-        batch.reshape(size * samples, groups * planes, run)
-        if grouping.by_channel
-        else batch.reshape(size * samples, run)
-    )
+    if grouping.by_channel:
+        return batch.reshape(size * samples, groups * planes, run)
+    return batch.reshape(size * samples, run)
 
 
 def _ungrouped(level: Batching, x: Tensor, grouping: Grouping, shape: Shape) -> Tensor:

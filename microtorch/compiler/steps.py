@@ -48,6 +48,7 @@ class StepTracer(Tracer):
         self.repeats = self.draws = False
 
     def _stand_in(self, place: int, x: Tensor) -> Tensor:
+        """Borrowing makes the stand-in a storage of its own, so that its views can be told from those of `x`."""
         twin = x.detach()
         twin.data = wrap(borrow(x._array) if isinstance(x._array, np.ndarray) else x._array.view(), x._backend)
         if x.requires_grad:

@@ -158,8 +158,6 @@ class Maps(Launching):
         """Whether two arrays may share memory, going by their bounds."""
         if type(a) is not type(b):
             return False
-        (a_start, a_end), (b_start, b_end) = (
-            reach(a.shape, a.strides, a.itemsize),
-            reach(b.shape, b.strides, b.itemsize),
-        )
+        a_start, a_end = reach(a.shape, a.strides, a.itemsize)
+        b_start, b_end = reach(b.shape, b.strides, b.itemsize)
         return a_start - b_end < self.address(b) - self.address(a) < a_end - b_start
