@@ -105,7 +105,9 @@ class Builder:
         return self.add("Concat", *parts, axis=0)
 
     def cast(self, x: Any, dtype: dtypes.dtype) -> str:
-        return self.add("Cast", x, to=element_type_of(dtype))
+        """The value in this dtype, which takes no node if it has that already."""
+        name = x if isinstance(x, str) else self.name_of(x)
+        return name if self._types[name] is dtype else self.add("Cast", name, to=element_type_of(dtype))
 
     def reshape(self, x: Any, shape: Sequence[Any]) -> str:
         return self.add("Reshape", x, self.integers(shape), **({"allowzero": 1} if self.opset >= 14 else {}))

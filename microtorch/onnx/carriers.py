@@ -19,9 +19,8 @@ RESULT_TYPES = {
 
 def carrier_of(op: str, dtype: dtypes.dtype) -> dtypes.dtype:
     """This is `dtype` itself where the operator takes it."""
-    if op in AS_GIVEN or (
-        dtype is dtypes.float16 and op != "CumSum"
-    ):  # ONNX Runtime widens float16 itself, if ONNX allows it
+    widens_itself = dtype is dtypes.float16 and op != "CumSum"  # as ONNX Runtime does wherever ONNX allows float16
+    if op in AS_GIVEN or widens_itself:
         return dtype
     if dtype.is_floating_point or op in WITHOUT_INTEGERS:
         is_wide = dtype in (dtypes.int32, dtypes.int64, dtypes.float64)

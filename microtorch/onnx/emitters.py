@@ -44,7 +44,7 @@ def _elementwise(op: str, negated: bool = False) -> Callable[..., str]:
             g.cast(x, wide) if isinstance(x, Wire) and wide is not dtype else g.operand(x, wide) for x in operands
         ]
         result = g.add(logical, *widened)
-        result = result if wide is dtype or y.dtype is dtypes.bool_ else g.cast(result, dtype)
+        result = result if y.dtype is dtypes.bool_ else g.cast(result, dtype)
         return g.add("Not", result) if negated else result
 
     return emit
@@ -93,13 +93,9 @@ EMITTERS.update(
 )
 
 
-def in_dtype(g: Builder, x: Wire, dtype: dtypes.dtype) -> str:
-    return g.name_of(x) if x.dtype is dtype else g.cast(x, dtype)
-
-
 @emitter("reduce")
 def _reduce(g: Builder, y: Wire, x: Wire, axes: Any, keep: bool, how: str) -> str:
-    terms = in_dtype(g, x, dtypes.int64 if how in ("sum", "prod") else dtypes.bool_)
+    terms = g.cast(x, dtypes.int64 if how in ("sum", "prod") else dtypes.bool_)
     if how in ("any", "all"):
         truths = g.reduce("ReduceMax" if how == "any" else "ReduceMin", g.cast(terms, dtypes.int32), axes, keep)
         return g.cast(truths, dtypes.bool_)
@@ -116,7 +112,7 @@ def _extreme(g: Builder, y: Wire, x: Wire, axes: Any, keep: bool, largest: bool)
 
 @emitter("Variance")
 def _variance(g: Builder, y: Wire, x: Wire, axes: Any, keep: bool, divisor: Any, root: bool) -> list[str]:
-    wide = in_dtype(g, x, y.dtype)
+    wide = g.cast(x, y.dtype)
     mean = g.reduce("ReduceMean", wide, axes, True)
     deviation = g.add("Sub", wide, mean)
     squares = g.reduce("ReduceSum", g.add("Mul", deviation, deviation), axes, keep)
@@ -140,7 +136,7 @@ def _norm(g: Builder, x: str, dtype: dtypes.dtype, axes: Any, keep: bool, order:
     return norm if keep else g.reduce("ReduceSum", norm, axes, False)
 
 
-EMITTERS["Norm"] = lambda g, y, x, *settings: _norm(g, in_dtype(g, x, y.dtype), y.dtype, *settings)
+EMITTERS["Norm"] = lambda g, y, x, *settings: _norm(g, g.cast(x, y.dtype), y.dtype, *settings)
 
 
 @emitter("Cdist")
@@ -153,18 +149,18 @@ def _cdist(g: Builder, y: Wire, a: Wire, b: Wire, order: float, may_multiply: bo
 def _logsumexp(g: Builder, y: Wire, x: Wire, axis: int, keep: bool) -> str:
     """Runtimes differ on infinities, so the shift is spelled out, and kept finite."""
     dtype = dtypes.promote_types(y.dtype, dtypes.float32)
-    wide, most = in_dtype(g, x, dtype), dtypes.finfo(dtype).max
+    wide, most = g.cast(x, dtype), dtypes.finfo(dtype).max
     shift = g.add("Max", g.reduce("ReduceMax", wide, [axis], True), g.operand(-most, dtype))
     shift = g.add("Min", shift, g.operand(most, dtype))
     total = g.reduce("ReduceSum", g.add("Exp", g.add("Sub", wide, shift)), [axis], True)
     result = g.add("Add", g.add("Log", total), shift)
     result = result if keep else g.reshape(result, y.shape)
-    return result if dtype is y.dtype else g.cast(result, y.dtype)
+    return g.cast(result, y.dtype)
 
 
 @emitter("Write")
 def _write(g: Builder, y: Wire, source: Wire) -> str:
-    name = g.name_of(source) if source.dtype is y.dtype else g.cast(source, y.dtype)
+    name = g.cast(source, y.dtype)
     return name if source.shape == y.shape else g.add("Expand", name, g.integers(y.shape))
 
 
@@ -257,13 +253,9 @@ def _triangle(g: Builder, y: Wire, x: Wire, diagonal: Any, lower: bool) -> str:
 
 @emitter("Split")
 def _split(g: Builder, y: Wire, x: Wire, axis: int, sizes: tuple[Any, ...]) -> list[str]:
-    outputs = [next(g.fresh) for _ in sizes]
     if g.opset >= 13:
-        g.add("Split", x, g.integers(sizes), axis=axis)
-    else:
-        g.add("Split", x, split=list(sizes), axis=axis)
-    g.nodes[-1].output[:] = outputs
-    return outputs
+        return g.add_several(len(sizes), "Split", x, g.integers(sizes), axis=axis)
+    return g.add_several(len(sizes), "Split", x, split=list(sizes), axis=axis)
 
 
 @emitter("Unbind")

@@ -46,19 +46,14 @@ def _values(g: Builder, formula: Formula, dtype: dtypes.dtype, operands: tuple[A
     return _call(g, dtypes.float32, formula, *wide)
 
 
-def _as(g: Builder, name: str, dtype: dtypes.dtype, y: Wire) -> str:
-    return name if dtype is y.dtype else g.cast(name, y.dtype)
-
-
 def _emit(formula: Formula, g: Builder, y: Wire, *operands: Any) -> str:
-    values = _values(g, formula, y.dtype, operands)
-    return _as(g, g.name_of(values), values.dtype, y)
+    return g.cast(_values(g, formula, y.dtype, operands), y.dtype)
 
 
 def _emit_sum(formula: Formula, g: Builder, y: Wire, axes: Any, keep: bool, divisor: Any, *operands: Any) -> str:
     values = _values(g, formula, y.dtype, operands)
     total = g.reduce("ReduceSum", values, axes, keep)
-    return _as(g, total if divisor == 1 else g.add("Div", total, g.operand(divisor, values.dtype)), values.dtype, y)
+    return g.cast(total if divisor == 1 else g.add("Div", total, g.operand(divisor, values.dtype)), y.dtype)
 
 
 @emitter("ActivatedGemm")

@@ -13,7 +13,7 @@ from microtorch.backends.common.sliding import Slide, taps_of
 from microtorch.core import dtypes
 from microtorch.fused.operands import stored
 from microtorch.onnx.building import Builder
-from microtorch.onnx.emitters import emitter, in_dtype, swapped
+from microtorch.onnx.emitters import emitter, swapped
 from microtorch.onnx.tracing import FittedSize, Wire
 from microtorch.ops.sliding.pooling import coverings
 from microtorch.ops.sliding.resizing import WEIGHING_RANKS, taps_for
@@ -129,7 +129,7 @@ def _ratio(size: Any, extent: Any) -> float:
 @emitter("WeighTaps")
 def _weigh_taps(g: Builder, y: Wire, x: Wire, axes: Any) -> str:
     wide = y.dtype if y.dtype is dtypes.float64 else dtypes.float32
-    result = g.name_of(x) if wide is y.dtype else g.cast(x, wide)
+    result = g.cast(x, wide)
     for axis, taps in enumerate(g.fixed(axes), len(x.shape) - len(axes)):
         lined_up, (places, weights, exists) = (..., *[None] * (len(x.shape) - axis - 1)), taps.spelt_out()
         terms = g.add("Gather", result, g.constant(places), axis=axis)
@@ -140,7 +140,7 @@ def _weigh_taps(g: Builder, y: Wire, x: Wire, axes: Any) -> str:
         result = g.reduce("ReduceSum", terms, [axis + 1], False)
         if taps.divisors is not None:
             result = g.add("Div", result, g.constant(taps.divisors.astype(wide._numpy)[lined_up]))
-    return result if wide is y.dtype else g.cast(result, y.dtype)
+    return g.cast(result, y.dtype)
 
 
 @emitter("Normalization")
@@ -163,12 +163,12 @@ def _fixed_normalization(
     g: Builder, y: Wire, x: Wire, mean: Wire, variance: Wire, weight: Wire | None, bias: Wire | None, eps: float
 ) -> str:
     dtype, shape = dtypes.promote_types(y.dtype, dtypes.float32), channel_shape(x.shape)[1:]
-    spread = g.add("Sqrt", g.add("Add", in_dtype(g, variance, dtype), g.operand(eps, dtype)))
-    scale = g.add("Div", g.operand(1, dtype) if weight is None else in_dtype(g, weight, dtype), spread)
-    result = g.add("Sub", in_dtype(g, x, dtype), g.reshape(in_dtype(g, mean, dtype), shape))
+    spread = g.add("Sqrt", g.add("Add", g.cast(variance, dtype), g.operand(eps, dtype)))
+    scale = g.add("Div", g.operand(1, dtype) if weight is None else g.cast(weight, dtype), spread)
+    result = g.add("Sub", g.cast(x, dtype), g.reshape(g.cast(mean, dtype), shape))
     result = g.add("Mul", result, g.reshape(scale, shape))
-    result = result if bias is None else g.add("Add", result, g.reshape(in_dtype(g, bias, dtype), shape))
-    return result if dtype is y.dtype else g.cast(result, y.dtype)
+    result = result if bias is None else g.add("Add", result, g.reshape(g.cast(bias, dtype), shape))
+    return g.cast(result, y.dtype)
 
 
 @emitter("Attention")
@@ -178,17 +178,13 @@ def _attention(
     if seeds is not None:
         raise NotImplementedError("onnx.export: attention with dropout is not supported")
     wide = dtypes.promote_types(y.dtype, dtypes.float32)
-
-    def widened(x: Wire) -> Any:
-        return x if x.dtype is wide else g.cast(x, wide)
-
     hidden = g.operand(-math.inf, wide)
-    scaled = g.add("Mul", widened(query), g.operand(settings.scale, wide))
-    scores = g.add("MatMul", scaled, swapped(g, widened(key), len(key.shape)))
+    scaled = g.add("Mul", g.cast(query, wide), g.operand(settings.scale, wide))
+    scores = g.add("MatMul", scaled, swapped(g, g.cast(key, wide), len(key.shape)))
     if mask is not None and mask.dtype is dtypes.bool_:
         scores = g.add("Where", mask, scores, hidden)
     elif mask is not None:
-        scores = g.add("Add", scores, widened(mask))
+        scores = g.add("Add", scores, g.cast(mask, wide))
     if settings.causal:
         rows = g.reshape(g.count_to(query.shape[-2]), (-1, 1))
         scores = g.add("Where", g.add("Less", rows, g.count_to(key.shape[-2])), hidden, scores)
@@ -196,8 +192,8 @@ def _attention(
     if mask is not None:  # a query that sees no key gives zeros
         blind = g.add("Equal", g.reduce("ReduceMax", scores, [-1], True), hidden)
         weights = g.add("Where", blind, g.operand(0, wide), weights)
-    result = g.add("MatMul", weights, widened(value))
-    return result if y.dtype is wide else g.cast(result, y.dtype)
+    result = g.add("MatMul", weights, g.cast(value, wide))
+    return g.cast(result, y.dtype)
 
 
 @emitter("QuantizedLinear")
