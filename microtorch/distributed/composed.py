@@ -3,8 +3,8 @@
 import pickle
 from typing import Any
 
-from microtorch.core.tensor import Tensor
-from microtorch.distributed.collectives import ReduceOp, all_gather, all_reduce, barrier, broadcast
+from microtorch.core.tensor import Tensor, describe
+from microtorch.distributed.collectives import ReduceOp, all_gather, all_reduce, broadcast
 from microtorch.distributed.world import Work, current
 from microtorch.ops.moving.joining import stack
 
@@ -22,11 +22,18 @@ def _is_root(op: str, rank: int, group: None) -> bool:
     return rank == world.rank
 
 
+def _check_list(op: str, items: Any) -> None:
+    if (length := None if items is None else len(items)) != (size := current(op).size):
+        raise ValueError(f"{op}: expected a list with an item for each of the {size} ranks, got {length}")
+
+
 def gather(
     tensor: Tensor, gather_list: Any = None, dst: int = 0, group: None = None, async_op: bool = False
 ) -> Work | None:
     """`all_gather`, for which only rank `dst` gives a list."""
-    if not _is_root("gather", dst, group):
+    if _is_root("gather", dst, group):
+        _check_list("gather", gather_list)
+    else:
         gather_list = [tensor.new_empty(tensor._shape)] * current("gather").size
     return all_gather(gather_list, tensor, group, async_op)
 
@@ -34,7 +41,13 @@ def gather(
 def scatter(tensor: Tensor, scatter_list: Any = None, src: int = 0, group: None = None) -> None:
     """Replace each rank's tensor with its own from the list that rank `src` gives."""
     world = current("scatter", group)
-    parts = stack(scatter_list) if _is_root("scatter", src, group) else tensor.new_empty(world.size, *tensor._shape)
+    if _is_root("scatter", src, group):
+        _check_list("scatter", scatter_list)
+        if wrong := [x for x in scatter_list if (x.dtype, x._shape) != (tensor.dtype, tensor._shape)]:
+            raise ValueError(f"scatter: cannot send {describe(wrong[0])} to {describe(tensor)}")
+        parts = stack(scatter_list)
+    else:
+        parts = tensor.new_empty(world.size, *tensor._shape)
     broadcast(parts, src)
     tensor.detach().copy_(parts[world.rank].detach())
 
@@ -43,13 +56,17 @@ def all_gather_into_tensor(
     output_tensor: Tensor, input_tensor: Tensor, group: None = None, async_op: bool = False
 ) -> Work | None:
     """`all_gather` into one tensor, which joins or stacks the ranks' along its first dimension."""
-    parts = output_tensor.detach().view(current("all_gather_into_tensor", group).size, *input_tensor._shape)
+    if output_tensor.numel() != (size := current("all_gather_into_tensor", group).size) * input_tensor.numel():
+        raise ValueError(
+            f"all_gather_into_tensor: {describe(output_tensor)} is not the size of {size} of {describe(input_tensor)}"
+        )
+    parts = output_tensor.detach().view(size, *input_tensor._shape)
     return all_gather(list(parts), input_tensor, group, async_op)
 
 
 def _objects(op: str, own: Any, group: None) -> list[Any]:
     world, message = current(op, group), pickle.dumps(own)
-    barrier()  # which, unlike MPI's own, notices a rank that will never come
+    Work(op, lambda comm: comm.Ibarrier()).wait()  # unlike `allgather`, this notices a rank that will never come
     return [pickle.loads(each) for each in world.comm.allgather(message)]
 
 
@@ -60,7 +77,9 @@ def all_gather_object(object_list: list[Any], obj: Any, group: None = None) -> N
 
 def gather_object(obj: Any, object_gather_list: Any = None, dst: int = 0, group: None = None) -> None:
     """`all_gather_object`, for which only rank `dst` gives a list."""
-    all_gather_object(object_gather_list if _is_root("gather_object", dst, group) else [], obj, group)
+    if is_destination := _is_root("gather_object", dst, group):
+        _check_list("gather_object", object_gather_list)
+    all_gather_object(object_gather_list if is_destination else [], obj, group)
 
 
 def broadcast_object_list(object_list: list[Any], src: int = 0, group: None = None, device: Any = None) -> None:

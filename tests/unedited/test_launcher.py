@@ -163,7 +163,7 @@ def test_a_script_for_torchrun_runs_under_mpiexec(launch):
     if not (mpiexec and find_spec("mpi4py")):
         pytest.skip("needs the extra named mpi")
     code = """
-        import os, torch, torch.distributed as dist
+        import os, pytest, torch, torch.distributed as dist
 
         rank, size = int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"])
         dist.init_process_group("gloo", init_method="env://", rank=int(os.environ["RANK"]), world_size=size)
@@ -178,6 +178,12 @@ def test_a_script_for_torchrun_runs_under_mpiexec(launch):
         assert joined.tolist() == [1, 2] and (rank or torch.equal(torch.cat(parts), joined))
         dist.reduce(own, 0, group=dist.new_group([0, 1]))
         assert own.item() == [3, 2][rank]
+        for call, arguments in {
+            dist.gather: (own, None, rank), dist.gather_object: (1, None, rank), dist.scatter: (own, [own], rank),
+            dist.all_gather_into_tensor: (own, own), lambda: dist.scatter(joined, [own, own], rank): (),
+        }.items():
+            with pytest.raises(ValueError, match=r"^\\w*(gather|scatter)"):
+                call(*arguments)
         dist.scatter(own, None if rank else [torch.tensor([5.0]), torch.tensor([6.0])])
         print(f"{own.item()}\\n", end="")
     """
