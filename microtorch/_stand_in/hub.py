@@ -7,8 +7,9 @@ import runpy
 import sys
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +18,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlparse
 
 from microtorch._stand_in import loading
-from microtorch.serialization.files import replacing
+from microtorch.serialization.files import MALFORMED, replacing
 
 HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")  # a file's name may end in the start of its SHA-256
 ARCHIVES, TRUSTED_OWNERS = "https://github.com/{}/{}/zipball/{}", ("pytorch", "facebookresearch")
@@ -59,8 +60,8 @@ def download_url_to_file(url: str, dst: Any, hash_prefix: str | None = None, pro
                 print(f"\r{done / size:.0%}", end="\n" * (done == size), file=sys.stderr)
         if done < size:
             raise RuntimeError(f"download_url_to_file: {url} ended after {done} of its {size} bytes")
-        if not digest.hexdigest().startswith(hash_prefix or ""):
-            raise RuntimeError(f"invalid hash value for {url}: expected {hash_prefix!r}, got {digest.hexdigest()!r}")
+        if not (found := digest.hexdigest()).startswith(hash_prefix or ""):
+            raise RuntimeError(f"download_url_to_file: the SHA-256 of {url} is {found}, not {hash_prefix}...")
 
 
 def load_state_dict_from_url(
@@ -76,41 +77,51 @@ def load_state_dict_from_url(
     path = Path(model_dir or Path(get_dir(), "checkpoints"), file_name or os.path.basename(urlparse(url).path))
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        print(f'Downloading: "{url}" to {path}', file=sys.stderr)
+        print(f"Fetching {url} into {path.parent}", file=sys.stderr)
         found = HASH_REGEX.search(path.name) if check_hash else None
         download_url_to_file(url, path, found[1] if found else None, progress)
     return loading.load(path, map_location, weights_only=weights_only)
 
 
-def _fetch(owner: str, name: str, branch: str, folder: Path) -> None:
+def _fetch(url: str, folder: Path) -> None:
+    """Unpack a repository's archive. What was in the folder stays until the new copy is whole."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        download_url_to_file(ARCHIVES.format(owner, name, branch), Path(scratch, "archive"), progress=False)
-        with zipfile.ZipFile(Path(scratch, "archive")) as archive:
-            archive.extractall(Path(scratch, "new"))
-        (top,) = Path(scratch, "new").iterdir()
+        download_url_to_file(url, Path(scratch, "archive"), progress=False)
+        try:
+            with zipfile.ZipFile(Path(scratch, "archive")) as archive:
+                archive.extractall(Path(scratch, "new"))
+            (configuration,) = Path(scratch, "new").glob("*/hubconf.py")
+        except (*MALFORMED, zipfile.BadZipFile, zlib.error, OSError) as error:
+            raise RuntimeError(f"hub: cannot unpack a folder with a hubconf.py from {url}: {error!r}") from None
         if folder.exists():
             folder.rename(Path(scratch, "old"))
-        top.rename(folder)
+        configuration.parent.rename(folder)
 
 
-def _repository(repository: str, trust_repo: Any, force_reload: bool) -> Path:
+def _repository(repository: str, trust_repo: Any, force_reload: bool, skip_validation: bool) -> Path:
     """The cache's copy of "owner/name[:branch]". Its code will be run, so a stranger's is fetched only on trust."""
-    if not (parts := re.fullmatch(r"([\w.-]+)/([\w.-]+)(?::([\w./+-]+))?", repository)):
+    parts = re.fullmatch(r"([\w.-]+)/([\w.-]+)(?::([\w./+-]+))?", repository)
+    if not parts or ".." in repository:
         raise ValueError(f"hub: expected 'owner/name[:branch]', or a folder with source='local', got {repository!r}")
     owner, name, given = parts.groups()
     branches = [given] if given else ["main", "master"]
     folders = {branch: Path(get_dir(), f"{owner}_{name}_{branch.replace('/', '_')}") for branch in branches}
     if not force_reload and (kept := [folder for folder in folders.values() if folder.exists()]):
         return kept[0]
-    if trust_repo is not True and owner not in TRUSTED_OWNERS:
+    # GitHub also serves the commits of anyone's fork under the owner's name.
+    may_be_a_fork = not skip_validation and re.fullmatch(r"[0-9a-fA-F]{4,}|(refs/)?pull/.*", given or "")
+    if trust_repo is not True and (owner not in TRUSTED_OWNERS or may_be_a_fork):
         raise RuntimeError(
             f"hub: this would download and run the code of {repository}; pass trust_repo=True to allow it"
         )
     for branch, folder in folders.items():
-        with suppress(*[HTTPError] * (branch != branches[-1])):
-            _fetch(owner, name, branch, folder)
+        try:
+            _fetch(ARCHIVES.format(owner, name, branch), folder)
             break
+        except HTTPError:
+            if branch == branches[-1]:
+                raise
     return folder
 
 
@@ -120,7 +131,7 @@ def _entry_points(folder: Any) -> Iterator[dict[str, Any]]:
     try:
         names = runpy.run_path(os.path.join(folder, "hubconf.py"), run_name="hubconf")
         if absent := [name for name in names.get("dependencies", ()) if not find_spec(name)]:
-            raise RuntimeError(f"hub: Missing dependencies: {', '.join(absent)}")
+            raise RuntimeError(f"hub: {folder} needs packages that are not installed: {', '.join(absent)}")
         yield {name: value for name, value in names.items() if callable(value) and not name.startswith("_")}
     finally:
         sys.path.remove(folder)
@@ -140,13 +151,14 @@ def load(
     """Call a function of the `hubconf.py` in a repository or in a folder."""
     if source.lower() not in ("github", "local"):
         raise ValueError(f"hub.load: source must be 'github' or 'local', not {source!r}")
-    folder = repo_or_dir if source.lower() == "local" else _repository(repo_or_dir, trust_repo, force_reload)
+    is_local = source.lower() == "local"
+    folder = repo_or_dir if is_local else _repository(repo_or_dir, trust_repo, force_reload, skip_validation)
     with _entry_points(folder) as functions:
         if model not in functions:
-            raise RuntimeError(f"hub.load: Cannot find callable {model} in hubconf, which has {sorted(functions)}")
+            raise RuntimeError(f"hub.load: hubconf.py has no function {model!r}, only {sorted(functions)}")
         return functions[model](*args, **kwargs)
 
 
 def _list(github: str, force_reload: bool = False, skip_validation: bool = False, trust_repo: Any = None) -> list[str]:
-    with _entry_points(_repository(github, trust_repo, force_reload)) as functions:
+    with _entry_points(_repository(github, trust_repo, force_reload, skip_validation)) as functions:
         return sorted(functions)

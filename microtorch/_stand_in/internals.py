@@ -27,7 +27,7 @@ sym_int, sym_float, sym_max, sym_min, sym_sum = int, float, max, min, sum  # no 
 
 def _check_with(error: type[Exception], condition: Any, message: Callable[[], Any] | None = None) -> None:
     if not condition:
-        raise error("Expected cond to be True, but got False" if message is None else message())
+        raise error("_check: the condition does not hold" if message is None else message())
 
 
 def _check(condition: Any, message: Callable[[], Any] | None = None) -> None:
@@ -46,7 +46,7 @@ def _assert(condition: Any, message: str) -> None:
     _check_with(AssertionError, condition, lambda: message)
 
 
-def _assert_async(condition: Tensor, message: str = "Expected a tensor that is not zero") -> None:
+def _assert_async(condition: Tensor, message: str = "_assert_async: the tensor is zero") -> None:
     _check(condition, lambda: message)
 
 
@@ -69,13 +69,16 @@ def consume_prefix_in_state_dict_if_present(state_dict: dict[str, Any], prefix: 
 
 def _get_activation_fn(activation: str) -> Any:
     if activation not in ("relu", "gelu"):
-        raise RuntimeError(f"activation should be relu or gelu, not {activation}")
+        raise RuntimeError(f"_get_activation_fn: expected 'relu' or 'gelu', got {activation!r}")
     return getattr(microtorch.nn.functional, activation)
 
 
-def _parse_to(*args: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+def _parse_to(
+    *args: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False, memory_format: Any = None
+) -> Any:
     backend, dtype = parse_to(args, device, dtype)
-    return backend and attributes.device(backend.kind, backend.index), dtype, non_blocking, options.get("memory_format")
+    non_blocking = next((x for x in args if isinstance(x, bool)), non_blocking)
+    return backend and attributes.device(backend.kind, backend.index), dtype, non_blocking, memory_format
 
 
 def load_library(path: str) -> NoReturn:

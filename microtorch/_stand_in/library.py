@@ -6,7 +6,13 @@ from inspect import signature
 from typing import Any
 
 from microtorch._stand_in.placeholders import refusing, unchanged
+from microtorch._transforms.trees import leaves
 from microtorch.autograd import Function
+from microtorch.core.tensor import Tensor, is_grad_enabled
+
+
+def _needs_grad(tree: Any) -> bool:
+    return any(isinstance(x, Tensor) and x.requires_grad for x in leaves(tree))
 
 
 class _CustomCall(Function):
@@ -39,13 +45,21 @@ class CustomOpDef:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         (given := signature(self.function).bind(*args, **kwargs)).apply_defaults()
-        return _CustomCall.apply(self, given.kwargs, *given.args)
+        is_tracked = is_grad_enabled() and _needs_grad([given.args, given.kwargs])
+        result = _CustomCall.apply(self, given.kwargs, *given.args)
+        nested = [x for x in given.args if not isinstance(x, Tensor)]
+        if is_tracked and (isinstance(result, list) or _needs_grad([nested, given.kwargs])):
+            raise NotImplementedError(f"{self.name}: gradients cannot pass through a custom op's lists of tensors")
+        return result
 
     def register_autograd(self, backward: Callable[..., Any], /, *, setup_context: Any = None) -> None:
         self.backward, self.setup_context = backward, setup_context
 
 
-def custom_op(name: str, fn: Any = None, /, **for_compilers: Any) -> Any:
+def custom_op(
+    name: str, fn: Any = None, /, *, mutates_args: Any, device_types: Any = None, schema: Any = None, tags: Any = None
+) -> Any:
+    """The options tell a compiler what it cannot see. Here the function's own ops are seen, on whatever device."""
     return partial(CustomOpDef, name) if fn is None else CustomOpDef(name, fn)
 
 

@@ -34,8 +34,10 @@ def dropout(input: Tensor, p: float, train: bool) -> Tensor:
     return microtorch.nn.functional.dropout(input, p, train)
 
 
-def profile(enabled: bool = True, *, record_shapes: bool = False, **options: Any) -> Any:
-    return microtorch.profiler.profile(record_shapes=record_shapes) if enabled else InertBlock()
+def profile(enabled: bool = True, **options: Any) -> Any:
+    """The newer profiler honours or refuses whatever else is asked for."""
+    asked = {name: value for name, value in options.items() if value and name not in ("use_cpu", "use_kineto")}
+    return microtorch.profiler.profile(**asked) if enabled else InertBlock()
 
 
 def max_memory_allocated(device: Any = None) -> int:

@@ -62,10 +62,9 @@ class ProcessContext:
             except EOFError:
                 text = None
             if text is not None:
-                message = f"\n\n-- Process {number} terminated with the following error:\n{text}"
-                raise ProcessRaisedException(message, number, process.pid)
+                raise ProcessRaisedException(f"spawn: process {number} raised:\n{text}", number, process.pid)
             how = f"exit code {code}" if (code := process.exitcode) > 0 else f"signal {signal.Signals(-code).name}"
-            raise ProcessExitedException(f"process {number} terminated with {how}", number, process.pid, code)
+            raise ProcessExitedException(f"spawn: process {number} ended with {how}", number, process.pid, code)
         return not self._running
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from microtorch._transforms import trees
 
+# Names for annotations, which libraries import.
 PyTree = Context = KeyEntry = KeyPath = DumpableContext = FlattenFunc = UnflattenFunc = Any
 Test = Callable[[Any], bool] | None
 
@@ -139,12 +140,16 @@ class TreeSpec:
         return [leaf for spec, child in zip(self.children_specs, children) for leaf in spec.flatten_up_to(child)]
 
 
-LeafSpec = treespec_leaf = TreeSpec
+class LeafSpec(TreeSpec):
+    """The description of a leaf."""
+
+
+treespec_leaf = LeafSpec
 
 
 def tree_flatten(tree: Any, is_leaf: Test = None) -> tuple[list[Any], TreeSpec]:
     if tree_is_leaf(tree, is_leaf):
-        return [tree], TreeSpec()
+        return [tree], LeafSpec()
     children, context = SUPPORTED_NODES[kind := _get_node_type(tree)].flatten_fn(tree)
     parts = [tree_flatten(child, is_leaf) for child in children]
     return [leaf for leaves, _ in parts for leaf in leaves], TreeSpec(kind, context, [spec for _, spec in parts])

@@ -151,7 +151,7 @@ def save(
     """Write a file that PyTorch reads. A file at the path is replaced only once the new one is whole."""
     if isinstance(f, str | os.PathLike):
         if not Path(f).parent.is_dir():
-            raise RuntimeError(f"save: Parent directory {Path(f).parent} does not exist")
+            raise RuntimeError(f"save: there is no folder {Path(f).parent}")
         with replacing(Path(f)) as file:
             return save(obj, file, pickle_module, pickle_protocol, _use_new_zipfile_serialization)
     check_file("save", f, "write")

@@ -7,9 +7,12 @@ from typing import Any
 
 
 def _numbers(version: Any) -> tuple[int, ...] | None:
+    """Three numbers, and a fourth that puts a development version or a candidate before its release."""
     text = ".".join(map(str, version)) if isinstance(version, tuple) else str(version)
-    found = re.match(r"\d+(\.\d+)*", text)
-    return (*map(int, found[0].split(".")), 0, 0)[:3] if found else None
+    if not (found := re.match(r"(\d+(?:\.\d+)*)(\.?(?:a|b|rc|dev))?", text)):
+        return None
+    release = (*map(int, found[1].split(".")), 0, 0)[:3]
+    return *release, -1 if found[2] else 0
 
 
 def _comparison(compare: Callable[[Any, Any], bool]) -> Any:

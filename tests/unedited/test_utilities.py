@@ -40,7 +40,7 @@ def test_weights_are_checked_and_kept(server, tmp_path):
     name = f"net-{hashlib.sha256(file.getvalue()).hexdigest()[:8]}.pth"
     for each in name, "net-0badbeef.pth":
         (folder / each).write_bytes(file.getvalue())
-    with pytest.raises(RuntimeError, match="invalid hash"):
+    with pytest.raises(RuntimeError, match="SHA-256 of .* not 0badbeef"):
         hub.load_state_dict_from_url(f"{address}/net-0badbeef.pth", check_hash=True)
     for _ in range(2):  # the second time it is no longer served
         assert hub.load_state_dict_from_url(f"{address}/{name}?a=b", check_hash=True)["w"].tolist() == [1, 1]
@@ -51,14 +51,20 @@ def test_weights_are_checked_and_kept(server, tmp_path):
 def test_a_repository_is_fetched_only_on_trust(server, tmp_path):
     with zipfile.ZipFile(server[0] / "someone-nets-master.zip", "w") as archive:
         archive.writestr("top/hubconf.py", "dependencies = ['numpy']\ndef net(a, b=1): return a * b")
-    with pytest.raises(RuntimeError, match="trust_repo=True"):
-        hub.load("someone/nets", "net", 2)
+    for repository in "someone/nets", "pytorch/nets:0badbeef", "pytorch/nets:refs/pull/1/head":
+        with pytest.raises(RuntimeError, match="trust_repo=True"):
+            hub.load(repository, "net", 2)
+    with pytest.raises(ValueError, match="owner/name"):
+        hub.load("pytorch/nets:../../someone/nets", "net", 2)
+    (server[0] / "pytorch-nets-0badbeef.zip").symlink_to("someone-nets-master.zip")
+    assert hub.load("pytorch/nets:0badbeef", "net", 2, skip_validation=True) == 2
     assert hub.load("someone/nets", "net", 2, b=3, trust_repo=True) == 6 and hub._list("someone/nets") == ["net"]
     assert hub.load("someone/nets:master", "net", 2, trust_repo=True, force_reload=True) == 2
-    with pytest.raises(RuntimeError, match="Cannot find callable other"):
+    with pytest.raises(RuntimeError, match="no function 'other'"):
         hub.load(tmp_path / "cache/hub/someone_nets_master", "other", source="local")
 
 
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")
 def test_trees_are_pytorchs(torch):
     point = collections.namedtuple("point", "x y")
     tree = {"b": [1, (2, None)], "a": point(3, collections.deque([4], 5)), 0: collections.defaultdict(list, c={5})}
@@ -71,6 +77,7 @@ def test_trees_are_pytorchs(torch):
             m.tree_map(max, [1, 2], (1, 2))
         with pytest.raises(ValueError):
             m.tree_unflatten(leaves[1:], spec)
+        assert [isinstance(m.tree_structure(x), m.LeafSpec) for x in (1, [1])] == [True, False]
         whole = m.tree_leaves(tree, lambda x: type(x) is list)
         return leaves, m.tree_unflatten(leaves[::-1], spec), paths, pairs, whole, m.tree_map_only(int, str, tree)
 
@@ -150,7 +157,7 @@ def fail(number, how):
     threading.Event().wait()
 
 
-@pytest.mark.parametrize(("how", "message"), [("raises", "(?s)Process 1 .*KeyError: 'lost'"), ("exits", "exit code 3")])
+@pytest.mark.parametrize(("how", "message"), [("raises", "(?s)process 1 .*KeyError: 'lost'"), ("exits", "exit code 3")])
 def test_a_failure_ends_the_other_processes(how, message):
     before = multiprocessing.active_children()
     with pytest.raises(processes.ProcessException, match=message):

@@ -50,6 +50,7 @@ PROGRAM = """
     loader = torch.utils.data.DataLoader([1])
     print(hooks, loader.prefetch_factor, _pair(3), torch._C._nn._parse_to("meta", torch.half)[:2], x.shape, x.layout)
     print("Tanh" in vars(nn.modules.activation), vars(torch.optim)["Adam"] is torch.optim.Adam, torch.typename(x))
+    print([torch.__version__ > x for x in ("2.13.0a0", "2.13.0.dev1", "2.13.1rc1")], torch._C._nn._parse_to(x, True)[2])
     print((torch.tensor([255, 77], dtype=torch.uint8) & -32).tolist(), x.tensor_split(sections=2)[1].shape)
 """
 
@@ -57,3 +58,18 @@ PROGRAM = """
 def test_it_prints_what_pytorch_prints(launch):
     pytest.importorskip("torch")
     assert launch(PROGRAM).stdout == launch(PROGRAM, launcher=()).stdout
+
+
+def test_what_would_be_lost_is_refused(launch):
+    launch("""
+        import pytest, torch
+
+        total = torch.library.custom_op("tests::total", lambda parts: sum(parts), mutates_args=())
+        assert total([torch.ones(())] * 2) == 2
+        with pytest.raises(NotImplementedError, match="tests::total: gradients"):
+            total([torch.ones((), requires_grad=True)])
+        with torch.autograd.profiler.profile(use_cuda=False, record_shapes=True):
+            pass
+        with pytest.raises((TypeError, NotImplementedError), match="with_flops"):
+            torch.autograd.profiler.profile(with_flops=True)
+    """)
