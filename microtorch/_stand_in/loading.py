@@ -1,5 +1,6 @@
 """`torch.load` and the rest of `torch.serialization`. The safe reader is that of `microtorch.load`."""
 
+import codecs
 import io
 import os
 import pickle
@@ -13,7 +14,7 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn.parameter import Parameter
 from microtorch.ops.objects.subclassing import _make_subclass
 from microtorch.serialization import files
-from microtorch.serialization.pytorch import Contents
+from microtorch.serialization.pytorch import Contents, storage_classes
 from microtorch.serialization.tensors import MapLocation, finished, view_of
 from microtorch.serialization.unpickling import Unpickler
 
@@ -82,8 +83,8 @@ class Allowing(Unpickler):
     def find(self, name: str) -> Any:
         if name not in self.known:
             raise pickle.UnpicklingError(
-                f"Weights only load failed. Unsupported global: {name[:100]} could run code. If you trust the file, "
-                "allow that with torch.serialization.safe_globals, or pass weights_only=False"
+                f"it needs {name[:100]}, which could run code. If you trust the file, allow that with "
+                "torch.serialization.safe_globals, or pass weights_only=False"
             )
         return self.known[name]
 
@@ -102,11 +103,13 @@ class Allowing(Unpickler):
 class Guarded(Contents):
     reader, largest_pickle = Allowing, LARGEST_PICKLE
     unpickler: Allowing
+    encoding: str
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         allowed = _by_path()
         self.unpickler.allowed, self.unpickler.known = list(allowed.values()), allowed | self.unpickler.known
+        self.unpickler.encoding = self.encoding
 
     def tensor_with_attributes(self, build: Any, kind: Any, arguments: Any, attributes: Any) -> Tensor:
         if not (self.unpickler.allows(kind) and issubclass(kind, Tensor)):
@@ -119,24 +122,16 @@ class Trusted(Contents):
 
     module: Any
     options: dict[str, Any]
-    is_surveying, largest_pickle = False, LARGEST_PICKLE
-
-    def survey(self, note: Any) -> None:
-        self.is_surveying, self.unpickler.load_persistent = True, note
-        self.load()
+    largest_pickle = LARGEST_PICKLE
 
     def load(self) -> Any:
-        known, contents = self.unpickler.known, self
+        known, contents, classes = self.unpickler.known, self, storage_classes()
 
         class Reader(self.module.Unpickler):  # type: ignore[name-defined]
             def find_class(self, module: str, name: str) -> Any:
                 path = f"{module}.{name}"
-                if path in known and name.endswith("Storage"):
-                    return known[path]
-                if contents.is_surveying:
-                    return Anything
                 is_builder = path in contents.builders and name.startswith("_rebuild") and "tensor" in name
-                return known[path] if is_builder else super().find_class(module, name)
+                return known[path] if is_builder or path in classes else super().find_class(module, name)
 
             def persistent_load(self, identity: Any) -> Any:
                 is_class = identity[0] == "module"  # the older format has a module's class with its source
@@ -146,15 +141,6 @@ class Trusted(Contents):
             return Reader(io.BytesIO(self.unpickler.data), **self.options).load()
         except Exception as error:
             raise RaisedByCode(error) from None
-
-
-class Anything:
-    """Stands for every class and function while a pickle is only searched for its storages."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    __call__ = __setstate__ = __setitem__ = append = extend = add = __init__
 
 
 class RaisedByCode(Exception):
@@ -175,13 +161,20 @@ def load(
     Tensors are read into memory, whatever `mmap` says.
     """
     is_forced = os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+    given = {"encoding": "utf-8", **pickle_load_args}
     if weights_only is not False or is_forced:
         if weights_only and pickle_module is not None:
             raise RuntimeError("load: a pickle_module cannot be used with weights_only=True")
-        return files.read(f, map_location, Guarded)
+        if others := sorted(given.keys() - {"encoding"}):
+            raise TypeError(f"load: unexpected argument {others[0]!r}; an unpickler's own need weights_only=False")
+
+        class Decoding(Guarded):
+            encoding = codecs.lookup(given["encoding"]).name
+
+        return files.read(f, map_location, Decoding)
 
     class Given(Trusted):
-        module, options = pickle_module or pickle, {"encoding": "utf-8", **pickle_load_args}
+        module, options = pickle_module or pickle, given
 
     try:
         return files.read(f, map_location, Given)
@@ -194,12 +187,8 @@ def load(
 
 
 class OneStorage(Contents):
-    def survey(self, note: Any) -> None:
-        self.unpickler.load_persistent = note
-        self.unpickler.load()
-
-    def load(self) -> Tensor:
-        return self.whole(self.unpickler.load())
+    def value(self) -> Tensor:
+        return self.whole(self.load())
 
 
 def _load_from_bytes(data: bytes) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 import re
 from argparse import Namespace
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from functools import partial
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from pickle import UnpicklingError
@@ -30,7 +30,9 @@ def _dtype(code: Any, *flags: Any) -> Draft:
 
 
 def _array(data: Any, dtype: Any, shape: Any, order: Any = "C") -> np.ndarray:
-    data, shape = data.encode() if type(data) is str else data, sizes(shape)  # Python 2 wrote bytes as strings
+    shape = sizes(shape)
+    if type(data) is str and isinstance(dtype, np.dtype):  # Python 2 wrote bytes as strings, which have been decoded
+        data = data.encode("latin1" if len(data) == math.prod(shape) * dtype.itemsize else "utf-8")
     if not (isinstance(dtype, np.dtype) and isinstance(data, bytes | bytearray)):
         raise ValueError("it is damaged: a NumPy value's description is not one")
     if len(data) != math.prod(shape) * dtype.itemsize:
@@ -60,7 +62,7 @@ def known_to(unpickler: Unpickler) -> dict[str, Any]:
 
     known: dict[str, Any] = {
         "collections.OrderedDict": ordered_dict,
-        "collections.Counter": dict.copy,
+        "collections.Counter": lambda counts: Counter(dict.copy(counts)),
         "_codecs.encode": lambda text, encoding: str.encode(text, "latin1"),
         "argparse.Namespace": lambda: Namespace(),
         "numpy.dtype": _dtype,

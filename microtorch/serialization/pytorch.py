@@ -24,6 +24,11 @@ STORAGES = {
 }  # fmt: skip
 
 
+def storage_classes() -> dict[str, dtypes.dtype]:
+    """A pickle names a class of storage only to say what its elements are."""
+    return {f"torch.{kind}Storage": dtypes.named(name) for kind, name in STORAGES.items()}
+
+
 class Storage(NamedTuple):
     dtype: dtypes.dtype
     key: str
@@ -40,6 +45,7 @@ class Contents:
     def __init__(self, pickled: bytes, array: Callable[[Storage], np.ndarray], entries: int, place: Place) -> None:
         self.array, self.entries_left, self.place = array, entries, place
         self.storages: dict[str, Tensor] = {}
+        self.loose_storages = 0  # how many the pickle has named, and not yet made a tensor of
         self.builders: dict[str, Any] = {
             "torch._utils._rebuild_tensor": self.tensor,
             "torch._utils._rebuild_tensor_v2": self.tensor,
@@ -52,12 +58,12 @@ class Contents:
             "torch._tensor._rebuild_from_type_v2": self.tensor_with_attributes,
             "torch._tensor._rebuild_from_type": self.tensor_with_attributes,
         }
-        self.unpickler = self.reader(pickled, self.storage)
+        self.unpickler = self.reader(pickled, self.loose)
         self.unpickler.known = {
             **plain_values.known_to(self.unpickler),
             **self.builders,
             **{f"torch.{name}": dtype for name, dtype in dtypes.BY_NAME.items()},
-            **{f"torch.{kind}Storage": dtypes.named(name) for kind, name in STORAGES.items()},
+            **storage_classes(),
             "torch.Tensor": None,  # which is only passed to `_rebuild_from_type`
             "torch.serialization._get_layout": lambda name: layout[name.removeprefix("torch.")],
             "torch.Size": lambda values: Size(sizes(values)),
@@ -67,11 +73,15 @@ class Contents:
     def load(self) -> Any:
         return self.unpickler.load()
 
-    def survey(self, note: Callable[[Any], Storage]) -> None:
-        """Pass each storage's description to `note`, and build no tensor."""
-        self.unpickler.load_persistent = note
-        self.unpickler.known |= dict.fromkeys(self.builders, lambda *arguments: None)
-        self.load()
+    def value(self) -> Any:
+        value = self.load()
+        if self.loose_storages > 0:
+            raise ValueError("it is damaged, or holds a storage by itself; in PyTorch, save a tensor in its place")
+        return value
+
+    def loose(self, identity: Any) -> Storage:
+        self.loose_storages += 1
+        return self.storage(identity)
 
     def whole(self, storage: Storage) -> Tensor:
         if storage.key not in self.storages:
@@ -98,6 +108,7 @@ class Contents:
     ) -> Tensor:
         if type(storage) is not Storage:
             raise ValueError("it is damaged: a tensor has no storage")
+        self.loose_storages -= 1
         if flags and any(flags.values()):
             raise ValueError("it has a lazily conjugated or negated tensor; in PyTorch, save its clone()")
         if (base := self.whole(storage)).dtype is not storage.dtype:
@@ -126,24 +137,8 @@ class Contents:
         return self.unpickler.give_attributes(finished(data, True, requires_grad), attributes or {})
 
     def tensor_with_attributes(self, build: Any, kind: Any, arguments: Any, attributes: Any) -> Tensor:
-        if (
-            kind is not None
-            or type(arguments) is not tuple
-            or build not in (self.tensor, self.tensor_of_dtype, self.sparse)
-        ):
+        builders = self.tensor, self.tensor_of_dtype, self.sparse, self.without_values
+        if kind is not None or type(arguments) is not tuple or build not in builders:
             raise ValueError("it is damaged: a tensor's description is not one")
         self.unpickler.spend(arguments)
         return self.unpickler.give_attributes(build(*arguments), attributes or {})
-
-
-def storages_in(pickled: bytes, contents: type[Contents]) -> dict[str, Storage]:
-    """The storages that a pickle refers to, by key, found without building any tensor."""
-    found: dict[str, Storage] = {}
-
-    def note(identity: Any) -> Storage:
-        storage = Contents.storage(identity)
-        return found.setdefault(storage.key, storage)
-
-    unused: Any = None
-    contents(pickled, unused, 0, unused).survey(note)
-    return found

@@ -11,11 +11,16 @@ from typing import IO, Any
 import numpy as np
 
 from microtorch.serialization.container import read_array
-from microtorch.serialization.pytorch import BIG_ENDIAN, Contents, Storage, storages_in
+from microtorch.serialization.pytorch import BIG_ENDIAN, Contents, Storage, storage_classes
 from microtorch.serialization.tensors import Place
-from microtorch.serialization.unpickling import Unpickler
+from microtorch.serialization.unpickling import LITERALS, Unpickler
 
 MAGIC, VERSION = (0x1950A86A20F9469CFC6C).to_bytes(10, "little"), 1001
+OPCODES = {opcode.name: opcode for opcode in pickletools.opcodes}
+DESCRIBING = LITERALS | {  # the opcodes with which a pickle describes a storage, or keeps the parts of a description
+    "SHORT_BINSTRING", "BINSTRING", "GLOBAL", "STACK_GLOBAL", "MARK", "TUPLE", "TUPLE3", "BINPUT", "LONG_BINPUT",
+    "MEMOIZE", "BINGET", "LONG_BINGET", "BINPERSID", "STOP",
+}  # fmt: skip
 
 
 class Pickles:
@@ -41,6 +46,34 @@ class Pickles:
         return self.file.read(length)
 
 
+class Survey(Unpickler):
+    """Finds a pickle's storages, whose dtypes say where each ends in the file. It calls nothing, and builds nothing."""
+
+    def storages(self) -> dict[str, Storage]:
+        found: dict[str, Storage] = {}
+
+        def note(identity: Any) -> None:
+            if identity[0] != "module":  # a module's class is described in the same way, with its source
+                storage = Contents.storage(identity)
+                found.setdefault(storage.key, storage)
+
+        self.known, self.load_persistent = storage_classes(), note
+        self.load()
+        return found
+
+    def find(self, name: str) -> Any:
+        return self.known.get(name)
+
+    def apply(self, name: str, argument: Any) -> None:
+        """Any other opcode takes its operands, and leaves None for each of its results."""
+        if name in DESCRIBING:
+            return super().apply(name, argument)
+        operands = OPCODES[name].stack_before
+        if pickletools.markobject in operands:
+            self.stack, operands = self.marked.pop(), operands[: operands.index(pickletools.markobject)]
+        self.stack[len(self.stack) - len(operands) :] = [None] * len(OPCODES[name].stack_after)
+
+
 def read(file: IO[bytes], size: int, place: Place, contents: type[Contents]) -> Any:
     end = file.tell() + size
     pickles = Pickles(file, end, contents.largest_pickle)
@@ -50,7 +83,7 @@ def read(file: IO[bytes], size: int, place: Place, contents: type[Contents]) -> 
     if not Unpickler(pickles.next()).load()["little_endian"]:
         raise ValueError(BIG_ENDIAN)
     pickled = pickles.next()
-    storages, spans = storages_in(pickled, contents), dict[str, tuple[int, int]]()
+    storages, spans = Survey(pickled).storages(), dict[str, tuple[int, int]]()
     for key in Unpickler(pickles.next()).load():
         if type(key) is not str or key not in storages or key in spans:
             raise ValueError("it is damaged: its list of storages does not match its tensors")
@@ -73,6 +106,6 @@ def read(file: IO[bytes], size: int, place: Place, contents: type[Contents]) -> 
         file.seek(start)
         return read_array(file, (length // storage.dtype.itemsize,), storage.dtype._numpy)
 
-    value = contents(pickled, array, 64 * size, place).load()
+    value = contents(pickled, array, 64 * size, place).value()
     file.seek(after)
     return value

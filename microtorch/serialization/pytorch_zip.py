@@ -62,4 +62,4 @@ def read(file: IO[bytes], size: int, place: Place, contents: type[Contents]) -> 
     with zipfile.ZipFile(file) as opened:
         archive = Archive(opened, size)
         pickled = archive.read("data.pkl", min(contents.largest_pickle, PICKLE_ALLOWED + PICKLE_RATIO * size))
-        return contents(pickled, archive.array, 64 * size + archive.unpacked, place).load()
+        return contents(pickled, archive.array, 64 * size + archive.unpacked, place).value()

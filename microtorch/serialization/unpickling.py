@@ -36,17 +36,19 @@ def _cost(value: Any) -> int:
     return 1 + (len(value) if isinstance(value, SIZED) else len(str(value)) if isinstance(value, PurePath) else 0)
 
 
-def _from_python_2(string: str) -> str | bytes:
+def _from_python_2(string: str, encoding: str) -> str | bytes:
     """Its strings held both text and bytes."""
     raw = string.encode("latin1")
     try:
-        return raw.decode()
+        return raw.decode(encoding)
     except UnicodeDecodeError:
         return raw
 
 
 class Unpickler:
     """`known` has what each name that the pickle may use stands for."""
+
+    encoding = "utf-8"  # of Python 2's strings
 
     def __init__(self, data: bytes, load_persistent: Callable[[Any], Any] = lambda identity: None) -> None:
         self.data, self.load_persistent = data, load_persistent
@@ -114,7 +116,7 @@ class Unpickler:
         if name in LITERALS or name in CONSTANTS:
             stack.append(CONSTANTS.get(name, argument))
         elif name in ("SHORT_BINSTRING", "BINSTRING"):
-            stack.append(_from_python_2(argument))
+            stack.append(_from_python_2(argument, self.encoding))
         elif name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
             key = len(self.memo) if argument is None else argument
             self.memo[key] = stack[-1]
@@ -136,7 +138,8 @@ class Unpickler:
             elif name.startswith("APPEND"):
                 self.top(list).extend(items)
             elif name.startswith("SETITEM"):
-                self.top(dict).update(dict(zip(self.keys(items[::2]), items[1::2], strict=True)))
+                for key, item in zip(self.keys(items[::2]), items[1::2], strict=True):
+                    self.top(dict)[key] = item
             else:
                 self.top(set).update(self.keys(items))
         elif name == "GLOBAL":

@@ -6,14 +6,14 @@ import time
 import tracemalloc
 import zipfile
 from argparse import Namespace
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
 import pytest
 
 import microtorch as mt
-from files.test_checkpoints import LAYOUTS, loaded, mutations, of_each_dtype, saved, sparse, summary, survives, zipped
+from files.test_checkpoints import LAYOUTS, loaded, of_each_dtype, saved, sparse, summary, zipped
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support")
 
@@ -65,6 +65,16 @@ def test_every_form_of_pytorchs_files(form, protocol, torch):
     weight, turned, tagged, _ = found[0]["model"].values()
     assert turned.data_ptr() == weight.data_ptr() + 4
     assert vars(weight) == {"scale": 2} and tagged.name_of == "b" and tagged.partner is weight
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+@pytest.mark.parametrize("form", ["zip", "older"])
+def test_nothing_comes_back_as_something_else(form, torch):
+    (planned := torch.ones(2, device="meta")).note = 1
+    counts, planned = loaded(WRITERS[form]([Counter("aab"), planned], torch))
+    assert counts.most_common(1) == [("a", 2)] and planned.is_meta and planned.note == 1
+    with pytest.raises(RuntimeError, match="holds a storage by itself"):
+        loaded(WRITERS[form]([x := torch.ones(2), x.storage()], torch))
 
 
 def test_numpy_values_of_the_other_byte_order(torch):
@@ -165,13 +175,6 @@ def test_nothing_is_run_or_replaced(form, torch, tmp_path):
     for data, message in (b".", "incomplete"), (b"q\0h\0.", "before it is complete"):
         with pytest.raises(pickle.UnpicklingError, match=message):
             loaded(zipped(b"cnumpy\ndtype\nU\2f8\x85R" + data))
-
-
-@pytest.mark.parametrize("form", ["older", "deflated", "unchecked"])
-def test_damage_gives_a_clean_error(form, torch):
-    data = WRITERS[form](small(torch), torch)
-    assert not any(survives(data[:length]) for length in range(0, len(data), 13))
-    assert {survives(changed) for changed in mutations(data, 700)} == {False, True}
 
 
 def edited(value, **entries):

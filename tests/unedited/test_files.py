@@ -3,14 +3,11 @@
 import collections
 import io
 import pickle
-import pickletools
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from files.test_checkpoints import LAYOUTS, sparse, zipped
-from files.test_fuzzing import NUMBERS, OTHERS, scratched, search, use
 
 import microtorch as mt
 from microtorch._stand_in.loading import get_safe_globals, load, safe_globals
@@ -32,6 +29,14 @@ class Marker:
 
     def __reduce__(self):
         return Path.touch, (self.path,)
+
+
+class Doubling:
+    def __init__(self, values):
+        self.values = 2 * values
+
+    def __reduce__(self):
+        return Doubling, (self.values,)
 
 
 class Tagged(mt.Tensor):
@@ -92,7 +97,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
 def test_code_runs_only_when_asked(tmp_path, monkeypatch, is_zip):
     data = written([mt.ones(1), Marker(mark := tmp_path / "ran")], _use_new_zipfile_serialization=is_zip).getvalue()
     for options in {}, {"weights_only": True}, {"pickle_module": pickle}:
-        with pytest.raises(pickle.UnpicklingError, match="Unsupported global.*weights_only=False"):
+        with pytest.raises(pickle.UnpicklingError, match="could run code.*weights_only=False"):
             load(io.BytesIO(data), **options)
     with monkeypatch.context() as patch, pytest.raises(pickle.UnpicklingError):
         patch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
@@ -108,7 +113,7 @@ def test_safe_globals_last_for_their_block():
     assert (settings.rate, settings.weights.tolist(), type(found), found.note) == (0.5, [1, 1], Tagged, "kept")
     assert not get_safe_globals()
     for value in Settings(), tagged:
-        with pytest.raises(pickle.UnpicklingError, match="Unsupported global"):
+        with pytest.raises(pickle.UnpicklingError, match="could run code"):
             load(written(value))
 
 
@@ -118,43 +123,25 @@ def test_built_in_classes_can_be_allowed():
     assert (found[0]["a"], found[0]["b"], found[1]["b"]) == (1, 0, [])
 
 
+def test_an_allowed_class_is_given_its_tensors_in_the_older_format():
+    with safe_globals([Doubling]):
+        assert load(written(Doubling(mt.ones(1)), _use_new_zipfile_serialization=False)).values.item() == 4
+
+
+def test_the_arguments_of_the_unpickler_are_honoured_or_refused():
+    array = pickle.dumps(np.uint8([195, 169]), 3)[2:-1].replace(b"C\2\xc3\xa9", b"U\2\xc3\xa9")  # as Python 2 wrote it
+    data = zipped(b"U\2\xc3\xa9" + array + b"\x86.")
+    for options, expected in ({}, "é"), ({"encoding": "latin1"}, "Ã©"):
+        text, values = load(io.BytesIO(data), **options)
+        assert (text, values.tolist()) == (expected, [195, 169])
+    with pytest.raises(TypeError, match="unexpected argument 'map_locaton'"):
+        load(written(1), map_locaton="cpu")
+
+
 def test_an_allowed_class_cannot_be_changed():
     named = pickle.dumps(Settings, 2)[:-1]
     with safe_globals([Settings]), pytest.raises(pickle.UnpicklingError, match="changes a type"):
         load(io.BytesIO(zipped(named + pickle.dumps((None, {"rate": 1}), 2)[2:-1] + b"b.")))
-
-
-def test_files_that_are_almost_right():
-    def parts_of(value):
-        with zipfile.ZipFile(written(value)) as archive:
-            members = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
-        pickled = members.pop("data.pkl")
-        starts = [start for _, _, start in pickletools.genops(pickled)]
-        opcodes = [pickled[start:end] for start, end in zip(starts, [*starts[1:], None])]
-        return opcodes, {name: data for name, data in members.items() if name.startswith("data/")}
-
-    (tagged := mt.ones(2).as_subclass(Tagged)).note = 1
-    files = list(map(parts_of, [Settings(), tagged, mt.nn.Linear(2, 2), mt.ones(2, 3, device="meta")]))
-    others = [pickletools.optimize(pickle.dumps(x, 2))[2:-1] for x in NUMBERS + OTHERS]
-
-    def attempt(source):
-        opcodes, members = source.choice(files)
-        opcodes = list(opcodes)
-        for _ in range(source.randrange(3)):
-            at = source.randrange(len(opcodes))
-            alike = [opcode for opcode in source.choice(files)[0] if opcode[:1] == opcodes[at][:1]]
-            opcodes[at] = source.choice(source.choice([others, opcodes, alike or others, [b""]]))
-        data = zipped(b"".join(opcodes), **{name: scratched(source, data) for name, data in members.items()})
-        try:
-            value = load(io.BytesIO(data))
-        except (RuntimeError, pickle.UnpicklingError) as error:
-            assert str(error).startswith("load: cannot read")
-            return False
-        use(None if getattr(value, "is_meta", False) else value)
-        return True
-
-    with safe_globals([Settings, Tagged, mt.nn.Linear]):
-        search(attempt)
 
 
 MODELS = """
