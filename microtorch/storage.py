@@ -34,6 +34,8 @@ class UntypedStorage:
     @classmethod
     def from_file(cls, filename: Any, shared: bool = False, nbytes: int = 0) -> Self:
         """Map a file's first `nbytes`. If `shared`, changes reach the file, which is made or lengthened as needed."""
+        if nbytes < 0:
+            raise ValueError(f"from_file: nbytes must not be negative, got {nbytes}")
         with open(filename, "a+b" if shared else "rb") as file:
             if (length := os.fstat(file.fileno()).st_size) < nbytes:
                 if not shared:

@@ -7,17 +7,20 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from decimal import Decimal
 from importlib.machinery import PathFinder
 from itertools import zip_longest
 from typing import NamedTuple
 
 from microtorch._stand_in.importing import SITE
 
-NUMBER = r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan\b|inf\b)"
+# No part of these patterns gives digits back to another, which on a long run of digits would take minutes.
+NUMBER = r"(?<![\w.])[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d{1,4}+)?|nan\b|inf\b)"
 # What says how long something took, or when, is expected to differ.
 TIMES = re.compile(
-    rf"(?:\b(?:time|elapsed|took|duration|eta|dt|fps|speed|throughput)\w*\W{{1,30}}?{NUMBER})|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?"
-    rf"|{NUMBER} ?(?:(?:[mnuµ]?s|secs?|seconds?|mins?|minutes?)\b|\w+ ?/ ?s(?:ec)?\b)",
+    rf"\b(?:time|elapsed|took|duration|eta|dt|fps|speed|throughput)\w*+\W{{1,30}}?{NUMBER}"
+    r"|(?<!\d)\d++:\d\d(?::\d\d)?(?:[.,]\d+)?"
+    rf"|{NUMBER} ?(?:(?:[mnuµ]?s|secs?|seconds?|mins?|minutes?)\b|\w*+ ?/ ?s(?:ec)?\b)",
     re.IGNORECASE,
 )
 TOLERANCE = 1e-4  # relative; sums of float32 in another order differ by less
@@ -53,9 +56,11 @@ def _last_digit(number: str) -> float:
 
 
 def _agree(first: str, second: str) -> bool:
+    if first == second:
+        return True
+    if first.lstrip("+-").isdigit():
+        return Decimal(first) == Decimal(second)  # a float would drop the last digits of a long one
     rounding = 1.001 * min(_last_digit(first), _last_digit(second))
-    if first == second or first.lstrip("+-").isdigit():
-        return first == second or float(first) == float(second)
     return math.isclose(float(first), float(second), rel_tol=TOLERANCE, abs_tol=rounding)
 
 

@@ -1,5 +1,6 @@
 """Refusing extensions that were compiled for PyTorch. Loading one fails obscurely, or brings in the real PyTorch."""
 
+import os
 import struct
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any
@@ -19,7 +20,7 @@ def _linked_names(path: str) -> bytes:
         for kind, flags, offset, size in struct.iter_unpack("<4xIQ8xQQ24x", file.read(64 * count)):
             if kind == STRING_TABLE and flags & IS_LOADED:
                 file.seek(offset)
-                return file.read(size)
+                return file.read(min(size, os.path.getsize(path)))
     return b""
 
 
@@ -29,7 +30,7 @@ def guard() -> None:
     def create_module(self: ExtensionFileLoader, spec: ModuleSpec) -> Any:
         try:
             names = b"" if spec.name.startswith("microtorch.") else _linked_names(self.path)
-        except (OSError, struct.error):  # Python's own loader will say what is wrong with it
+        except (OSError, ValueError, struct.error):  # Python's own loader will say what is wrong with it
             names = b""
         if any(library in names for library in LIBRARIES):
             message = (

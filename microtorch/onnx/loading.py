@@ -139,7 +139,7 @@ class Imported(Module):
             if again := made.intersection(step.outputs) - {UNUSED}:
                 raise ValueError(f"onnx.load: the {step.kind} node {step.name!r} makes {min(again)!r} a second time")
             made.update(step.outputs)
-        if unknown := [name for name in self.output_names if name not in made]:
+        if unknown := [name for name in self.output_names if name not in made or name == ABSENT]:
             raise ValueError(f"onnx.load: nothing makes the output {unknown[0]!r}")
 
     def _plan(self, constant: set[str]) -> None:

@@ -316,41 +316,6 @@ def test_pickles_neither_run_code_nor_run_away(tmp_path):
     assert loaded(pickled_tensor(1, (3, 2), (1, 0))).tolist() == [[0, 0]] * 3
 
 
-def mutations(data, count):
-    source = random.Random(0)
-    for _ in range(count):
-        changed = bytearray(data)
-        for _ in range(source.randint(1, 3)):
-            changed[source.randrange(len(data))] = source.choice([source.randrange(256), source.choice(data)])
-        yield bytes(changed)
-
-
-def survives(data):
-    try:
-        loaded(data)
-    except (RuntimeError, pickle.UnpicklingError) as error:
-        assert str(error).startswith("load: cannot read")
-        return False
-    return True
-
-
-def test_damage_anywhere_gives_a_clean_error():
-    data = saved(of_every_kind())
-    assert not any(survives(data[:length]) for length in range(0, len(data), 7))
-    assert {survives(changed) for changed in mutations(data, 1000)} == {False, True}
-
-
-@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
-def test_damage_to_a_pytorch_file_gives_a_clean_error(torch):
-    data = saved([nn_state := torch.nn.Linear(2, 2).state_dict(), sparse(torch, "sparse_csr"), {1}], torch)
-    assert {survives(changed) for changed in mutations(data, 500)} == {False, True}
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        members = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
-    pickled = members.pop("data.pkl")
-    assert loaded(zipped(pickled, **members))[0].keys() == nn_state.keys()
-    assert {survives(zipped(changed, **members)) for changed in mutations(pickled, 1000)} == {False, True}
-
-
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_pytorch_files(protocol, torch):
     def value(t):

@@ -102,6 +102,8 @@ class Generator:
             got = describe(new_state) if isinstance(new_state, Tensor) else type(new_state).__name__
             raise RuntimeError(f"set_state: expected the 56 bytes that get_state() returns, got {got}")
         seed, has_half, half, *words = new_state.cpu().contiguous().numpy().view("<u8").tolist()
+        if has_half > 1 or half >= 2**32:
+            raise RuntimeError("set_state: these bytes are not the state of a generator")
         state = {"state": {"state": np.array(words, np.uint64)}, "has_uint32": has_half, "uinteger": half}
         self._follow(False)
         self._source.bit_generator.state = {"bit_generator": "SFC64", **state}

@@ -97,5 +97,11 @@ def frombuffer(
     buffer: Any, *, dtype: dtypes.dtype, count: int = -1, offset: int = 0, requires_grad: bool = False
 ) -> Tensor:
     """Return a vector of `count` elements, or of all, that shares a buffer's memory from `offset` bytes on."""
-    array = np.frombuffer(buffer, dtypes.as_dtype("frombuffer", dtype)._numpy, count, offset)
+    dtype = dtypes.as_dtype("frombuffer", dtype)
+    try:
+        array = np.frombuffer(buffer, dtype._numpy, count, offset)
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"frombuffer: cannot read {dtype._name} with {count=} and {offset=}: {error}") from None
+    if not array.flags.aligned:
+        raise ValueError(f"frombuffer: {offset=} leaves {dtype._name} misaligned; pass a copy of the bytes from there")
     return from_numpy(array).requires_grad_(requires_grad)
