@@ -15,7 +15,7 @@ from microtorch.core.primitive import Primitive
 from microtorch.core.seam import OPERATIONS, Transform
 from microtorch.core.shortcuts import change_by
 from microtorch.core.tensor import Tensor, describe, type_name
-from microtorch.ops.making.creation import arange, batched_like
+from microtorch.ops.making.creation import batched_like, zeros
 from microtorch.ops.making.sampling import default_generator
 from microtorch.ops.moving.joining import cat, stack
 from microtorch.ops.moving.mutation import write
@@ -240,13 +240,11 @@ def _(level: Batching, operation: Any, model: Tensor, made: Tensor) -> Tensor:
     return CLONE.claim((made, True), batched_like(level.aligned(model, 0), batch)._each(level))
 
 
-def positions_in(x: Tensor) -> Tensor:
-    return arange(x.numel(), device=x.device)
-
-
-def unit_vectors(x: Tensor, positions: Tensor) -> Tensor:
-    """For each position, a tensor like `x` that is one at that element, if it has so many, and zero elsewhere."""
-    return (positions.unsqueeze(-1) == positions_in(x)).to(x.dtype).view(positions._shape + x._shape)
+def unit_vectors(x: Tensor, positions: range) -> Tensor:
+    """For each position, a tensor like `x` that is one at that element, if it has one there, and zero elsewhere."""
+    units = zeros(len(positions), x.numel(), dtype=x.dtype, device=x.device)
+    units.diagonal(positions.start).fill_(1)
+    return units.view(len(positions), *x._shape)
 
 
 def _mapped_dims(args: tuple[Any, ...], in_dims: Any) -> tuple[list[int | None], int]:

@@ -7,7 +7,7 @@ gives what is returned a history.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from microtorch._transforms.batching import map_over, positions_in, unit_vectors
+from microtorch._transforms.batching import map_over, unit_vectors
 from microtorch._transforms.tangents import push_forward
 from microtorch.autograd.gradients import grad
 from microtorch.core.grad_mode import enable_grad, set_grad_enabled
@@ -143,7 +143,7 @@ def hvp(
 def _for_each_element(function: Function, x: Tensor, vectorize: bool) -> Any:
     """The function's results, stacked, for each tensor like `x` that is one at one element and zero elsewhere."""
     if vectorize or not x.numel():
-        return map_over(function, (unit_vectors(x, positions_in(x)),), randomness="same")
+        return map_over(function, (unit_vectors(x, range(x.numel())),), randomness="same")
     rows = []
     for i in range(x.numel()):
         unit = x.new_zeros(x.numel())

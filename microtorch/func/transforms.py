@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any
 
-from microtorch._transforms.batching import map_over, positions_in, unit_vectors
+from microtorch._transforms.batching import map_over, unit_vectors
 from microtorch._transforms.reverse import Tape, is_continuous, released, transposed
 from microtorch._transforms.tangents import push_forward
 from microtorch._transforms.trees import leaves, matched, rebuilt, tensors_in
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled, type_name
-from microtorch.ops.making.creation import arange, ones_like, zeros_like
+from microtorch.ops.making.creation import ones_like, zeros_like
+from microtorch.ops.moving.joining import cat
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
@@ -198,9 +198,11 @@ def jacrev(func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk
         def blocks_of(y: Tensor) -> Any:
             if not y._shape:
                 return call.like_inputs(tape.gradients([y], [ones_like(y)]))
-            rows = map_over(
-                lambda at: tape.gradients([y], [unit_vectors(y, at)]), (positions_in(y),), chunk_size=chunk_size
-            )
+            positions, stop, chunks = range(y.numel()), max(y.numel(), 1), []  # an empty result has one chunk too
+            for start in range(0, stop, chunk_size or stop):
+                units = unit_vectors(y, positions[start:][:chunk_size])
+                chunks.append(map_over(lambda unit: tape.gradients([y], [unit]), (units,)))
+            rows = chunks[0] if len(chunks) == 1 else map(cat, zip(*chunks))
             return call.like_inputs([block.reshape(y._shape + block._shape[1:]) for block in rows])
 
         found = rebuilt(tape.result[0], map(blocks_of, outputs))
@@ -224,8 +226,7 @@ def jacfwd(func: Function, argnums: Argnums = 0, has_aux: bool = False, *, rando
             kept[:] = result, aux
             return found, [x for x in leaves(aux) if isinstance(x, Tensor)]
 
-        starts = zip(call.primals, accumulate(sizes, initial=0))
-        units = [unit_vectors(x, arange(-start, sum(sizes) - start, device=x.device)) for x, start in starts]
+        units = [unit_vectors(x, range(-sum(sizes[:i]), sum(sizes[i:]))) for i, x in enumerate(call.primals)]
         columns, extras = map_over(column, tuple(units), randomness=randomness)
 
         def blocks_of(whole: Tensor) -> Any:
