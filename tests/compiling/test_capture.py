@@ -470,6 +470,15 @@ def test_a_plans_open_operands_are_read_at_each_replay(codes, scale, zero):
     same_as_eager(scenario, 1)
 
 
+def test_a_fused_product_whose_result_is_packed():
+    def scenario(wrap):
+        weights, scale = mt.randint(-2, 3, (8, 4)).float(), mt.tensor(3.0)
+        step = wrap(lambda x: mt.fused.matmul(x * 2 + 1, weights, dtype="int4", dst_scale=scale).data)
+        return (step(mt.randint(-2, 3, (3, 8)).float()) for _ in range(4))
+
+    same_as_eager(scenario, 1)
+
+
 def test_an_onnx_model_is_replayed_unless_its_shapes_depend_on_values():
     helper = pytest.importorskip("onnx").helper
 

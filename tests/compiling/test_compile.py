@@ -326,15 +326,6 @@ def test_finalisers_may_compute_at_any_moment(run_python):
     """)
 
 
-def test_a_fused_product_whose_result_is_packed():
-    def scenario(wrap):
-        weights, scale = mt.randint(-2, 3, (8, 4)).float(), mt.tensor(3.0)
-        function = wrap(lambda x: mt.fused.matmul(x * 2 + 1, weights, dtype="int4", dst_scale=scale).data)
-        return (function(mt.randint(-2, 3, (3, 8)).float()) for _ in range(CALLS))
-
-    same_as_eager(scenario)
-
-
 def test_transforms_inside_and_outside():
     def scenario(wrap):
         inside = wrap(lambda x: mt.func.vmap(mt.func.grad(lambda row: chain(row).sum()))(x))
