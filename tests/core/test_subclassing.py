@@ -82,15 +82,37 @@ def test_a_subclass_may_give_its_contents_in_init():
         def __init__(self, size, value):
             super().__init__(mt.full((size,), value), requires_grad=False)
 
-    class Lost(nn.Parameter):
-        def __init__(self, size):
+    class WithNew(nn.Parameter):
+        def __new__(cls, data, tag):
+            return super().__new__(cls)
+
+        def __init__(self, data, tag):
+            super().__init__(data)
+
+    class Blank(nn.Parameter):
+        def __init__(self, tag):
             super().__init__()
 
     assert facts(Filled(2, value=3.0)) == ("Filled", [3, 3], False, True, {})
-    with pytest.raises(TypeError, match="Lost.*__new__"):
-        Lost(2)
+    assert WithNew(mt.ones(2), "a").tolist() == [1, 1] and Blank("a").shape == (0,)
     with pytest.raises(TypeError, match="subclass"):
         mt.ones(1).as_subclass(int)
+
+
+def test_subclasses_that_were_written_for_the_first_release_give_plain_tensors():
+    class Measured(mt.Tensor):
+        def __init__(self, data, unit):
+            super().__init__(data)
+            self.unit = unit
+
+        def __repr__(self):
+            return f"{super().__repr__()} {self.unit}"
+
+    x, first, second = Measured([1.0, 2.0], "m"), type("A", (mt.Tensor,), {}), type("B", (mt.Tensor,), {})
+    assert [repr(each) for each in (x, x + 1, x[0])] == ["tensor([1., 2.]) m", "tensor([2., 3.])", "tensor(1.)"]
+    assert type(nn.Parameter(x)) is nn.Parameter
+    assert facts(mt.cat([first([1.0]), second([2.0])])) == ("Tensor", [1, 2], False, True, {})
+    assert type(first([1.0]) + type("C", (first,), {})([1.0])).__name__ == "C"
 
 
 def test_sizes_stay_sizes():

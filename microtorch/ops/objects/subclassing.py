@@ -15,15 +15,18 @@ from microtorch.ops.objects.protocols import _rebuild, allocate
 Kind = TypeVar("Kind", bound=type[Tensor])
 
 
+def _only_keeps_class(kind: Any) -> bool:
+    """Whether the class's `__torch_function__` is Tensor's own."""
+    return getattr(kind.__torch_function__, "__func__", None) is __torch_function__
+
+
 def filled_in_new(base: Kind) -> Kind:
     """Move the work of a class's `__init__` to `__new__`, so that what a subclass passes there stands.
 
-    A subclass with no `__new__` of its own may instead pass the contents to `super().__init__`.
+    A subclass may instead pass the contents to `super().__init__`. PyTorch has no such way, but release 0.1.0 had only
+    that one, and its ops gave plain tensors. They still do for such a class, whose methods may need its attributes.
     """
     fill: Any = base.__init__
-
-    def only_overrides_init(kind: Any) -> bool:
-        return kind.__new__ is new and kind.__init__ is not init
 
     @functools.wraps(fill)
     def new(kind: Any, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -31,17 +34,18 @@ def filled_in_new(base: Kind) -> Kind:
         try:
             plain_call(fill, (), (tensor, *args), kwargs)
         except (TypeError, ValueError, RuntimeError):
-            if not only_overrides_init(kind):
+            if kind.__new__ is not new or kind.__init__ is init:
                 raise
             return allocate(kind)  # the arguments are the subclass's own, and its `__init__` gives the contents
         return tensor
 
     @functools.wraps(fill)
     def init(self: Tensor, /, *args: Any, **kwargs: Any) -> None:
-        if (args or kwargs) and only_overrides_init(type(self)):
+        kind: Any = type(self)
+        if kind.__init__ is not init and (args or kwargs or self._array is None):
+            if _only_keeps_class(kind):
+                kind.__torch_function__ = plain_call
             fill(self.detach_(), *args, **kwargs)
-        elif self._array is None:
-            raise TypeError(f"{type(self).__name__}: its arguments make no {base.__name__}; pass the data in __new__")
 
     for name, function in ("__new__", staticmethod(new)), ("__init__", init):
         setattr(base, name, function)
@@ -88,9 +92,11 @@ def _converted(result: Any, kind: type[Tensor]) -> Any:
 
 def __torch_function__(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Make the call, and give the tensors that it returns this class, unless an argument has an unrelated one."""
-    if not all(issubclass(cls, kind) for kind in types):
-        return NotImplemented
-    return _converted(plain_call(func, types, args, kwargs), cls)
+    if all(issubclass(cls, kind) for kind in types):
+        return _converted(plain_call(func, types, args, kwargs), cls)
+    if all(map(_only_keeps_class, types)) and not any(all(issubclass(a, b) for b in types) for a in types):
+        return plain_call(func, types, args, kwargs)  # no class would take it, and 0.1.0 let any two mix
+    return NotImplemented
 
 
 def __init_subclass__(cls: Any, **options: Any) -> None:
