@@ -19,6 +19,8 @@ CONTIGUOUS = {
     "group_norm": lambda x: F.group_norm(x, 2),
     "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]),
     "softmax": lambda x: x.softmax(1),
+    "diff": lambda x: x.diff(dim=2),
+    "masked_fill": lambda x: x.contiguous().masked_fill(x > 0, 1),
 }
 
 

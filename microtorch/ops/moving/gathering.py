@@ -332,7 +332,8 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """Return `value` where `mask` holds, and `input` elsewhere."""
     _check_mask("masked_fill", mask)
     plain = type(value) in (int, float) and input.dtype.is_floating_point
-    return where(mask, value if plain else filling("masked_fill", input, value), input)
+    filled = where(mask, value if plain else filling("masked_fill", input, value), input)
+    return filled.contiguous()  # as in PyTorch, whatever the layout of the mask
 
 
 @op(remembered=True)

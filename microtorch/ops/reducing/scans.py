@@ -96,7 +96,7 @@ def diff(
         raise RuntimeError(f"diff: cannot take differences of order {n} of {describe(input)}")
     parts = [part for part in (prepend, input, append) if part is not None] if n else [input]
     axis = axis_of("diff", dim, input.ndim)
-    x = input if len(parts) == 1 and n and input._shape[axis] else cat(parts, axis)
+    x = input.contiguous() if len(parts) == 1 and n and input._shape[axis] else cat(parts, axis)
     before = (slice(None),) * axis
     for _ in range(min(n, x._shape[axis])):
         later, earlier = x[(*before, slice(1, None))], x[(*before, slice(-1))]
