@@ -4,19 +4,22 @@ tools/write_release_fixtures.py has a release write these down, and test_release
 pickles name this module and their numbers follow from it, so add cases freely, but never change one.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
 from io import BytesIO
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import microtorch as mt
-from microtorch import contraction, fused, nn, optim, quant
+from microtorch import contraction, distributions, fused, linalg, nn, optim, quant
+from microtorch.distributions import constraints
 from microtorch.nn import functional as F
-from microtorch.nn.utils import rnn
-from microtorch.optim import lr_scheduler
+from microtorch.nn.utils import parametrizations, parametrize, prune, rnn
+from microtorch.optim import lr_scheduler, swa_utils
 from microtorch.utils import data
 
 
@@ -114,6 +117,56 @@ add_module(
 add_module("nn.Sequential", lambda: nn.Sequential(nn.Linear(3, 2), nn.ReLU(), nn.Linear(2, 1, bias=False)), (2, 3))
 add_module("nn.parallel.DistributedDataParallel", lambda: nn.parallel.DistributedDataParallel(nn.Linear(3, 1)), (2, 3))
 
+add_layers("CELU Hardshrink RReLU Softshrink Softsign Tanhshrink", (), (2, 2))
+add_layers("Softmax2d", (), (2, 1, 2))
+add_layers("Softmin", (1,), (2, 2))
+add_layers("Threshold", (0.1, 2.0), (2, 2))
+add_layers("AlphaDropout Dropout3d FeatureAlphaDropout", (0.25,), (2, 3, 1, 1, 1))
+add_layers("AdaptiveAvgPool3d AdaptiveMaxPool3d AvgPool3d MaxPool3d SyncBatchNorm", (2,), (1, 2, 2, 2, 3))
+add_layers("ChannelShuffle LocalResponseNorm", (2,), (1, 4, 2))
+for rank in 1, 3:
+    add_layers(f"InstanceNorm{rank}d", (2,), (1, 2, *[2] * rank), affine=True, track_running_stats=True)
+    add_layers(f"ReflectionPad{rank}d ZeroPad{rank}d", ((1, 0) * rank,), (1, *[2] * rank))
+for rank in 1, 2, 3:
+    add_layers(f"CircularPad{rank}d ReplicationPad{rank}d", ((1, 0) * rank,), (1, *[2] * rank))
+    add_layers(f"ConstantPad{rank}d", ((1, 0) * rank, 0.5), (1, *[2] * rank))
+    add_layers(f"LPPool{rank}d", (2, 2), (1, *[2] * rank))
+    add_layers(f"MaxUnpool{rank}d", (2,), inputs=lambda ones=[1] * (rank + 1): [wave(*ones), mt.ones(ones).long()])
+for rank in 2, 3:
+    add_layers(f"FractionalMaxPool{rank}d", (1, 3), (1, *[5] * rank))
+add_layers("PixelUnshuffle Unfold UpsamplingBilinear2d UpsamplingNearest2d", (2,), (1, 1, 2, 4))
+add_layers("Fold", ((2, 3), 2), (4, 2))
+add_layers("Bilinear", (2, 3, 2), (2, 2), (2, 3))
+add_layers("EmbeddingBag", (4, 2), inputs=lambda: [mt.tensor([[3, 0, 1]])], padding_idx=0)
+add_layers("AdaptiveLogSoftmaxWithLoss", (4, 3, [1]), inputs=lambda: [wave(2, 4), mt.tensor([2, 0])])
+add_layers("CosineSimilarity PairwiseDistance", (), inputs=lambda: [wave(2, 3), wave(3, 2).T])
+add_layers("HingeEmbeddingLoss SoftMarginLoss", (), inputs=lambda: [wave(3), wave(4)[1:].sign()])
+add_layers("MultiLabelSoftMarginLoss PoissonNLLLoss", (), inputs=lambda: [wave(3), wave(4)[1:].abs()])
+add_layers("CosineEmbeddingLoss", (0.1,), inputs=lambda: [wave(2, 3), wave(3, 2).T, wave(2).sign()])
+add_layers("MarginRankingLoss", (0.1,), inputs=lambda: [wave(3), wave(4)[1:], wave(3).sign()])
+add_layers("GaussianNLLLoss", (), inputs=lambda: [wave(3), wave(4)[1:], wave(3).exp()], full=True)
+add_layers("TripletMarginLoss TripletMarginWithDistanceLoss", (), inputs=lambda: wave(3, 2, 2), swap=True)
+add_layers("MultiMarginLoss", (2, 0.5, wave(3).abs()), inputs=lambda: [wave(2, 3), mt.tensor([2, 0])])
+add_layers("MultiLabelMarginLoss", (), inputs=lambda: [wave(3), mt.tensor([2, -1, 0])])
+add_layers("CTCLoss", (), inputs=lambda: [wave(3, 1, 3).log_softmax(2), mt.tensor([[1, 2]]), [3], [2]])
+
+
+def on_a_copy(use, value):
+    return use(copy.deepcopy(value))
+
+
+def add_lazy_layer(name, arguments, *shape):
+    """Its first call makes it an ordinary layer, so it is also kept as it was before that."""
+    add_layers(name, arguments, shape)
+    make, use, _ = CASES[f"nn.{name}"]
+    CASES[f"nn.{name} uncalled"] = Case(make, partial(on_a_copy, use))
+
+
+add_lazy_layer("LazyLinear", (2,), 2, 3)
+for rank in 1, 2, 3:
+    for name, arguments in {"BatchNorm": (), "InstanceNorm": (), "Conv": (2, 2), "ConvTranspose": (1, 2)}.items():
+        add_lazy_layer(f"Lazy{name}{rank}d", arguments, 1, 2, *[2] * rank)
+
 
 class Tagged(nn.Parameter):
     pass
@@ -192,6 +245,67 @@ CASES |= {
     "nn.ParameterDict": Case(lambda: nn.ParameterDict({"a": mt.randn(2)}), dict, "state"),
 }
 
+# Modules that have been reparametrised, pruned, hooked or compiled
+
+
+class Halves(prune.BasePruningMethod):
+    PRUNING_TYPE = "unstructured"
+
+    def compute_mask(self, t, default_mask):
+        return default_mask * (t > t.median())
+
+
+def halved(module, gradients, *_):
+    return tuple(None if grad is None else grad / 2 for grad in gradients)
+
+
+def with_hooks(layer):
+    layer.register_full_backward_pre_hook(halved)
+    layer.register_full_backward_hook(halved)
+    layer.register_forward_hook(doubled, always_call=True)
+
+
+def pruned_twice(layer):
+    prune.l1_unstructured(layer, "weight", 2)
+    prune.ln_structured(layer, "weight", 1, 2, 0)
+
+
+def changed_by(change):
+    change(layer := nn.Linear(3, 3))
+    return layer
+
+
+def cubed(x):
+    return x**3 + 1
+
+
+def thrice(function):
+    """The later calls run what the first ones recorded."""
+    return [function(wave(2)) for _ in range(3)]
+
+
+for name, change in {
+    "nn.utils.weight_norm": nn.utils.weight_norm,
+    "nn.utils.spectral_norm": nn.utils.spectral_norm,
+    "nn.utils.parametrizations.weight_norm": parametrizations.weight_norm,
+    "nn.utils.parametrizations.spectral_norm": parametrizations.spectral_norm,
+    "nn.utils.parametrizations.orthogonal": parametrizations.orthogonal,
+    "nn.utils.parametrize.ParametrizationList": lambda x: parametrize.register_parametrization(x, "bias", nn.Tanh()),
+    "nn.utils.prune.BasePruningMethod": lambda x: Halves.apply(x, "weight"),
+    "nn.utils.prune.CustomFromMask": lambda x: prune.custom_from_mask(x, "weight", mt.eye(3)),
+    "nn.utils.prune.Identity": lambda x: prune.identity(x, "weight"),
+    "nn.utils.prune.L1Unstructured": lambda x: prune.l1_unstructured(x, "weight", 0.5),
+    "nn.utils.prune.LnStructured": lambda x: prune.ln_structured(x, "weight", 1, 2, 0),
+    "nn.utils.prune.PruningContainer": pruned_twice,
+    "nn.utils.prune.RandomStructured": lambda x: prune.random_structured(x, "weight", 1, 0),
+    "nn.utils.prune.RandomUnstructured": lambda x: prune.random_unstructured(x, "weight", 4),
+    "nn.Module with hooks": with_hooks,
+    "nn.Module.compile": mt.compile,
+}.items():
+    add_module(name, partial(changed_by, change), inputs=lambda: [wave(2, 3).requires_grad_()])
+CASES["compile"] = Case(partial(mt.compile, cubed), thrice)
+CASES["capture"] = Case(partial(mt.capture, cubed), thrice)
+
 # Optimisers, schedulers and the scaler
 
 
@@ -256,6 +370,37 @@ def in_sequence(optimizer):
     return lr_scheduler.SequentialLR(optimizer, parts, [5])
 
 
+def chained(optimizer):
+    return lr_scheduler.ChainedScheduler([lr_scheduler.ConstantLR(optimizer), lr_scheduler.StepLR(optimizer, 3)])
+
+
+def start_sparse_run():
+    table = nn.Embedding(3, 2, sparse=True).double()
+    return table, optim.SparseAdam(list(table.parameters()), 0.1)
+
+
+def train_sparse(run):
+    table, optimizer = run
+    for row in 0, 2, 0:
+        optimizer.zero_grad()
+        table(mt.tensor([row])).square().sum().backward()
+        optimizer.step()
+    return table.weight
+
+
+def averaged(**options):
+    return (model := nn.Linear(2, 1).double()), swa_utils.AveragedModel(model, **options)
+
+
+@mt.no_grad()
+def average_in(models):
+    model, average = models
+    for _ in range(2):
+        model.weight.add_(1)
+        average.update_parameters(model)
+    return average(wave(2).double())
+
+
 SGD = partial(optim.SGD, lr=0.01, momentum=0.9)
 for name, optimizer in {
     "Optimizer": SignDescent,
@@ -266,6 +411,13 @@ for name, optimizer in {
     "Adadelta": optim.Adadelta,
     "RMSprop": partial(optim.RMSprop, momentum=0.5, centered=True),
     "LBFGS": partial(optim.LBFGS, lr=0.1, max_iter=1, history_size=3),
+    "Adafactor": optim.Adafactor,
+    "Adamax": partial(optim.Adamax, lr=0.1),
+    "ASGD": partial(optim.ASGD, t0=2),
+    "Muon": lambda parameters: optim.Muon([next(parameters)]),
+    "NAdam": partial(optim.NAdam, lr=0.1),
+    "RAdam": partial(optim.RAdam, lr=0.1),
+    "Rprop": optim.Rprop,
 }.items():
     CASES[f"optim.{name}"] = Case(partial(start_run, optimizer), train, "state")
 for name, scheduler in {
@@ -281,11 +433,24 @@ for name, scheduler in {
     "ReduceLROnPlateau": partial(lr_scheduler.ReduceLROnPlateau, patience=1),
     "SequentialLR": in_sequence,
     "StepLR": partial(lr_scheduler.StepLR, step_size=3),
+    "ChainedScheduler": chained,
+    "CyclicLR": partial(lr_scheduler.CyclicLR, base_lr=0.01, max_lr=0.02, step_size_up=3, mode="triangular2"),
+    "MultiplicativeLR": partial(lr_scheduler.MultiplicativeLR, lr_lambda=harmonic),
+    "PolynomialLR": partial(lr_scheduler.PolynomialLR, total_iters=9, power=2),
 }.items():
     CASES[f"optim.lr_scheduler.{name}"] = Case(partial(start_run, SGD, scheduler), train, "state")
 CASES["GradScaler"] = Case(
     partial(start_run, SGD, lambda _: mt.GradScaler("cpu", 4.0, growth_interval=3)), train_scaled, "state"
 )
+CASES |= {
+    "optim.SparseAdam": Case(start_sparse_run, train_sparse, "state"),
+    "optim.swa_utils.SWALR": Case(partial(start_run, SGD, partial(swa_utils.SWALR, swa_lr=0.02)), train, "state"),
+    "optim.swa_utils.AveragedModel": Case(averaged, average_in, "state"),
+    "optim.swa_utils.get_ema_avg_fn": Case(lambda: averaged(avg_fn=swa_utils.get_ema_avg_fn(0.9)), average_in),
+    "optim.swa_utils.get_ema_multi_avg_fn": Case(
+        lambda: averaged(multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9)), average_in
+    ),
+}
 
 # Tensors and other values
 
@@ -305,7 +470,23 @@ def seeded():
     return mt.Generator().manual_seed(5)
 
 
-for name in DTYPES.split():
+def with_pytorchs_numbers():
+    mt.random.use_pytorch_numbers()
+    generator = seeded()
+    mt.random.use_pytorch_numbers(False)
+    return generator
+
+
+def draws(generator):
+    return mt.rand(2, generator=generator), mt.randn(3, generator=generator), generator.initial_seed()
+
+
+def materialized(tensor):
+    (twin := copy.deepcopy(tensor)).materialize([2])
+    return type(twin).__name__, twin.shape, twin.requires_grad
+
+
+for name in (*DTYPES.split(), "uint16", "uint32", "uint64"):
     CASES[f"Tensor {name}"] = Case(partial(mt.tensor([0, 1.5, 3]).to, getattr(mt, name)), saved_as="value")
 for layout in LAYOUTS:
     CASES[f"Tensor {layout.name}"] = Case(partial(of_layout, layout), lambda x: (x, x @ wave(4, 1)), "value")
@@ -338,6 +519,132 @@ CASES |= {
         lambda: rnn.pack_padded_sequence(wave(2, 2, 1), [1, 2], enforce_sorted=False), rnn.pad_packed_sequence
     ),
 }
+CASES |= {
+    "Tensor channels last": Case(lambda: wave(1, 2, 2, 1).to(memory_format=mt.channels_last), saved_as="value"),
+    "Tensor shared": Case(lambda: wave(2).share_memory_(), saved_as="value"),
+    "nn.Buffer": Case(lambda: nn.Buffer(wave(2), persistent=False), lambda x: (x, x.persistent)),
+    "nn.UninitializedBuffer": Case(nn.UninitializedBuffer, materialized),
+    "nn.UninitializedParameter": Case(nn.UninitializedParameter, materialized),
+    "TypedStorage": Case(lambda: wave(2).storage(), lambda x: (x.dtype, x.tolist())),
+    "UntypedStorage": Case(lambda: mt.UntypedStorage([1, 2]), list),
+    "device meta": Case(lambda: mt.device("meta"), saved_as="value"),
+    "dtype unsigned": Case(lambda: [mt.uint16, mt.uint32, mt.uint64], saved_as="value"),
+    "memory_format channels last": Case(lambda: [mt.channels_last, mt.channels_last_3d]),
+    "Generator of PyTorch's numbers": Case(with_pytorchs_numbers, draws),
+    "get_rng_state of PyTorch's numbers": Case(
+        lambda: with_pytorchs_numbers().get_state(), lambda x: draws(mt.Generator().set_state(x)), "value"
+    ),
+    "nn.AdaptiveLogSoftmaxWithLoss.forward": Case(
+        lambda: nn.AdaptiveLogSoftmaxWithLoss(4, 3, [1]).requires_grad_(False)(wave(1, 4), mt.tensor([2])),
+        lambda x: x.loss,
+    ),
+    "autograd.forward_ad.UnpackedDualTensor": Case(lambda: mt.autograd.forward_ad.unpack_dual(wave(2))),
+    "linalg.solve_ex": Case(lambda: linalg.solve_ex(wave(2, 2), wave(2)), lambda x: x._asdict()),
+    "linalg.lstsq": Case(lambda: linalg.lstsq(wave(3, 2), wave(3)), lambda x: x._asdict()),
+}
+for name in (  # each gives a named tuple of its own kind
+    *(f"linalg.{x}" for x in ("cholesky_ex", "eigh", "inv_ex", "ldl_factor", "ldl_factor_ex", "lu", "lu_factor")),
+    *(f"linalg.{x}" for x in ("lu_factor_ex", "qr", "slogdet", "svd")),
+    *("aminmax", "frexp", "geqrf", "histogram", "svd"),
+):
+    CASES[name] = Case(lambda name=name: attrgetter(name)(mt)(mt.eye(2) + 0.5), lambda x: x._asdict())
+
+# Distributions, their transforms and their constraints
+
+
+class Flat(distributions.Distribution):
+    arg_constraints, support = {}, constraints.real
+
+    def sample(self):
+        return wave(2)
+
+    def log_prob(self, value):
+        return mt.zeros_like(value)
+
+
+class Twice(distributions.Transform):
+    domain = codomain = constraints.real
+
+    def _call(self, x):
+        return 2 * x
+
+    def _inverse(self, y):
+        return y / 2
+
+
+class Whole(constraints.Constraint):
+    def check(self, value):
+        return value % 1 == 0
+
+
+def with_a_sample(family, *arguments):
+    return (made := family(*arguments)), made.sample()
+
+
+def density(kept):
+    distribution, sample = kept
+    return distribution.log_prob(sample), distribution.batch_shape, distribution.event_shape
+
+
+def there_and_back(transform):
+    return (y := transform(wave(3, 3).double().sigmoid())), transform.inv(y)
+
+
+LOC, SCALE, SHARES = wave(2).double(), wave(2).double().exp(), wave(2).double().softmax(0)
+COVARIANCE, NORMAL = mt.eye(2).double() + 0.5, distributions.Normal(LOC, SCALE)
+EXP, AFFINE = distributions.ExpTransform(), distributions.AffineTransform(1.0, 2.0)
+for names, arguments in {
+    "Cauchy Gumbel Laplace LogisticNormal LogNormal Normal Uniform VonMises": (LOC, SCALE),
+    "Chi2 Dirichlet Exponential HalfCauchy HalfNormal Poisson": (SCALE,),
+    "Beta FisherSnedecor Gamma InverseGamma Kumaraswamy Pareto Weibull": (SCALE, SCALE + 1),
+    "Bernoulli Categorical ContinuousBernoulli Geometric OneHotCategorical": (SHARES,),
+    "OneHotCategoricalStraightThrough": (None, LOC),
+    "Binomial Multinomial NegativeBinomial": (3, SHARES),
+    "RelaxedBernoulli RelaxedOneHotCategorical": (SCALE[0], SHARES),
+    "GeneralizedPareto StudentT": (SCALE, SCALE, SHARES),
+    "MultivariateNormal": (LOC, COVARIANCE),
+    "LowRankMultivariateNormal": (LOC, LOC[:, None], SCALE),
+    "Wishart": (SCALE[0] + 2, COVARIANCE),
+    "LKJCholesky": (3, SCALE),
+    "Independent": (NORMAL, 1),
+    "MixtureSameFamily": (distributions.Categorical(SHARES), NORMAL),
+    "TransformedDistribution": (NORMAL, [EXP, AFFINE.inv]),
+}.items():
+    for name in names.split():
+        CASES[f"distributions.{name}"] = Case(partial(with_a_sample, getattr(distributions, name), *arguments), density)
+for names, arguments in {
+    "Abs CorrCholesky Exp LowerCholesky PositiveDefinite Sigmoid Softmax Softplus StickBreaking Tanh": (),
+    "Affine": (1.0, SCALE[0]),
+    "Cat": ([EXP, AFFINE], 0, [1, 2]),
+    "Compose": ([EXP, AFFINE], 1),
+    "CumulativeDistribution": (distributions.Normal(LOC[0], SCALE[0]),),
+    "Independent": (EXP, 1),
+    "Power": (SCALE[0],),
+    "Reshape": (mt.Size([3, 3]), mt.Size([9])),
+    "Stack": ([EXP, AFFINE, EXP],),
+}.items():
+    for name in map("{}Transform".format, names.split()):
+        CASES[f"distributions.{name}"] = Case(partial(getattr(distributions, name), *arguments), there_and_back)
+for names, arguments in {
+    "greater_than greater_than_eq less_than multinomial": (1,),
+    "half_open_interval integer_interval interval": (0, 1),
+    "cat stack": ([constraints.positive, constraints.boolean],),
+    "independent": (constraints.positive, 1),
+    "MixtureSameFamilyConstraint": (constraints.positive,),
+}.items():
+    for name in names.split():
+        make = partial(getattr(constraints, name), *arguments)
+        CASES[f"distributions.constraints.{name}"] = Case(make, lambda x: x.check(COVARIANCE - 0.5))
+CONSTRAINTS = """boolean corr_cholesky lower_cholesky lower_triangular nonnegative nonnegative_integer one_hot positive
+    positive_definite positive_integer positive_semidefinite real real_vector simplex square symmetric unit_interval"""
+CASES |= {
+    "distributions.Distribution": Case(partial(with_a_sample, Flat), density),
+    "distributions.Transform": Case(Twice, there_and_back),
+    "distributions.constraints.Constraint": Case(
+        lambda: [Whole(), *(getattr(constraints, name) for name in CONSTRAINTS.split())],
+        lambda kept: [x.check(COVARIANCE) for x in kept],
+    ),
+}
 
 # Data
 
@@ -368,6 +675,8 @@ for name, make in {
     "TensorDataset": rows,
     "Subset": lambda: data.Subset(rows(), [2, 0]),
     "ConcatDataset": lambda: rows() + rows(),
+    "ChainDataset": lambda: Countdown() + Countdown(),
+    "StackDataset": lambda: data.StackDataset(a=rows(), b=rows()),
     "SequentialSampler": lambda: data.SequentialSampler(range(3)),
     "RandomSampler": lambda: data.RandomSampler(range(5), generator=seeded()),
     "SubsetRandomSampler": lambda: data.SubsetRandomSampler([7, 3, 9], seeded()),

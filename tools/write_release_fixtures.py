@@ -1,8 +1,9 @@
-"""Have a release write down what later ones must still open: `write_release_fixtures.py PUBLIC_NAMES ARCHIVE`.
+"""Have a release write down what later ones must still open: `write_release_fixtures.py [ARCHIVE]`.
 
-Run it with that release's build on the path, and give it that release's public_names.txt. For each case in
-tests/kept_objects.py the archive holds a pickle, a checkpoint where `save` can write one, and the numbers that the
-object gave next. It also holds a pickled reference to every public function and class.
+Run it once the version is set and the public names are pinned. The archive is tests/fixtures/release-VERSION.tar.xz by
+default, and is never overwritten. For each case in tests/kept_objects.py it holds a pickle, a checkpoint where `save`
+can write one, and the numbers that the object gave next. It also holds a pickled reference to every public function
+and class.
 """
 
 import io
@@ -18,9 +19,11 @@ from pathlib import Path
 
 import microtorch
 
+TESTS = Path(__file__).parent.parent / "tests"
+
 
 def objects() -> Iterator[tuple[str, bytes]]:
-    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    sys.path.append(str(TESTS))
     kept = import_module("kept_objects")
     microtorch.distributed.init_process_group()
     for name, case in kept.CASES.items():
@@ -34,21 +37,20 @@ def objects() -> Iterator[tuple[str, bytes]]:
         yield f"{name}.json", json.dumps(kept.outcome(name, value)).encode()
 
 
-def references(pinned: Path) -> Iterator[tuple[str, bytes]]:
-    found, classes = {}, []
-    for line in pinned.read_text().splitlines():
+def references() -> bytes:
+    found = {}
+    for line in (TESTS / "fixtures" / "public_names.txt").read_text().splitlines():
         value = pkgutil.resolve_name(name := line.partition("(")[0])
-        classes += [name] * isinstance(value, type)
         with suppress(pickle.PicklingError, AttributeError, TypeError):  # what the release cannot pickle, nobody has
-            if callable(value):
+            if callable(value) and hasattr(value, "__name__"):
                 found[name] = pickle.dumps(value, 0).decode()
-    yield "references.json", json.dumps(found).encode()
-    yield "classes.json", json.dumps(classes).encode()
+    return json.dumps(found).encode()
 
 
 if __name__ == "__main__":
-    members = [*objects(), *references(Path(sys.argv[1]))]
-    with tarfile.open(sys.argv[2], "x:xz") as archive:
+    members = [*objects(), ("references.json", references())]
+    path = sys.argv[1] if sys.argv[1:] else TESTS / "fixtures" / f"release-{microtorch.__version__}.tar.xz"
+    with tarfile.open(path, "x:xz") as archive:
         for name, content in members:
             member = tarfile.TarInfo(name)
             member.size = len(content)

@@ -1,4 +1,4 @@
-"""What a release wrote still opens, and goes on to the numbers that the release gave.
+"""What each release wrote still opens, and goes on to the numbers that the release gave.
 
 Pickles name our internal modules, classes and attributes, so moving one needs a migration.
 """
@@ -18,12 +18,21 @@ from kept_objects import CASES, outcome, parts_of
 
 import microtorch as mt
 
-with tarfile.open(Path(__file__).parents[1] / "fixtures" / "release-0.1.0.tar.xz") as archive:
-    FILES = {member.name: archive.extractfile(member).read() for member in archive}
-PICKLES, CHECKPOINTS = (
-    [name.removesuffix(suffix) for name in FILES if name.endswith(suffix)] for suffix in (".pickle", ".safetensors")
-)
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 PARALLEL = "nn.parallel.DistributedDataParallel"
+
+
+def unpacked(path):
+    with tarfile.open(path) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive}
+
+
+RELEASES = {path.name.removesuffix(".tar.xz"): unpacked(path) for path in sorted(FIXTURES.glob("release-*.tar.xz"))}
+
+
+def written_as(suffix):
+    """Each release, with the name of each case for which it wrote such a file."""
+    return [(key, name.removesuffix(suffix)) for key in RELEASES for name in RELEASES[key] if name.endswith(suffix)]
 
 
 def needs_extras(name):
@@ -31,31 +40,31 @@ def needs_extras(name):
         pytest.importorskip("onnx")
 
 
-def check(name, value):
+def check(release, name, value):
     """Float32 sums may be taken in another order on another processor. Runs are in float64, and kept to 8 digits."""
     tolerance = {"rel": 1e-7} if name.startswith("optim.") else {"rel": 1e-5, "abs": 1e-5}
-    expected = [pytest.approx(x, **tolerance) if type(x) is float else x for x in json.loads(FILES[f"{name}.json"])]
-    assert outcome(name, value) == expected
+    given = json.loads(RELEASES[release][f"{name}.json"])
+    assert outcome(name, value) == [pytest.approx(x, **tolerance) if type(x) is float else x for x in given]
 
 
-def check_checkpoint(name):
-    value = saved = mt.load(io.BytesIO(FILES[f"{name}.safetensors"]))
+def check_checkpoint(release, name):
+    value = saved = mt.load(io.BytesIO(RELEASES[release][f"{name}.safetensors"]))
     if CASES[name].saved_as == "state":
         mt.manual_seed(2)  # so that it starts from other weights
         for part, state in zip(parts_of(value := CASES[name].make()), saved, strict=True):
             part.load_state_dict(state)
-    check(name, value)
+    check(release, name, value)
 
 
-@pytest.mark.parametrize("name", PICKLES)
-def test_pickles(name):
+@pytest.mark.parametrize(("release", "name"), written_as(".pickle"))
+def test_pickles(release, name):
     needs_extras(name)
-    check(name, pickle.loads(FILES[f"{name}.pickle"]))
+    check(release, name, pickle.loads(RELEASES[release][f"{name}.pickle"]))
 
 
-@pytest.mark.parametrize("name", [name for name in CHECKPOINTS if name != PARALLEL])
-def test_checkpoints(name):
-    check_checkpoint(name)
+@pytest.mark.parametrize(("release", "name"), [each for each in written_as(".safetensors") if each[1] != PARALLEL])
+def test_checkpoints(release, name):
+    check_checkpoint(release, name)
 
 
 @pytest.mark.skipif(not mt.distributed.is_available(), reason="the extra `mpi` is not installed")
@@ -65,15 +74,17 @@ def test_a_parallel_models_checkpoint(run_python):
         sys.path.append({str(Path(__file__).parents[1])!r})
         from files import test_release_fixtures as here
         here.mt.distributed.init_process_group()
-        here.check_checkpoint(here.PARALLEL)
+        for release in here.RELEASES:
+            here.check_checkpoint(release, here.PARALLEL)
     """
     run_python(code, {**os.environ, **LOOPBACK})
 
 
 @pytest.mark.parametrize("of_onnx", [False, True])
-def test_references_to_public_functions_and_classes(of_onnx):
+@pytest.mark.parametrize("release", RELEASES)
+def test_references_to_public_functions_and_classes(release, of_onnx):
     aliases = defaultdict(list)
-    for name, text in json.loads(FILES["references.json"]).items():
+    for name, text in json.loads(RELEASES[release]["references.json"]).items():
         aliases[text].append(name)
     for text, names in aliases.items():
         if ("onnx." in names[0]) == of_onnx:
@@ -81,13 +92,30 @@ def test_references_to_public_functions_and_classes(of_onnx):
             assert pickle.loads(text.encode()) in map(pkgutil.resolve_name, names), names
 
 
-def test_every_module_optimiser_scheduler_and_loading_class_of_the_release_is_covered():
-    classes = {pkgutil.resolve_name(name) for name in json.loads(FILES["classes.json"])}
+def classes_in(cases):
+    """The class of everything that these cases' pickles would hold. A class of their own stands for its base."""
+    found = set()
+
+    class Collecting(pickle.Pickler):
+        def reducer_override(self, value):
+            found.update(type(value).__bases__ if type(value).__module__ == "kept_objects" else [type(value)])
+            return NotImplemented
+
+    for case in cases:
+        Collecting(io.BytesIO()).dump(case.make())
+    return found
+
+
+def test_the_next_release_will_write_every_public_kind_that_users_keep():
+    names = [line.partition("(")[0] for line in (FIXTURES / "public_names.txt").read_text().splitlines()]
+    public = [pkgutil.resolve_name(name) for name in names if "onnx." not in name and PARALLEL not in name]
+    classes = {x for x in public if isinstance(x, type) and not issubclass(x, property)}
+    classes -= {mt.cuda.amp.GradScaler, mt.distributions.ExponentialFamily}  # neither has a state of its own
     stateful = mt.nn.Module, mt.optim.Optimizer, mt.optim.lr_scheduler.LRScheduler, mt.GradScaler
-    others = "microtorch.utils.data", "microtorch.fused", "microtorch.contraction"
-    covered = {name: pkgutil.resolve_name(f"microtorch.{name.split()[0]}") for name in PICKLES if "onnx." not in name}
-    for cls in classes - {mt.cuda.amp.GradScaler}:  # which only gives its base other defaults
-        if issubclass(cls, stateful) or cls.__module__.startswith(others):
-            names = [name for name in covered if covered[name] is cls]
-            assert names and (names[0] in CHECKPOINTS or not issubclass(cls, stateful)), cls
-            assert any(isinstance(part, cls) for part in parts_of(pickle.loads(FILES[f"{names[0]}.pickle"]))), cls
+    probable = mt.distributions.Distribution, mt.distributions.Transform, mt.distributions.constraints.Constraint
+    kept = *stateful, *probable, mt.Tensor, mt.UntypedStorage, mt.nn.utils.prune.BasePruningMethod
+    homes = "microtorch.utils.data", "microtorch.fused", "microtorch.contraction"
+    cases = [case for name, case in CASES.items() if "onnx." not in name and name != PARALLEL]
+    assert {x for x in classes if issubclass(x, kept) or x.__module__.startswith(homes)} - classes_in(cases) == set()
+    with_checkpoints = classes_in(case for case in cases if case.saved_as)
+    assert {x for x in classes if issubclass(x, stateful)} - with_checkpoints == set()
