@@ -15,7 +15,7 @@ volatile xpu
 
 
 def error(owner: str, name: str) -> AttributeError:
-    return AttributeError(f"{owner} has no attribute {name!r}; docs/pytorch.md lists what microtorch has of PyTorch")
+    return AttributeError(f"{owner} has no attribute {name!r}; docs/pytorch.md says what microtorch lacks of PyTorch")
 
 
 class Lacking:

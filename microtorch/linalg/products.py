@@ -66,9 +66,8 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
     if input.ndim < 2 or input._shape[-1] != input._shape[-2]:
         raise RuntimeError(f"linalg.matrix_power: expected square matrices, got {describe(input)}")
     if (n := operator.index(n)) == 0:
-        return where(
-            input.new_ones((), dtype=dtypes.bool_), identity(input._shape[-1], input), input
-        )  # whose gradient is zero
+        always = input.new_ones((), dtype=dtypes.bool_)  # so that the result has a gradient, of zero
+        return where(always, identity(input._shape[-1], input), input)
     result = base = inv(input) if n < 0 else input.clone() if n == 1 else input
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result

@@ -205,6 +205,8 @@ def pinv(
     A: Tensor, rcond: Tolerance = None, hermitian: bool = False, *, atol: Tolerance = None, rtol: Tolerance = None
 ) -> Tensor:
     """Return the pseudo-inverse, with the singular values that `matrix_rank` counts. `rcond` is `rtol`'s older name."""
+    if rcond is not None and (atol is not None or rtol is not None):
+        raise TypeError("linalg.pinv: give rcond, or atol and rtol, not both")
     return _pseudo_inverse("linalg.pinv", A, atol, rtol if rcond is None else rcond, hermitian)[0]
 
 
@@ -217,6 +219,8 @@ def matrix_rank(
     Unless `atol` is positive, `rtol` is by default the dtype's `eps` times the longer side.
     """
     op, A = "linalg.matrix_rank", A.detach()
+    if tol is not None and (atol is not None or rtol is not None):
+        raise TypeError(f"{op}: give tol, or atol and rtol, not both")
     values = _hermitian(op, A, "L", False).eigenvalues if hermitian else _singular(op, A, False, False).S
     return _significant(A, values, *((atol, rtol) if tol is None else (tol, 0))).sum(-1)
 
@@ -234,7 +238,9 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     is_vectors = holds_vectors(op, A, B)
     B = B.unsqueeze(-1) if is_vectors else B
     check_system(op, A, B, square=False)
-    inverse, values, kept = _pseudo_inverse(op, A, None, None if driver == "gels" else rcond, False)
+    if driver == "gels" or (rcond or 0) < 0:  # these drop only the singular values that are lost in rounding
+        rcond = dtypes.finfo(A.dtype.to_real()).eps
+    inverse, values, kept = _pseudo_inverse(op, A, None, rcond, False)
     x, nothing, has_values = inverse @ B, values.new_empty(0), driver in ("gelsd", "gelss")
     has_residuals = A._shape[-2] > A._shape[-1] and (driver == "gels" or (has_values and bool(kept.all())))
     return LeastSquares(

@@ -17,10 +17,10 @@ from microtorch.ops.elementwise.losses import (
     poisson_nll_loss, smooth_l1_loss,
 )  # fmt: skip
 from microtorch.ops.elementwise.rare_activations import (
-    alpha_dropout, celu, celu_, dropout3d, elu_, feature_alpha_dropout, gumbel_softmax, hardshrink, hardtanh_,
+    alpha_dropout, celu, celu_, elu_, feature_alpha_dropout, gumbel_softmax, hardshrink, hardtanh_,
     leaky_relu_, relu_, rrelu, rrelu_, selu_, softshrink, softsign, tanhshrink, threshold, threshold_,
 )  # fmt: skip
-from microtorch.ops.making.sampling import dropout, dropout1d, dropout2d
+from microtorch.ops.making.sampling import dropout, dropout1d, dropout2d, dropout3d
 from microtorch.ops.moving.embedding import embedding, embedding_bag
 from microtorch.ops.moving.gathering import one_hot
 from microtorch.ops.moving.rearranging import pad

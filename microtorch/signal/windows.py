@@ -26,7 +26,7 @@ def _window(name: str, M: int, sym: bool, options: Options, shape: Callable[[Any
 
 def general_cosine(M: int, *, a: Iterable[float], sym: bool = True, **options: Unpack[Options]) -> Tensor:
     """Return a sum of cosines about the middle, of 0, 1, 2... periods, with the amplitudes `a`."""
-    if not (terms := list(enumerate(a))):
+    if not (terms := list(enumerate(map(float, a)))):
         raise ValueError("general_cosine: expected at least one amplitude")
     return _window(
         "signal.windows", M, sym, options, lambda xp, x, half: sum(c * xp.cos(math.pi * k * x / half) for k, c in terms)

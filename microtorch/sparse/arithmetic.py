@@ -7,8 +7,8 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.seam import SPARSE, Operation
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Operand, Shape, broadcasts_to
-from microtorch.ops.elementwise.primitives import decomposed
+from microtorch.ops.arguments import Dims, Shape, broadcasts_to
+from microtorch.ops.elementwise.primitives import decomposed, is_sparse
 from microtorch.ops.reducing import reductions
 from microtorch.sparse.entries import (
     STRIDED,
@@ -29,10 +29,6 @@ from microtorch.sparse.entries import (
 from microtorch.sparse.storage import COO, CSC, CSR
 
 
-def _is_sparse(x: Operand) -> bool:
-    return isinstance(x, Tensor) and x.layout is not STRIDED
-
-
 def check_fits(op: str, other: Tensor, shape: Shape) -> None:
     """A strided tensor may broadcast to a shape. A sparse one must have it."""
     if other._shape != shape and (other.layout is not STRIDED or not broadcasts_to(other, shape)):
@@ -42,7 +38,7 @@ def check_fits(op: str, other: Tensor, shape: Shape) -> None:
 @rule_for("Add")
 def _added(a: Any, b: Any) -> Tensor:
     """Two sparse tensors give one in the layout of the first. With a strided one, the result is strided."""
-    a, b = (a, b) if _is_sparse(a) else (b, a)
+    a, b = (a, b) if is_sparse(a) else (b, a)
     pattern = pattern_of(a)
     if not isinstance(b, Tensor):
         if b != 0:  # where Python's sum() starts
@@ -60,7 +56,7 @@ def _added(a: Any, b: Any) -> Tensor:
 @rule_for("Mul")
 def _multiplied(a: Any, b: Any) -> Tensor:
     """The result has the pattern of the first sparse operand."""
-    a, b = (a, b) if _is_sparse(a) else (b, a)
+    a, b = (a, b) if is_sparse(a) else (b, a)
     if isinstance(b, Tensor):
         check_fits("mul", b, a._shape)
         b = values_on(b, pattern_of(a))
@@ -120,7 +116,7 @@ def _by_parts(primitive: Primitive, *operands: Any) -> Tensor:
     """For a primitive with no rule. A formula is taken apart, in case its own calls all have one."""
     formula = primitive.formula
     if formula is not None and formula.gradient_of is not None:  # a strided op has been given a sparse gradient
-        return primitive(*[x.to_dense() if _is_sparse(x) else x for x in operands])
+        return primitive(*[x.to_dense() if is_sparse(x) else x for x in operands])
     if formula is not None and formula.numpy is None and not primitive.written(operands):
         with suppress(NotImplementedError):
             return decomposed(formula, *operands)

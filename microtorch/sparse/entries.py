@@ -176,4 +176,9 @@ def rule_for(*keys: str) -> Callable[[F], F]:
 def for_sparse(name: str) -> Callable[[F], F]:
     """`rule_for` one of Tensor's methods, which becomes a composite for it."""
     bind(name, composite(f"Tensor.{name}")(BOUND[name]))
-    return rule_for(f"Tensor.{name}")
+
+    def register(function: F) -> F:
+        function.__qualname__ = name  # which Python gives in the error for a wrong argument
+        return rule_for(f"Tensor.{name}")(function)
+
+    return register

@@ -86,3 +86,8 @@ def test_a_slow_function_of_a_large_tensor_is_computed_in_pieces():
     found = at_each_thread_count(lambda: mt.igamma(a, x))
     np.testing.assert_array_equal(found, special.gammainc(a.numpy(), x.numpy()))
     assert found.stride()[1:] == x.stride()[1:]
+
+
+def test_amplitudes_may_be_a_tensor():
+    found = mt.signal.windows.general_cosine(5, a=mt.tensor([0.5, 0.5]))
+    np.testing.assert_allclose(found, scipy.signal.windows.hann(5), atol=1e-7)

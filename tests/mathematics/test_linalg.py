@@ -149,3 +149,16 @@ def test_complex_products_in_any_layout(shapes, order):
         found = product(mt.from_numpy(a), mt.from_numpy(b))
         assert found.is_contiguous()
         assert_matches(found, a @ b, "complex128", shapes)
+
+
+def test_least_squares_drops_only_the_singular_values_that_it_is_told_to():
+    a = mt.stack([mt.ones(20000), 1e-3 * mt.randn(20000)], 1)  # the default rcond is 2e-3 for so many rows
+    for options in {"driver": "gels"}, {"rcond": -1}:
+        assert mt.allclose(linalg.lstsq(a, a.sum(1), **options).solution, mt.ones(2), atol=1e-2)
+    assert linalg.lstsq(mt.tensor([[1, 0], [0, 1e-9]]), mt.ones(2), -1).rank == 1
+
+
+@pytest.mark.parametrize("function", [linalg.pinv, linalg.matrix_rank])
+def test_two_spellings_of_a_tolerance_are_refused(function):
+    with pytest.raises(TypeError, match="not both"):
+        function(mt.eye(2), 1e-3, rtol=0.5)

@@ -158,3 +158,21 @@ def test_every_op_treats_small_unsigned_numbers_as_it_does_bytes(name):
             compared += 1
             differing |= {str(row)} if found[0] != found[1] else set()
     assert compared > 400 and not differing
+
+
+def test_an_offset_without_a_size_is_refused():
+    with pytest.raises(TypeError, match="set_: .*needs a size"):
+        mt.empty(0).set_(mt.ones(4).untyped_storage(), 1)
+
+
+def test_a_copy_may_be_viewed_as_another_dtype():
+    assert mt.view_copy(mt.ones(1).expand(2), mt.int32).tolist() == [0x3F800000] * 2
+
+
+def test_arguments_that_cannot_be_meant_are_explained():
+    with pytest.raises(IndexError, match=r"x\[tuple\(parts\)\]"):
+        mt.eye(2)[[slice(None), 0]]
+    with pytest.raises(RuntimeError, match="no 3 equal parts"):
+        mt.hsplit(mt.eye(4), np.int64(3))
+    with pytest.raises(TypeError, match="to_dense"):
+        mt.eye(2).to_sparse().to_dense(nonsense=True)

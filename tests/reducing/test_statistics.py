@@ -135,3 +135,8 @@ def test_a_large_running_mean_does_not_swamp_the_bias():
 
 def test_the_norm_of_a_sparse_tensor_is_that_of_its_values():
     assert microtorch.tensor([[3e20, 0], [0, 4e20]]).to_sparse().norm().item() == pytest.approx(5e20)
+
+
+def test_a_central_difference_does_not_feel_its_middle_sample():
+    samples = np.array([1, 1e8, 3, np.inf, 9], np.float32)
+    assert microtorch.gradient(microtorch.tensor(samples))[0][[1, 3]].tolist() == [1, 3]

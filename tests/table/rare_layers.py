@@ -25,7 +25,7 @@ def threshold(a, limit, value):
 
 
 def celu(a, alpha=1):
-    return alpha * elu(a / alpha)
+    return np.where(a > 0, a, alpha * np.expm1(a / alpha))
 
 
 def rrelu(a, lower=1 / 8, upper=1 / 3):
@@ -190,7 +190,7 @@ ROWS = [
         row(name, reference, [call(x(9), *settings)], WIDE, function=on_a_copy(name))
         for name, (reference, settings) in IN_PLACE.items()
     ),
-    row("celu", celu, [call(x(9)), call(x(9), 0.5)], bad=[(call(x(2), 0), RuntimeError, "alpha")]),
+    row("celu", celu, [call(x(9)), call(x(9), 0.5), call(x(9), -2)], bad=[(call(x(2), 0), RuntimeError, "alpha")]),
     row("rrelu", rrelu, [call(x(9)), call(x(9), 0.1, 0.9)], WIDE, [(call(x(2), 0.5, 0.2), RuntimeError, "0.5")]),
     row("threshold", threshold, [call(x(9), 1, 3)], (*FLOATS, "int64")),
     row("hardshrink", lambda a, width=0.5: a * (abs(a) > width), [call(x(9)), call(x(9), 1)]),

@@ -222,3 +222,16 @@ def test_no_other_dropout_is_a_dropout():
 def test_sync_batch_norm_takes_any_number_of_dimensions():
     x = mt.tensor(normal(4, 3, 2, 1, 1, 2)).float()
     assert nn.SyncBatchNorm(3)(x).allclose(nn.BatchNorm1d(3)(x.flatten(2)).view_as(x), atol=1e-6)
+
+
+def test_losses_keep_small_terms_and_fractions():
+    logits = mt.tensor([[-12.0, -13.0]])
+    found = F.multilabel_soft_margin_loss(logits, mt.zeros(1, 2))
+    assert found.item() == pytest.approx(np.log1p(np.exp([-12, -13])).mean(), rel=1e-5)
+    assert F.gaussian_nll_loss(mt.tensor([1]), mt.tensor([1]), 0.5).item() == pytest.approx(np.log(0.5) / 2)
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_label_outside_the_classes_is_refused(label):
+    with pytest.raises(RuntimeError, match="ctc_loss: targets must be classes from 0 to 2"):
+        F.ctc_loss(mt.zeros(4, 1, 3), mt.tensor([[label]]), [4], [1])

@@ -2,8 +2,8 @@
 
 from microtorch.core.tensor import Tensor
 from microtorch.nn.modules.module import Module
-from microtorch.ops.elementwise.rare_activations import alpha_dropout, dropout3d, feature_alpha_dropout
-from microtorch.ops.making.sampling import dropout, dropout1d, dropout2d
+from microtorch.ops.elementwise.rare_activations import alpha_dropout, feature_alpha_dropout
+from microtorch.ops.making.sampling import dropout, dropout1d, dropout2d, dropout3d
 
 __all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
 

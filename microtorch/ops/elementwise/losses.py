@@ -232,7 +232,7 @@ def gaussian_nll_loss(
     """
     op = "gaussian_nll_loss"
     check_tensors(op, input=input, target=target)
-    variance = var if isinstance(var, Tensor) else input.new_full(input._shape, var)
+    variance = var if isinstance(var, Tensor) else input.new_full([1] * input.ndim, var, dtype=result_type(input, 1.0))
     variance = variance.unsqueeze(-1) if input.ndim and variance._shape == input._shape[:-1] else variance
     if variance.ndim != input.ndim or not broadcasts_to(variance, input._shape):
         raise ValueError(f"{op}: var, {describe(variance)}, does not suit the input, {describe(input)}")

@@ -84,7 +84,7 @@ def _applied(gradient: Gradient) -> Callable[..., Tensor]:
             return primitive(grad, conjugate(operands[1 - place]))
         if grad.dtype.is_complex:
             return primitive(*operands[:place], grad.conj(), *operands[place + 1 :]).conj()
-        if not grad._shape or any(_is_sparse(x) for x in operands):
+        if not grad._shape or any(is_sparse(x) for x in operands):
             return primitive(*operands)
         extra = grad.ndim - len(shape)
         axes = (*range(extra), *(extra + i for i, n in enumerate(shape) if n != grad._shape[extra + i]))
@@ -94,7 +94,7 @@ def _applied(gradient: Gradient) -> Callable[..., Tensor]:
     return gradient_rule(primitive, place, rule)
 
 
-def _is_sparse(x: Any) -> bool:
+def is_sparse(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout is not layout.strided
 
 

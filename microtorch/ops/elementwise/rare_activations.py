@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from microtorch.core.tensor import Tensor, describe
-from microtorch.formulas.activations import SELU_ALPHA, SELU_SCALE, elu as elu_formula
+from microtorch.core.tensor import Tensor
+from microtorch.formulas.activations import SELU_ALPHA, SELU_SCALE
 from microtorch.formulas.arithmetic import where as choose
-from microtorch.formulas.elementary import tanh
+from microtorch.formulas.elementary import expm1, tanh
 from microtorch.formulas.formula import define
 from microtorch.ops.arguments import check_floating, check_tensors, narrowed, widened
 from microtorch.ops.binding import op
@@ -15,7 +15,7 @@ from microtorch.ops.elementwise.activations import activate, elu, hardtanh, leak
 from microtorch.ops.elementwise.comparison import where
 from microtorch.ops.making.sampling import dropout
 
-_celu = define("celu", lambda x, *, alpha: choose(x > 0, x, elu_formula(x / alpha, alpha)))
+_celu = define("celu", lambda x, *, alpha: choose(x > 0, x, alpha * expm1(choose(x > 0, 0, x) / alpha)))
 _threshold = define("threshold", lambda x, *, limit, value: choose(x <= limit, value, x))
 _hardshrink = define("hardshrink", lambda x, *, width: choose(abs(x) <= width, 0, x))
 _softshrink = define("softshrink", lambda x, *, width: choose(abs(x) <= width, 0, choose(x > 0, x - width, x + width)))
@@ -107,15 +107,6 @@ def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: floa
     if hard:
         shares = shares.new_zeros(shares._shape).scatter_(dim, shares.argmax(dim, True), 1) + (shares - shares.detach())
     return narrowed(shares, logits)
-
-
-def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """`dropout` of whole channels of `([batch,] channels, depth, height, width)`."""
-    check_floating("dropout3d", input)
-    if input.ndim not in (4, 5):
-        raise RuntimeError(f"dropout3d: expected 4D or 5D input, got {describe(input)}")
-    mask = dropout(input.new_ones(*input._shape[:-3], 1, 1, 1), p, training)
-    return input if not training else input.mul_(mask) if inplace else input * mask
 
 
 def _saturated(op: str, input: Tensor, leading: int | None, p: float, training: bool, inplace: bool) -> Tensor:

@@ -348,3 +348,10 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     if input.ndim < 2:
         raise RuntimeError(f"dropout2d: expected at least 2 dimensions, got {describe(input)}")
     return _dropped(input, 2, p, training, inplace)
+
+
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of `([batch,] channels, depth, height, width)`."""
+    if input.ndim not in (4, 5):
+        raise RuntimeError(f"dropout3d: expected 4D or 5D input, got {describe(input)}")
+    return _dropped(input, input.ndim - 3, p, training, inplace)

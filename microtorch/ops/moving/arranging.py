@@ -27,7 +27,8 @@ __all__ = [
 def _split(op: str, input: Tensor, axis: int, indices_or_sections: Any) -> tuple[Tensor, ...]:
     if input.ndim <= axis or (op == "vsplit" and input.ndim < 2):
         raise RuntimeError(f"{op}: {describe(input)} has too few dimensions")
-    if isinstance(indices_or_sections, int) and indices_or_sections > 0 and input._shape[axis] % indices_or_sections:
+    is_count = isinstance(indices_or_sections, int | np.integer) and indices_or_sections > 0
+    if is_count and input._shape[axis] % indices_or_sections:
         raise RuntimeError(f"{op}: dimension {axis} of {describe(input)} has no {indices_or_sections} equal parts")
     return input.tensor_split(indices_or_sections, axis)
 

@@ -27,7 +27,13 @@ def _copying(name: str, view: str = "") -> Callable[..., Any]:
     return op(is_method=name == "narrow")(function)
 
 
-alias_copy, view_copy = _copying("alias", "positive"), _copying("view", "reshape")
+@op(is_method=False)
+def view_copy(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Return `view(...)` of a contiguous copy."""
+    return _copy(input).view(*args, **kwargs)
+
+
+alias_copy = _copying("alias", "positive")
 as_strided_copy, diagonal_copy, expand_copy, unfold_copy = map(_copying, ("as_strided", "diagonal", "expand", "unfold"))
 narrow_copy, select_copy, unbind_copy = map(_copying, ("narrow", "select", "unbind"))
 permute_copy, t_copy, transpose_copy = map(_copying, ("permute", "t", "transpose"))

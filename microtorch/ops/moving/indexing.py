@@ -24,7 +24,8 @@ __all__ = ["index_put"]
 
 ALL = slice(None)
 PLAIN = (int, type(None))
-BASIC = {*PLAIN, slice, type(...)}
+NO_NUMBERS = {type(None), slice, type(...)}
+BASIC = {int, *NO_NUMBERS}
 WORTH_ONE_PASS = 1 << 14  # elements: on fewer, writing some twice takes less time than working out the margins
 
 
@@ -113,6 +114,8 @@ def _read_item(source: Tensor, item: Any) -> Any:
             raise ValueError(f"index: a slice's step must be greater than zero, got {item.step}; use flip()")
         return slice(*(None if n is None else operator.index(n) for n in (item.start, item.stop, item.step)))
     if isinstance(item, list | tuple | range | np.ndarray | np.bool_ | bool):
+        if type(item) is list and NO_NUMBERS.intersection(map(type, item)):
+            raise IndexError("index: a list stands for one tensor; for several dimensions, write x[tuple(parts)]")
         item = tensor(item)
         item = item if item.numel() or item.dtype is dtypes.bool_ else item.long()
     if not isinstance(item, Tensor):

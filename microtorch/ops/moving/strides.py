@@ -145,6 +145,8 @@ def set_(
     stride: Sequence[int] | None = None,
 ) -> Tensor:
     """Become another tensor's twin, or a view of a storage with this offset, size and stride, or else empty."""
+    if size is None and (storage_offset or stride is not None):
+        raise TypeError("set_: an offset or a stride needs a size")
     source = self.new_empty(0) if source is None else source
     if hasattr(source, "untyped"):
         elements = source._elements
@@ -164,4 +166,5 @@ def set_(
 @method
 def is_set_to(self: Tensor, tensor: Tensor) -> bool:
     """Return whether the two are the same view of the same memory."""
+    check_tensors("is_set_to", tensor=tensor)
     return (self.data_ptr(), self._shape, self.stride()) == (tensor.data_ptr(), tensor._shape, tensor.stride())

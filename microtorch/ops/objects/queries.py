@@ -8,7 +8,7 @@ import numpy as np
 from microtorch.core import dtypes
 from microtorch.core.attributes import DeviceLike
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Number
+from microtorch.ops.arguments import Number, check_tensors
 from microtorch.ops.binding import bind, method, op
 from microtorch.ops.making.creation import Options, as_tensor, empty, full, tensor
 from microtorch.ops.objects.exchange import from_numpy
@@ -52,6 +52,7 @@ def is_nonzero(input: Tensor) -> bool:
 @op()
 def is_same_size(input: Tensor, other: Tensor) -> bool:
     """Return whether the two have one shape."""
+    check_tensors("is_same_size", other=other)
     return input.shape == other.shape
 
 

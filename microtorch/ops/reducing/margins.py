@@ -119,7 +119,7 @@ def multilabel_soft_margin_loss(
     check_floating("multilabel_soft_margin_loss", input)
     check_tensors("multilabel_soft_margin_loss", target=target)
     reduction = reduction_of("multilabel_soft_margin_loss", size_average, reduce, reduction)
-    losses = (1 - target) * input - logsigmoid(input)
+    losses = -(target * logsigmoid(input) + (1 - target) * logsigmoid(-input))
     return reduced((losses if weight is None else losses * weight).mean(-1), reduction)
 
 

@@ -12,7 +12,16 @@ from microtorch.core import dtypes
 from microtorch.core.primitive import Primitive
 from microtorch.core.promotion import promote
 from microtorch.core.tensor import Tensor, describe
-from microtorch.ops.arguments import Dims, Operand, axis_of, check_floating, check_real, integers_of, widened
+from microtorch.ops.arguments import (
+    Dims,
+    Operand,
+    axis_of,
+    check_floating,
+    check_real,
+    check_tensors,
+    integers_of,
+    widened,
+)
 from microtorch.ops.binding import op
 from microtorch.ops.moving.joining import cat
 from microtorch.ops.reducing.extrema import ValuesAndIndices, picked
@@ -102,6 +111,7 @@ def _areas(op: str, y: Tensor, x: Tensor | None, dx: float | None, dim: int) -> 
     later, earlier = (along(axis + y.ndim, part) for part in (slice(1, None), slice(-1)))
     if x is None:
         return (y[later] + y[earlier]) * ((1 if dx is None else dx) / 2), axis
+    check_tensors(op, x=x)
     if x.ndim == 1 and len(x) != y._shape[axis]:
         raise RuntimeError(f"{op}: expected a point for each sample along {dim} of {describe(y)}, got {describe(x)}")
     points = x.view(len(x), *[1] * (-axis - 1)) if x.ndim == 1 else x
@@ -132,8 +142,10 @@ def _derivative(y: Tensor, axis: int, spacing: Operand, edge_order: int) -> Tens
         raise RuntimeError(f"gradient: dimension {axis} has {y._shape[-1]} samples: too few, or not one for each point")
     steps: Any = spacing if is_even else spacing.diff()  # type: ignore[union-attr]
     slopes = y.diff() / steps
-    share = 0.5 if is_even else steps[:-1] / (steps[:-1] + steps[1:])
-    inner = slopes[..., :-1] + share * slopes.diff()
+    if is_even:  # the middle sample cancels out, and must not cost digits
+        inner = (y[..., 2:] - y[..., :-2]) / (2 * steps)
+    else:
+        inner = slopes[..., :-1] + steps[:-1] / (steps[:-1] + steps[1:]) * slopes.diff()
     first, last = slopes[..., :1], slopes[..., -1:]
     if edge_order == 2:  # a parabola's slope is a straight line, and a chord has the mean of those at its ends
         first, last = 2 * first - inner[..., :1], 2 * last - inner[..., -1:]

@@ -45,6 +45,8 @@ def _states(backend: Backend, logs: Array, targets: Array, steps: Array, lengths
         raise RuntimeError(f"ctc_loss: target_lengths do not suit targets of shape {targets.shape}")
     listed, classes = xp.arange(longest) < lengths[:, None], xp.full((len(lengths), 2 * longest + 1), blank, "int64")
     classes[:, 1::2][listed] = targets if targets.ndim == 1 else targets[listed]
+    if classes.min() < 0 or classes.max() >= logs.shape[2]:
+        raise RuntimeError(f"ctc_loss: targets must be classes from 0 to {logs.shape[2] - 1}")
     return classes
 
 

@@ -282,10 +282,12 @@ def _define_adaptive(rank: int) -> tuple[Callable[..., Tensor], Callable[..., An
 
 
 def _with_indices(pool: Callable[..., Any]) -> Callable[..., Any]:
-    def both(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(pool).bind(input, *args, **kwargs).arguments
-        return pool(**given | {"return_indices": True})
+    signature = inspect.signature(pool)
 
+    def both(*args: Any, **kwargs: Any) -> Any:
+        return pool(**signature.bind(*args, **kwargs).arguments | {"return_indices": True})
+
+    both.__signature__ = signature  # type: ignore[attr-defined]
     both.__doc__ = f"`{pool.__name__}`, which returns the indices too."
     return _named(f"{pool.__name__}_with_indices", both)
 
