@@ -1,7 +1,7 @@
 """Processes that work together, on MPI. Start a script with `mpiexec -n N python train.py`."""
 
 from microtorch._missing import publish as _publish
-from microtorch.distributed.collectives import ReduceOp, all_gather, all_reduce, barrier, broadcast
+from microtorch.distributed.collectives import ReduceOp, all_gather, all_reduce, barrier, broadcast, scatter
 from microtorch.distributed.composed import (
     all_gather_into_tensor,
     all_gather_object,
@@ -9,7 +9,6 @@ from microtorch.distributed.composed import (
     gather,
     gather_object,
     reduce,
-    scatter,
 )
 from microtorch.distributed.world import (
     destroy_process_group,

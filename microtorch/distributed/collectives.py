@@ -5,6 +5,7 @@ Values pass through a copy on the host, so tensors may have any strides and be o
 
 from collections.abc import Sequence
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,13 @@ def _signature(op: str, tensor: Tensor) -> str:
     if tensor.layout is not layout.strided:
         raise NotImplementedError(f"{op}: not implemented for sparse tensors")
     return f"{tensor.dtype._name} {tensor._shape}"
+
+
+def _check_one_each(op: str, tensors: Sequence[Tensor] | None, signature: str) -> None:
+    if (given := [_signature(op, x) for x in (() if tensors is None else tensors)]) != [signature] * (
+        size := current(op).size
+    ):
+        raise ValueError(f"{op}: expected a list of {size} tensors that are {signature}, got {given}")
 
 
 def _raw(array: np.ndarray) -> np.ndarray:
@@ -116,6 +124,13 @@ def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: None = None, 
     return _run(reduce_array(f"all_reduce ({op.name} of {signature})", message, name, finish), async_op)
 
 
+def is_root(op: str, root: int, group: None) -> bool:
+    """Whether this is the rank that sends to all, or receives from all."""
+    if not 0 <= root < (world := current(op, group)).size:
+        raise ValueError(f"{op}: expected a rank below {world.size}, got {root}")
+    return root == world.rank
+
+
 def broadcast_all(what: str, tensors: Sequence[Tensor], source: int) -> Work:
     """Start to give every rank the source's values of these tensors, in one message."""
     ordered = sorted(tensors, key=lambda x: -x.dtype.itemsize)  # so that each is aligned
@@ -133,16 +148,14 @@ def broadcast_all(what: str, tensors: Sequence[Tensor], source: int) -> Work:
 
 def broadcast(tensor: Tensor, src: int, group: None = None, async_op: bool = False) -> Work | None:
     """Replace the tensor with that of rank `src`."""
-    if not 0 <= src < (size := current("broadcast", group).size):
-        raise ValueError(f"broadcast: src must be a rank below {size}, got {src}")
+    is_root("broadcast", src, group)
     return _run(broadcast_all(f"broadcast ({_signature('broadcast', tensor)} from {src})", [tensor], src), async_op)
 
 
 def all_gather(tensor_list: list[Tensor], tensor: Tensor, group: None = None, async_op: bool = False) -> Work | None:
     """Copy each rank's tensor into its place in the list."""
     size, signature = current("all_gather", group).size, _signature("all_gather", tensor)
-    if (given := [_signature("all_gather", x) for x in tensor_list]) != [signature] * size:
-        raise ValueError(f"all_gather: expected a list of {size} tensors that are {signature}, got {given}")
+    _check_one_each("all_gather", tensor_list, signature)
     own = sent("all_gather", tensor, tensor.dtype._numpy)
     gathered = np.empty((size, *own.shape), own.dtype)
 
@@ -152,6 +165,19 @@ def all_gather(tensor_list: list[Tensor], tensor: Tensor, group: None = None, as
 
     work = Work(f"all_gather ({signature})", lambda comm: comm.Iallgather(_raw(own), _raw(gathered)), finish)
     return _run(work, async_op)
+
+
+def scatter(
+    tensor: Tensor, scatter_list: Any = None, src: int = 0, group: None = None, async_op: bool = False
+) -> Work | None:
+    """Replace each rank's tensor with its own from the list that rank `src` gives."""
+    signature, parts = _signature("scatter", tensor), None
+    if is_root("scatter", src, group):
+        _check_one_each("scatter", scatter_list, signature)
+        parts = _raw(np.stack([sent("scatter", x, x.dtype._numpy) for x in scatter_list]))
+    own = np.empty(tensor._shape, tensor.dtype._numpy)
+    what, finish = f"scatter ({signature} from {src})", partial(receive, "scatter", tensor, own)
+    return _run(Work(what, lambda comm: comm.Iscatter(parts, _raw(own), src), finish), async_op)
 
 
 def barrier(group: None = None, async_op: bool = False, device_ids: Any = None) -> Work | None:

@@ -4,22 +4,15 @@ import pickle
 from typing import Any
 
 from microtorch.core.tensor import Tensor, describe
-from microtorch.distributed.collectives import ReduceOp, all_gather, all_reduce, broadcast
+from microtorch.distributed.collectives import ReduceOp, all_gather, all_reduce, is_root
 from microtorch.distributed.world import Work, current
-from microtorch.ops.moving.joining import stack
 
 
 def reduce(
     tensor: Tensor, dst: int, op: ReduceOp = ReduceOp.SUM, group: None = None, async_op: bool = False
 ) -> Work | None:
     """`all_reduce`, of which only rank `dst` keeps the result."""
-    return all_reduce(tensor if _is_root("reduce", dst, group) else tensor.detach().clone(), op, group, async_op)
-
-
-def _is_root(op: str, rank: int, group: None) -> bool:
-    if not 0 <= rank < (world := current(op, group)).size:
-        raise ValueError(f"{op}: expected a rank below {world.size}, got {rank}")
-    return rank == world.rank
+    return all_reduce(tensor if is_root("reduce", dst, group) else tensor.detach().clone(), op, group, async_op)
 
 
 def _check_list(op: str, items: Any) -> None:
@@ -31,25 +24,11 @@ def gather(
     tensor: Tensor, gather_list: Any = None, dst: int = 0, group: None = None, async_op: bool = False
 ) -> Work | None:
     """`all_gather`, for which only rank `dst` gives a list."""
-    if _is_root("gather", dst, group):
+    if is_root("gather", dst, group):
         _check_list("gather", gather_list)
     else:
         gather_list = [tensor.new_empty(tensor._shape)] * current("gather").size
     return all_gather(gather_list, tensor, group, async_op)
-
-
-def scatter(tensor: Tensor, scatter_list: Any = None, src: int = 0, group: None = None) -> None:
-    """Replace each rank's tensor with its own from the list that rank `src` gives."""
-    world = current("scatter", group)
-    if _is_root("scatter", src, group):
-        _check_list("scatter", scatter_list)
-        if wrong := [x for x in scatter_list if (x.dtype, x._shape) != (tensor.dtype, tensor._shape)]:
-            raise ValueError(f"scatter: cannot send {describe(wrong[0])} to {describe(tensor)}")
-        parts = stack(scatter_list)
-    else:
-        parts = tensor.new_empty(world.size, *tensor._shape)
-    broadcast(parts, src)
-    tensor.detach().copy_(parts[world.rank].detach())
 
 
 def all_gather_into_tensor(
@@ -77,14 +56,14 @@ def all_gather_object(object_list: list[Any], obj: Any, group: None = None) -> N
 
 def gather_object(obj: Any, object_gather_list: Any = None, dst: int = 0, group: None = None) -> None:
     """`all_gather_object`, for which only rank `dst` gives a list."""
-    if is_destination := _is_root("gather_object", dst, group):
+    if is_destination := is_root("gather_object", dst, group):
         _check_list("gather_object", object_gather_list)
     all_gather_object(object_gather_list if is_destination else [], obj, group)
 
 
 def broadcast_object_list(object_list: list[Any], src: int = 0, group: None = None, device: Any = None) -> None:
     """Replace the list's objects with those of rank `src`."""
-    is_source = _is_root("broadcast_object_list", src, group)
+    is_source = is_root("broadcast_object_list", src, group)
     sent = _objects("broadcast_object_list", object_list if is_source else None, group)[src]
     if not is_source:
         object_list[:] = sent

@@ -184,7 +184,7 @@ def test_a_script_for_torchrun_runs_under_mpiexec(launch):
         }.items():
             with pytest.raises(ValueError, match=r"^\\w*(gather|scatter)"):
                 call(*arguments)
-        dist.scatter(own, None if rank else [torch.tensor([5.0]), torch.tensor([6.0])])
+        dist.scatter(own, None if rank else [torch.tensor([5.0]), torch.tensor([6.0])], async_op=True).wait()
         print(f"{own.item()}\\n", end="")
     """
     assert sorted(launch(code, before=[mpiexec, "-n", "2"]).stdout.split()) == ["5.0", "6.0"]
