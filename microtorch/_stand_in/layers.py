@@ -36,8 +36,7 @@ def file_of(layer: type) -> str:
 def _derived(module: Any) -> State:
     """What PyTorch's layer works out in its constructor, and ours when it is called."""
     if isinstance(module, _ConvNd):
-        margins = [side for pair in reversed(module._margins()) for side in pair]
-        return {"transposed": module.transposed, "_reversed_padding_repeated_twice": margins}
+        return {name: getattr(module, name) for name in ("transposed", "_reversed_padding_repeated_twice")}
     if isinstance(module, nn.RNNBase):
         ends = [end for layer in range(module.num_layers) for end in module._suffixes(layer)]
         groups = [[name + end for name in WEIGHTS if hasattr(module, name + end)] for end in ends]

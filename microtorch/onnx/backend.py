@@ -57,8 +57,10 @@ def _computed(model: Imported, constants: dict[str, Tensor], given: dict[str, Te
     return model._run(constants | given)
 
 
-def _owned(result: Tensor) -> np.ndarray:
+def _owned(result: Any) -> Any:
     """An output may be a view of a weight or of an input, which its new owner must not be able to change."""
+    if type(result) is list:  # a sequence, which the graph did not declare as one
+        return list(map(_owned, result))
     if result._backend is not CPU:
         return result.numpy(force=True)
     return result._array if result._array.base is None else result.clone()._array

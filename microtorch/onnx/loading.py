@@ -52,6 +52,8 @@ class Imported(Module):
 
     def _build(self, model: ModelProto, graph: GraphProto, trainable: bool, depth: int) -> None:
         opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), LAST_OPSET)
+        if not 0 <= opset < 2**31:
+            raise ValueError(f"onnx.load: the model is damaged: its opset is {opset}")
         lacking = set(outdated(graph, opset)) | ({"sparse initialisers"} if graph.sparse_initializer else set())
 
         def each(make: Callable[[Any], Any], items: Any) -> list[tuple[Any, Any]]:

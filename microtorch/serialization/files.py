@@ -5,6 +5,7 @@ import os
 import pickle
 import secrets
 import shutil
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -86,7 +87,11 @@ def read(f: File, map_location: MapLocation, contents: type[Contents]) -> Any:
     place = placer(map_location)
     if isinstance(f, str | os.PathLike):
         with open(f, "rb") as file:
-            return _read(file, repr(os.fspath(f)), place, contents)
+            value = _read(file, name := repr(os.fspath(f)), place, contents)
+            if file.read(1):  # a format with no checksum has only this sign that bytes were put in among its values
+                cause = "if its line endings were converted, as by a transfer in text mode, its values are wrong"
+                warnings.warn(f"load: {name} goes on after the end of its checkpoint; {cause}", stacklevel=3)
+            return value
     check_file("load", f, "readinto")
     return _read(f, "the file", place, contents)
 
@@ -102,7 +107,9 @@ def _read(file: IO[bytes], name: str, place: Place, contents: type[Contents]) ->
             file.seek(reader.end)
             return value
         if opening.startswith(b"PK\x03\x04"):
-            return pytorch_zip.read(file, end - start, place, contents)
+            value = pytorch_zip.read(file, end - start, place, contents)
+            file.seek(end)
+            return value
         if opening.startswith(b"\x80") and pytorch_stream.MAGIC in opening:
             return pytorch_stream.read(file, end - start, place, contents)
         if len(opening) < 9:

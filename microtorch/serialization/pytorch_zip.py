@@ -21,7 +21,7 @@ class Archive:
         names, members = archive.namelist(), archive.infolist()
         pickles = [name for name in names if name.endswith("/data.pkl") and name.count("/") == 1]
         if len(pickles) != 1:
-            raise ValueError("it is a zip archive, but not PyTorch's: it has no data.pkl")
+            raise ValueError("it is a zip archive, but not PyTorch's: it has no data.pkl in a folder at its top")
         self.archive, self.folder = archive, pickles[0].removesuffix("data.pkl")
         if sum(info.compress_size for info in members) > size or any(info.header_offset < 0 for info in members):
             raise ValueError("it is damaged: its members are too large for it, or out of place")

@@ -86,6 +86,16 @@ def test_older_files_follow_one_another_in_a_stream(torch):
     assert (mt.load(file).item(), mt.load(file).item(), file.read()) == (1, 2, b"")
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_file_whose_line_endings_were_converted_is_noticed(tmp_path):
+    for data in zipped(b"N."), older(FROM_PYTHON_2, bytes(12)), saved(mt.tensor([10, 1])):
+        (path := tmp_path / "file").write_bytes(data)
+        mt.load(path)
+    path.write_bytes(data.replace(b"\n", b"\r\n"))
+    with pytest.warns(UserWarning, match="goes on after the end"):
+        mt.load(path)
+
+
 def older(pickled, data, count=None):
     opening = [0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}]
     storage = (len(data) // 4 if count is None else count).to_bytes(8, "little") + data

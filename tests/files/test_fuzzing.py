@@ -119,6 +119,7 @@ def test_the_opcodes_of_pytorchs_files(form, torch):
     search(lambda source: loads(with_other_opcodes(source, files)))
 
 
+@pytest.mark.filterwarnings("ignore:load. .* goes on after", "ignore:invalid escape sequence")
 @pytest.mark.parametrize("form", ["ours", *WRITERS])
 def test_the_bytes_of_files(form, request, tmp_path):
     """These are on the disk, where a place that makes no sense gives other errors than in memory."""

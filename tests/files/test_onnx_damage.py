@@ -152,6 +152,19 @@ def test_weights_of_each_kind_in_a_file_of_their_own(tmp_path):
     search(attempt)
 
 
+def test_faults_that_only_a_long_search_finds():
+    text = '<ir_version: 10, opset_import: ["" : 20]> g (float x) => (y) { y = SequenceConstruct(x) }'
+    model = onnx.parser.parse_model(text)
+    prepared = microtorch.onnx.backend.prepare(model)
+    assert [prepared.run([np.float32(n)]).y for n in range(4)] == [[0], [1], [2], [3]]
+    model.graph.output[0].name = ""
+    with pytest.raises(ValueError, match="nothing makes the output ''"):
+        microtorch.onnx.load(model)
+    model.opset_import[0].version = 2**40
+    with pytest.raises(ValueError, match="its opset is"):
+        microtorch.onnx.load(model)
+
+
 @pytest.mark.parametrize("key", ["offset", "length", "location"])
 @pytest.mark.parametrize("value", ["", "-1", "x", "9" * 30, "\0"])
 def test_damaged_external_data_is_a_value_error(tmp_path, key, value):
