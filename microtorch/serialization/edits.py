@@ -52,5 +52,5 @@ def include_added(value: Any, added: Arrays, place: Place) -> None:
     if not isinstance(value, dict) or not value.keys().isdisjoint(added):
         raise ValueError(f"{what}, and what was saved has no place for them; read it with the safetensors package")
     if not all(isinstance(item, Tensor) for item in value.values()):
-        warnings.warn(f"load: the file is nested, and {what}; they are in the outermost dictionary", stacklevel=5)
+        warnings.warn(f"load: the file is nested, and {what}; they are in the outermost dictionary", stacklevel=6)
     value.update({name: place(tensor_of(name, read()), "cpu") for name, read in added.items()})

@@ -18,7 +18,7 @@ import microtorch as mt
 from files.test_checkpoints import FIXTURE, LAYOUTS, loaded, of_every_kind, safetensors_file, saved, sparse, zipped
 from files.test_foreign_checkpoints import ARRAYS, FROM_PYTHON_2, SCALARS, SETTINGS, WRITERS, older, small
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support", "ignore:load", "ignore:invalid escape")
 
 OTHERS = [None, True, "", "cpu", "cuda", "meta", "BOOL", "I32", "U64", "strided", *LAYOUTS, [], {}, [0], [1] * 65]
 PICKLED = [[pickletools.optimize(pickle.dumps(x, 2))[2:-1] for x in values] for values in (NUMBERS, OTHERS)]
@@ -119,7 +119,6 @@ def test_the_opcodes_of_pytorchs_files(form, torch):
     search(lambda source: loads(with_other_opcodes(source, files)))
 
 
-@pytest.mark.filterwarnings("ignore:load. .* goes on after", "ignore:invalid escape sequence")
 @pytest.mark.parametrize("form", ["ours", *WRITERS])
 def test_the_bytes_of_files(form, request, tmp_path):
     """These are on the disk, where a place that makes no sense gives other errors than in memory."""
