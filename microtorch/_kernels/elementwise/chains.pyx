@@ -17,20 +17,18 @@ from microtorch._kernels.elementwise.operands cimport (
     PyDataType_REFCHK, broadcast, clashes, empty, first_full, is_flat, result_for,
 )
 from microtorch._kernels.elementwise.walks cimport (
-    BOOL, BUFFER_BYTES, DENSE, FLAT, FLOAT32, FLOAT64, MOST_OPERANDS, MOST_TOTALS, OTHER, ROWS, SHORT_RUN, Dimension,
-    Need, TileKernels, Walk, WalkTile, add_array, add_number, arrange, cut_into_tiles, deliver, fetch, is_direct,
-    is_float, locate_tile, size_of, start_flat, start_walk, storage_of, tile_kernels_for,
+    BOOL, BUFFER_BYTES, DENSE, FLAT, FLOAT32, FLOAT64, MOST_OPERANDS, MOST_TOTALS, OTHER, ROWS, SHORT_RUN,
+    UNBUFFERED_TILE, Dimension, Need, TileKernels, Walk, WalkTile, add_array, add_number, arrange, cut_into_tiles,
+    deliver, fetch, is_direct, is_float, locate_tile, size_of, start_flat, start_walk, storage_of, tile_kernels_for,
 )
 from microtorch._kernels.jobs cimport Job, Preparer, new_job
-from microtorch._kernels.runtime cimport run_tasks, threads_for
+from microtorch._kernels.runtime cimport SHORT_TASKS_A_THREAD, run_tasks, threads_for
 
 cnp.import_array()
 
 
 cdef enum:
     MOST_SLOTS = 96  # a chain's operands, constants and buffers together
-    UNBUFFERED_TILE = 1 << 13  # elements: enough to hide the cost of finding a tile, and few enough to share out
-    TASKS_A_THREAD = 8  # so that a quick thread can relieve a slow one, and one task's arrays may fit the level 2 cache
     LONG_ROW = 64  # elements, beside which its last, short vector costs little
     MOST_SLICES = 16  # where a sum has fewer tiles of results than this, its terms are shared out as well
     WORTH_A_SLICE = 1 << 15  # terms, which take a few microseconds
@@ -430,5 +428,5 @@ cdef class Chain(Preparer):
             if p.walk.axes[p.walk.rank - 1].stride[i] not in (0, p.walk.itemsize[i]):
                 nanoseconds += 0.5  # elements that lie apart are moved one by one
         job.threads = threads_for(p.walk.size * nanoseconds)
-        p.tasks = 1 if job.threads == 1 else TASKS_A_THREAD * job.threads
+        p.tasks = 1 if job.threads == 1 else SHORT_TASKS_A_THREAD * job.threads
         job.scratch_bytes = partial_bytes(p) + job.threads * p.worker_bytes

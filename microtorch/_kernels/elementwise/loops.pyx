@@ -12,8 +12,8 @@ from microtorch._kernels.arrays cimport quotient
 from microtorch._kernels.elementwise.compiled cimport Plane
 from microtorch._kernels.elementwise.operands cimport clashes, is_flat, result_for
 from microtorch._kernels.elementwise.walks cimport (
-    BUFFER_BYTES, FLOAT32, FLOAT64, Dimension, WalkTile, Walk, add_array, arrange, cut_into_tiles, locate_tile, size_of,
-    start_flat, start_walk, tile_kernels_for,
+    BUFFER_BYTES, UNBUFFERED_TILE, Dimension, WalkTile, Walk, add_array, arrange, cut_into_tiles, locate_tile,
+    move_plane, size_of, start_flat, start_walk,
 )
 from microtorch._kernels.jobs cimport Job, Preparer, new_job
 from microtorch._kernels.runtime cimport TASKS_A_THREAD, run_tasks, threads_for
@@ -22,16 +22,10 @@ cnp.import_array()
 
 
 cdef extern from "numpy/arrayobject.h":
-    ctypedef void PyArray_VectorUnaryFunc(void*, void*, cnp.npy_intp, void*, void*) noexcept nogil
-    ctypedef struct PyArray_ArrFuncs:
-        PyArray_VectorUnaryFunc* cast[21]
-
-    PyArray_ArrFuncs* PyDataType_GetArrFuncs(cnp.dtype dtype)
     int PyArray_Pack(cnp.dtype dtype, void* item, object value) except -1
 
 cdef enum:
     MOST_ARRAYS = 4  # those of `where`, with its result
-    UNBUFFERED_TILE = 1 << 13  # elements: enough to hide the cost of finding a tile, and few enough to share out
 
 ctypedef void (*InnerLoop)(char**, const cnp.npy_intp*, const cnp.npy_intp*, void*) noexcept nogil
 
@@ -39,13 +33,8 @@ cdef struct Looping:  # followed by the walk's axes. Its last operand is the res
     Walk walk
     InnerLoop loop
     void* data  # the loop's last argument
-    bint takes_repeats  # an operand that is one element need not be spread over a buffer
     Py_ssize_t tasks
     char* scratch
-
-
-cdef void cast_loop(char** arrays, const cnp.npy_intp* count, const cnp.npy_intp* _steps, void* cast) noexcept nogil:
-    (<PyArray_VectorUnaryFunc*>cast)(arrays[0], arrays[1], count[0], NULL, NULL)
 
 
 cdef inline void select_each(char** arrays, Py_ssize_t count, const cnp.npy_intp* steps, size_t size) noexcept nogil:
@@ -72,10 +61,6 @@ cdef void select_loop(char** arrays, const cnp.npy_intp* count, const cnp.npy_in
         select_each(arrays, count[0], steps, steps[3])
 
 
-cdef inline void carry(Plane to, Plane source, const WalkTile* tile, Py_ssize_t size) noexcept nogil:
-    tile_kernels_for(FLOAT64 if size == 8 else FLOAT32).move(to, source, tile.rows, tile.columns, size)
-
-
 cdef void loop_over(const Looping* p, const WalkTile* tile, char* scratch) noexcept nogil:
     """One call of the loop. An operand whose tile is not one run of memory goes through a buffer."""
     cdef char* arrays[MOST_ARRAYS]
@@ -87,14 +72,14 @@ cdef void loop_over(const Looping* p, const WalkTile* tile, char* scratch) noexc
         plane, size = tile.planes[i], p.walk.itemsize[i]
         arrays[i], steps[i] = plane.data, plane.step
         if (tile.rows > 1 and plane.pitch != tile.columns * plane.step) or not (
-            plane.step == size or (plane.step == 0 and size > 1 and i < out and p.takes_repeats)
+            plane.step == size or (plane.step == 0 and size > 1 and i < out)
         ):
             arrays[i], steps[i] = scratch + i * 2 * BUFFER_BYTES, size
             if i < out:
-                carry(Plane(arrays[i], tile.columns * size, size), plane, tile, size)
+                move_plane(Plane(arrays[i], tile.columns * size, size), plane, tile.rows, tile.columns, size)
     p.loop(arrays, &count, steps, p.data)
     if arrays[out] != tile.planes[out].data:
-        carry(tile.planes[out], Plane(arrays[out], tile.columns * size, size), tile, size)
+        move_plane(tile.planes[out], Plane(arrays[out], tile.columns * size, size), tile.rows, tile.columns, size)
 
 
 cdef void loop_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
@@ -124,7 +109,7 @@ cdef Job looping(InnerLoop loop, void* data, tuple arrays, cnp.dtype dtype, cnp.
         return None
     cdef Job job = new_job(run_looping, sizeof(Looping) + (out.ndim + 2) * sizeof(Dimension), (arrays, out))
     cdef Looping* p = <Looping*>job.state
-    p.loop, p.data, p.takes_repeats, job.result = loop, data, loop != cast_loop, out
+    p.loop, p.data, job.result = loop, data, out
     direct = is_flat(arrays, out)
     if direct:
         start_flat(&p.walk, <Dimension*>(p + 1), size_of(out))
@@ -135,7 +120,7 @@ cdef Job looping(InnerLoop loop, void* data, tuple arrays, cnp.dtype dtype, cnp.
             return None
         add_array(&p.walk, array)
         widest = max(widest, <int>cnp.PyArray_ITEMSIZE(array))
-        direct &= array.ndim > 0 or (p.takes_repeats and array is not out and cnp.PyArray_ITEMSIZE(array) > 1)
+        direct &= array.ndim > 0 or (array is not out and cnp.PyArray_ITEMSIZE(array) > 1)
     arrange(&p.walk, len(arrays))
     if not fresh and clashes(&p.walk):
         return None
@@ -216,11 +201,3 @@ def where(condition, yes, no, cnp.ndarray out=None):
     if values is None or type(condition) is not cnp.ndarray or not cnp.PyArray_ISBOOL(<cnp.ndarray>condition):
         return None
     return looping(select_loop, NULL, (condition, *values), (<cnp.ndarray>values[0]).descr, out, 8)
-
-
-def cast(cnp.ndarray source not None, cnp.ndarray out not None):
-    """Prepare a conversion between NumPy's own numbers, but for its 16-bit floats."""
-    if not (has_loops(cnp.PyArray_TYPE(source)) and has_loops(cnp.PyArray_TYPE(out))):
-        return None
-    cdef void* function = <void*>PyDataType_GetArrFuncs(source.descr).cast[cnp.PyArray_TYPE(out)]
-    return None if function == NULL else looping(cast_loop, function, (source,), out.descr, out, 2)

@@ -37,7 +37,7 @@ cdef extern from "elementwise/updates.h" nogil:
 cdef enum:
     MOST_ARRAYS = 5  # in a row, without the step count
     GRADIENT = 1  # the one of them that is not written
-    UNBUFFERED_TILE = 4096  # elements: a microsecond's work, so that parameters of any size share out evenly
+    DIRECT_TILE = 4096  # elements: a microsecond's work, so that parameters of any size share out evenly
 
 cdef struct UpdateRow:
     Walk walk
@@ -69,8 +69,8 @@ cdef void update_tile(const UpdateRow* row, Py_ssize_t number, char* scratch) no
     memset(arrays, 0, sizeof(arrays))
     if row.direct:
         for i in range(row.walk.operands):
-            arrays[i] = row.walk.data[i] + number * UNBUFFERED_TILE * row.tiles.itemsize
-        row.kernel(arrays, min(<Py_ssize_t>UNBUFFERED_TILE, row.walk.size - number * UNBUFFERED_TILE), &row.current)
+            arrays[i] = row.walk.data[i] + number * DIRECT_TILE * row.tiles.itemsize
+        row.kernel(arrays, min(<Py_ssize_t>DIRECT_TILE, row.walk.size - number * DIRECT_TILE), &row.current)
         return
     locate_tile(&row.walk, number, &tile)
     for i in range(row.walk.operands):
@@ -241,7 +241,7 @@ def update(str name not None, tuple groups not None, *arrays):
             row = &u.rows[u.count]
             if not describe(row, axes, u.rule, arrays, start, width):
                 return None
-            cut_into_tiles(&row.walk, UNBUFFERED_TILE if row.direct else BUFFER_BYTES // row.tiles.itemsize)
+            cut_into_tiles(&row.walk, DIRECT_TILE if row.direct else BUFFER_BYTES // row.tiles.itemsize)
             row.given, row.first_tile = settings, u.tiles
             u.worker_bytes = u.worker_bytes if row.direct else (2 + MOST_ARRAYS) * BUFFER_BYTES
             u.count, u.tiles, size = u.count + 1, u.tiles + row.walk.tiles, size + row.walk.size

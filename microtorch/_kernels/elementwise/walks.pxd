@@ -20,6 +20,7 @@ cdef extern from "elementwise/storage.h" nogil:
 cdef enum:
     MOST_OPERANDS = 16
     BUFFER_BYTES = 4096  # several of these stay in the level 1 cache together
+    UNBUFFERED_TILE = 1 << 13  # elements: enough to hide the cost of finding a tile, and few enough to share out
     MOST_TOTALS = 512  # sums that one tile adds to
 
 cdef enum Need:  # what a kernel asks of a tile
@@ -46,6 +47,10 @@ cdef struct WalkTile:
     Py_ssize_t rows, columns
     Plane planes[MOST_OPERANDS]
 
+cdef struct Conversion:  # between how an array is stored and what a kernel works in
+    int storage, working
+    Py_ssize_t itemsize, working_size
+
 cdef int storage_of(cnp.ndarray array) noexcept
 cdef const TileKernels* tile_kernels_for(int storage) noexcept nogil
 cdef void start_walk(Walk* walk, Dimension* axes, int rank, const Py_ssize_t* shape) noexcept
@@ -58,6 +63,13 @@ cdef bint is_direct(const Walk* walk, int operand, const TileKernels* kernels, N
 cdef bint overlaps_itself(const Walk* walk, int operand) noexcept nogil
 cdef (size_t, size_t) span_of(const Walk* walk, int operand) noexcept nogil
 cdef void locate_tile(const Walk* walk, Py_ssize_t number, WalkTile* tile) noexcept nogil
+cdef void move_plane(Plane to, Plane source, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t size) noexcept nogil
+cdef Plane load_plane(
+    Plane source, Py_ssize_t rows, Py_ssize_t columns, Conversion conversion, char* buffer, char* staging
+) noexcept nogil
+cdef void store_plane(
+    Plane to, Py_ssize_t rows, Py_ssize_t columns, Conversion conversion, char* buffer, char* staging
+) noexcept nogil
 cdef Plane fetch(
     const Walk* walk, const WalkTile* tile, int operand, const TileKernels* kernels, Need need, char* buffer,
     char* spare
@@ -65,6 +77,10 @@ cdef Plane fetch(
 cdef void deliver(
     const Walk* walk, const WalkTile* tile, int operand, const TileKernels* kernels, char* values, char* spare
 ) noexcept nogil
+
+
+cdef inline Plane turned(Plane plane) noexcept nogil:
+    return Plane(plane.data, plane.step, plane.pitch)
 
 
 cdef inline bint runs_with(cnp.ndarray array, cnp.ndarray other) noexcept:

@@ -16,6 +16,10 @@ cnp.import_array()
 
 cdef extern from "elementwise/tiles.h" nogil:
     const TileKernels* tile_kernels[3][2]
+    void widen_integers(char* to, const char* source, Py_ssize_t count, int storage)
+    void narrow_integers(char* to, const char* source, Py_ssize_t count, int storage)
+
+ctypedef void (*Converter)(char*, const char*, Py_ssize_t, int) noexcept nogil
 
 cdef enum:
     SHORT_AXIS = 8  # elements, which fill no vector
@@ -265,8 +269,70 @@ cdef void locate_tile(const Walk* walk, Py_ssize_t number, WalkTile* tile) noexc
                 tile.columns = min(axis.block, axis.extent - start)
 
 
-cdef inline void carry(Plane to, Plane source, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t size) noexcept nogil:
-    tile_kernels[instruction_set()][size == 8].move(to, source, rows, columns, size)
+cdef void move_plane(Plane to, Plane source, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t size) noexcept nogil:
+    cdef const TileKernels* kernels = tile_kernels_for(FLOAT64 if size == 8 else FLOAT32)
+    if to.pitch == size and (to.step != size or columns == 1):
+        kernels.move(turned(to), turned(source), columns, rows, size)
+    else:
+        kernels.move(to, source, rows, columns, size)
+
+
+cdef void convert_rows(
+    Converter convert, int storage, Plane to, Plane source, Py_ssize_t rows, Py_ssize_t columns
+) noexcept nogil:
+    cdef Py_ssize_t i
+    if to.pitch == columns * to.step and source.pitch == columns * source.step:
+        rows, columns = 1, rows * columns
+    for i in range(rows):
+        convert(to.data + i * to.pitch, source.data + i * source.pitch, columns, storage)
+
+
+cdef inline bint has_runs(Plane plane, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t size) noexcept nogil:
+    """Whether there are enough adjacent elements to convert them where they lie."""
+    return plane.step == size and (rows == 1 or columns >= 2 * SHORT_AXIS or plane.pitch == columns * size)
+
+
+cdef Plane load_plane(
+    Plane source, Py_ssize_t rows, Py_ssize_t columns, Conversion conversion, char* buffer, char* staging
+) noexcept nogil:
+    """Gather a plane into a buffer, in the working type. `staging` has room for it at 8 bytes an element."""
+    cdef Py_ssize_t size = conversion.itemsize, wide = conversion.working_size
+    cdef Plane result = Plane(buffer, columns * wide, wide)
+    if conversion.storage == conversion.working:
+        move_plane(result, source, rows, columns, size)
+        return result
+    cdef Converter widen = widen_integers if conversion.working == INT64 else tile_kernels_for(conversion.working).widen
+    if has_runs(source, rows, columns, size):
+        convert_rows(widen, conversion.storage, result, source, rows, columns)
+    elif has_runs(turned(source), columns, rows, size):  # only the working type is transposed in registers
+        convert_rows(widen, conversion.storage, Plane(staging, rows * wide, wide), turned(source), columns, rows)
+        move_plane(result, Plane(staging, wide, rows * wide), rows, columns, wide)
+    else:
+        move_plane(Plane(staging, columns * size, size), source, rows, columns, size)
+        widen(buffer, staging, rows * columns, conversion.storage)
+    return result
+
+
+cdef void store_plane(
+    Plane to, Py_ssize_t rows, Py_ssize_t columns, Conversion conversion, char* buffer, char* staging
+) noexcept nogil:
+    """The reverse of `load_plane`."""
+    cdef Py_ssize_t size = conversion.itemsize, wide = conversion.working_size
+    cdef Plane values = Plane(buffer, columns * wide, wide)
+    if conversion.storage == conversion.working:
+        move_plane(to, values, rows, columns, size)
+        return
+    cdef Converter narrow = (
+        narrow_integers if conversion.working == INT64 else tile_kernels_for(conversion.working).narrow
+    )
+    if has_runs(to, rows, columns, size):
+        convert_rows(narrow, conversion.storage, to, values, rows, columns)
+    elif has_runs(turned(to), columns, rows, size):
+        move_plane(Plane(staging, wide, rows * wide), values, rows, columns, wide)
+        convert_rows(narrow, conversion.storage, turned(to), Plane(staging, rows * wide, wide), columns, rows)
+    else:
+        narrow(staging, buffer, rows * columns, conversion.storage)
+        move_plane(to, Plane(staging, columns * size, size), rows, columns, size)
 
 
 cdef Plane fetch(
@@ -275,7 +341,7 @@ cdef Plane fetch(
 ) noexcept nogil:
     """An operand's tile in the kernels' type: where it lies, or else in `buffer`. `spare` has twice that room."""
     cdef Plane source = tile.planes[operand]
-    cdef Py_ssize_t rows = tile.rows, columns = tile.columns, size = walk.itemsize[operand], i
+    cdef Py_ssize_t rows = tile.rows, columns = tile.columns, size = walk.itemsize[operand]
     cdef int storage = walk.storage[operand]
     if storage == kernels.storage and lies_as_needed(source.pitch, source.step, rows, columns, size, need):
         return source
@@ -285,16 +351,7 @@ cdef Plane fetch(
             columns, result.pitch, result.step = 1, kernels.itemsize, 0
         if source.pitch == 0:
             rows, result.pitch = 1, 0
-    if storage == kernels.storage:
-        carry(Plane(buffer, columns * size, size), source, rows, columns, size)
-    elif lies_as_needed(source.pitch, source.step, rows, columns, size, DENSE):
-        kernels.widen(buffer, source.data, rows * columns, storage)
-    elif source.step == size and columns >= SMALL_TILE:
-        for i in range(rows):
-            kernels.widen(buffer + i * columns * kernels.itemsize, source.data + i * source.pitch, columns, storage)
-    else:
-        carry(Plane(spare, columns * size, size), source, rows, columns, size)
-        kernels.widen(buffer, spare, rows * columns, storage)
+    load_plane(source, rows, columns, Conversion(storage, kernels.storage, size, kernels.itemsize), buffer, spare)
     return result
 
 
@@ -302,12 +359,7 @@ cdef void deliver(
     const Walk* walk, const WalkTile* tile, int operand, const TileKernels* kernels, char* values, char* spare
 ) noexcept nogil:
     """Store adjacent values of the kernels' type in an operand's tile, which holds floats or booleans."""
-    cdef Plane to = tile.planes[operand]
-    cdef Py_ssize_t rows = tile.rows, columns = tile.columns, size = walk.itemsize[operand]
-    if walk.storage[operand] != kernels.storage:
-        if lies_as_needed(to.pitch, to.step, rows, columns, size, DENSE):
-            kernels.narrow(to.data, values, rows * columns, walk.storage[operand])
-            return
-        kernels.narrow(spare, values, rows * columns, walk.storage[operand])
-        values = spare
-    carry(to, Plane(values, columns * size, size), rows, columns, size)
+    cdef Conversion conversion = Conversion(
+        walk.storage[operand], kernels.storage, walk.itemsize[operand], kernels.itemsize
+    )
+    store_plane(tile.planes[operand], tile.rows, tile.columns, conversion, values, spare)

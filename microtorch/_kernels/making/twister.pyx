@@ -2,6 +2,7 @@
 
 import numpy as np
 
+cimport numpy as cnp
 from cython cimport floating
 from libc.math cimport M_PI, cos, exp, fabs, floor, lgamma, log, log1p, pow, sin, sqrt
 from libc.string cimport memcpy
@@ -9,6 +10,8 @@ from libc.string cimport memcpy
 from microtorch._kernels.arrays cimport F32, F64
 from microtorch._kernels.elementwise.compiled cimport Plane, compiled_for, number_of
 from microtorch._kernels.elementwise.walks cimport FLOAT32, FLOAT64, tile_kernels_for
+
+cnp.import_array()
 
 # The bytes of PyTorch's `get_rng_state`, so that a checkpoint's state serves both. It ignores the place of `keys`.
 STATE = np.dtype([
@@ -135,9 +138,9 @@ cdef double next_poisson(Mersenne* g, double rate) noexcept nogil:
 
 
 cdef one_by_one(Mersenne* g, double (*draw)(Mersenne*, double) noexcept nogil, parameters):
-    result = np.array(parameters, np.float64, order="C")
-    cdef double[::1] values = result.reshape(-1)
-    for i in range(values.shape[0]):
+    cdef cnp.ndarray result = np.array(parameters, np.float64, order="C")
+    cdef double* values = <double*>result.data
+    for i in range(cnp.PyArray_SIZE(result)):
         values[i] = draw(g, values[i])
     return result
 
@@ -171,8 +174,8 @@ cdef class Twister:
         (given,) = np.frombuffer(state, STATE)
         if not (given["seeded"] and 0 < given["left"] <= KEY_WORDS and given["key"][1:].astype(np.uint32).any()):
             raise RuntimeError("set_state: these bytes are not the state of a generator")
-        cdef const uint32_t[::1] key = given["key"].astype(np.uint32)
-        memcpy(self.mersenne.key, &key[0], sizeof(self.mersenne.key))
+        cdef bytes key = given["key"].astype(np.uint32).tobytes()
+        memcpy(self.mersenne.key, <char*>key, sizeof(self.mersenne.key))
         self.seed, self.keys, self.mersenne.place = given["seed"], given["keys"], KEY_WORDS + 1 - given["left"]
         self.mersenne.spare, self.mersenne.has_spare = given["spare"], bool(given["has_spare"])
 

@@ -14,7 +14,7 @@ from libc.stdlib cimport labs
 from microtorch._kernels.arrays cimport Axes, add_axis, ceil_div, inner_extent, inner_stride, quotient, round_up
 from microtorch._kernels.products.driver cimport ADDEND, A, B, C, Product
 from microtorch._kernels.products.micro cimport NATIVE, TILE_ROWS
-from microtorch._kernels.runtime cimport cache_bytes, threads_for
+from microtorch._kernels.runtime cimport TASKS_A_THREAD, cache_bytes, threads_for
 
 cdef enum:  # the machine
     LEVEL1_BYTES = 32 * 1024
@@ -54,7 +54,6 @@ cdef enum:  # slicing K, which gives threads work where C is too small to share 
 cdef enum:  # sharing out, where the unit is the time of one element of C
     PACKED_COLUMN = 8  # packing a column of B takes about as long as multiplying it by this many rows of A
     READ_ROW = 12  # fetching a row of A takes as long as multiplying it by this many columns, and packing twice that
-    TASKS_A_THREAD = 4  # so that a quick thread can relieve a slow one
     MANY_ITEMS = 16  # batch items for each thread, from which runs of them still divide evenly
 
 # The cost of a way to multiply is a rough count of its instructions, read off the loops in gemm.h. These are estimates,

@@ -9,9 +9,9 @@ from libc.string cimport memset
 
 from microtorch._kernels.arrays cimport ceil_div
 from microtorch._kernels.elementwise.compiled cimport Plane
-from microtorch._kernels.elementwise.walks cimport FLOAT32, FLOAT64, storage_of, tile_kernels_for
+from microtorch._kernels.elementwise.walks cimport FLOAT32, FLOAT64, Conversion, storage_of, tile_kernels_for
 from microtorch._kernels.jobs cimport Job, new_job
-from microtorch._kernels.reducing.lines cimport Conversion, conversion_of, new_stored
+from microtorch._kernels.reducing.lines cimport conversion_of, new_stored
 from microtorch._kernels.runtime cimport instruction_set, run_tasks, threads_for
 
 cnp.import_array()

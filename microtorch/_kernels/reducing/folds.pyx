@@ -16,13 +16,11 @@ from libc.string cimport memset
 from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient
 from microtorch._kernels.elementwise.compiled cimport Plane
 from microtorch._kernels.elementwise.walks cimport (
-    BOOL, FLOAT32, FLOAT64, INT32, INT64, OTHER, Dimension, WalkTile, Walk, add_array, arrange, is_float, locate_tile,
-    start_walk, storage_of,
+    BOOL, FLOAT32, FLOAT64, INT32, INT64, OTHER, Conversion, Dimension, WalkTile, Walk, add_array, arrange, is_float,
+    load_plane, locate_tile, start_walk, storage_of, store_plane, turned,
 )
 from microtorch._kernels.jobs cimport Job, new_job
-from microtorch._kernels.reducing.lines cimport (
-    Conversion, LineBlock, LineKernel, conversion_of, load_plane, new_stored, store_plane, turned, working_storage,
-)
+from microtorch._kernels.reducing.lines cimport LineBlock, LineKernel, conversion_of, new_stored, working_storage
 from microtorch._kernels.runtime cimport TASKS_A_THREAD, instruction_set, run_tasks, threads_for
 
 cnp.import_array()

@@ -22,23 +22,3 @@ typedef struct {
 
 /* Returns 0 if it meets values that it cannot take. */
 typedef int (*LineKernel)(const LineBlock *);
-
-#define CONVERT_EACH(To, From) for (ptrdiff_t i = 0; i < count; i++) ((To *)to)[i] = ((const From *)from)[i]; return
-
-static inline void widen_integers(char *restrict to, const char *restrict from, ptrdiff_t count, int storage) {
-    switch (storage) {
-    case BOOL: for (ptrdiff_t i = 0; i < count; i++) ((int64_t *)to)[i] = from[i] != 0; return;
-    case UINT8: CONVERT_EACH(int64_t, uint8_t);
-    case INT8: CONVERT_EACH(int64_t, int8_t);
-    case INT16: CONVERT_EACH(int64_t, int16_t);
-    default: CONVERT_EACH(int64_t, int32_t);
-    }
-}
-
-static inline void narrow_integers(char *restrict to, const char *restrict from, ptrdiff_t count, int storage) {
-    switch (storage) {
-    case INT32: CONVERT_EACH(int32_t, int64_t);
-    case INT16: CONVERT_EACH(int16_t, int64_t);
-    default: CONVERT_EACH(int8_t, int64_t);
-    }
-}

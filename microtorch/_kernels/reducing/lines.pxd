@@ -1,7 +1,9 @@
 cimport numpy as cnp
 
 from microtorch._kernels.elementwise.compiled cimport Plane
-from microtorch._kernels.elementwise.walks cimport FLOAT32, FLOAT64, INT64, OTHER, Walk, is_float, storage_of
+from microtorch._kernels.elementwise.walks cimport (
+    FLOAT32, FLOAT64, INT64, OTHER, Conversion, Walk, is_float, storage_of,
+)
 from microtorch._kernels.jobs cimport Job
 
 
@@ -31,10 +33,6 @@ cdef struct LineNeeds:  # what a kernel asks of its job
     size_t settings_bytes, spare_bytes
     Py_ssize_t most_in_a_task  # lines, for a kernel that adds up across them; zero leaves that to the thread count
 
-cdef struct Conversion:  # between how an array is stored and what a kernel works in
-    int storage, working
-    Py_ssize_t itemsize, working_size
-
 cdef struct LineOperand:
     Conversion conversion
     Py_ssize_t length, step
@@ -53,16 +51,6 @@ cdef Job line_job(LineKernel kernel, tuple inputs, tuple results, int axis, Line
 cdef bint run_lines(void* state, char* scratch, int threads) noexcept nogil
 cdef cnp.ndarray new_lines(cnp.ndarray like, int axis, Py_ssize_t length, int storage)
 cdef cnp.ndarray new_stored(int rank, const Py_ssize_t* shape, cnp.ndarray like, int storage)
-cdef Plane load_plane(
-    Plane source, Py_ssize_t rows, Py_ssize_t columns, Conversion conversion, char* buffer, char* staging
-) noexcept nogil
-cdef void store_plane(
-    Plane to, Py_ssize_t rows, Py_ssize_t columns, Conversion conversion, char* buffer, char* staging
-) noexcept nogil
-
-
-cdef inline Plane turned(Plane plane) noexcept nogil:
-    return Plane(plane.data, plane.step, plane.pitch)
 
 
 cdef inline int working_storage(int storage) noexcept nogil:

@@ -11,20 +11,16 @@ from libc.stdlib cimport labs
 
 from microtorch._kernels.arrays cimport MOST_AXES, ceil_div, quotient
 from microtorch._kernels.elementwise.walks cimport (
-    BOOL, Dimension, WalkTile, TileKernels, arrange, locate_tile, start_walk, tile_kernels_for,
+    BOOL, Dimension, WalkTile, arrange, load_plane, locate_tile, start_walk, store_plane, turned,
 )
 from microtorch._kernels.jobs cimport new_job
-from microtorch._kernels.runtime cimport run_tasks, threads_for
+from microtorch._kernels.runtime cimport SHORT_TASKS_A_THREAD, run_tasks, threads_for
 
 cnp.import_array()
 
 
 cdef extern from "numpy/arrayobject.h":
     cnp.ndarray PyArray_Empty(int rank, const Py_ssize_t* shape, cnp.dtype dtype, int in_fortran_order)
-
-cdef extern from "reducing/lines.h" nogil:
-    void widen_integers(char* to, const char* source, Py_ssize_t count, int storage)
-    void narrow_integers(char* to, const char* source, Py_ssize_t count, int storage)
 
 cdef enum:
     FEW_LINES = 8  # fill no vector
@@ -33,80 +29,11 @@ cdef enum:
     BUNDLED_LINES = 32  # four vectors of float32 under AVX2
     TURNED_LINES = 16  # a cache line of float32, which a transposing copy should use whole
     LONGEST_BUFFERED = 8192  # positions: beyond it, a buffer of many lines is too large for the level 2 cache
-    TASKS_A_THREAD = 8  # so that a quick thread can relieve a slow one
-
-ctypedef void (*Converter)(char*, const char*, Py_ssize_t, int) noexcept nogil
 
 cdef struct RunningLines:
     const LineWalk* plan
     char* scratch
     bint declined  # tasks only ever set this, so they need no lock
-
-
-cdef void move_plane(Plane to, Plane source, Py_ssize_t rows, Py_ssize_t columns, Py_ssize_t size) noexcept nogil:
-    cdef const TileKernels* kernels = tile_kernels_for(FLOAT64 if size == 8 else FLOAT32)
-    if to.pitch == size and (to.step != size or columns == 1):
-        kernels.move(turned(to), turned(source), columns, rows, size)
-    else:
-        kernels.move(to, source, rows, columns, size)
-
-
-cdef void convert_rows(
-    Converter convert, int storage, Plane to, Plane source, Py_ssize_t rows, Py_ssize_t columns
-) noexcept nogil:
-    cdef Py_ssize_t i
-    if to.pitch == columns * to.step and source.pitch == columns * source.step:
-        rows, columns = 1, rows * columns
-    for i in range(rows):
-        convert(to.data + i * to.pitch, source.data + i * source.pitch, columns, storage)
-
-
-cdef inline bint has_runs(Plane plane, Py_ssize_t columns, Py_ssize_t size) noexcept nogil:
-    """Whether there are enough adjacent elements to convert them where they lie."""
-    return plane.step == size and (columns >= 2 * FEW_LINES or plane.pitch == columns * size)
-
-
-cdef Plane load_plane(
-    Plane source, Py_ssize_t rows, Py_ssize_t columns, Conversion conversion, char* buffer, char* staging
-) noexcept nogil:
-    """Gather a plane into a buffer, in the working type. `staging` has room for it at 8 bytes an element."""
-    cdef Py_ssize_t size = conversion.itemsize, wide = conversion.working_size
-    cdef Plane result = Plane(buffer, columns * wide, wide)
-    if conversion.storage == conversion.working:
-        move_plane(result, source, rows, columns, size)
-        return result
-    cdef Converter widen = widen_integers if conversion.working == INT64 else tile_kernels_for(conversion.working).widen
-    if has_runs(source, columns, size):
-        convert_rows(widen, conversion.storage, result, source, rows, columns)
-    elif has_runs(turned(source), rows, size):  # only the working type is transposed in registers
-        convert_rows(widen, conversion.storage, Plane(staging, rows * wide, wide), turned(source), columns, rows)
-        move_plane(result, Plane(staging, wide, rows * wide), rows, columns, wide)
-    else:
-        move_plane(Plane(staging, columns * size, size), source, rows, columns, size)
-        widen(buffer, staging, rows * columns, conversion.storage)
-    return result
-
-
-cdef void store_plane(
-    Plane to, Py_ssize_t rows, Py_ssize_t columns, Conversion conversion, char* buffer, char* staging
-) noexcept nogil:
-    """The reverse of `load_plane`."""
-    cdef Py_ssize_t size = conversion.itemsize, wide = conversion.working_size
-    cdef Plane values = Plane(buffer, columns * wide, wide)
-    if conversion.storage == conversion.working:
-        move_plane(to, values, rows, columns, size)
-        return
-    cdef Converter narrow = (
-        narrow_integers if conversion.working == INT64 else tile_kernels_for(conversion.working).narrow
-    )
-    if has_runs(to, columns, size):
-        convert_rows(narrow, conversion.storage, to, values, rows, columns)
-    elif has_runs(turned(to), rows, size):
-        move_plane(Plane(staging, wide, rows * wide), values, rows, columns, wide)
-        convert_rows(narrow, conversion.storage, turned(to), Plane(staging, rows * wide, wide), columns, rows)
-    else:
-        narrow(staging, buffer, rows * columns, conversion.storage)
-        move_plane(to, Plane(staging, columns * size, size), rows, columns, size)
 
 
 cdef void lines_task(void* state, Py_ssize_t task, int worker) noexcept nogil:
@@ -266,7 +193,7 @@ cdef Job line_job(LineKernel kernel, tuple inputs, tuple results, int axis, Line
     if needs.most_in_a_task:
         p.share = quotient(needs.most_in_a_task, block)
     else:
-        p.share = ceil_div(p.walk.tiles, 1 if job.threads == 1 else TASKS_A_THREAD * job.threads)
+        p.share = ceil_div(p.walk.tiles, 1 if job.threads == 1 else SHORT_TASKS_A_THREAD * job.threads)
     p.tasks = ceil_div(p.walk.tiles, p.share)
     job.scratch_bytes = (1 if p.tasks == 1 else job.threads) * p.worker_bytes
     job.result = results[0] if len(results) == 1 else results

@@ -2,6 +2,7 @@
 #define vwiden NAME(vwiden)
 #define vnarrow NAME(vnarrow)
 #define vread NAME(vread)
+#define vwrite NAME(vwrite)
 #define vgather NAME(vgather)
 #define vscatter NAME(vscatter)
 
@@ -73,6 +74,19 @@ INLINE V vread(int storage, const char *from, ptrdiff_t n) {
     }
 #endif
     return vload_n(from, n);
+}
+
+/* Stores the first min(n, W) lanes side by side: the inverse of `vread`. */
+INLINE void vwrite(int storage, char *to, V v, ptrdiff_t n) {
+#if REAL && BITS == 32
+    if (storage != NATIVE) {
+        const VH stored = vnarrow(storage, v);
+        if (n >= W) memcpy(to, &stored, sizeof stored);
+        else memcpy(to, &stored, 2 * n);
+        return;
+    }
+#endif
+    vstore_n(to, v, n);
 }
 
 /* min(n, W) elements at the given byte offsets, then zeros. */

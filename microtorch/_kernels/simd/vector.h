@@ -153,8 +153,25 @@ INLINE T vlargest(V v) {
     return v[0];
 }
 
-/* log2(W) perfect shuffles transpose a W by W block. */
+/* Transposes a W by W block, by log2(W) perfect shuffles. AVX2's are slow to cross between the halves of a vector, so
+ * there only the last round crosses. */
 INLINE void vtranspose(V rows[W]) {
+#if VECTOR_BYTES == 32 && BITS == 32
+    __m256 pairs[8], fours[8];
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        pairs[i] = _mm256_unpacklo_ps((__m256)rows[i], (__m256)rows[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps((__m256)rows[i], (__m256)rows[i + 1]);
+    }
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        const int from = (i & 4) + (i >> 1 & 1);
+        fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+        fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        rows[i] = (V)_mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+        rows[i + 4] = (V)_mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
+#else
     UNROLL for (int n = W; n > 1; n /= 2) {
         V zipped[W];
         UNROLL for (int i = 0; i < W / 2; i++) {
@@ -163,4 +180,5 @@ INLINE void vtranspose(V rows[W]) {
         }
         UNROLL for (int i = 0; i < W; i++) rows[i] = zipped[i];
     }
+#endif
 }

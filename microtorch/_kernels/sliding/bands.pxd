@@ -7,7 +7,7 @@
 
 from microtorch._kernels.arrays cimport ceil_div, round_up
 from microtorch._kernels.products.micro cimport GemmKernels
-from microtorch._kernels.runtime cimport cache_bytes
+from microtorch._kernels.runtime cimport TASKS_A_THREAD, cache_bytes
 from microtorch._kernels.sliding.staging cimport (
     AXES, LAST, LINE, ConvolutionKernels, Lattice, Image, Mover, Region, lay_out, uncrowded, volume,
 )
@@ -21,7 +21,6 @@ cdef enum:
     MOST_ROWS = 1024  # beyond which a longer band saves nothing more
     FEWEST_BLOCK = 64  # channels, which repay staging the other operand again for each block
     MOST_BLOCK = 256  # channels, with which a band of sums still stays in the level 2 cache
-    TASKS_A_THREAD = 4  # so that one that finishes early can take some of another's
     SUMMING_THREADS = 4  # are what a sum is cut for on any machine, since its cuts decide how it rounds
     SLICE_ROWS = 512  # which repay the merging of one more partial sum of the weight's gradient
 

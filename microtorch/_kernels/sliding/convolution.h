@@ -60,7 +60,6 @@ static const ConvolutionKernels *const convolution_kernels[][2] = VARIANTS(&kern
 
 #else
 #include "simd/convert.h"
-#include "turning.h"
 
 #include "pixels.h"
 #include "stencils.h"

@@ -6,7 +6,7 @@
 INLINE void NAME(read_square)(int storage, const PixelRun r, const char *from[W], char *to, ptrdiff_t at, ptrdiff_t n) {
     V square[W];
     UNROLL for (int j = 0; j < W; j++) square[j] = vread(storage, from[j] + at * r.step, n);
-    vturn(square);
+    vtranspose(square);
     UNROLL for (int i = 0; i < W; i++) if (i < n) vstore(to + r.places[at + i], square[i]);
 }
 
@@ -50,7 +50,7 @@ INLINE V NAME(write_square)(int storage, const PixelRun r, ptrdiff_t c, ptrdiff_
         const V bias = vload(r.bias + c * sizeof(T));
         UNROLL for (int i = 0; i < W; i++) square[i] += bias;
     }
-    vturn(square);
+    vtranspose(square);
     UNROLL for (int j = 0; j < W; j++, to += r.channel_stride) {
         if (j >= channels) break;
         vwrite(storage, to, square[j], n);

@@ -92,7 +92,6 @@ static const PoolingKernels *const pooling_kernels[][2] = VARIANTS(&kernels);
 
 #else
 #include "simd/convert.h"
-#include "turning.h"
 #define INDEX __typeof__(((VI){0})[0])
 
 /* `vselect`, which compilers do not make one instruction where the condition joins two comparisons. */
@@ -190,7 +189,7 @@ INLINE void NAME(turn_rows)(V *columns, const char *rows[W], ptrdiff_t count) {
         } else {
             UNROLL for (int j = 0; j < W; j++) square[j] = vload_n(rows[j] + i * sizeof(T), MIN(count - i, W - 1));
         }
-        vturn(square);
+        vtranspose(square);
         UNROLL for (int j = 0; j < W; j++) columns[i + j] = square[j];
     }
 }
@@ -198,7 +197,7 @@ INLINE void NAME(turn_rows)(V *columns, const char *rows[W], ptrdiff_t count) {
 INLINE void NAME(write_square)(int storage, char *to, ptrdiff_t pitch, const V *columns, ptrdiff_t rows, ptrdiff_t n) {
     V square[W];
     UNROLL for (int i = 0; i < W; i++) square[i] = columns[i];
-    vturn(square);
+    vtranspose(square);
     UNROLL for (int j = 0; j < W; j++) if (j < rows) vwrite(storage, to + j * pitch, square[j], n);
 }
 

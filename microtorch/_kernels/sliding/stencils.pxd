@@ -7,7 +7,8 @@
 from libc.string cimport memset
 
 from microtorch._kernels.arrays cimport ceil_div, round_up
-from microtorch._kernels.sliding.bands cimport TASKS_A_THREAD, Scheme, reach
+from microtorch._kernels.runtime cimport TASKS_A_THREAD
+from microtorch._kernels.sliding.bands cimport Scheme, reach
 from microtorch._kernels.sliding.staging cimport (
     AXES, LAST, LINE, LONGEST_CHAIN, TALLEST_STRIP, Region, Stencil, TapChain, clipped, uncrowded, volume,
 )

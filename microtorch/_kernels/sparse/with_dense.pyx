@@ -242,8 +242,8 @@ cdef tuple levels_of(const Csr* a, bint upper):
 
     A row's level is one above the highest of those that it reads, so the rows of a level do not need one another.
     """
-    levels = np.zeros(a.count, np.uint8)
-    cdef uint8_t[::1] level = levels
+    cdef cnp.ndarray levels = np.zeros(a.count, np.uint8)
+    cdef uint8_t* level = <uint8_t*>levels.data
     cdef Py_ssize_t done, i, p
     for done in range(a.count):
         i = a.count - 1 - done if upper else done

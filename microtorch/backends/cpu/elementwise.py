@@ -120,7 +120,7 @@ def cast(array: Array, dtype: np.dtype) -> Job | None:
 
 
 def assign(destination: Array, source: Array) -> Job | None:
-    return COPY(source, out=destination) or loops.cast(source, destination)
+    return COPY(source, out=destination)
 
 
 def sum_of(
