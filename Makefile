@@ -7,9 +7,15 @@ BIN := .venv/bin
 KERNEL_TESTS ?= $(addprefix tests/,elementwise reducing moving making sliding sequences products fused) \
 	tests/sparse_tensors/test_sparse_products.py tests/training/test_optim.py tests/core/test_autograd.py tests/core/test_seam.py
 
-.PHONY: demo test lint stubs reference pin benchmark hosts libraries gpu package sanitize build clean
+.PHONY: demo test lint stubs reference pin benchmark hosts libraries gpu package sanitize build compiled clean
 
-demo: build .venv/.examples  ## train on scikit-learn's digits
+# To be quick, a first demo builds kernels for this processor alone, which any other target completes. It also leaves
+# Python to write bytecode for what it imports, where pip would write it for every file.
+demo: export MICROTORCH_BUILD := native
+demo: export PIP_COMPILE := false
+demo: export PYTHONDONTWRITEBYTECODE :=
+demo:  ## train on scikit-learn's digits
+	@$(MAKE) --no-print-directory --jobs 2 compiled .venv/.examples
 	$(BIN)/python examples/train_mlp.py
 
 test: build .venv/.test .venv/.examples  ## needs neither PyTorch nor a GPU, and uses each where it is present
@@ -58,19 +64,26 @@ sanitize: .venv/.test .venv/.examples  ## the kernel tests under GCC's AddressSa
 	PYTHONMALLOC=malloc PYTHONSAFEPATH=1 PYTHONPATH=build/sanitized $(BIN)/python -m pytest --capture=sys \
 		-k "not (many_blocks or two_to_the_31 or million or example or keeps_the_accuracy or hold_the_instruction)" $(KERNEL_TESTS)
 
-build: .venv/.installed  ## compiles only what has changed
+build: compiled .venv/.installed
+
+compiled: .venv/.tools  ## compiles only what has changed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 clean:
 	rm -rf build dist out .venv *.egg-info $(shell find microtorch -name "*.so")
 
-.venv/.installed: pyproject.toml
+.venv/.tools: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "setuptools>=77" "Cython>=3.1" "numpy>=2.1"
-	$(BIN)/python setup.py --quiet build_ext --inplace
-	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@
 
-.venv/.%: .venv/.installed
-	$(BIN)/pip install --quiet --no-build-isolation --editable ".[$*]"
+# Installing leaves the compiling to `compiled`, so that the two can run side by side.
+INSTALL = MICROTORCH_BUILD=none $(BIN)/pip install --quiet --no-build-isolation --editable
+
+.venv/.installed: .venv/.tools
+	$(INSTALL) .
 	touch $@
+
+.venv/.%: .venv/.tools
+	$(INSTALL) ".[$*]"
+	touch $@ .venv/.installed

@@ -1,7 +1,12 @@
-"""Compile every .pyx file in the package, with OpenMP where the compiler has it."""
+"""Compile every .pyx file in the package, with OpenMP where the compiler has it.
 
+MICROTORCH_BUILD=native builds the kernels for this processor's best instruction set alone, and `none` builds nothing.
+"""
+
+import gc
 import os
 import re
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -14,9 +19,18 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
+from setuptools.modified import newer_group
 
+WANTED = os.environ.get("MICROTORCH_BUILD")
 KERNELS = Path("microtorch/_kernels")
-FORMULA_LIST = Path("build/generated/formula_list.h")
+GENERATED = Path("build/generated")
+FORMULA_LIST, INSTRUCTION_SETS = GENERATED / "formula_list.h", GENERATED / "instruction_sets.h"
+EVERY_SET = '#define BUILT_FOR ""\n'
+FEATURES = {  # what a processor needs for each of the wider sets in simd/variants.h, the best first
+    "avx512": {"__AVX512F__", "__AVX512DQ__", "__AVX512BW__", "__AVX512VL__"},
+    "avx2": {"__AVX2__", "__FMA__"},
+}
+SYSTEM_HEADERS = "#define PY_SSIZE_T_CLEAN\n#include <Python.h>\n#ifdef __x86_64__\n#include <immintrin.h>\n#endif\n"
 # No -march=native: kernels are built for each instruction set and chosen at import.
 # No -ffast-math, and no automatic fusing: either would make results depend on how work is divided.
 FLAGS = ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
@@ -30,10 +44,8 @@ MACROS = [("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("NPY_TARGET_VERSION
 # Without `binding`, methods are CPython's own descriptors, which check the type of `self`. Cython's do not.
 COMMON_DIRECTIVES = {"language_level": 3, "auto_pickle": False, "binding": False}
 COMMON_DIRECTIVES |= {"embedsignature": True, "embedsignature.format": "clinic"}  # for `inspect.signature`
-DIRECTIVES = {  # by package
-    "microtorch._kernels": {"boundscheck": False, "wraparound": False, "cdivision": True, "initializedcheck": False},
-    **{f"microtorch.{package}": {"nonecheck": True} for package in ("core", "graphs", "ops", "nn", "compiler")},
-}
+KERNEL_DIRECTIVES = {"boundscheck": False, "wraparound": False, "cdivision": True, "initializedcheck": False}
+OTHER_DIRECTIVES = {"nonecheck": True}
 
 
 class Build(build_ext):
@@ -46,31 +58,61 @@ class Build(build_ext):
 
     def build_extensions(self) -> None:
         self.parallel = self.parallel or os.cpu_count()
-        write_formula_list()
+        write_header(FORMULA_LIST, formula_list())
+        write_header(INSTRUCTION_SETS, self.instruction_sets())
         self.translate()
-        runtime = next(module for module in self.extensions if module.name.endswith(".runtime"))
-        compiling, runtime.extra_link_args = self.find_openmp()
-        runtime.extra_compile_args = FLAGS + compiling
-        formulas = next(module for module in self.extensions if module.name.endswith(".compiled"))
-        formulas.depends.append(str(FORMULA_LIST))
-        formulas.extra_compile_args = FLAGS + INTERLEAVING * self.accepts(
-            "int probe;\n", [*INTERLEAVING, "-Werror"], []
+        runtime, formulas = (
+            next(module for module in self.extensions if module.name.endswith(name))
+            for name in (".runtime", ".compiled")
         )
+        if self.accepts("int probe;\n", [*INTERLEAVING, "-Werror"], []):  # only GCC does
+            formulas.extra_compile_args += INTERLEAVING
+            if WANTED == "native":
+                self.hurry()
+        compiling, runtime.extra_link_args = self.find_openmp()
+        runtime.extra_compile_args += compiling
         # The longest go first, so that none finishes alone.
         self.extensions.sort(key=lambda module: (module is not formulas, -os.path.getsize(module.sources[0])))
         super().build_extensions()
 
+    def build_extension(self, module: Extension) -> None:
+        if newer_group([*module.sources, *module.depends], self.get_ext_fullpath(module.name), "newer"):
+            say(f"[{self.extensions.index(module) + 1:2}/{len(self.extensions)}] compiling {module.name}")
+        super().build_extension(module)
+
+    def instruction_sets(self) -> str:
+        """The header that names the one set to build, if any. A build that already has them all keeps them."""
+        is_whole = INSTRUCTION_SETS.exists() and INSTRUCTION_SETS.read_text() == EVERY_SET
+        if WANTED == "native" and not is_whole:
+            asking = [*self.compiler.compiler_so, "-march=native", "-dM", "-E", "-xc", os.devnull]
+            macros = subprocess.run(asking, capture_output=True, text=True).stdout.split()
+            for name, features in FEATURES.items():
+                if features.issubset(macros):
+                    return f'#define BUILT_FOR "{name}"\n#define ONLY_{name.upper()}\n'
+        return EVERY_SET
+
     def translate(self) -> None:
         """Turn Cython into C: here and not in `setup`, so that an sdist holds no generated files."""
-        for package, directives in DIRECTIVES.items():
-            modules = {module.name: module for module in self.extensions if module.name.startswith(package)}
-            for translated in cythonize(
-                list(modules.values()),
-                build_dir="build",
-                nthreads=self.parallel,
-                compiler_directives=COMMON_DIRECTIVES | directives,
-            ):
-                modules[translated.name].sources = translated.sources
+        kernels = [module for module in self.extensions if module.name.startswith("microtorch._kernels")]
+        others = [module for module in self.extensions if module not in kernels]
+        for modules, directives in ((kernels, KERNEL_DIRECTIVES), (others, OTHER_DIRECTIVES)):
+            translated = cythonize(
+                modules, build_dir="build", nthreads=self.parallel, compiler_directives=COMMON_DIRECTIVES | directives
+            )
+            sources = {module.name: module.sources for module in translated}
+            for module in modules:
+                module.sources = sources[module.name]
+
+    def hurry(self) -> None:
+        """Have GCC make the same code sooner: it looks for no warnings, and parses the system's large headers once."""
+        header = Path(self.build_temp, "system.h")
+        write_header(header, SYSTEM_HEADERS)
+        places = [f"-I{folder}" for folder in self.include_dirs]
+        self.spawn([*self.compiler.compiler_so, *places, *FLAGS, "-xc-header", str(header), "-o", f"{header}.gch"])
+        for module in self.extensions:
+            module.extra_compile_args += ["-w", "-ftrack-macro-expansion=0"]
+            if str(KERNELS / "simd/variants.h") in module.depends:
+                module.extra_compile_args += ["-include", str(header)]
 
     def accepts(self, code: str, compiling: list[str], linking: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
@@ -87,20 +129,26 @@ class Build(build_ext):
         for flags in OPENMP_FLAGS:
             if self.accepts("#include <omp.h>\nint threads(void) { return omp_get_max_threads(); }\n", *flags):
                 return flags
-        print("microtorch: this compiler has no OpenMP, so the kernels will run on one thread", file=sys.stderr)
+        say("this compiler has no OpenMP, so the kernels will run on one thread")
         return [], []
 
 
-def write_formula_list() -> None:
-    """Write the table of formulas as C. An unchanged file is left alone, so that nothing is compiled again."""
-    package = sys.modules["microtorch"] = ModuleType(
-        "microtorch"
-    )  # the real one needs the kernels that are being built
+def say(progress: str) -> None:
+    sys.stderr.write(f"microtorch: {progress}\n")  # in one write, since several threads report
+
+
+def formula_list() -> str:
+    """The table of formulas, as C."""
+    package = sys.modules["microtorch"] = ModuleType("microtorch")  # the real one needs the kernels
     package.__path__ = ["microtorch"]
-    text = import_module("microtorch.formulas.sources").simd_header()
-    FORMULA_LIST.parent.mkdir(parents=True, exist_ok=True)
-    if not FORMULA_LIST.exists() or FORMULA_LIST.read_text() != text:
-        FORMULA_LIST.write_text(text)
+    return import_module("microtorch.formulas.sources").simd_header()
+
+
+def write_header(path: Path, text: str) -> None:
+    """An unchanged file is left alone, so that nothing is compiled again."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
 
 
 def headers(file: Path) -> set[Path]:
@@ -111,7 +159,7 @@ def headers(file: Path) -> set[Path]:
         names = re.findall(r'"([\w/]+\.h)"', naming.read_text())
         new = {path for name in names for path in (naming.parent / name, KERNELS / name) if path.exists()} - found
         unread += new
-        found |= new
+        found |= new | {FORMULA_LIST, INSTRUCTION_SETS} & {GENERATED / name for name in names}
     return found
 
 
@@ -119,15 +167,14 @@ def extension(source: Path) -> Extension:
     return Extension(
         ".".join(source.with_suffix("").parts),
         [str(source)],
-        include_dirs=[np.get_include(), str(KERNELS), str(FORMULA_LIST.parent)],
+        include_dirs=[np.get_include(), str(KERNELS), str(GENERATED)],
         define_macros=list(MACROS),
-        extra_compile_args=FLAGS,
+        extra_compile_args=list(FLAGS),
         depends=sorted(map(str, headers(source))),
     )
 
 
 if __name__ == "__main__":  # Cython's worker processes may import this file
-    setup(
-        ext_modules=[extension(source) for source in sorted(Path("microtorch").rglob("*.pyx"))],
-        cmdclass={"build_ext": Build},
-    )
+    gc.disable()  # Cython would spend a quarter of its time collecting
+    sources = [] if WANTED == "none" else sorted(Path("microtorch").rglob("*.pyx"))
+    setup(ext_modules=[extension(source) for source in sources], cmdclass={"build_ext": Build})

@@ -16,6 +16,9 @@ cdef extern from "simd/cpu.h" nogil:
     uint64_t get_float_control()
     void set_float_control(uint64_t bits)
 
+cdef extern from "instruction_sets.h" nogil:
+    const char* BUILT_FOR
+
 cdef extern from "simd/openmp.h" nogil:
     const int OPENMP_VERSION
     int bound_cores()
@@ -44,7 +47,9 @@ cdef struct Team:
     uint64_t control  # the caller's floating-point mode
     double caller_worked  # seconds
 
-INSTRUCTION_SETS = (BASELINE_NAME.decode(), "avx2", "avx512")[:count_instruction_sets()]
+cdef tuple SET_NAMES = (BASELINE_NAME.decode(), "avx2", "avx512")
+cdef str only_built = BUILT_FOR.decode()  # empty unless the build left the others out
+INSTRUCTION_SETS = tuple([name for name in SET_NAMES[:count_instruction_sets()] if only_built in ("", name)])
 OPENMP = OPENMP_VERSION
 
 cdef int chosen_set = 0
@@ -163,14 +168,19 @@ def set_flush_denormal(bint mode, /):
 
 
 def get_instruction_set():
-    return INSTRUCTION_SETS[chosen_set]
+    return SET_NAMES[chosen_set]
 
 
 def set_instruction_set(name):
     global chosen_set
+    if only_built and name not in INSTRUCTION_SETS:
+        raise RuntimeError(
+            f"microtorch was built for {only_built} alone, which this processor lacks or MICROTORCH_ISA rules out. "
+            "`make build` adds the other instruction sets"
+        )
     if name not in INSTRUCTION_SETS:
         raise RuntimeError(f"MICROTORCH_ISA: this processor runs {', '.join(INSTRUCTION_SETS)}, not {name!r}")
-    chosen_set = INSTRUCTION_SETS.index(name)
+    chosen_set = SET_NAMES.index(name)
 
 
 def _words(path):
@@ -209,6 +219,6 @@ def _go_serial():
 
 if not os.environ.get("OMP_NUM_THREADS", "").strip():
     os.unsetenv("OMP_NUM_THREADS")  # LLVM's OpenMP aborts the process if it is set but blank
-set_instruction_set(os.environ.get("MICROTORCH_ISA") or INSTRUCTION_SETS[len(INSTRUCTION_SETS) - 1])
+set_instruction_set(os.environ.get("MICROTORCH_ISA") or only_built or SET_NAMES[count_instruction_sets() - 1])
 set_num_threads(default_thread_count())
 os.register_at_fork(after_in_child=_go_serial)

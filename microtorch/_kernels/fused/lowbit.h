@@ -54,16 +54,17 @@ typedef struct {
 #define TEMPLATE "fused/lowbit.h"
 #include "simd/variants.h"
 static const LowBitKernels *const lowbit_kernels[][2] = VARIANTS(&kernels);
+static const LowBitKernels *const lowbit_vnni_kernels[][2] = VARIANTS(&vnni_kernels);
 
 static inline const LowBitKernels *choose_lowbit_kernels(int instruction_set) {
 #if defined(__x86_64__)
-    if (instruction_set == 2 && __builtin_cpu_supports("avx512vnni")) return &vnni_kernels_avx512_f32;
+    if (instruction_set == 2 && __builtin_cpu_supports("avx512vnni")) return lowbit_vnni_kernels[2][0];
 #endif
     return lowbit_kernels[instruction_set][0];
 }
 
 #elif BITS == 64
-static const LowBitKernels NAME(kernels);
+static const LowBitKernels NAME(kernels), NAME(vnni_kernels);
 
 #else
 #include "products/registers.h"
@@ -449,6 +450,6 @@ KERNEL void NAME(round_bytes)(uint8_t *to, const float *from, ptrdiff_t count, f
 static const LowBitKernels NAME(kernels) = ALL_KERNELS(integer, 0, REAL_KERNELS(table4));
 static const LowBitKernels NAME(vnni_kernels) = ALL_KERNELS(vnni, 1, REAL_KERNELS(table4));
 #else
-static const LowBitKernels NAME(kernels) = ALL_KERNELS(integer, 0, {0});
+static const LowBitKernels NAME(kernels) = ALL_KERNELS(integer, 0, {0}), NAME(vnni_kernels);
 #endif
 #endif

@@ -41,8 +41,8 @@ cdef extern from "fused/lowbit.h" nogil:
         float scale
 
     ctypedef struct LowBitKernels:
-        GemmKernels integer[2]
-        GemmKernels real[2][3]
+        const GemmKernels integer[2]
+        const GemmKernels real[2][3]
         int field_bits[2]
         void (*interleave)(uint32_t*, const uint8_t*, Py_ssize_t, uint32_t) noexcept nogil
         void (*arrange)(char*, const RecordLayout*, int) noexcept nogil

@@ -26,21 +26,34 @@
 #endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
+#include "instruction_sets.h" /* the build writes it, to say whether one set is wanted alone */
+
+#if !defined(ONLY_AVX2) && !defined(ONLY_AVX512)
 #define ISA baseline
 #define TARGET
 #define VECTOR_BYTES 16
 #include "each_type.h"
+#endif
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) /* AVX-512 shares a few of these. The compiler drops whatever no table leads to */
 #define ISA avx2
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define VECTOR_BYTES 32
 #include "each_type.h"
+#endif
 
+#if defined(__x86_64__) && !defined(ONLY_AVX2)
 #define ISA avx512
 #define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl")))
 #define VECTOR_BYTES 64
 #include "each_type.h"
+#endif
+
+#if defined(ONLY_AVX2)
+#define VARIANTS(name) {TYPES(name, avx2), TYPES(name, avx2), TYPES(name, avx2)}
+#elif defined(ONLY_AVX512)
+#define VARIANTS(name) {TYPES(name, avx512), TYPES(name, avx512), TYPES(name, avx512)}
+#elif defined(__x86_64__)
 #define VARIANTS(name) {TYPES(name, baseline), TYPES(name, avx2), TYPES(name, avx512)}
 #else
 #define VARIANTS(name) {TYPES(name, baseline)}
