@@ -113,16 +113,27 @@ if _typing.TYPE_CHECKING:
     )
     from microtorch.ops.elementwise.rare_activations import hardshrink as hardshrink
     from microtorch.ops.elementwise.uncommon import *
+    from microtorch.ops.making.distributions import *
+    from microtorch.ops.making.sampling import *
     from microtorch.ops.moving.arranging import *
     from microtorch.ops.moving.copies import *
+    from microtorch.ops.moving.diagonals import *
+    from microtorch.ops.moving.gathering import *
+    from microtorch.ops.moving.rearranging import *
     from microtorch.ops.moving.scattering import *
     from microtorch.ops.moving.strides import *
     from microtorch.ops.objects.queries import *
     from microtorch.ops.outer_products import *
+    from microtorch.ops.reducing.counting import *
     from microtorch.ops.reducing.describing import *
     from microtorch.ops.reducing.margins import pairwise_distance as pairwise_distance, pdist as pdist
     from microtorch.ops.reducing.normalization import cosine_similarity as cosine_similarity
+    from microtorch.ops.reducing.ordering import *
     from microtorch.ops.reducing.running import *
+    from microtorch.ops.reducing.scans import *
+    from microtorch.ops.reducing.softmax import *
+    from microtorch.ops.reducing.statistics import *
+    from microtorch.ops.sliding.convolution import *
     from microtorch.serialization import load as load, save as save
     from microtorch.signal.frames import *
     from microtorch.sparse.construction import *
