@@ -111,10 +111,15 @@ if _typing.TYPE_CHECKING:
         rms_norm as rms_norm,
         selu as selu,
     )
+    from microtorch.ops.aliases import *
+    from microtorch.ops.elementwise.activations import *
+    from microtorch.ops.elementwise.bounds import *
+    from microtorch.ops.elementwise.elementary import *
     from microtorch.ops.elementwise.rare_activations import hardshrink as hardshrink
     from microtorch.ops.elementwise.uncommon import *
     from microtorch.ops.making.distributions import *
     from microtorch.ops.making.sampling import *
+    from microtorch.ops.making.typed import *
     from microtorch.ops.moving.arranging import *
     from microtorch.ops.moving.copies import *
     from microtorch.ops.moving.diagonals import *

@@ -82,6 +82,23 @@ defer(
     functions="""adaptive_avg_pool1d avg_pool1d bilinear celu channel_shuffle group_norm layer_norm max_pool1d
     max_pool2d max_pool3d pixel_shuffle pixel_unshuffle prelu relu_ rms_norm selu""",
 )
+defer(
+    "ops.aliases",
+    functions="""absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh clip concat concatenate divide fix ger
+    greater greater_equal less less_equal moveaxis multiply negative not_equal row_stack subtract swapdims unsafe_chunk
+    unsafe_split""",
+)
+defer("ops.elementwise.activations", "relu sigmoid_ tanh_", methods="relu_")
+defer(
+    "ops.elementwise.bounds", "clamp_ clamp_max_ clamp_min_ logaddexp maximum minimum nan_to_num_", methods="clip clip_"
+)
+defer(
+    "ops.elementwise.elementary",
+    """acos_ acosh_ asin_ asinh_ atan_ atan2_ atanh_ cos_ cosh_ erf_ erfc_ erfinv_ exp_ exp2_ expm1_ log_ log1p_ log2_
+    log10_ logit_ rsqrt_ sin_ sinh_ sqrt_ tan_ xlogy_""",
+    methods="""arccos arccos_ arccosh arccosh_ arcsin arcsin_ arcsinh arcsinh_ arctan arctan_ arctan2 arctan2_ arctanh
+    arctanh_""",
+)
 defer("ops.elementwise.rare_activations", "hardshrink")
 defer(
     "ops.elementwise.uncommon",
@@ -100,6 +117,12 @@ defer(
     functions="""Generator default_generator get_rng_state initial_seed manual_seed rand rand_like randint randint_like
     randn randn_like randperm seed set_rng_state""",
     methods="normal_ uniform_",
+)
+defer(
+    "ops.making.typed",
+    functions="""BFloat16Tensor BoolTensor ByteTensor CharTensor DoubleTensor FloatTensor HalfTensor IntTensor LongTensor
+    ShortTensor""",
+    methods="type",
 )
 defer(
     "ops.moving.arranging",

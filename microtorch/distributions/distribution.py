@@ -14,9 +14,8 @@ from microtorch.core.tensor import Tensor, describe, is_grad_enabled, type_name
 from microtorch.distributions import constraints
 from microtorch.distributions.utils import _standard_normal, _sum_rightmost, broadcast_all, lazy_property
 from microtorch.formulas.formula import Function
-from microtorch.ops import rand
 from microtorch.ops.elementwise.pointwise import parameters_of, pointwise, require
-from microtorch.ops.making.sampling import follows_pytorch
+from microtorch.ops.making.sampling import follows_pytorch, rand
 
 __all__ = ["Distribution", "ExponentialFamily"]
 

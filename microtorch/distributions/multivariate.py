@@ -12,8 +12,9 @@ from microtorch.distributions.distribution import SCALAR, Distribution, Exponent
 from microtorch.distributions.gammas import log_beta, log_standard_gamma, standard_gamma
 from microtorch.distributions.transforms import CorrCholeskyTransform
 from microtorch.distributions.utils import broadcast_all, lazy_property, tril_matrix_to_vec
-from microtorch.ops import arange, broadcast_shapes, eye, randn
+from microtorch.ops import arange, broadcast_shapes, eye
 from microtorch.ops.elementwise.pointwise import pointwise
+from microtorch.ops.making.sampling import randn
 from microtorch.ops.moving.rearranging import pad
 
 __all__ = ["LKJCholesky", "LowRankMultivariateNormal", "MultivariateNormal", "Wishart"]

@@ -26,9 +26,10 @@ from microtorch.formulas.activations import logsigmoid
 from microtorch.formulas.arithmetic import clamp, floor, maximum, minimum, where
 from microtorch.formulas.elementary import exp, expm1, log, log1p, sigmoid, square, tanh, xlogy
 from microtorch.formulas.special import lgamma
-from microtorch.ops import arange, binomial, poisson
+from microtorch.ops import arange
 from microtorch.ops.elementwise.activations import softplus
 from microtorch.ops.elementwise.primitives import sum_of
+from microtorch.ops.making.distributions import binomial, poisson
 
 __all__ = ["Bernoulli", "Binomial", "ContinuousBernoulli", "Geometric", "NegativeBinomial", "Poisson"]
 

@@ -9,7 +9,8 @@ import numpy as np
 from microtorch.core import dtypes
 from microtorch.core.grad_mode import enable_grad
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled, type_name
-from microtorch.ops import broadcast_tensors, cat, full, randn, tensor
+from microtorch.ops import broadcast_tensors, cat, full, tensor
+from microtorch.ops.making.sampling import randn
 
 __all__ = [
     "broadcast_all", "clamp_probs", "lazy_property", "logits_to_probs", "probs_to_logits", "tril_matrix_to_vec",

@@ -3,15 +3,10 @@
 These are the ones that every program needs. `_lazy.py` lists the rest.
 """
 
-from microtorch.ops.aliases import *
-from microtorch.ops.elementwise.activations import *
 from microtorch.ops.elementwise.arithmetic import *
-from microtorch.ops.elementwise.bounds import *
 from microtorch.ops.elementwise.comparison import *
 from microtorch.ops.elementwise.complex_parts import *
-from microtorch.ops.elementwise.elementary import *
 from microtorch.ops.making.creation import *
-from microtorch.ops.making.typed import *
 from microtorch.ops.moving import conversion, mutation
 from microtorch.ops.moving.broadcasting import *
 from microtorch.ops.moving.indexing import *

@@ -3,7 +3,6 @@
 Matrices are the last two axes. `info` has a number for each, which is 0 for success, and pivots count from 1.
 """
 
-import bisect
 import warnings
 from contextlib import nullcontext
 from importlib import import_module
@@ -40,6 +39,8 @@ class LinearAlgebra(Arrays):
 
         factor, info = attempt(a), self._successes(a)
         if factor is None:
+            import bisect
+
             factor, n = self.xp.zeros(a.shape, a.dtype), a.shape[-1]
             for i in np.ndindex(info.shape):
                 good = bisect.bisect(range(1, n + 1), False, key=lambda k, x=a[i]: attempt(x[:k, :k]) is None)  # type: ignore[misc]

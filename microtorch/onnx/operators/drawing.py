@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from microtorch import ops
 from microtorch.core.tensor import Tensor
 from microtorch.onnx.operators.table import operator
 from microtorch.onnx.tensors import dtype_of
@@ -35,9 +34,9 @@ def uniform(like: Tensor, *, shape: Sequence[int], dtype: int = 1, low: float = 
 
 @operator("Bernoulli", settles=False)
 def bernoulli(chances: Tensor, *, dtype: int = 0) -> Tensor:
-    return ops.bernoulli(chances.detach()).to(dtype_of(dtype) if dtype else chances.dtype)
+    return chances.detach().bernoulli().to(dtype_of(dtype) if dtype else chances.dtype)
 
 
 @operator("Multinomial", settles=False)
 def multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1) -> Tensor:
-    return ops.multinomial(logits.detach().softmax(-1), sample_size, True).to(dtype_of(dtype))
+    return logits.detach().softmax(-1).multinomial(sample_size, True).to(dtype_of(dtype))

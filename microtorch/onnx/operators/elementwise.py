@@ -12,6 +12,7 @@ from microtorch.nn import functional
 from microtorch.onnx.operators.table import operator
 from microtorch.onnx.tensors import dtype_of
 from microtorch.ops.arguments import widened
+from microtorch.ops.elementwise.bounds import maximum, minimum
 
 SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Neg Reciprocal
 Relu Round Sigmoid Sin Sinh Sqrt Tan Tanh"""
@@ -31,8 +32,8 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Mod": lambda a, b, *, fmod=0: a.fmod(b) if fmod else a % b,
     "Sum": lambda *xs: functools.reduce(ops.add, xs),
     "Mean": lambda *xs: functools.reduce(ops.add, xs) / len(xs),
-    "Max": lambda *xs: functools.reduce(ops.maximum, xs),
-    "Min": lambda *xs: functools.reduce(ops.minimum, xs),
+    "Max": lambda *xs: functools.reduce(maximum, xs),
+    "Min": lambda *xs: functools.reduce(minimum, xs),
     "Equal": lambda a, b: a == b,
     "Less": lambda a, b: a < b,
     "LessOrEqual": lambda a, b: a <= b,

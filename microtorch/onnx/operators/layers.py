@@ -10,6 +10,7 @@ from microtorch.core.tensor import Tensor
 from microtorch.nn import functional
 from microtorch.onnx.operators.table import operator
 from microtorch.ops.arguments import widened
+from microtorch.ops.reducing.statistics import var_mean
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Sizes = Sequence[int] | None
@@ -186,7 +187,7 @@ def layer_normalization(
         result = functional.layer_norm(x, shape, eps=epsilon) * scale + (0 if bias is None else bias)
     if outputs == 1:
         return (result,)
-    variance, mean = ops.var_mean(widened(x), tuple(range(-len(shape), 0)), correction=0, keepdim=True)
+    variance, mean = var_mean(widened(x), tuple(range(-len(shape), 0)), correction=0, keepdim=True)
     return result, mean.float(), (variance + epsilon).rsqrt().float()
 
 
@@ -213,7 +214,7 @@ def local_response_normalization(
 
 @operator("MeanVarianceNormalization")
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    variance, mean = ops.var_mean(x, tuple(axes), correction=0, keepdim=True)
+    variance, mean = var_mean(x, tuple(axes), correction=0, keepdim=True)
     return (x - mean) / (variance.sqrt() + epsilon)
 
 

@@ -138,7 +138,7 @@ def pad(
 
 @operator("Trilu")
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    return (ops.triu if upper else ops.tril)(x, 0 if k is None else int(k.item()))
+    return (x.triu if upper else x.tril)(0 if k is None else int(k.item()))
 
 
 @operator("Gather")
