@@ -131,6 +131,7 @@ if _typing.TYPE_CHECKING:
     from microtorch.ops.outer_products import *
     from microtorch.ops.reducing.counting import *
     from microtorch.ops.reducing.describing import *
+    from microtorch.ops.reducing.extrema import *
     from microtorch.ops.reducing.margins import pairwise_distance as pairwise_distance, pdist as pdist
     from microtorch.ops.reducing.normalization import cosine_similarity as cosine_similarity
     from microtorch.ops.reducing.ordering import *

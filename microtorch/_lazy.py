@@ -120,8 +120,8 @@ defer(
 )
 defer(
     "ops.making.typed",
-    functions="""BFloat16Tensor BoolTensor ByteTensor CharTensor DoubleTensor FloatTensor HalfTensor IntTensor LongTensor
-    ShortTensor""",
+    functions="""BFloat16Tensor BoolTensor ByteTensor CharTensor DoubleTensor FloatTensor HalfTensor IntTensor
+    LongTensor ShortTensor""",
     methods="type",
 )
 defer(
@@ -168,6 +168,7 @@ defer(
     "aminmax corrcoef cov histc histogram mode msort nanmedian nanquantile renorm_",
     functions="histogramdd",
 )
+defer("ops.reducing.extrema", "amax amin argmax argmin max min")
 defer("ops.reducing.margins", functions="pairwise_distance pdist")
 defer("ops.reducing.normalization", functions="cosine_similarity")
 defer("ops.reducing.ordering", "argsort kthvalue median quantile sort topk", functions="bucketize searchsorted")

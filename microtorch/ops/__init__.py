@@ -17,5 +17,4 @@ from microtorch.ops.objects.exchange import *
 from microtorch.ops.objects.printing import *
 from microtorch.ops.objects.protocols import *
 from microtorch.ops.products import *
-from microtorch.ops.reducing.extrema import *
 from microtorch.ops.reducing.reductions import *

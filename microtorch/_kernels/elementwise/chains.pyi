@@ -10,7 +10,12 @@ MOST_PLACES: int
 class Chain(Preparer):
     cost: int
     def __init__(
-        self, arity: int, constants: tuple[float, ...], calls: list[tuple[str, tuple[int, ...]]], is_truth: bool
+        self,
+        arity: int,
+        constants: tuple[float, ...],
+        calls: list[tuple[str, tuple[int, ...]]],
+        is_truth: bool,
+        follows_first: bool = True,
     ) -> None: ...
     def sum_of_one(self, x: np.ndarray, axes: tuple[int, ...], keepdims: bool) -> Job | None: ...
     def sum(

@@ -261,11 +261,11 @@ cdef class Chain(Preparer):
     cdef FormulaCall* calls
     cdef int arity, call_count, slot_count
     cdef readonly int cost  # in additions
-    cdef bint is_truth
+    cdef bint is_truth, follows_first
     cdef tuple constants
 
-    def __cinit__(self, int arity, tuple constants not None, list calls not None, bint is_truth):
-        self.arity, self.constants, self.is_truth = arity, constants, is_truth
+    def __cinit__(self, int arity, tuple constants not None, list calls not None, bint is_truth, bint follows_first=True):
+        self.arity, self.constants, self.is_truth, self.follows_first = arity, constants, is_truth, follows_first
         self.slot_count = known = arity + len(constants)
         self.calls = <FormulaCall*>PyMem_Malloc(len(calls) * sizeof(FormulaCall))
         if self.calls == NULL:
@@ -289,7 +289,7 @@ cdef class Chain(Preparer):
         PyMem_Free(self.calls)
 
     cdef Job prepare(self, tuple operands, cnp.ndarray out):
-        """Prepare the chain's values: in `out`, or in an array laid out like the first operand that fills it."""
+        """Prepare the chain's values: in `out`, or in an array that `result_for` lays out."""
         cdef cnp.ndarray like = deciding(operands)
         cdef bint copies = self.call_count == 0 and len(operands) == 1 and type(operands[0]) is cnp.ndarray
         if copies:  # any type can be copied, and any but the complex ones widened
@@ -304,8 +304,10 @@ cdef class Chain(Preparer):
             return None
         cdef cnp.dtype dtype = BOOLEAN if self.is_truth else like.descr
         cdef bint fresh = out is None, flat = is_flat(operands, like if fresh else out)
-        if fresh:
-            out = empty(like.ndim, <Py_ssize_t*>like.shape, dtype) if flat else result_for(operands, dtype)
+        if fresh and flat:
+            out = empty(like.ndim, <Py_ssize_t*>like.shape, dtype)
+        elif fresh:
+            out = result_for(operands, dtype, self.follows_first and cnp.PyArray_ITEMSIZE(like) > 2)
         elif not cnp.PyArray_ISWRITEABLE(out) or not (copies or is_float(storage_of(out)) or storage_of(out) == BOOL):
             return None
 

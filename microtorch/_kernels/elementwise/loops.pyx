@@ -104,7 +104,7 @@ cdef Job looping(InnerLoop loop, void* data, tuple arrays, cnp.dtype dtype, cnp.
     cdef cnp.ndarray array
     cdef int widest = 1
     if fresh:
-        out = result_for(arrays, dtype)
+        out = result_for(arrays, dtype, False)
     elif not (cnp.PyArray_EquivTypes(out.descr, dtype) and cnp.PyArray_ISWRITEABLE(out)):
         return None
     cdef Job job = new_job(run_looping, sizeof(Looping) + (out.ndim + 2) * sizeof(Dimension), (arrays, out))

@@ -73,11 +73,24 @@ cdef inline bint clashes(const Walk* walk) noexcept:
     return False
 
 
-cdef inline cnp.ndarray result_for(tuple operands, cnp.dtype dtype):
-    """An array of the shape that the operands broadcast to, laid out like the first of them that fills it."""
+cdef inline cnp.ndarray laid_out_by_numpy(tuple operands, cnp.dtype dtype):
+    from numpy import nditer
+    cdef list arrays = [x for x in operands if type(x) is cnp.ndarray]
+    dtypes = [None] * len(arrays) + [dtype]
+    return nditer(arrays + [None], ["zerosize_ok"], op_dtypes=dtypes).operands[len(arrays)]
+
+
+cdef inline cnp.ndarray result_for(tuple operands, cnp.dtype dtype, bint follows_first):
+    """An array of the shape that the operands broadcast to, laid out like the first of them that fills it.
+
+    Unless it `follows_first`, operands whose layouts disagree give a row-major one, as in NumPy.
+    """
     cdef Py_ssize_t shape[MOST_AXES]
     cdef int rank = broadcast(operands, shape), full = first_full(operands, rank, shape)
     if full < 0 or cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>operands[full]):
         return empty(rank, shape, dtype)
+    cdef list arrays = [x for x in operands if type(x) is cnp.ndarray and (<cnp.ndarray>x).ndim > 1]
+    if len(arrays) > 1 and not follows_first:
+        return laid_out_by_numpy(operands, dtype)
     Py_INCREF(dtype)
     return PyArray_NewLikeArray(<cnp.ndarray>operands[full], cnp.NPY_KEEPORDER, dtype, False)

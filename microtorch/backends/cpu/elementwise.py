@@ -16,6 +16,9 @@ from microtorch.formulas import Formula, arithmetic, losses
 COPY = chains.Chain(1, (), [], False)
 SLOW, PIECE = 20, 1 << 14  # a formula's cost, and the elements on which that takes some hundreds of microseconds
 SHORTEST_CAST = 1024  # elements: on fewer, NumPy has finished before a job is prepared
+# Released programs may call `view` on these results, so they keep NumPy's layout where their operands' disagree.
+# So do all results that are not of float32 or float64.
+LAID_OUT_BY_NUMPY = {"where", "remainder", "fmod", "atan2", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
 
 
 class _NoKernel(Exception):
@@ -60,7 +63,8 @@ def chain_of(formula: Formula) -> chains.Chain | None:
             return None
         slots["result", i] = free.pop()
         steps.append((name, tuple(slots[value] for value in (*values, ("result", i)))))
-    return chains.Chain(len(formula.parameters), constants, steps, formula.is_truth)
+    follows_first = not formula.is_truth and formula.name.removeprefix("weighted_") not in LAID_OUT_BY_NUMPY
+    return chains.Chain(len(formula.parameters), constants, steps, formula.is_truth, follows_first)
 
 
 def _loop_for(formula: Formula) -> Callable[..., Job | None] | None:

@@ -1,6 +1,5 @@
 """A tensor as a Python object: its sizes, its values as numbers, copying and pickling."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -246,9 +245,11 @@ def __copy__(self: Tensor) -> Tensor:
 
 @method
 def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
+    from copy import deepcopy
+
     if not self.is_leaf:
         raise RuntimeError(f"deepcopy: only leaves can be copied, but this tensor was made by {self.grad_fn}")
     twin = memo[id(self)] = _rebuild(type(self), self.detach().clone(), "", self.requires_grad)
     twin.grad = None if self.grad is None else self.grad.detach().clone()
-    twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
+    twin.__dict__.update(deepcopy(self.__dict__, memo))
     return twin
