@@ -155,7 +155,11 @@ if _typing.TYPE_CHECKING:
         polygamma as polygamma,
         sinc as sinc,
     )
-    from microtorch.storage import *
+    from microtorch.storage import (
+        TypedStorage as TypedStorage,
+        UntypedStorage as UntypedStorage,
+        is_storage as is_storage,
+    )
 
 __version__ = "0.1.0"
 

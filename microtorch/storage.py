@@ -12,9 +12,10 @@ from microtorch.core.caching import borrow
 from microtorch.core.tensor import Tensor, describe, wrap
 from microtorch.ops.binding import method
 from microtorch.ops.making.creation import construct, empty
+from microtorch.ops.moving.strides import storage_span
 from microtorch.ops.objects.exchange import from_numpy
 
-__all__ = ["TypedStorage", "UntypedStorage", "is_storage"]
+__all__ = ["TypedStorage", "UntypedStorage"]
 
 
 class UntypedStorage:
@@ -145,7 +146,7 @@ def storage(self: Tensor) -> TypedStorage:
     if self.layout is not attributes.layout.strided or self._batch is not None:
         raise NotImplementedError(f"storage: {describe(self)} is sparse or batched, so it has no one storage")
     plain = self._alias()
-    return TypedStorage._of(plain.as_strided([len(self._backend.storage(self._array)) // self.itemsize], [1], 0))
+    return TypedStorage._of(plain.as_strided([len(storage_span(self)) // self.itemsize], [1], 0))
 
 
 @method

@@ -113,6 +113,7 @@ HOMES = {
     "_stand_in.library": "library.CustomOpDef library.custom_op library.register_autograd",
     "_stand_in.wrappers": "nn.DataParallel nn.attention.SDPBackend nn.parallel.DataParallel",
     "autograd": "is_anomaly_enabled",
+    "core.grad_mode": "is_inference_mode_enabled",
     "overrides": "_C.DisableTorchFunction _C.DisableTorchFunctionSubclass",
     "profiler": "autograd.profiler.record_function",
 }
@@ -126,7 +127,7 @@ INERT: dict[Any, str] = {
     false: """_C._are_functorch_transforms_active _dynamo.is_compiling autograd._profiler_enabled
         backends.mkl.is_available backends.mkldnn.is_available backends.mps.is_macos_or_newer compiler.is_compiling
         compiler.is_dynamo_compiling compiler.is_exporting distributed.is_nccl_available
-        distributed.is_torchelastic_launched distributed.rpc.is_available is_inference_mode_enabled jit.is_scripting
+        distributed.is_torchelastic_launched distributed.rpc.is_available jit.is_scripting
         jit.is_tracing mps.is_available mtia.is_available onnx.is_in_onnx_export profiler.kineto_available
         utils._python_dispatch.is_traceable_wrapper_subclass xpu.is_available""",
     nothing: """_C._get_tracing_state _C._log_api_usage_once _dynamo.graph_break _dynamo.mark_dynamic

@@ -21,6 +21,7 @@ class Replay:
     launcher: Launcher | None
     runs: int
     named: dict[int, Any]
+    whole_arguments: set[int]
     inputs: list[Any]
     arguments: list[tuple[int, int]]
     modes: list[tuple[dict[str, Any], bool]]

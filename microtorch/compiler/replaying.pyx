@@ -4,12 +4,17 @@ import weakref
 
 from microtorch._transforms.trees import REGISTERED, children_of, leaves, mapped
 from microtorch.backends import CPU
+from microtorch.backends.cuda.precision import matmul
 from microtorch.compiler.launching import Launcher
 from microtorch.compiler.watching import are_same, settings_of, update_groups
+from microtorch.core import dtypes
 from microtorch.core.attributes import layout
+from microtorch.core.grad_mode import inference
+from microtorch.core.overriding import switches
 from microtorch.core.tensor import Tensor, type_name
 from microtorch.graphs.passes import optimized
 from microtorch.graphs.planning import plan
+from microtorch.ops.moving.strides import spans_its_storage
 
 cimport cython
 cimport numpy as cnp
@@ -155,6 +160,12 @@ cdef inline TensorBase tensor_of(holder, list arguments):
     return arguments[<Py_ssize_t>holder] if type(holder) is int else <TensorBase>PyWeakref_GetObject(holder)
 
 
+cdef tuple global_switches():
+    """What a step's ops may follow without being passed it. Each `with device(...)` is a new mode of one meaning."""
+    modes = [getattr(mode, "default_device", mode) for mode in switches.modes]
+    return dtypes._default, modes, inference.blocks[-1], HOST.deterministic, matmul._level
+
+
 @cython.final
 cdef class Replay:
     """One trace of a step. A *holder* is the place of a tensor among the arguments, or a weak reference to it."""
@@ -168,12 +179,15 @@ cdef class Replay:
     cdef public list modes, settings, checks  # what must still hold: modules' modes, optimisers, any other function
     cdef public list written, written_arguments, flags, new_modes  # what the step changes
     cdef readonly dict named  # weak references to the arguments that the step also reached by name, by their places
+    cdef readonly set whole_arguments  # the places of those whose storage it uses, which must be no slices
     cdef list expected, grads, backends
+    cdef tuple switches
 
     def __cinit__(self):
         self.inputs, self.arguments, self.modes, self.settings, self.checks = [], [], [], [], []
         self.written, self.written_arguments, self.flags, self.new_modes = [], [], [], []
         self.expected, self.grads, self.named = [], [], {}
+        self.whole_arguments, self.switches = set(), global_switches()
 
     def expect_tensor(self, TensorBase tensor not None, array, bint tracked):
         cdef Expected each = Expected.__new__(Expected)
@@ -195,6 +209,11 @@ cdef class Replay:
 
     cdef bint holds(self, list arguments) except -1:
         cdef tuple pair
+        if global_switches() != self.switches:
+            return False
+        for place in self.whole_arguments:
+            if not spans_its_storage(arguments[place]):
+                return False
         for each in self.expected:
             if not (<Expected>each).holds(True):
                 return False

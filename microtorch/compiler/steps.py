@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from microtorch._transforms.trees import leaves, mapped
+from microtorch.autograd.anomaly import users_line
 from microtorch.compiler.nesting import arrays_in
 from microtorch.compiler.replaying import Output, Replay, Settings
 from microtorch.compiler.tracing import Tracer
@@ -19,10 +20,11 @@ from microtorch.core.caching import borrow, is_on_loan, owner_of, watch_caches
 from microtorch.core.dtypes import dtype
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, type_name, wrap
-from microtorch.graphs.graph import Call, Effect, Value
+from microtorch.graphs.graph import Call, DependsOnValues, Effect, Value
 from microtorch.graphs.lowering import add_copy
 from microtorch.nn import Module, Parameter
 from microtorch.ops.making.sampling import Generator
+from microtorch.ops.moving.strides import spans_its_storage
 from microtorch.optim import Optimizer
 
 PLAIN_RESULTS = (type(None), int, float, complex, str, bytes, Size, dtype, device)
@@ -63,7 +65,20 @@ class StepTracer(Tracer):
         if not self.is_watching():
             return tensor
         with self.paused():
-            return self._note(tensor, use)
+            return self._note_storage(tensor) if use == "storage" else self._note(tensor, use)
+
+    def _note_storage(self, tensor: Tensor) -> Tensor:
+        """A stand-in knows nothing of the memory around its argument, so there must be none, now or at a replay."""
+        value = self.lookup(tensor._array) or (self.block_under(tensor._array) or (None,))[0]
+        for slot, place in self.replay.arguments:
+            if value is not None and value.root is self.graph.inputs[slot]:
+                if not spans_its_storage(self.arguments[place]):
+                    raise DependsOnValues(
+                        "capture: the step uses the storage of an argument that is a slice of another tensor, which a "
+                        f"replay could not follow. Pass the whole tensor, or use compile.\n{users_line()}"
+                    )
+                self.replay.whole_arguments.add(place)
+        return self._note(tensor, "memory")
 
     def _note(self, tensor: Tensor, use: str) -> Tensor:
         """Remember a tensor that outlives the step, and its `grad` as it was at first. Return the one that holds it."""

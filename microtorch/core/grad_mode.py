@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar, cast
 
@@ -25,24 +26,24 @@ class _GradMode:
     def __exit__(self, *exception: object) -> None:
         set_grad_mode(self._before.pop())
 
-    def __call__(self, function: F) -> F:
-        def call(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            before = is_grad_enabled()
-            set_grad_mode(self.mode)
-            try:
-                return target(*args, **kwargs)
-            finally:
-                set_grad_mode(before)
+    def _call(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before = is_grad_enabled()
+        set_grad_mode(self.mode)
+        try:
+            return target(*args, **kwargs)
+        finally:
+            set_grad_mode(before)
 
+    def __call__(self, function: F) -> F:
         def plain(*args: Any, **kwargs: Any) -> Any:
-            return call(function, *args, **kwargs)
+            return self._call(function, *args, **kwargs)
 
         def resumable(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             generator = function(*args, **kwargs)
             resume, value = generator.send, None
             while True:
                 try:
-                    item = call(resume, value)
+                    item = self._call(resume, value)
                 except StopIteration as stop:
                     return stop.value
                 try:
@@ -70,6 +71,17 @@ class enable_grad(_FixedMode):
     mode = True
 
 
+class _Inference(threading.local):
+    blocks: tuple[bool, ...] = (False,)  # whether each `inference_mode` that is open turned it on, innermost last
+
+
+inference = _Inference()
+
+
+def is_inference_mode_enabled() -> bool:
+    return inference.blocks[-1]
+
+
 class inference_mode(_GradMode):
     """`no_grad`, under the name that PyTorch gives its stricter form. The results are ordinary tensors."""
 
@@ -79,6 +91,18 @@ class inference_mode(_GradMode):
     def __init__(self, mode: bool = True) -> None:
         super().__init__()
         self.mode = not mode
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        inference.blocks += (not self.mode,)
+
+    def __exit__(self, *exception: object) -> None:
+        inference.blocks = inference.blocks[:-1]
+        super().__exit__()
+
+    def _call(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with inference_mode(not self.mode):  # a block of its own, since several threads may be in the function
+            return target(*args, **kwargs)
 
 
 class set_grad_enabled(_GradMode):

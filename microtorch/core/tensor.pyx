@@ -130,7 +130,7 @@ cdef class Recorder:
         """Do the work that has been put off."""
 
     cpdef TensorBase note(self, TensorBase tensor, str use):
-        """`use` is "memory", "read grad", "set grad" or, from the engine, "add to grad"."""
+        """`use` is "memory", "storage", "read grad", "set grad" or, from the engine, "add to grad"."""
         return tensor
 
 

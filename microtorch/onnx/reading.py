@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any, Literal, NamedTuple, get_args, get_origin
 
@@ -22,6 +23,8 @@ FIRST_OPSET, LAST_OPSET = 7, 29
 TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "output_dtype", "precision", "softmax_precision")
 ABSENT, UNUSED = "", "\0"  # the names of an input and of an output that a node leaves out
 HERE = "\0here"  # an empty tensor on the model's device, for the nodes that make a tensor from nothing
+MOST_NODES = 1_000_000  # once a model's functions are written out. The largest real models have tens of thousands
+NODE_BYTES = 2048  # of attributes, which count as one more node
 
 
 def read(source: Source) -> ModelProto:
@@ -53,13 +56,48 @@ def _check_text(message: Any) -> None:
                     _check_text(item)
 
 
+def _flattened_size(model: ModelProto) -> int:
+    """How many nodes `flattened` would write, which can double with each level of functions.
+
+    A size counts nodes under "", and under a name the uses of that attribute of the function around them.
+    """
+    aliases = {"ai.onnx": ""}
+    functions = {(aliases.get(f.domain, f.domain), f.name, f.overload): f for f in model.functions}
+
+    def of_attribute(attribute: AttributeProto) -> Counter[str]:
+        if attribute.ref_attr_name:
+            return Counter([attribute.ref_attr_name])
+        inner = [node for graph in (attribute.g, *attribute.graphs) for node in graph.node]
+        return of_nodes(inner) + Counter({"": attribute.ByteSize() // NODE_BYTES})
+
+    @functools.cache
+    def of_function(key: tuple[str, str, str]) -> Counter[str]:
+        return of_nodes(functions[key].node)
+
+    def of_nodes(nodes: Any) -> Counter[str]:
+        total = Counter({"": len(nodes)})
+        for node in nodes:
+            key = aliases.get(node.domain, node.domain), node.op_type, node.overload
+            uses = of_function(key) if key in functions else Counter(x.name for x in node.attribute)
+            total[""] += uses[""]
+            for attribute in [*node.attribute, *(functions[key].attribute_proto if key in functions else ())]:
+                total.update({name: n * uses[attribute.name] for name, n in of_attribute(attribute).items()})
+        return total
+
+    return of_nodes(model.graph.node)[""]
+
+
 def flattened(model: ModelProto) -> ModelProto:
     """The model with its own functions written out in place."""
     _check_text(model)
+    if not model.functions:
+        return model
     try:
-        return inliner.inline_local_functions(model) if model.functions else model
+        if _flattened_size(model) <= MOST_NODES:
+            return inliner.inline_local_functions(model)
     except (onnx.checker.ValidationError, RuntimeError, ValueError, IndexError) as error:
         raise ValueError(f"onnx.load: the model's functions are malformed: {error}") from None
+    raise ValueError(f"onnx.load: the model's functions come to more than {MOST_NODES:,} nodes when written out")
 
 
 def malformed(kind: str, name: str, problem: Any) -> ValueError:

@@ -73,6 +73,10 @@ class LRScheduler:
         self.last_epoch = -1
         self._start()
 
+    def _go_back(self) -> None:
+        """Take back the step that making it took."""
+        self.last_epoch -= 1
+
     def _take_over(self) -> None:
         """Begin at a milestone of a `SequentialLR`, from the rates that the schedule before has left."""
         self._start_afresh()
@@ -323,11 +327,6 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self.T_cur: float = last_epoch
         super().__init__(optimizer, last_epoch)
 
-    def _start(self) -> None:
-        if self.last_epoch < 0:  # which is also how a SequentialLR starts it afresh
-            self.T_cur, self.T_i = -1, self.T_0
-        super()._start()
-
     def _translated(self, state: dict[str, Any]) -> dict[str, Any]:
         if "T_cur" in state or not {"last_epoch", "T_0", "T_mult"} <= state.keys():
             return state
@@ -339,6 +338,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
     def step(self, epoch: float | None = None) -> None:
         """Advance by one, or go to `epoch`, which may be fractional."""
         if epoch is None:
+            if self.last_epoch < 0:  # as when a SequentialLR starts it afresh
+                self.T_cur, self.T_i = -1, self.T_0
             self.T_cur += 1
             if self.T_cur >= self.T_i:
                 self.T_cur, self.T_i = self.T_cur % self.T_i, self.T_i * self.T_mult
@@ -480,6 +481,10 @@ class _Several(_FromBase):
             self._expect(usable, "schedulers of this optimiser that need no metric", scheduler)
         self._schedulers = list(schedulers)
 
+    def _go_back(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler._go_back()
+
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "_schedulers": [scheduler.state_dict() for scheduler in self._schedulers]}
 
@@ -505,7 +510,7 @@ class ChainedScheduler(_Several):
         self._gather(optimizer or schedulers[0].optimizer, schedulers)
         self.base_lrs, self._last_lr = schedulers[0].base_lrs, self._rates()
 
-    def _start(self) -> None:
+    def _start_afresh(self) -> None:
         for scheduler in self._schedulers:
             scheduler._start_afresh()
         self._last_lr = self._rates()
@@ -525,19 +530,27 @@ class SequentialLR(_Several):
         self._gather(optimizer, schedulers)
         self._expect(len(schedulers) == len(milestones) + 1, "one milestone fewer than schedulers", milestones)
         self._expect(last_epoch == -1, "last_epoch=-1 (resume with load_state_dict)", last_epoch)
-        self._milestones = list(milestones)
-        super().__init__(optimizer)
+        self._milestones, self.last_epoch = list(milestones), 0
+        self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+        self._apply(self.base_lrs)
+        self._go_back()
+        self._current()._start()  # as in PyTorch, one that holds others passes this on to them as an ordinary step
+        self._last_lr = self._rates()
+
+    def _current(self) -> LRScheduler:
+        return self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
+
+    def _start_afresh(self) -> None:
+        self.last_epoch = 0
+        self._current()._start_afresh()
+        self._last_lr = self._rates()
 
     def step(self) -> None:  # type: ignore[override]
         self.last_epoch += 1
-        scheduler = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
-        if not self.last_epoch:
-            self._apply(self.base_lrs)
-            scheduler._start_afresh()
-        elif self.last_epoch in self._milestones:
-            scheduler._take_over()
+        if self.last_epoch in self._milestones:
+            self._current()._take_over()
         else:
-            scheduler.step()
+            self._current().step()
         self._last_lr = self._rates()
 
 

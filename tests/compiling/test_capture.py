@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections import Counter, OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from unittest.mock import ANY
 
 import numpy as np
@@ -582,3 +583,81 @@ def test_a_scaler_on_the_cpu_is_refused_since_it_reads_whether_to_skip():
     optimizer = optim.Adam([w])
     with pytest.raises(RuntimeError, match="reads values"):
         mt.capture(lambda: (scaler.scale(w.sum()).backward(), scaler.step(optimizer)))()
+
+
+STORAGE_USES = {
+    "as_strided": lambda x: x.as_strided((2,), (1,), 2) * 1,
+    "as_strided of a view": lambda x: x[1:].as_strided((2,), (1,), 2) * 1,
+    "as_strided_scatter": lambda x: x.as_strided_scatter(-x[:1], (1,), (1,), 2),
+    "storage_offset": lambda x: x + x.storage_offset(),
+    "set_": lambda x: x.new_empty(0).set_(x.untyped_storage(), 2, (2,)) * 1,
+}
+
+
+@pytest.mark.parametrize("name", STORAGE_USES)
+def test_the_storage_of_a_sliced_argument_is_refused(name):
+    use, whole = STORAGE_USES[name], mt.arange(8.0)
+    step, compiled = (wrap := Counted())(use), mt.compile(use)
+    for _ in range(3):
+        x = mt.randn(4)
+        assert_close(step(x), use(x))
+        assert_close(compiled(whole[2:6]), use(whole[2:6]))
+    assert wrap.runs == 1
+    for each in step, mt.capture(use):
+        for part in whole[:4], whole[2:6]:
+            with pytest.raises(RuntimeError, match="capture: the step uses the storage of an argument that is a slice"):
+                each(part)
+
+
+def test_as_strided_follows_a_slice_from_its_own_offset_and_a_held_one_from_any():
+    def scenario(wrap):
+        held = (whole := mt.arange(8.0))[3:]
+        step = wrap(lambda x: x.as_strided((2,), (2,)) + held.as_strided((2,), (1,), 1))
+        return [step(whole[start : start + 3]) for start in range(4)]
+
+    same_as_eager(scenario, 1)
+
+
+@contextmanager
+def switched(setter, value, usual):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+class Doubling(mt.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {}) * 2 if func is mt.ones else func(*args, **kwargs or {})
+
+
+SWITCHES = {
+    "dtype": lambda: switched(mt.set_default_dtype, mt.float64, mt.float32),
+    "device": lambda: switched(mt.set_default_device, "meta", None),
+    "device block": lambda: mt.device("meta"),
+    "mode": Doubling,
+    "deterministic": lambda: switched(mt.use_deterministic_algorithms, True, False),
+    "precision": lambda: switched(mt.set_float32_matmul_precision, "high", "highest"),
+    "autocast": lambda: mt.autocast("cpu"),
+    "grad": mt.no_grad,
+    "numbers": lambda: switched(mt.random.use_pytorch_numbers, True, False),
+}
+
+
+@pytest.mark.parametrize("wrap", [mt.capture, mt.compile])
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_global_switch_takes_effect(name, wrap):
+    def step(x):
+        read = mt.are_deterministic_algorithms_enabled(), mt.get_float32_matmul_precision(), mt.is_grad_enabled()
+        return read, mt.ones(2) + mt.rand(2), x / 3 + 1, x.float() @ x.float()
+
+    def outcomes(function):
+        for block in nullcontext, SWITCHES[name], nullcontext:
+            with block():
+                mt.manual_seed(0)
+                results = [function(mt.eye(2, dtype=mt.int64, device="cpu")) for _ in range(3)]
+            yield [(read, *[(x.dtype, x.is_meta or x.tolist()) for x in tensors]) for read, *tensors in results]
+
+    before, during, after = outcomes(step)
+    assert before != during and list(outcomes(wrap(step))) == [before, during, after]

@@ -12,6 +12,7 @@ import microtorch
 from microtorch.autograd import Function, GradcheckError, grad, gradcheck, gradgradcheck
 from microtorch.autograd.function import once_differentiable
 from microtorch.autograd.functional import hessian, jacobian
+from microtorch.ops.moving.mutation import is_differentiated
 
 
 def leaf(*shape):
@@ -433,3 +434,11 @@ def test_a_functions_view_is_refused_once_its_input_has_changed():
         reversed_.sum()
     earlier.backward()
     assert leaf.grad.tolist() == [-1, -1]
+
+
+def test_only_a_tensor_that_needs_a_derivative_is_differentiated():
+    x = microtorch.ones(1, requires_grad=True)
+    assert not is_differentiated() and not is_differentiated(None, 2.0, x.detach()) and is_differentiated(None, x)
+    with microtorch.no_grad(), microtorch.autograd.forward_ad.dual_level():
+        dual = microtorch.autograd.forward_ad.make_dual(x.detach(), x.detach())
+        assert not is_differentiated() and not is_differentiated(x) and is_differentiated(x, dual)

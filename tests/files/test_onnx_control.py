@@ -146,3 +146,30 @@ def test_piper_speaks_as_in_the_runtime():
     (wanted,) = runtime.InferenceSession(model.SerializeToString()).run(["output"], given)
     assert wanted.size > 10_000 and np.abs(wanted).max() > 0.1
     np.testing.assert_allclose(sound, wanted, 0, 1e-3, strict=True)
+
+
+def doubling(levels, body, arguments="", first="b = Add(a, a)", given=""):
+    """A model whose function at each level has this body, in which `F` is the function below."""
+    header = '<domain: "own", opset_import: ["" : 17, "own" : 1]>'
+    bodies = [first, *(body.replace("F", f"own.f{n}") for n in range(levels))]
+    return onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17, "own" : 1]> '
+        f"g (float[1] x) => (float[1] y) {{ y = own.f{levels}{given}(x) }}"
+        + "".join(f"{header} f{n} {arguments} (a) => (b) {{ {each} }}" for n, each in enumerate(bodies))
+    )
+
+
+def test_functions_are_written_out_up_to_a_limit():
+    twice = "t = F(a) b = F(t)"
+    assert microtorch.onnx.load(doubling(3, twice))(microtorch.ones(1)).item() == 2**8
+    branches = "b = If<then_branch: graph = @g, else_branch: graph = @g>(a)"
+    passed_on = f"b = F<g = inner () => (b) {{ {branches} }}>(a)"
+    for model in (
+        doubling(40, twice),
+        doubling(40, passed_on, "<g>", branches, "<g = last () => (r) { r = Neg(x) }>"),
+        doubling(16, twice, first=f"b = Constant<value_floats = {[0.5] * 10_000}>()"),
+    ):
+        with pytest.raises(ValueError, match="functions come to more than 1,000,000 nodes"):
+            microtorch.onnx.load(model)
+    with pytest.raises(ValueError, match="functions are malformed"):
+        microtorch.onnx.load(doubling(0, "", first="b = own.f0(a)"))

@@ -7,6 +7,7 @@ import pytest
 import microtorch as mt
 from microtorch.optim import lr_scheduler
 
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of")  # PyTorch says so of its own nested schedules
 EPOCHS = 20
 METRICS = [5, 4, 4, 4, 4.1, 3.9, 3.9, 3.89, math.nan, 6, 7, 7, 7, -1, -1, -1.01, -1, 0, 0, 0]
 
@@ -65,6 +66,8 @@ SCHEDULES = {
     "one cycle in sequence": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), s.OneCycleLR(o, 0.5, 30)], [3]),
     "averaging in sequence": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), averaging(s).SWALR(o, 0.02, 4)], [3]),
     "factors in sequence": lambda s, o: s.SequentialLR(o, [s.LinearLR(o), s.MultiplicativeLR(o, lambda n: 0.9)], [3]),
+    "a sequence in sequence": lambda s, o: s.SequentialLR(o, [warm_then_cosine(s, o), s.StepLR(o, 2)], [12]),
+    "a chain in sequence": lambda s, o: s.SequentialLR(o, [SCHEDULES["chained"](s, o), s.StepLR(o, 2)], [6]),
     "plateau": lambda s, o: s.ReduceLROnPlateau(o, patience=1, factor=0.5),
     "plateau up": lambda s, o: s.ReduceLROnPlateau(o, "max", 0.5, 0, 1.5, "abs", cooldown=2, min_lr=[0.02, 0]),
     "plateau eps": lambda s, o: s.ReduceLROnPlateau(o, patience=0, threshold=0.05, eps=0.005),

@@ -332,3 +332,24 @@ def test_a_slice_of_modules_can_be_popped():
     layers = [nn.ReLU(), nn.Tanh(), nn.ELU()]
     for container in nn.Sequential(*layers), nn.ModuleList(layers):
         assert list(container.pop(slice(2))) == layers[:2] and list(container) == layers[2:]
+
+
+def test_a_sequential_is_repeated_with_the_same_modules():
+    model = same = nn.Sequential(*(layers := [nn.ReLU(), nn.Linear(1, 1)]))
+    assert list(model * 2) == list(2 * model) == layers * 2 and list(model) == layers
+    model *= 3
+    assert model is same and list(model) == layers * 3 and list(model.state_dict())[-1] == "5.bias"
+    with pytest.raises(ValueError, match="Sequential: can only be repeated a positive number of times"):
+        model * 0
+
+
+def test_a_parameter_dict_has_a_dictionarys_methods(torch):
+    def outcomes(t):
+        held, other = t.nn.ParameterDict([("b", t.ones(1)), ("a", t.ones(2))]), t.nn.ParameterDict({"c": t.ones(3)})
+        assert held.copy()["a"] is held["a"] is held.setdefault("a") and held.setdefault("z", t.ones(4)).requires_grad
+        made = [held.copy(), held | other, {"y": t.ones(5)} | held, held.fromkeys("qp", t.ones(6))]
+        last = held.popitem()[0]
+        held |= other
+        return last, list(reversed(held)), [[(key, len(x)) for key, x in each.items()] for each in (*made, held)]
+
+    assert outcomes(microtorch) == outcomes(torch)

@@ -249,3 +249,19 @@ def test_older_spellings_do_what_they_do_in_pytorch(launch, torch):
         print(torch.get_num_threads(), torch.cuda.max_memory_allocated())
     """
     assert launch(code).stdout == launch(code, launcher=()).stdout
+
+
+def test_inference_mode_says_when_it_is_on(launch):
+    launch("""
+        from concurrent.futures import ThreadPoolExecutor
+        import torch
+
+        is_on = torch.is_inference_mode_enabled
+        captured = torch.capture(is_on)
+        with torch.no_grad():
+            assert not is_on() and not captured()
+        with torch.inference_mode():
+            assert is_on() and captured() and torch.enable_grad()(is_on)() and not torch.inference_mode(False)(is_on)()
+            assert is_on() and not ThreadPoolExecutor().submit(is_on).result()
+        assert torch.inference_mode()(is_on)() and not is_on()
+    """)

@@ -126,6 +126,19 @@ class Sequential(_Ordered):
     def __add__(self, other: "Sequential") -> "Sequential":
         return Sequential(*self, *other)
 
+    def _repeats(self, times: int) -> list[Module]:
+        if operator.index(times) < 1:
+            raise ValueError(f"{type(self).__name__}: can only be repeated a positive number of times, not {times}")
+        return list(self) * times
+
+    def __mul__(self, other: int) -> "Sequential":
+        return Sequential(*self._repeats(other))
+
+    __rmul__ = __mul__
+
+    def __imul__(self, other: int) -> Self:
+        return self._add_at_end(self._repeats(other)[len(self) :])
+
     def forward(self, input: Any) -> Any:
         return run_in_turn(self._modules.values() if type(self) is Sequential else self, input)
 
@@ -244,6 +257,42 @@ class ParameterDict(_Keyed):
         given = dict(parameters)
         for key in sorted(given) if type(parameters) is dict else given:
             self[key] = given[key]
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        """Return the parameter, after making `default` that parameter if there is none of that name."""
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove the parameter that was added last, and return it with its name."""
+        if not self._members:
+            raise KeyError("ParameterDict.popitem: it is empty")
+        key = next(reversed(self))
+        return key, self.pop(key)
+
+    def copy(self) -> "ParameterDict":
+        """Return another dictionary of the same parameters."""
+        return ParameterDict(self.items())
+
+    def fromkeys(self, keys: Iterable[str], default: Any = None) -> "ParameterDict":
+        """Return a new dictionary that has `default` under each of these names."""
+        return ParameterDict((key, default) for key in keys)
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._members)
+
+    def __or__(self, other: Any) -> "ParameterDict":
+        return self.copy().__ior__(other)
+
+    def __ror__(self, other: Any) -> Any:
+        joined = other.copy()
+        joined.update(self)
+        return joined
+
+    def __ior__(self, other: Any) -> Self:
+        self.update(other)
+        return self
 
     def extra_repr(self) -> str:
         return _list_parameters(self)

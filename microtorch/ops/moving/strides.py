@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from microtorch.backends import Array, Backend
 from microtorch.core.attributes import memory_format as formats
 from microtorch.core.primitive import Primitive
-from microtorch.core.tensor import Tensor, describe, is_grad_enabled
+from microtorch.core.tensor import Tensor, current_recorder, describe, is_grad_enabled
 from microtorch.ops.arguments import Shape, check_one_dtype, check_tensors, integers_of
 from microtorch.ops.binding import method, op
 from microtorch.ops.making.creation import Options, empty, like
@@ -66,10 +66,21 @@ def _geometry(op: str, size: Sequence[int], stride: Sequence[int]) -> tuple[Shap
     return shape, strides
 
 
+def storage_span(x: Tensor) -> range:
+    """The addresses of a tensor's storage. A trace is told, since its arguments lie elsewhere at each call."""
+    if (recorder := current_recorder()) is not None:
+        recorder.note(x, "storage")
+    return x._backend.storage(x._array)
+
+
+def spans_its_storage(x: Tensor) -> bool:
+    return len(_reach(x._shape, x.stride())) * x.dtype.itemsize == len(x._backend.storage(x._array))
+
+
 @method
 def storage_offset(self: Tensor) -> int:
     """Return how many elements of the storage lie before this tensor's first."""
-    return (self.data_ptr() - self._backend.storage(self._array).start) // self.dtype.itemsize
+    return (self.data_ptr() - storage_span(self).start) // self.dtype.itemsize
 
 
 @op()
@@ -92,7 +103,7 @@ def as_strided_scatter(
         raise RuntimeError("as_strided_scatter: under vmap, the samples have no storage of their own")
     if src._shape != _geometry("as_strided_scatter", size, stride)[0]:
         raise RuntimeError(f"as_strided_scatter: expected a source of shape {tuple(size)}, got {describe(src)}")
-    whole = as_strided(input, [len(input._backend.storage(input._array)) // input.dtype.itemsize], [1], 0).clone()
+    whole = as_strided(input, [len(storage_span(input)) // input.dtype.itemsize], [1], 0).clone()
     own = input.storage_offset()
     as_strided(whole, size, stride, own if storage_offset is None else storage_offset).copy_(src)
     return read_window(whole, _window(len(whole), own, input._shape, input.stride(), input))
@@ -123,7 +134,7 @@ def resize_(self: Tensor, *sizes: Any, memory_format: formats = formats.contiguo
     if self.requires_grad:
         raise RuntimeError(f"resize_: {describe(self)} requires grad, so it cannot take the shape {shape}")
     fresh = self.new_empty(shape, memory_format=memory_format)
-    room = (self._backend.storage(self._array).stop - self.data_ptr()) // self.dtype.itemsize
+    room = (storage_span(self).stop - self.data_ptr()) // self.dtype.itemsize
     if room >= math.prod(shape):
         return set_(self, as_strided(self.detach(), shape, fresh.stride()))
     as_strided(fresh, [room], [1]).copy_(as_strided(self.detach(), [room], [1]))
