@@ -239,3 +239,13 @@ def test_a_destination_that_overlaps_itself_gets_every_term():
     windows = np.lib.stride_tricks.sliding_window_view(memory, 1000, writeable=True)
     CPU.scatter(windows, 0, np.arange(2001), np.ones((), np.int64), False, True, True)
     assert_same(memory, np.convolve(np.ones(2001, np.int64), np.ones(1000, np.int64)))
+
+
+@pytest.mark.parametrize("side", [4, 50])
+def test_assigning_through_a_mask_reads_what_the_destination_held_before(side):
+    x, odd = microtorch.arange(2 * side**2), microtorch.arange(2 * side**2) % 2 == 1
+    x[odd] = x[: side**2]
+    assert x[odd].tolist() == list(range(side**2))
+    flags = microtorch.ones(side, side, dtype=microtorch.bool)
+    flags[flags.t()] = False
+    assert not flags.any()

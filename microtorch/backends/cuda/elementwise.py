@@ -150,12 +150,7 @@ class Maps(Launching):
         self.assign(out, x)
         return out
 
-    def apart(self, x: Any, destination: Array) -> Any:
-        """`x`, or a copy if writing to the destination might change it."""
-        return x.copy() if self.overlaps(x, destination) else x
-
     def overlaps(self, a: Any, b: Array) -> bool:
-        """Whether two arrays may share memory, going by their bounds."""
         if type(a) is not type(b):
             return False
         a_start, a_end = reach(a.shape, a.strides, a.itemsize)

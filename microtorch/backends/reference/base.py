@@ -55,6 +55,14 @@ class Arrays:
             array = array.base
         return range(*np.lib.array_utils.byte_bounds(array))
 
+    def overlaps(self, a: Any, b: Array) -> bool:
+        """Whether two arrays may share memory, going by their bounds."""
+        return self.xp.may_share_memory(a, b)
+
+    def apart(self, x: Any, destination: Array) -> Any:
+        """`x`, or a copy if writing to the destination might change it."""
+        return x.copy() if self.overlaps(x, destination) else x
+
     def cast(self, array: Array, dtype: np.dtype) -> Array:
         """A copy in another dtype. A complex number loses its imaginary part."""
         if array.dtype.kind == "c" and dtype.kind not in "cb":

@@ -132,7 +132,7 @@ class Moving(Arrays):
 
         A bad index changes nothing, unless `x` `is_new`, and so is dropped with the error.
         """
-        index, values = (array.copy() if self.xp.may_share_memory(x, array) else array for array in (index, values))
+        index, values = self.apart(index, x), self.apart(values, x)
         if slices:
             self.check_indices(index, x.shape[axis], wraps)
         places = along(axis, index) if slices else self._places(x, axis, index, wraps)
@@ -151,6 +151,9 @@ class Moving(Arrays):
 
     def put(self, x: Array, values: Array, indices: tuple[Any, ...], adds: bool) -> None:
         """Assign or add `values` to what `pick` would read."""
+        # NumPy allows for overlap with every index but a lone mask.
+        if len(indices) == 1 and hasattr(indices[0], "dtype") and indices[0].dtype.kind == "b":
+            values, indices = self.apart(values, x), (self.apart(indices[0], x),)
         if adds:
             self.scatter_add(x, self.checked(x, indices), values)
         else:
