@@ -80,7 +80,7 @@ def with_gradients() -> list[Formula]:
 
 
 def simd_header() -> str:
-    """The macro that lists every formula for simd/formulas.h."""
+    """The macro that lists every formula for _kernels/elementwise/formulas.h."""
     lines = ["/* Written by the build, from microtorch/formulas. */\n#define EACH_FORMULA(DO)"]
     for formula in with_gradients():
         if found := translate(formula, SIMD):

@@ -67,7 +67,8 @@ def _solved(name: str, b: Array, arguments: Callable[..., tuple[Any, ...]], a: A
     if batch and math.prod(a.shape[:-2]) == 1:  # one matrix serves them all
         x = x.reshape(*[1] * len(batch), -1, x.shape[-1])
     counts = np.minimum(np.arange(x.shape[-2], 0, -COLUMNS_A_TASK, dtype=np.int32), COLUMNS_A_TASK)
-    x, aligned = x[..., ::COLUMNS_A_TASK, :], (*[None] * (result.ndim - a.ndim), *[slice(None)] * (a.ndim - 2), None)
+    x = x[..., ::COLUMNS_A_TASK, :]  # the first column of each group, so the groups are one more axis of the batch
+    aligned = (*[None] * (result.ndim - a.ndim), *[slice(None)] * (a.ndim - 2), None)
     given = arguments(counts[(None,) * len(batch)], x, *[each[aligned] for each in (a, *pivots)])
     _call(name, a, *given, batch=x.shape[:-1], columns=int(counts[0]))
     return result
@@ -175,9 +176,8 @@ def ldl_factor(a: Array, hermitian: bool) -> tuple[Array, Array, Array]:
 def ldl_solve(packed: Array, pivots: Array, b: Array, hermitian: bool) -> Array:
     n, in_block = packed.shape[-1], pivots < 0
     is_half_done = in_block.cumsum(-1) % 2 == 1  # a block of D has two rows, and both have a negative pivot
-    if ((pivots == 0) | (pivots > n) | (pivots < -n) | (is_half_done & ~in_block)).any() or is_half_done[
-        ..., -1:
-    ].any():
+    is_outside = (pivots == 0) | (pivots > n) | (pivots < -n)
+    if (is_outside | (is_half_done & ~in_block)).any() or is_half_done[..., -1:].any():
         raise ValueError("these are not the pivots of an LDL factorisation")
     name = "hetrs" if hermitian and b.dtype.kind == "c" else "sytrs"
     pivots = np.array(pivots, np.int32, order="C")

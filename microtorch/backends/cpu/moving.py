@@ -11,6 +11,7 @@ from microtorch._kernels.moving import assembling, indexed, masks, views
 from microtorch.backends.common.arrays import FLOAT32, Array, along, is_half, is_real_float
 from microtorch.backends.cpu import CPU
 from microtorch.backends.cpu.elementwise import COPY, chain_of
+from microtorch.backends.cpu.staging import in_turn
 from microtorch.formulas import TABLE
 
 ADD, WHERE = (cast(Chain, chain_of(TABLE[name])) for name in ("add", "where"))
@@ -21,14 +22,6 @@ WIDENED_AT_ONCE = 1 << 18  # elements, whose float32 copy stays in the level 2 c
 MOST_PARTS = 8  # in which a 16-bit destination is widened: their copy then takes a quarter of its own memory
 
 
-def _in_turn(*jobs: Job | None) -> Job | None:
-    """One job for them all, unless any is declined."""
-    first = jobs[0]
-    for job in jobs[1:]:
-        first = first and first.then(job)
-    return first
-
-
 def contiguous_copy(array: Array) -> Job | None:
     return COPY(array, out=np.empty(array.shape, array.dtype))
 
@@ -37,7 +30,7 @@ def triangle(x: Array, diagonal: int, lower: bool) -> Job | None:
     out = np.empty(x.shape, x.dtype)
     if x.flags.c_contiguous:
         return masks.triangle(x, diagonal, lower, out)
-    return _in_turn(COPY(x, out=out), masks.triangle(out, diagonal, lower, out))
+    return in_turn(COPY(x, out=out), masks.triangle(out, diagonal, lower, out))
 
 
 def argwhere(x: Array) -> Array | None:
@@ -59,11 +52,11 @@ def scatter(
             return None
         sums: Array = fetching.result
         storing = indexed.scatter(x, axis, index, sums, wraps, False, False, is_new=True)
-        return _in_turn(fetching, ADD(sums, values, out=sums), storing)
-    if SPARSE * values.size < x.size or COPY(x, out=x) is None:  # the latter is so if `x` overlaps itself
+        return in_turn(fetching, ADD(sums, values, out=sums), storing)
+    if SPARSE * values.size < x.size or COPY(x, out=x) is None:  # a copy declines an `x` that overlaps itself
         return None
     adding = _added_in_float32(x, axis, index, values, wraps, slices)
-    return adding if is_new else _in_turn(indexed.checking(x, axis, index, wraps), adding)
+    return adding if is_new else in_turn(indexed.checking(x, axis, index, wraps), adding)
 
 
 def _added_in_float32(x: Array, axis: int, index: Array, values: Array, wraps: bool, slices: bool) -> Job | None:
@@ -84,7 +77,7 @@ def _added_in_float32(x: Array, axis: int, index: Array, values: Array, wraps: b
         sums, wide = (buffer[tuple(map(slice, like.shape))] for buffer, like in zip(buffers, (part, terms)))
         adding = indexed.scatter(sums, axis, places, wide, wraps, slices, True, is_new=True)
         jobs += [COPY(part, out=sums), COPY(terms, out=wide), adding, COPY(sums, out=part)]
-    return _in_turn(*jobs)
+    return in_turn(*jobs)
 
 
 class OneIndex(NamedTuple):

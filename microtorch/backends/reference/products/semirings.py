@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Callable
 
 import numpy as np
 
@@ -12,9 +11,6 @@ from microtorch.backends.reference.products.dense import Products
 
 
 class Semirings(Products):
-    exp: Callable[..., Array]
-    log: Callable[..., Array]
-
     def contract_in(self, semiring: str, a: Array, b: Array, out: Array, winners: Array = None) -> None:
         """`contract`, for arrays of one rank with no empty axis, and whose summed axes come last.
 
