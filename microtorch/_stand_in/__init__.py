@@ -11,6 +11,7 @@ from microtorch._stand_in import extensions
 from microtorch._stand_in.importing import SITE, Finder
 from microtorch.core import dtypes
 from microtorch.ops.making.sampling import use_pytorch_numbers
+from microtorch.ops.moving import indexing
 
 FROM_MPIEXEC = {  # what `torchrun` sets, and where MPICH and Open MPI put that
     "RANK": ("PMI_RANK", "OMPI_COMM_WORLD_RANK"),
@@ -30,6 +31,7 @@ def activate() -> None:
         )
     use_pytorch_numbers()
     dtypes.PRINTED_PACKAGE = "torch"
+    indexing.reads_lists_as_pytorch = True
     extensions.guard()
     for name, sources in FROM_MPIEXEC.items():
         for source in os.environ.keys() & sources:

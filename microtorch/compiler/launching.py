@@ -14,7 +14,6 @@ import numpy as np
 
 from microtorch.backends import Array
 from microtorch.backends.cuda.launching import reach
-from microtorch.backends.cuda.precision import matmul
 from microtorch.graphs.executor import Executable, evaluate
 from microtorch.graphs.graph import Call, Graph, Value
 from microtorch.graphs.planning import plan
@@ -103,7 +102,7 @@ class Launcher:
             for source, state in zip(sources, states):
                 source.state = state
             return
-        (self._graph, self._capture), self._allows_tf32 = recorded, matmul.allow_tf32
+        self._graph, self._capture = recorded
         self._lent = [i for i in range(len(self._outputs)) if i not in self._copied]
         self._counts = [_references(self._outputs[i]) for i in self._lent]
         self._addresses = [backend.address(inputs[slot]) for slot in self._pinned]
@@ -139,7 +138,7 @@ class Launcher:
             return self.program.run(inputs)
         if self._graph is not None and [_references(self._outputs[i]) for i in self._lent] != self._counts:
             self._copied, self._graph = set(range(len(self._outputs))), None
-        if self._graph is None or self._allows_tf32 != matmul.allow_tf32:
+        if self._graph is None:
             self._record(inputs, held)
         if self.obstacle or not self._suits(inputs, held):
             return self.program.run(inputs)

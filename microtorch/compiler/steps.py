@@ -69,9 +69,8 @@ class StepTracer(Tracer):
 
     def _note_storage(self, tensor: Tensor) -> Tensor:
         """A stand-in knows nothing of the memory around its argument, so there must be none, now or at a replay."""
-        value = self.lookup(tensor._array) or (self.block_under(tensor._array) or (None,))[0]
         for slot, place in self.replay.arguments:
-            if value is not None and value.root is self.graph.inputs[slot]:
+            if self.root_of(tensor._array) is self.graph.inputs[slot]:
                 if not spans_its_storage(self.arguments[place]):
                     raise DependsOnValues(
                         "capture: the step uses the storage of an argument that is a slice of another tensor, which a "

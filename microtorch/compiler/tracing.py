@@ -82,9 +82,13 @@ class Tracer(Recorder):
                 return value, address
         return None
 
-    def changes_by_call(self, array: Array) -> bool:
+    def root_of(self, array: Array) -> Value | None:
         value = self.lookup(array) or (self.block_under(array) or (None,))[0]
-        return value is not None and value.root not in self.held and value.root.constant is None
+        return None if value is None else value.root
+
+    def changes_by_call(self, array: Array) -> bool:
+        root = self.root_of(array)
+        return root is not None and root not in self.held and root.constant is None
 
     def value_of(self, array: Array, backend: Backend) -> Value:
         if value := self.lookup(array):

@@ -205,11 +205,6 @@ def convert(op: str, input: Tensor, layout: Layout, blocksize: Sequence[int] | i
     return input if (input.layout, old_block) == (layout, block) else _rearranged(op, input, layout, block)
 
 
-def _check_all_sparse(op: str, dense_dim: int | None) -> None:
-    if dense_dim:
-        raise NotImplementedError(f"{op}: dense dimensions are not supported; every dimension must be sparse")
-
-
 @method
 def to_sparse(
     self: Tensor,
@@ -220,7 +215,8 @@ def to_sparse(
     dense_dim: int | None = None,
 ) -> Tensor:
     """Return the tensor in a sparse layout, COO by default. A strided tensor's zeros are dropped; stored ones stay."""
-    _check_all_sparse("to_sparse", dense_dim or (sparse_dim is not None and sparse_dim != self.ndim))
+    if dense_dim or sparse_dim not in (None, self.ndim):
+        raise NotImplementedError("to_sparse: dense dimensions are not supported; every dimension must be sparse")
     return convert("to_sparse", self, COO if layout is None else layout, blocksize)
 
 

@@ -390,3 +390,17 @@ def test_peak_memory_is_no_more_than_eager(wrap):
         return memory.usage()[1] - start
 
     assert peak(wrap) <= peak(lambda step: step) + (256 << 10)  # a plan's jobs take a little
+
+
+def test_a_large_product_finishes_its_followers_in_its_epilogue():
+    def layer(x, weight, bias, gate):
+        return gate * nn.functional.leaky_relu(nn.functional.linear(x, weight, bias), 0.2)
+
+    compiled = mt.compile(layer)
+    for _ in range(4):
+        operands = mt.randn(512, 8), mt.randn(512, 8), mt.randn(512), mt.randn(512, 512)
+        x, weight, bias, gate = (each.double().numpy() for each in map(mt.clone, operands))
+        sums = x @ weight.T + bias
+        np.testing.assert_allclose(compiled(*operands).numpy(), gate * np.maximum(sums, 0.2 * sums), 1e-4, 1e-4)
+    ((program, _),) = compiled._deferral.programs()
+    assert len(program.graph.calls) == 1

@@ -138,3 +138,13 @@ def test_corners_have_pytorchs_gradients(torch):
             x = library.tensor([0, 0, 2, 3, 3, 2], dtype=library.float64, requires_grad=True)
             found.append(library.autograd.grad(case(x).sum(), x)[0].numpy())
         np.testing.assert_allclose(*found, 1e-12, 1e-12, err_msg=f"case {i}")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_list_that_pytorch_reads_as_a_tuple_is_one_index_and_warns():
+    x = microtorch.arange(6).view(2, 3)
+    assert x[[1, 0]].shape == (2, 3) and x[[[0]] * 32].shape == (32, 1, 3) and x[[[0]], :].shape == (1, 1, 3)
+    with pytest.warns(UserWarning, match="one tensor here, but a tuple in PyTorch") as caught:
+        assert x[[microtorch.tensor([0, 1]), microtorch.tensor([1, 0])]].shape == (2, 2, 3)
+        x[[[0], [0]]] = 9
+    assert [each.filename for each in caught] == [__file__] * 2 and x.tolist() == [[9, 9, 9], [3, 4, 5]]

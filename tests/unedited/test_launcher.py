@@ -265,3 +265,15 @@ def test_inference_mode_says_when_it_is_on(launch):
             assert is_on() and not ThreadPoolExecutor().submit(is_on).result()
         assert torch.inference_mode()(is_on)() and not is_on()
     """)
+
+
+def test_a_short_list_of_indices_is_a_tuple(launch):
+    launch("""
+        import torch
+
+        x = torch.arange(6).view(2, 3)
+        assert x[[torch.tensor([0, 1]), [2, 0]]].tolist() == [2, 3] and x[[slice(None), 1]].tolist() == [1, 4]
+        assert x[[1, 0]].shape == (2, 3) and x[[[0]] * 32].shape == (32, 1, 3)
+        x[[[0, 1], [0, 1]]] = 9
+        assert x.tolist() == [[9, 1, 2], [3, 9, 5]]
+    """)

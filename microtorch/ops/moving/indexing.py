@@ -4,6 +4,7 @@ Integers, slices, None and Ellipsis are applied first, and give a view. Index te
 """
 
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ ALL = slice(None)
 PLAIN = (int, type(None))
 NO_NUMBERS = {type(None), slice, type(...)}
 BASIC = {int, *NO_NUMBERS}
+LONGEST_TUPLE = 31  # items in a list that PyTorch may read as a tuple
+reads_lists_as_pytorch = False  # the launcher sets it
 WORTH_ONE_PASS = 1 << 14  # elements: on fewer, writing some twice takes less time than working out the margins
 
 
@@ -131,6 +134,18 @@ def _read_item(source: Tensor, item: Any) -> Any:
     return item.to(source.device) if item._backend is not source._backend and item._backend.kind == "cpu" else item
 
 
+def _read_list(index: list[Any]) -> Any:
+    """A list that is the whole index. To PyTorch, a short one that holds more than numbers is a tuple."""
+    kinds = set(map(type, index)) - {int} if len(index) <= LONGEST_TUPLE else ()
+    if any(issubclass(kind, (Tensor, np.ndarray, Sequence, *NO_NUMBERS)) for kind in kinds):
+        if reads_lists_as_pytorch:
+            return tuple(index)
+        if NO_NUMBERS.isdisjoint(kinds):  # or it is refused
+            advice = "write x[tuple(parts)] for that, or x[tensor(parts)]"
+            warnings.warn(f"index: this list is one tensor here, but a tuple in PyTorch; {advice}", stacklevel=3)
+    return index
+
+
 def _split(source: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
     """Apply the basic parts of an index. Return that view, and what is left to gather from it."""
     items = [_read_item(source, item) for item in (index if isinstance(index, tuple) else (index,))]
@@ -156,7 +171,9 @@ def _split(source: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
 @method
 def __getitem__(self: Tensor, index: Any) -> Tensor:
     basic = basic_index(index)
-    return _gathered(self, index) if basic is None else slice_view(self, basic)
+    if basic is None:
+        return _gathered(self, _read_list(index) if type(index) is list else index)
+    return slice_view(self, basic)
 
 
 @remembered
@@ -188,7 +205,7 @@ def _values_for(destination: Tensor, value: Any) -> Tensor:
 def __setitem__(self: Tensor, index: Any, value: Operand) -> None:
     basic = basic_index(index)
     if basic is None:
-        _set(self, index, value)
+        _set(self, _read_list(index) if type(index) is list else index, value)
     else:
         write("setitem", slice_view(self, basic), _values_for(self, value))
 
