@@ -54,7 +54,7 @@ gpu: build .venv/.test .venv/.examples .venv/.cuda$(CUDA)  ## the tests that nee
 	$(BIN)/python examples/train_mlp.py --device cuda
 	$(BIN)/python benchmarks/gpu.py $(ROWS)
 
-package: build  ## an sdist and its wheel in dist/, tried in a clean environment
+package: build .venv/.package  ## an sdist and its manylinux wheel in dist/, tried in a clean environment
 	$(BIN)/python tools/check_package.py
 
 sanitize: .venv/.test .venv/.examples  ## the kernel tests under GCC's AddressSanitizer and UBSan, on a build of their own

@@ -161,7 +161,7 @@ if _typing.TYPE_CHECKING:
         is_storage as is_storage,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _missing.mark_absent_methods(Tensor)
 for _name, _value in list(globals().items()):  # the star above also brings the files of `ops`, which are not public
