@@ -1,9 +1,6 @@
-"""The least work of each row: its operations, counted as float32 ones, and the bytes that it must touch."""
-
-from itertools import pairwise
+"""The least work of each product in run.py: its operations, counted as float32 ones, and the bytes that it must touch."""
 
 Floor = tuple[float, float]
-ADAM_BYTES = 16  # for each parameter: itself, its gradient and its two moments
 
 
 def product(m: int, k: int, n: int, batch: int = 1, itemsize: int = 4) -> Floor:
@@ -12,12 +9,6 @@ def product(m: int, k: int, n: int, batch: int = 1, itemsize: int = 4) -> Floor:
 
 def with_gradients(multiplications: int, *elements: int) -> Floor:
     return 6 * multiplications, 8 * sum(elements)
-
-
-def mlp(widths: list[int], batch: int, passes: int = 3) -> Floor:
-    """The first layer's input needs no gradient."""
-    weights = [i * o for i, o in pairwise(widths)]
-    return 2 * batch * (passes * sum(weights) - weights[0]), ADAM_BYTES * sum(weights) + 4 * batch * sum(widths)
 
 
 def sparse(entries: int, rows: int, columns: int) -> Floor:
@@ -43,15 +34,6 @@ FLOORS: dict[str, Floor] = {
     "grad/shared-weight": with_gradients(2048 * 128 * 128, 2 * 2048 * 128, 128 * 128),
     "grad/shared-lhs": with_gradients(64 * 128 * 2048, (64 + 128) * 2048, 64 * 128),
     "grad/both-broadcast": with_gradients(2048 * 64 * 256, 2048 * (64 + 256), 64 * 256),
-    "train/mlp-tiny": mlp([2, 32, 32, 2], 32),
-    "train/mlp-mnist": mlp([784, 256, 128, 10], 128),
-    "train/mlp-wide": mlp([1024, 2048, 2048, 10], 256),
-    "train/pinn": mlp([1, 32, 32, 32, 1], 256, passes=12),  # four products a layer, each with two gradients
-    # The second convolution is counted as Winograd's method does it, with 4 multiplications in place of 9.
-    "train/cnn": (2 * 64 * (2 * 784 * 9 * 32 + 3 * 196 * 4 * 32 * 64 + 3 * 31360), 4 * 64 * 2 * (784 * 32 + 196 * 96)),
-    "train/gpt": (6 * 768 * (4 * (12 * 128**2 + 64 * 128) + 128 * 65), 4 * 128 * (12 * 128 * ADAM_BYTES + 768 * 60)),
-    "train/lstm": (2 * 5 * 1024 * 128 * 512, ADAM_BYTES * 2 * 128 * 512 + 4 * 1024 * 128 * 11),
-    "train/gcn": (2 * 20_000 * (2 * 128 * 64 + 3 * 64 * 8 + 2 * 10 * 72), 20_000 * (4 * (2 * 128 + 4 * 72) + 160)),
     "sparse/vector": sparse(3_200_000, 200_000, 1),
     "sparse/dense": sparse(800_000, 50_000, 64),
     "sparse/small": sparse(1000, 200, 16),

@@ -1,4 +1,4 @@
-"""The peak memory of each training row beside PyTorch's, less each library's own import. Linux only.
+"""The peak memory of each row of steps.py beside PyTorch's, less each library's own import. Linux only.
 
 Usage: python memory.py [a prefix of the rows' names ...]
 """
@@ -10,11 +10,9 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-import models
-import run
 from harness import OURS
+from steps import CASES
 
-CASES = [*run.CASES, *models.CASES]
 STEPS = 20
 
 
@@ -52,7 +50,7 @@ def main() -> int:
         print(peak_here(*sys.argv[2:]))
         return 0
     short = 0
-    for name in [case.name for case in CASES if case.name.startswith(tuple(sys.argv[1:]) or "train/")]:
+    for name in [case.name for case in CASES if case.name.startswith(tuple(sys.argv[1:]) or "")]:
         ours, theirs = peaks(name)
         print(f"{name:20} {'ok' if ours <= theirs else 'SHORT':5} | MiB: torch {theirs:.1f}  {OURS} {ours:.1f}")
         short += ours > theirs

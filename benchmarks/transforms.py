@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from harness import OURS, Case, Work, main
 from products import normal
-from training import initial_value, jax_stack, labels, stack
+from training import initial_value, labels, stack
 
 IMAGES, DIGITS = normal((64, 1, 28, 28)), labels(10, 64)
 CNN = [(16, 1, 3, 3), (16,), (32, 16, 3, 3), (32,), (10, 32 * 5 * 5), (10,)]
@@ -66,7 +66,8 @@ def ensemble(t: Any) -> Any:
 
 
 def ensemble_in_jax(jax: Any) -> Any:
-    gradient = jax.grad(lambda p, x: (jax_stack(p, x, jax.nn.relu) ** 2).mean())
+    network = import_module("in_jax").stack
+    gradient = jax.grad(lambda p, x: (network(p, x, jax.nn.relu) ** 2).mean())
     return lambda x, *p: jax.vmap(gradient, (0, None))(p, x), [ROWS, *members()]
 
 
@@ -80,8 +81,10 @@ def laplacian(t: Any) -> Any:
 
 
 def laplacian_in_jax(jax: Any) -> Any:
+    network = import_module("in_jax").stack
+
     def at_points(points: Any, *p: Any) -> Any:
-        return [jax.vmap(lambda x: jax.hessian(lambda x: jax_stack(p, x, jax.numpy.tanh)[0])(x).trace())(points)]
+        return [jax.vmap(lambda x: jax.hessian(lambda x: network(p, x, jax.numpy.tanh)[0])(x).trace())(points)]
 
     return at_points, [POINTS, *mlp_values(FIELD)]
 
