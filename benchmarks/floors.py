@@ -1,4 +1,4 @@
-"""The least work of each product in run.py: its operations, counted as float32 ones, and the bytes that it must touch."""
+"""The least work of each product in run.py: its operations, as float32 ones, and the bytes that it must touch."""
 
 Floor = tuple[float, float]
 

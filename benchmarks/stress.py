@@ -94,9 +94,8 @@ def tenfold() -> None:
 def main() -> None:
     if sys.argv[1:2] == ["--sized"]:
         before = reset_peak(microtorch)
-        print(
-            mean_seconds(step_of(OURS, SIZED[sys.argv[2]](int(sys.argv[3])), sys.argv[4])), megabytes("VmHWM") - before
-        )
+        name, factor, mode = sys.argv[2:]
+        print(mean_seconds(step_of(OURS, SIZED[name](int(factor)), mode)), megabytes("VmHWM") - before)
         return
     for trial in (busy, threads, blas, steady, tenfold):
         if trial.__name__ in sys.argv[1:] or len(sys.argv) == 1:
