@@ -4,8 +4,8 @@ CUDA ?= 13
 TORCH_FOR_CUDA12 := torch<2.11
 TORCH_FOR_CUDA13 := torch>=2.11
 BIN := .venv/bin
-KERNEL_TESTS ?= $(addprefix tests/,elementwise reducing moving making sliding sequences products fused) \
-	tests/sparse_tensors/test_sparse_products.py tests/training/test_optim.py tests/core/test_autograd.py tests/core/test_seam.py
+KERNEL_TESTS ?= $(addprefix tests/,elementwise reducing moving making sliding sequences products fused sparse_tensors \
+	mathematics compiling every_op/test_graphs.py training/test_optim.py core/test_autograd.py core/test_seam.py)
 
 .PHONY: demo test lint stubs reference pin benchmark hosts libraries gpu package sanitize build compiled clean
 
@@ -57,7 +57,7 @@ gpu: build .venv/.test .venv/.examples .venv/.cuda$(CUDA)  ## the tests that nee
 package: build .venv/.package  ## an sdist and its manylinux wheel in dist/, tried in a clean environment
 	$(BIN)/python tools/check_package.py
 
-sanitize: .venv/.test .venv/.examples  ## the kernel tests under GCC's AddressSanitizer and UBSan, on a build of their own
+sanitize: .venv/.test .venv/.examples  ## the tests of kernels and replays under GCC's AddressSanitizer and UBSan, on a build of their own
 	CC=gcc CFLAGS="-Og -g1 -fsanitize=address,undefined" $(BIN)/python setup.py --quiet build --build-lib build/sanitized
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
