@@ -264,7 +264,9 @@ cdef class Chain(Preparer):
     cdef bint is_truth, follows_first
     cdef tuple constants
 
-    def __cinit__(self, int arity, tuple constants not None, list calls not None, bint is_truth, bint follows_first=True):
+    def __cinit__(
+        self, int arity, tuple constants not None, list calls not None, bint is_truth, bint follows_first=True
+    ):
         self.arity, self.constants, self.is_truth, self.follows_first = arity, constants, is_truth, follows_first
         self.slot_count = known = arity + len(constants)
         self.calls = <FormulaCall*>PyMem_Malloc(len(calls) * sizeof(FormulaCall))
