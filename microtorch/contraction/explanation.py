@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from microtorch.backends.common.arrays import contiguous_strides
 from microtorch.contraction.execution import pair_for, result_dtype, setting_for
 from microtorch.contraction.functions import checked_plan
-from microtorch.contraction.layout import contiguous_strides, lay_out
+from microtorch.contraction.layout import lay_out
 from microtorch.contraction.operands import Virtual
 from microtorch.contraction.pair import Labelled
 from microtorch.contraction.spec import distinct

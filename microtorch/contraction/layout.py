@@ -1,12 +1,12 @@
 """How a pair of strided arrays is shown to the blocked driver: as views whose axes line up, with no copy."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from microtorch.backends import Array, Backend
+from microtorch.backends.common.arrays import contiguous_strides
 from microtorch.contraction.plan import MOST_PLANS
 from microtorch.contraction.spec import among, distinct, without
 from microtorch.ops.arguments import Shape
@@ -104,10 +104,6 @@ def as_matmul(inputs: tuple[str, str], output: str) -> tuple[bool, bool, bool] |
         if m and len(k) == 1 and left in (batch + m + k, batch + k + m) and right in (batch + k + n, batch + n + k):
             return swaps, left[-1] == m, right[-1] == k
     return None
-
-
-def contiguous_strides(shape: Sequence[int]) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _nearest(strides: dict[str, int], long: str) -> str:

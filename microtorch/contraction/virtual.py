@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from microtorch.backends import CPU, Array, Backend
+from microtorch.backends.common.arrays import contiguous_strides
 from microtorch.backends.common.semirings import (
     BLOCK,
     MOST_FACTOR_RANK,
@@ -15,7 +16,7 @@ from microtorch.backends.common.semirings import (
     first_position,
 )
 from microtorch.contraction.dense import filled, relabelled
-from microtorch.contraction.layout import View, contiguous_strides, lay_out
+from microtorch.contraction.layout import View, lay_out
 from microtorch.contraction.operands import rebuilt
 from microtorch.contraction.pair import Cuts, Labelled, Pair, Result, contract_tensors
 from microtorch.contraction.semirings import reciprocal_in_logs

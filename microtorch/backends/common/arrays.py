@@ -1,5 +1,6 @@
 """The names of arrays and shapes, and how their element types widen."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,3 +44,7 @@ def deciding(operands: Sequence[Any]) -> np.dtype | None:
     if not floats or any(x.dtype.kind == "c" for x in arrays):
         return None
     return max(floats, key=lambda x: (x.ndim > 0, x.itemsize)).dtype
+
+
+def contiguous_strides(shape: Sequence[int], itemsize: int = 1) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from microtorch.backends.common.arrays import Array, Shape, deciding
+from microtorch.backends.common.arrays import Array, Shape, contiguous_strides, deciding
 from microtorch.backends.cuda import launching
 from microtorch.backends.cuda.compiling import Kernel, kernel
 from microtorch.backends.cuda.launching import Launching, float_type, reach, stored_as
-from microtorch.backends.cuda.planning import broadcast_strides, contiguous_strides
+from microtorch.backends.cuda.planning import broadcast_strides
 from microtorch.formulas import Formula, arithmetic, sources
 
 NUMBERS = (float, int, bool)

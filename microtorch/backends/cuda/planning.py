@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from microtorch.backends.common.arrays import Shape
+from microtorch.backends.common.arrays import Shape, contiguous_strides
 
 A, B, C = range(3)
 LARGEST_INT = 2**31 - 1
@@ -54,10 +54,6 @@ class _Matrices(NamedTuple):
     leading: int
     stride: int
     copied: Sequence[BlasAxis] | None = None
-
-
-def contiguous_strides(shape: Sequence[int], itemsize: int) -> Shape:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
