@@ -65,7 +65,7 @@ class Build(build_ext):
             next(module for module in self.extensions if module.name.endswith(name))
             for name in (".runtime", ".compiled")
         )
-        if self.accepts("int probe;\n", [*INTERLEAVING, "-Werror"], []):  # only GCC does
+        if (macros := self.macros()) and "__clang__" not in macros:  # so it is GCC
             formulas.extra_compile_args += INTERLEAVING
             if WANTED == "native":
                 self.hurry()
@@ -84,10 +84,8 @@ class Build(build_ext):
         """The header that names the one set to build, if any. A build that already has them all keeps them."""
         is_whole = INSTRUCTION_SETS.exists() and INSTRUCTION_SETS.read_text() == EVERY_SET
         if WANTED == "native" and not is_whole:
-            asking = [*self.compiler.compiler_so, "-march=native", "-dM", "-E", "-xc", os.devnull]
-            macros = subprocess.run(asking, capture_output=True, text=True).stdout.split()
             for name, features in FEATURES.items():
-                if features.issubset(macros):
+                if features <= self.macros("-march=native"):
                     return f'#define BUILT_FOR "{name}"\n#define ONLY_{name.upper()}\n'
         return EVERY_SET
 
@@ -113,6 +111,11 @@ class Build(build_ext):
             module.extra_compile_args += ["-w", "-ftrack-macro-expansion=0"]
             if str(KERNELS / "simd/variants.h") in module.depends:
                 module.extra_compile_args += ["-include", str(header)]
+
+    def macros(self, *flags: str) -> set[str]:
+        """The words in the macros that the compiler defines itself. There are none if it refuses the flags."""
+        asking = [*self.compiler.compiler_so, *flags, "-dM", "-E", "-xc", os.devnull]
+        return set(subprocess.run(asking, capture_output=True, text=True).stdout.split())
 
     def accepts(self, code: str, compiling: list[str], linking: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
