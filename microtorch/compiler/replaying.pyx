@@ -20,7 +20,6 @@ cimport cython
 cimport numpy as cnp
 from cpython.dict cimport PyDict_Next, PyDict_Size
 from cpython.ref cimport PyObject
-from cpython.weakref cimport PyWeakref_GetObject
 
 from microtorch.core.debts cimport pay_debts_on
 from microtorch.core.signatures cimport MOST_BYTES, Signature, add, add_literal, is_literal
@@ -127,12 +126,11 @@ cdef class Expected:
     cdef bint tracked
     cdef int replacements
 
-    cdef bint holds(self, bint with_flag) noexcept:
-        cdef PyObject* found = PyWeakref_GetObject(self.reference)
+    cdef bint holds(self, bint with_flag) except -1:
+        cdef TensorBase found = <TensorBase>self.reference()
         return (
-            found != <PyObject*>None and (<TensorBase>found)._array is self.array
-            and (<TensorBase>found)._replacements == self.replacements
-            and ((<TensorBase>found).tracked == self.tracked or not with_flag)
+            found is not None and found._array is self.array and found._replacements == self.replacements
+            and (found.tracked == self.tracked or not with_flag)
         )
 
 
@@ -157,7 +155,7 @@ cdef inline int prepare_to_write(TensorBase tensor) except -1:
 
 
 cdef inline TensorBase tensor_of(holder, list arguments):
-    return arguments[<Py_ssize_t>holder] if type(holder) is int else <TensorBase>PyWeakref_GetObject(holder)
+    return arguments[<Py_ssize_t>holder] if type(holder) is int else <TensorBase>holder()
 
 
 cdef tuple global_switches():

@@ -12,6 +12,7 @@ from hypothesis import given, settings, strategies as st
 
 import microtorch
 from microtorch import sparse, tensor
+from microtorch._kernels import runtime
 from microtorch.autograd import gradcheck, gradgradcheck
 from microtorch.backends import CPU, Backend
 from microtorch.core.tensor import wrap
@@ -456,4 +457,5 @@ def test_a_solve_by_levels_gives_the_bits_of_one_in_order(rng, dtype, upper):
     for threads in (2, 2, 3):
         microtorch.set_num_threads(threads)
         assert microtorch.triangular_solve(b, a, upper).solution.equal(in_order)
-    assert isinstance(a._array.pattern.structure.derived["levels", upper], tuple)
+    if runtime.OPENMP:  # one thread has no use for levels
+        assert isinstance(a._array.pattern.structure.derived["levels", upper], tuple)

@@ -24,6 +24,11 @@ cnp.import_array()
 cdef extern from "numpy/arrayobject.h":
     int PyArray_Pack(cnp.dtype dtype, void* item, object value) except -1
 
+cdef extern from "numpy/ufuncobject.h":
+    # From NumPy 2.5 on, `cnp.ufunc` lacks this field, and Cython would quietly read Python's attribute instead.
+    ctypedef struct UfuncFields "PyUFuncObject":
+        const char* types
+
 cdef enum:
     MOST_ARRAYS = 4  # those of `where`, with its result
 
@@ -186,7 +191,7 @@ cdef class UfuncLoop(Preparer):
         cdef bint as_unsigned = self.is_power and cnp.PyTypeNum_ISSIGNED(number)
         if as_unsigned and PyLong_Check(operands[1]) and operands[1] < 0:
             return None
-        cdef const char* types = <const char*>self.function.types
+        cdef const char* types = (<UfuncFields*>self.function).types
         for i in range(self.function.ntypes):
             if types[0] == types[last - 1] == number + as_unsigned and self.function.functions[i] != NULL:
                 dtype = first.descr if as_unsigned else cnp.PyArray_DescrFromType(types[last])
