@@ -19,9 +19,11 @@ from microtorch.core.tensor cimport is_tensor
 
 cdef extern from *:
     """
+    /* The flag spares a call its bound method. From 3.12 on it also lets Python skip `__get__` on the class. */
+    #define AS_METHOD (PY_VERSION_HEX < 0x030C0000 ? Py_TPFLAGS_METHOD_DESCRIPTOR : 0)
     #define take_vector_calls(gate) ( \\
         Py_TYPE(gate)->tp_vectorcall_offset = offsetof(__typeof__(*gate), entry), \\
-        Py_TYPE(gate)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR)
+        Py_TYPE(gate)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | AS_METHOD)
     """
     void take_vector_calls(Gate example)
     PyObject* _PyType_Lookup(PyTypeObject* kind, object name)

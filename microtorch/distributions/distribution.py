@@ -278,7 +278,8 @@ def closed_form(body: Function) -> Any:
 
 def alias(path: str) -> Any:
     """A property that gives another attribute, or with a dot one of a part's."""
-    return property(attrgetter(path))
+    get = attrgetter(path)  # a property would take its docstring
+    return property(lambda self: get(self))
 
 
 def constant(value: float, like: str) -> Any:

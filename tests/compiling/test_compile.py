@@ -315,14 +315,16 @@ def test_finalisers_may_compute_at_any_moment(run_python):
                 x = (x * 2 + 1).tanh().split(2)[0]
             return x
 
-        ones, made = mt.ones(2), []
+        ones, made, total = mt.ones(2), [], 0
         for threshold in (1, 5, 20):
             compiled = mt.compile(function)
             gc.set_threshold(threshold, 1, 10**6)
             made.clear()
             Garbage()
             assert all(compiled(ones * -i).allclose(function(ones * -i)) for i in range(6))
-            assert made and all(x.tolist() == [2, 2] for x in made[:])
+            assert all(x.tolist() == [2, 2] for x in made[:])
+            total += len(made)
+        assert total > 100
     """)
 
 

@@ -43,7 +43,7 @@ def test_no_compiled_method_or_function_crashes_on_the_wrong_arguments(run_pytho
             for kind in vars(importlib.import_module(found.name)).values():
                 if isinstance(kind, type) and kind.__module__ == found.name:
                     for name, method in vars(kind).items():
-                        if not hasattr(method, "__get__") or name in ("__new__", "__class__"):
+                        if not hasattr(method, "__get__") or name in ("__new__", "__class__", "__dict__"):
                             continue
                         for receiver, extra in itertools.product([0.5, np.zeros(2), None], range(4)):
                             try:

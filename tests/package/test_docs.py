@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import microtorch
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -90,7 +92,7 @@ def test_help_and_completion_need_no_extras(run_python):
 
 
 def test_source_that_is_not_compiled_says_so(run_python, tmp_path):
-    shutil.copytree(ROOT / "microtorch", tmp_path / "microtorch", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(microtorch.__path__[0], tmp_path / "microtorch", ignore=shutil.ignore_patterns("*.so"))
     code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import microtorch"
     with pytest.raises(AssertionError, match="has not been compiled"):
         run_python(code)
