@@ -151,6 +151,20 @@ def test_children_change_what_is_shared(method):
     assert shared.tolist() == [[1, 0, 7]] * 2 and not copied.any()
 
 
+def test_sending_a_shared_tensor_imports_nothing(run_python):
+    """A queue's own thread does the sending, and a child that is forked meanwhile would inherit its import lock."""
+    run_python("""
+        import multiprocessing, sys
+        from multiprocessing.reduction import ForkingPickler
+        import microtorch
+
+        x, queue = microtorch.zeros(2).share_memory_(), multiprocessing.get_context("fork").Queue()
+        before = set(sys.modules)
+        ForkingPickler.dumps(x)
+        assert set(sys.modules) == before, set(sys.modules) - before
+    """)
+
+
 def fail(number, how):
     if number:
         raise KeyError("lost") if how == "raises" else SystemExit(3)

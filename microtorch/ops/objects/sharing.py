@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import multiprocessing.resource_sharer  # noqa: F401  A queue's thread would import it, and a fork then could hang
 import os
 import sys
 import tempfile
