@@ -44,7 +44,7 @@ class Making(Arrays):
             return (parts if uniform else self.mul(parts, math.sqrt(0.5), out=parts)).view(dtype)[..., 0]
         values = (self.uniform if uniform else self.normal)(source, shape, dtype if dtype.itemsize >= 4 else FLOAT32)
         if uniform and dtype.itemsize < 4:  # cut to the digits that the dtype has, so that nothing rounds up to 1
-            step = float(import_module("ml_dtypes").finfo(dtype).eps) / 2
+            step = float(import_module("ml_dtypes").finfo(dtype.type).eps) / 2
             values = values // step * step
         return values.astype(dtype, copy=False)
 
