@@ -40,7 +40,7 @@ pin: build .venv/.test  ## after adding a public name or argument, which then st
 benchmark: build .venv/.benchmarks  ## ROWS="gemm train/mlp" picks rows
 	$(BIN)/python benchmarks/run.py $(ROWS)
 
-libraries: build .venv/.examples  ## other libraries' tasks on PyTorch and on us, into docs/libraries.md; ROWS="timm" picks some
+libraries: build .venv/.examples  ## other libraries' tasks on PyTorch and on us, into docs/performance.md; ROWS="timm" picks some
 	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet torch
 	$(BIN)/python benchmarks/libraries/run.py --rounds 2 --write $(ROWS)
 

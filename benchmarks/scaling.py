@@ -55,6 +55,7 @@ def run_rank(library: str, store: str, batch: int, steps: int) -> None:
     if rank == 0:
         print(statistics.median(times[1:]))
     if size > 1:
+        t.distributed.barrier()  # or Gloo may abort, when one rank leaves before the other
         t.distributed.destroy_process_group()
 
 

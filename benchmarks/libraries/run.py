@@ -1,7 +1,7 @@
 """Run each library's task unedited on PyTorch and on microtorch, check that the two print the same, and time them.
 
 Usage: python run.py [--rounds N] [--write] [library ...]. A time is the whole process's, start-up included. `--write`
-puts the table in docs/libraries.md. Each library is installed once, in a folder of its own under build/libraries.
+puts the table in docs/performance.md. Each library is installed once, in its own folder under build/libraries.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 HERE = Path(__file__).parent
-PAGE = HERE.parents[1] / "docs" / "libraries.md"
+PAGE = HERE.parents[1] / "docs" / "performance.md"
 LIBRARIES = {  # with what else the task needs
     "einops": [],
     "torchdiffeq": [],
@@ -97,8 +97,8 @@ def main() -> None:
         print(line := row(library, options.rounds), flush=True)
         page = re.sub(rf"^\| \[{library}\].*", line, page, count=1, flags=re.MULTILINE)
     if options.write:
-        mean = geometric_mean(map(float, re.findall(r"\| ([\d.]+)x \|", page)))
-        PAGE.write_text(re.sub(r"(?<=geometric mean is )[\d.]+x", f"{mean:.1f}x", page))
+        mean = geometric_mean(map(float, re.findall(r"libraries/with_.* ([\d.]+)x \|", page)))
+        PAGE.write_text(re.sub(r"(?<=Over the libraries, the geometric mean is )[\d.]+x", f"{mean:.1f}x", page))
 
 
 if __name__ == "__main__":
