@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -137,7 +138,8 @@ def test_an_extension_for_pytorch_is_refused(launch, tmp_path):
 
 def test_pip_installs_a_library_without_pytorch(launch, tmp_path):
     """In an environment that has NumPy and pip but no PyTorch, and with no index to fetch one from."""
-    pytest.importorskip("pip")
+    if not (pip := PathFinder.find_spec("pip")):  # an ordinary search for pip would break setuptools in this process
+        pytest.skip("pip is not installed")
     with zipfile.ZipFile(tmp_path / "nets-1.0-py3-none-any.whl", "w") as wheel:
         wheel.writestr("nets.py", "import torch.nn\nprint(torch.nn.Linear(2, 3).weight.numel())")
         wheel.writestr(
@@ -147,7 +149,7 @@ def test_pip_installs_a_library_without_pytorch(launch, tmp_path):
         wheel.writestr("nets-1.0.dist-info/RECORD", "")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     (packages,) = tmp_path.glob("bare/lib/*/site-packages")
-    for folder in [*Path(np.__file__).parents[1].glob("numpy*"), Path(find_spec("pip").origin).parent]:
+    for folder in [*Path(np.__file__).parents[1].glob("numpy*"), Path(pip.origin).parent]:
         (packages / folder.name).symlink_to(folder)
     bare = {"python": tmp_path / "bare/bin/python"}
     install = ["-m", "pip", "--isolated", "install", "--no-index", "nets-1.0-py3-none-any.whl"]
