@@ -57,9 +57,8 @@ def _signature(op: str, tensor: Tensor) -> str:
 
 
 def _check_one_each(op: str, tensors: Sequence[Tensor] | None, signature: str) -> None:
-    if (given := [_signature(op, x) for x in (() if tensors is None else tensors)]) != [signature] * (
-        size := current(op).size
-    ):
+    given, size = [_signature(op, x) for x in (() if tensors is None else tensors)], current(op).size
+    if given != [signature] * size:
         raise ValueError(f"{op}: expected a list of {size} tensors that are {signature}, got {given}")
 
 

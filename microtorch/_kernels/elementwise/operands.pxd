@@ -89,8 +89,7 @@ cdef inline cnp.ndarray result_for(tuple operands, cnp.dtype dtype, bint follows
     cdef int rank = broadcast(operands, shape), full = first_full(operands, rank, shape)
     if full < 0 or cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>operands[full]):
         return empty(rank, shape, dtype)
-    cdef list arrays = [x for x in operands if type(x) is cnp.ndarray and (<cnp.ndarray>x).ndim > 1]
-    if len(arrays) > 1 and not follows_first:
+    if not follows_first and len([x for x in operands if type(x) is cnp.ndarray and (<cnp.ndarray>x).ndim > 1]) > 1:
         return laid_out_by_numpy(operands, dtype)
     Py_INCREF(dtype)
     return PyArray_NewLikeArray(<cnp.ndarray>operands[full], cnp.NPY_KEEPORDER, dtype, False)
