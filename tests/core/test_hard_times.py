@@ -26,6 +26,16 @@ PRELUDE = """
 """
 
 
+@pytest.fixture
+def run_with_limits(run_python):
+    """Run code that calls `leave_room`.
+
+    By default glibc reserves 64 MiB of addresses when a thread first allocates. A thread that did so just as
+    `leave_room` measured would take all of the room, so here they all share one arena.
+    """
+    return lambda code, **env: run_python(PRELUDE + code, {**os.environ, "MALLOC_ARENA_MAX": "1", **env})
+
+
 def test_no_compiled_method_or_function_crashes_on_the_wrong_arguments(run_python):
     code = """
         import contextlib, importlib, itertools, pkgutil
@@ -111,13 +121,13 @@ def test_bound_threads_are_all_used(run_python, setting):
 
 @on_linux
 @pytest.mark.parametrize("room, sizes", [(1200, (896, 1000)), (1200, (400, 300, 200, 1000)), (2300, (896, 2060))])
-def test_the_cache_gives_way_before_memory_is_refused(run_python, room, sizes):
+def test_the_cache_gives_way_before_memory_is_refused(run_with_limits, room, sizes):
     code = f"""
         leave_room({room})
         for size in {sizes}:
             mt.empty(size * MIB, dtype=mt.uint8)
     """
-    run_python(PRELUDE + code)
+    run_with_limits(code)
 
 
 @on_linux
@@ -137,8 +147,8 @@ def test_idle_memory_goes_back_to_the_system_with_no_further_call(run_python):
 
 @on_linux
 @with_threads
-@pytest.mark.parametrize("stack, room", [("", 1), ("2G", 1000)])
-def test_work_goes_on_when_threads_cannot_start(run_python, stack, room):
+@pytest.mark.parametrize("env, room", [({}, 1), ({"OMP_STACKSIZE": "2G"}, 1000)])
+def test_work_goes_on_when_threads_cannot_start(run_with_limits, env, room):
     code = f"""
         import numpy as np
         x, y = mt.from_numpy(np.ones(1 << 20, "f")), mt.from_numpy(np.ones(1 << 20, "f"))
@@ -147,12 +157,12 @@ def test_work_goes_on_when_threads_cannot_start(run_python, stack, room):
         x += y
         assert x[-1].item() == 2
     """
-    run_python(PRELUDE + code, {**os.environ, **({"OMP_STACKSIZE": stack} if stack else {})})
+    run_with_limits(code, **env)
 
 
 @on_linux
 @pytest.mark.parametrize("make", ["Adam(groups)", "SGD(groups, momentum=0.9, dampening=0.5)", "RMSprop(groups)"])
-def test_a_step_that_runs_out_of_memory_changes_nothing(run_python, make):
+def test_a_step_that_runs_out_of_memory_changes_nothing(run_with_limits, make):
     code = f"""
         import copy
         small, large = mt.ones(3, requires_grad=True), mt.ones(32 * MIB, dtype=mt.bfloat16, requires_grad=True)
@@ -174,7 +184,7 @@ def test_a_step_that_runs_out_of_memory_changes_nothing(run_python, make):
         mt.optim.{make}.step()
         assert mt.equal(small, alone) and large[-1] < 1
     """
-    run_python(PRELUDE + code)
+    run_with_limits(code)
 
 
 OPTIMIZERS = [
