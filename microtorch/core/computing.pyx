@@ -45,5 +45,7 @@ cdef object explain(str name, error, tuple arguments):
     operands = ", ".join([describe(argument) for argument in arguments if isinstance(argument, TensorBase)])
     kind = type(error) if type(error) in (IndexError, NotImplementedError) else RuntimeError
     kind = OutOfMemoryError if isinstance(error, MemoryError) else kind
-    reason = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error).strip()
+    reason = str(error).strip()
+    if isinstance(error, MemoryError):
+        reason = f"out of memory: {reason}" if reason else "out of memory"  # Python's own error gives no reason
     return kind(f"{name}: {reason}" + (f" (operands: {operands})" if operands else ""))

@@ -187,6 +187,17 @@ def test_a_step_that_runs_out_of_memory_changes_nothing(run_with_limits, make):
     run_with_limits(code)
 
 
+def test_a_memory_error_with_no_reason_still_names_the_op(run_python):
+    code = """
+        from microtorch.core.primitive import Primitive
+        try:
+            Primitive("hungry", lambda backend, x: bytearray(1 << 62))(mt.ones(3))
+        except mt.OutOfMemoryError as error:
+            print(error)
+    """
+    assert run_python(PRELUDE + code) == "hungry: out of memory (operands: float32 (3,))\n"
+
+
 OPTIMIZERS = [
     lambda parameters: mt.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.1),
     lambda parameters: mt.optim.Adam(parameters, 0.1, weight_decay=0.1),
