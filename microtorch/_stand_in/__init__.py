@@ -10,6 +10,7 @@ import sys
 from microtorch._stand_in import extensions
 from microtorch._stand_in.importing import SITE, Finder
 from microtorch.core import dtypes
+from microtorch.nn import Dropout, Dropout1d, Dropout2d
 from microtorch.ops.making.sampling import use_pytorch_numbers
 from microtorch.ops.moving import indexing
 
@@ -32,6 +33,7 @@ def activate() -> None:
     use_pytorch_numbers()
     dtypes.PRINTED_PACKAGE = "torch"
     indexing.reads_lists_as_pytorch = True
+    Dropout1d.__bases__ = Dropout2d.__bases__ = Dropout.__bases__  # in PyTorch, neither is a kind of `Dropout`
     extensions.guard()
     for name, sources in FROM_MPIEXEC.items():
         for source in os.environ.keys() & sources:

@@ -214,9 +214,9 @@ def test_a_lazy_layer_keeps_to_the_size_that_it_has_loaded(lazy, loaded):
     assert repr(layer) == repr(loaded)
 
 
-def test_no_other_dropout_is_a_dropout():
+def test_the_dropouts_that_were_released_as_kinds_of_dropout_still_are():
     others = nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout
-    assert not any(issubclass(kind, nn.Dropout) for kind in others)  # scripts pick layers by `isinstance`
+    assert [kind for kind in others if issubclass(kind, nn.Dropout)] == [nn.Dropout1d, nn.Dropout2d]
 
 
 def test_sync_batch_norm_takes_any_number_of_dimensions():

@@ -269,6 +269,18 @@ def test_inference_mode_says_when_it_is_on(launch):
     """)
 
 
+def test_no_other_dropout_is_a_dropout(launch):
+    launch("""
+        import torch
+        from torch import nn
+
+        for kind in (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout):
+            assert not isinstance(kind(), nn.Dropout)
+        assert isinstance(nn.TransformerEncoderLayer(4, 1).dropout, nn.Dropout)
+        assert nn.Dropout2d(1.0)(torch.ones(1, 2, 1, 1)).sum() == 0
+    """)
+
+
 def test_a_short_list_of_indices_is_a_tuple(launch):
     launch("""
         import torch

@@ -26,14 +26,15 @@ class Dropout(_DropoutNd):
         return dropout(input, self.p, self.training, self.inplace)
 
 
-class Dropout1d(_DropoutNd):
+# These two are kinds of `Dropout`, which they are not in PyTorch, since released programs pick them by `isinstance`.
+class Dropout1d(Dropout):
     """While training, zeroes whole channels of `([batch,] channels, length)`, each with probability `p`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return dropout1d(input, self.p, self.training, self.inplace)
 
 
-class Dropout2d(_DropoutNd):
+class Dropout2d(Dropout):
     """While training, zeroes whole channels of `(batch, channels, height, width)`, each with probability `p`."""
 
     def forward(self, input: Tensor) -> Tensor:
