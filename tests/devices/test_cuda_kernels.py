@@ -107,6 +107,11 @@ def test_maps_take_numbers_and_any_strides(backend):
     assert backend.add(backend.from_host(a[0, :, 0, 0]), turned).strides == turned.strides
 
 
+def test_a_wider_scalar_does_not_widen_a_map_of_many_axes(backend):
+    x, scalar = backend.from_host(np.ones([3] * 8, "float16"))[(slice(2),) * 8], backend.from_host(np.array(0.5))
+    assert_close(backend, backend.add(x, scalar), np.full([2] * 8, 1.5, "float16"))
+
+
 @pytest.mark.parametrize("other", ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16"])
 def test_maps_read_operands_of_any_real_dtype(backend, other):
     compare(backend, "mul", normal("float32", 9), np.arange(-4, 5).astype(other))

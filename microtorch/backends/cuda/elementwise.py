@@ -134,7 +134,8 @@ class Maps(Launching):
             shape, dtype, order, launch = found
             if launch is None:  # the axes of contiguous copies merge into one
                 shape = shape if order is None else tuple(shape[axis] for axis in order)
-                whole = apply(*[xp.broadcast_to(x, shape).copy() if type(x) is xp.ndarray else x for x in operands])
+                # An array with no axes stays so, or it would gain a say in the result's dtype.
+                whole = apply(*[xp.broadcast_to(x, shape).copy() if getattr(x, "ndim", 0) else x for x in operands])
                 return whole if out is None else self.copy(whole, out=out)
             if out is None:
                 out = xp.ndarray(shape, dtype) if order is None else xp.ndarray(shape, dtype).transpose(order)
