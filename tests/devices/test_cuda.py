@@ -185,6 +185,21 @@ def test_layers_match_the_cpu_in_few_launches(kernels, name):
     microtorch.testing.assert_close([each.cpu() for each in gradients[1]], list(gradients[0]), rtol=1e-4, atol=1e-4)
 
 
+def test_a_parameter_that_is_listed_twice_takes_two_steps(each_backend):
+    weight = microtorch.ones(3, device=each_backend, requires_grad=True)
+    weight.grad = microtorch.ones_like(weight)
+    with pytest.warns(UserWarning, match="duplicate"):
+        microtorch.optim.Adam([weight, weight], 0.1).step()
+    assert weight.tolist() == pytest.approx([0.8] * 3)
+
+
+@pytest.mark.parametrize("second, launches", [(slice(4, 8), 1), (slice(2, 2), 1), (slice(0, 4), 2), (slice(3, 8), 2)])
+def test_arrays_that_overlap_are_not_written_by_one_launch(kernels, second, launches):
+    x = np.ones(8, "float32")
+    kernels.unscale(np.array(0.5, "float32"), np.zeros((), "float32"), x[second], x[:4])
+    assert len(kernels.launches) == launches
+
+
 def test_recorded_updates_read_their_settings_at_each_replay(kernels):
     weights = [microtorch.zeros(3, device="cuda", requires_grad=True) for _ in range(40)]  # more than one Store holds
     optimizer = microtorch.optim.SGD([{"params": [weight]} for weight in weights], 1.0)

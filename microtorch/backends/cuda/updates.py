@@ -4,6 +4,7 @@ import struct
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partialmethod
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -42,6 +43,11 @@ class _Veto(threading.local):
 class CudaUpdates(CudaReductions):
     _veto = _Veto()
 
+    def _share_memory(self, arrays: list[Array]) -> bool:
+        """Whether any two of these contiguous arrays overlap."""
+        spans = sorted([(self.address(x), x.nbytes) for x in arrays if x.size])
+        return any(start + length > following for (start, length), (following, _) in pairwise(spans))
+
     def _tables(self, rows: Rows, counts: bool, left: Rows) -> Iterator[tuple[str, int, list[int], bytes]]:
         """For each launch: its type, its blocks, where each row's steps are counted, and its table of rows.
 
@@ -55,9 +61,11 @@ class CudaUpdates(CudaReductions):
             else:
                 left.append(row)
         for type, chosen in by_type.items():
-            for start in range(0, len(chosen), ROWS):
+            # The rows of a launch run at once, so a parameter that is listed twice would race with itself.
+            together = 1 if self._share_memory([row[0] for row in chosen]) else ROWS
+            for start in range(0, len(chosen), together):
                 blocks, table, steps = 0, [], []
-                for row in chosen[start : start + ROWS]:
+                for row in chosen[start : start + together]:
                     pointers = list(map(self.address, row))
                     steps.append(pointers.pop() if counts else 0)
                     table.append(ROW.pack(blocks, row[0].size, *pointers, *(0,) * (5 - len(pointers)), steps[-1]))
