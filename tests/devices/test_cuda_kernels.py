@@ -321,6 +321,20 @@ def test_repeated_indices_add_up_in_every_dtype(backend, dtype):
     assert backend.to_host(total).tolist() == np.array([0, 3]).astype(dtype).tolist()
 
 
+@pytest.mark.parametrize("adds", [False, True])
+def test_an_index_into_an_empty_axis_is_refused_before_anything_is_written(backend, adds):
+    x, index, values = map(backend.from_host, (np.zeros(0), np.array([0]), np.ones(1)))
+    for error, write in [
+        (IndexError, lambda: backend.put(x, values, (index,), adds)),
+        (IndexError, lambda: backend.scatter(x, 0, index, values, False, True, adds)),
+        (ValueError, lambda: backend.scatter(x, 0, index, values, False, False, adds)),
+    ]:
+        with pytest.raises(error, match="index 0 is out of bounds for a dimension of size 0"):
+            write()
+        backend.synchronize()  # no second error waits
+    backend.put(x, values[:0], (index[:0],), adds)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "int64", "float16", "float64"])
 @pytest.mark.parametrize("how", ["multiply", "maximum", "minimum"])
 def test_many_values_meet_at_one_index(backend, dtype, how):

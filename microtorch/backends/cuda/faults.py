@@ -45,10 +45,14 @@ class Faults(Launching):
         self.check_range(PROBABILITY, x, 0, 1)
 
     def check_indices(self, index: Array, size: int, wraps: bool = False) -> None:
-        self.check_range(INDEX, index, -size if wraps else 0, size - 1)
+        if size:
+            self.check_range(INDEX, index, -size if wraps else 0, size - 1)
+        else:  # raise now: CuPy wraps a bad index into its axis, and with an empty one would write out of bounds
+            super().check_indices(index, size, wraps)
 
     def places(self, index: Array, axis: int, size: int) -> tuple[Array, ...]:
-        self.check_range(PLACE, index, 0, size - 1)  # the first note stands, and this one has PyTorch's error type
+        if size:  # the first note stands, and this one has PyTorch's error type
+            self.check_range(PLACE, index, 0, size - 1)
         return super().places(index, axis, size)
 
     def checked(self, x: Array, indices: tuple[Any, ...]) -> tuple[Any, ...]:
