@@ -274,9 +274,10 @@ def test_a_capture_reuses_freed_blocks_and_keeps_them_all(reference):
         return SimpleNamespace(ptr=reference.address(blocks[-1]))
 
     capture = Capture(reference, allocate)
-    held, freed = capture.lease(8), capture.lease(8).block
+    held, freed = capture.lease(8, 0), capture.lease(8, 0).block
     gc.collect()
-    assert capture.lease(8).block is freed is not held.block and len(blocks) == 2
+    assert capture.lease(8, 0).block is freed is not held.block and len(blocks) == 2
+    assert capture.lease(8, 1).block is not freed  # another stream's launches may run at the same time
     assert capture.made(blocks[0]) and not capture.made(np.empty(8))
 
 

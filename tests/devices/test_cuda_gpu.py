@@ -72,6 +72,17 @@ def test_dropout_draws_afresh_at_each_replay():
     assert len({graph.replay() or tuple(y.tolist()) for _ in range(4)}) == 4
 
 
+def test_the_branches_of_a_graph_share_no_memory():
+    x, side = microtorch.ones(256, device="cuda"), cuda.Stream()
+    with cuda.graph(cuda.CUDAGraph()):
+        side.wait_stream(cuda.current_stream())
+        here = (x + 1).data_ptr()
+        with cuda.stream(side):
+            there = (x + 2).data_ptr()
+        cuda.current_stream().wait_stream(side)
+    assert here != there
+
+
 def test_a_failed_capture_leaves_the_process_usable():
     x = microtorch.ones(2, device="cuda")
     for wrong in (lambda: x.sum().item(), lambda: microtorch.ones(2).cuda(), training("cuda")[0]):

@@ -31,13 +31,14 @@ class Lease:
 class Capture:
     """A replay uses the addresses that were recorded, so no block leaves here while the graph lives.
 
-    A block is used again within the graph once its array is freed. A pool of CuPy's would do that too, but it gives
-    its spare blocks back to the driver when memory is short. `allocate(size)` returns a block, with its address `ptr`.
+    Once its array is freed, a block is used again within the graph, but only on the same stream: the launches of two
+    streams may run at once. A pool of CuPy's would do that too, but it gives its spare blocks back to the driver when
+    memory is short. `allocate(size)` returns a block, with its address `ptr`.
     """
 
     def __init__(self, backend: Launching, allocate: Callable[[int], Any]) -> None:
         self._backend, self._allocate = backend, allocate
-        self._spare: defaultdict[int, list[Any]] = defaultdict(list)
+        self._spare: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
         self._addresses: set[int] = set()
         # Made now: a block taken during the capture may be one that earlier launches write to.
         self._keys = backend.xp.zeros(MOST_DRAWS, np.uint64)
@@ -47,8 +48,8 @@ class Capture:
         self.has_fixed_settings = False  # whether some launch holds them as plain numbers all the same
         self.kept: list[Any] = []  # what the launches read, and was made outside the graph's own memory
 
-    def lease(self, size: int) -> Lease:
-        spare = self._spare[size]
+    def lease(self, size: int, stream: int) -> Lease:
+        spare = self._spare[size, stream]
         lease = Lease(spare.pop() if spare else self._allocate(size))
         self._addresses.add(lease.block.ptr)
         weakref.finalize(lease, spare.append, lease.block).atexit = False

@@ -158,7 +158,7 @@ class Gpu(Cuda):
         self.synchronize()
 
         def allocate(size: int) -> Any:
-            lease = capture.lease(size)
+            lease = capture.lease(size, self._thread.current_stream().ptr)
             return self._pointer(lease.block.ptr, size, lease)
 
         self._handle()  # since making one is not allowed in a graph
