@@ -351,6 +351,19 @@ def test_many_values_meet_at_one_index(backend, dtype, how):
     assert_close(backend, there, x)
 
 
+def test_what_cupy_would_count_in_32_bits_is_refused(backend):
+    one = backend.from_host(np.zeros((1, 1), "int64"))
+    square, column = backend.expand(one, (2**16, 2**16)), backend.expand(one, (2**16, 1))
+    for huge in (
+        lambda: backend.scan(square, 1, False, False),
+        lambda: backend.take(backend.expand(one, (2, 1, 2**16)), 1, column[:, 0]),
+        lambda: backend.matmul(column, column.T),
+        lambda: backend.contract(square, column, one),
+    ):
+        with pytest.raises(NotImplementedError, match="fewer than 2..31 elements, not 4294967296"):
+            huge()
+
+
 def test_draws_follow_their_distributions_and_the_generator(backend):
     source, count = np.random.default_rng(0), 20001
     for dtype in map(np.dtype, ("float32", "float64")):

@@ -12,7 +12,7 @@ import numpy as np
 
 from microtorch.backends.common.arrays import Array, Shape
 from microtorch.backends.cuda.compiling import FLOAT_TYPES, RANK, THREADS, Kernel
-from microtorch.backends.cuda.planning import BlasCall
+from microtorch.backends.cuda.planning import LARGEST_INT, BlasCall
 from microtorch.backends.reference import Backend
 
 if TYPE_CHECKING:
@@ -73,6 +73,12 @@ def float_type(dtype: np.dtype) -> str | None:
 def stored_as(dtype: np.dtype) -> int | None:
     """How a kernel that takes any real dtype is told of this one."""
     return STORAGES.index(dtype.name) if dtype.name in STORAGES else None
+
+
+def check_count(what: str, count: int) -> None:
+    """Some of CuPy's kernels count elements in 32 bits, and beyond that give wrong answers with no error."""
+    if count > LARGEST_INT:
+        raise NotImplementedError(f"on a GPU, {what} must have fewer than 2**31 elements, not {count}")
 
 
 def blocks_for(count: int) -> int:

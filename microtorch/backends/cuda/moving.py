@@ -1,5 +1,6 @@
 """Copying, joining and scattering, where CuPy's own way would give a wrong answer or could not be captured."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -10,7 +11,7 @@ from microtorch.backends.common.arrays import Array, along, widen
 from microtorch.backends.cuda.compiling import Kernel, kernel
 from microtorch.backends.cuda.elementwise import Maps
 from microtorch.backends.cuda.faults import PLACE, Faults
-from microtorch.backends.cuda.launching import blocks_for, walk, walk_field
+from microtorch.backends.cuda.launching import blocks_for, check_count, walk, walk_field
 from microtorch.backends.reference import Backend
 
 SCATTERED = {"float32": "float, unsigned", "float64": "double, Word", "int32": "int, unsigned", "int64": "Index, Word"}
@@ -36,6 +37,11 @@ class CudaMoving(Maps, Faults):
         if source.dtype != destination.dtype:
             source = self.cast(source, destination.dtype)
         destination[...] = self.apart(source, destination)  # CuPy hands like layouts to memcpy, overlapping or not
+
+    def take(self, x: Array, axis: int, index: Array, wraps: bool = False) -> Array:
+        if math.prod(x.shape[:axis]) > 1:
+            check_count("each slice of a selection", index.size * math.prod(x.shape[axis + 1 :]))
+        return super().take(x, axis, index, wraps)
 
     def put(self, x: Array, values: Array, indices: tuple[Any, ...], adds: bool) -> None:
         super().put(x, self.apart(values, x), tuple([self.apart(index, x) for index in indices]), adds)

@@ -1,8 +1,10 @@
 """Products through cuBLAS. Integer ones keep their reference form, which CuPy has kernels of its own for."""
 
+import math
+
 from microtorch.backends.common.arrays import Array, Shape
 from microtorch.backends.cuda.elementwise import Maps
-from microtorch.backends.cuda.launching import float_type
+from microtorch.backends.cuda.launching import check_count, float_type
 from microtorch.backends.cuda.planning import BlasPlan, plan_contraction, plan_matmul
 
 
@@ -31,6 +33,7 @@ class CudaProducts(Maps):
     ) -> Array:
         shape, plan = plan_matmul(a.itemsize, (a.shape, a.strides), (b.shape, b.strides), trans_a, trans_b, batch)
         if not _suits_blas(a, b, addend):
+            check_count("each array of an integer product", max(a.size, b.size, math.prod(shape)))
             return super().matmul(a, b, trans_a, trans_b, batch, addend, alpha, beta)
         return self._follow(plan, a, b, self.xp.ndarray(shape, a.dtype), addend, alpha, beta)
 
@@ -44,6 +47,7 @@ class CudaProducts(Maps):
     ) -> Array:
         plan = plan_contraction(a.itemsize, (a.shape, a.strides), (b.shape, b.strides), (out.shape, out.strides))
         if not _suits_blas(a, b, out, addend):
+            check_count("each array of an integer product", max(a.size, b.size, out.size))
             return super().contract(a, b, out, addend, alpha, beta)
         return self._follow(plan, a, b, out, addend, alpha, beta)
 

@@ -11,7 +11,7 @@ from microtorch.backends.common.arrays import FLOAT32, Array, Shape, is_half, is
 from microtorch.backends.cuda.compiling import Kernel, kernel
 from microtorch.backends.cuda.elementwise import Maps, layout_of, source_for
 from microtorch.backends.cuda.faults import LABEL, Faults
-from microtorch.backends.cuda.launching import float_type, splits_for, team, walk, walk_field
+from microtorch.backends.cuda.launching import check_count, float_type, splits_for, team, walk, walk_field
 from microtorch.formulas import Formula, arithmetic
 
 FLOAT64 = np.dtype(np.float64)
@@ -98,6 +98,10 @@ class CudaReductions(Maps, Faults):
             first = self.xp.isnan(widen(x)).argmax(axes[0] if len(axes) == 1 else None, keepdims=keepdims)
             places = self.xp.where(self.xp.isnan(widen(values)), first, places)
         return values, places
+
+    def scan(self, x: Array, axis: int, multiplies: bool, backwards: bool) -> Array:
+        check_count("a running sum or product", x.size)
+        return super().scan(x, axis, multiplies, backwards)
 
     def _along(self, name: str, type: str, axis: int, log: bool, *operands: Array) -> Array:
         arrays = [*map(self.dense, operands), self.xp.ndarray(operands[0].shape, operands[0].dtype)]
