@@ -351,6 +351,19 @@ def test_many_values_meet_at_one_index(backend, dtype, how):
     assert_close(backend, there, x)
 
 
+@pytest.mark.parametrize("shape", [(5, 4), (1, 5, 1), (4,)])
+def test_deterministic_assignment_writes_only_what_numpy_would_keep(backend, monkeypatch, shape):
+    rows, columns, values = np.array([0, 1, -2, 1, 0]), np.array([2, 2, 2, 0, 2]), normal("float32", *shape)
+    expected = np.zeros((2, 4, 3), "float32")
+    x, given = backend.from_host(expected.copy()), backend.from_host(values)
+    places = backend.from_host(rows), slice(None), backend.from_host(columns)
+    expected[rows, :, columns] = values
+    assert_close(backend, backend.last_for_each_place(x, places, given), expected[rows, :, columns])
+    monkeypatch.setattr(type(backend), "deterministic", "error")
+    backend.put(x, given, places, False)
+    assert_close(backend, x, expected)
+
+
 def test_what_cupy_would_count_in_32_bits_is_refused(backend):
     one = backend.from_host(np.zeros((1, 1), "int64"))
     square, column = backend.expand(one, (2**16, 2**16)), backend.expand(one, (2**16, 1))

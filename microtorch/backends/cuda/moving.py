@@ -46,6 +46,23 @@ class CudaMoving(Maps, Faults):
     def put(self, x: Array, values: Array, indices: tuple[Any, ...], adds: bool) -> None:
         super().put(x, self.apart(values, x), tuple([self.apart(index, x) for index in indices]), adds)
 
+    def assign_at(self, x: Array, places: tuple[Any, ...], values: Array) -> None:
+        is_contested = self.deterministic != "off" and values.size > 1
+        x[places] = self.last_for_each_place(x, places, values) if is_contested else values
+
+    def last_for_each_place(self, x: Array, places: tuple[Any, ...], values: Array) -> Array:
+        """Any write to a repeated place may win, so give each of them the value that the CPU would keep."""
+        xp, targets = self.xp, 0  # which element of `x` each value goes to, counted in row-major order
+        for size, positions in zip(x.shape, self.grid(x.shape)):
+            targets = targets * size + xp.broadcast_to(positions, x.shape)[places]
+        targets = xp.asarray(targets)
+        last = xp.empty(x.size, np.int64)  # only the targets are touched, however large it is
+        last[targets] = 0
+        self.scatter_reduce(last, 0, targets.ravel(), xp.arange(targets.size), "maximum")
+        spread = xp.empty(targets.shape, values.dtype)
+        spread[...] = values
+        return spread.ravel()[last[targets]]
+
     def contiguous_copy(self, array: Array) -> Array:
         return array.copy()
 

@@ -139,7 +139,7 @@ class Moving(Arrays):
         if adds:
             self.scatter_add(x, places, values)
         else:
-            x[places] = values
+            self.assign_at(x, places, values)
 
     def scatter_reduce(self, x: Array, axis: int, index: Array, values: Array, how: str) -> None:
         """Let the elements of a new array `x` that `gather` would read meet `values` in the ufunc named `how`."""
@@ -157,7 +157,11 @@ class Moving(Arrays):
         if adds:
             self.scatter_add(x, self.checked(x, indices), values)
         else:
-            x[self.checked(x, indices)] = values
+            self.assign_at(x, self.checked(x, indices), values)
+
+    def assign_at(self, x: Array, places: tuple[Any, ...], values: Array) -> None:
+        """Of the values for a repeated place, NumPy keeps the last."""
+        x[places] = values
 
     def _places(self, x: Array, axis: int, index: Array, wraps: bool) -> tuple[Array, ...]:
         size = x.shape[axis]
