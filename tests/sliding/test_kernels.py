@@ -104,6 +104,7 @@ SCHEMES = {  # samples, a group's inputs and outputs, and the geometry
     "one long filter": (2, 1, 1, geometry_of((5000,), 301, 1, 7)),
     "stem": (2, 3, 20, geometry_of((61, 75), 7, 2, 3)),
     "long kernel": (1, 1, 9, geometry_of((9000,), 131, 3)),
+    "tall planes, several in a band": (64, 1, 16, geometry_of((1000, 3), (9, 3), (4, 1))),
     "patches": (2, 3, 40, geometry_of((50, 64), 16, 16)),
     "pointwise": (3, 300, 270, geometry_of((7, 9), 1)),
     "pointwise, as a plain product": (3, 20, 30, geometry_of((8, 10), 1)),

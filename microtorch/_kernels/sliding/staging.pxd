@@ -153,14 +153,17 @@ cdef inline bint move(
     run.step, run.places, run.bias = step, places, bias
     run.channels = channels.groups if mover.lane_bytes else channels.count
     run.channel_stride = image.group_stride if mover.lane_bytes else image.channel_stride
-    cdef Py_ssize_t first = 0, i, j, k, c
+    cdef Py_ssize_t first, listed = -1, i, j, k, c
     cdef bint spoilt = False
-    while first < length:
-        run.count = min(length - first, <Py_ssize_t>LISTED_PIXELS)
-        list_offsets(&within, 0, first, run.count, places)
-        for i in range(inside.count[0]):
-            for j in range(inside.count[1]):
-                for k in range(inside.count[2]):
+    # Pixels go strictly in order, since the last vector of one may spill into the place of the next.
+    for i in range(inside.count[0]):
+        for j in range(inside.count[1]):
+            for k in range(inside.count[2]):
+                first = 0
+                while first < length:
+                    if first != listed:
+                        listed, run.count = first, min(length - first, <Py_ssize_t>LISTED_PIXELS)
+                        list_offsets(&within, 0, first, run.count, places)
                     for c in range(channels.count if mover.lane_bytes else 1):
                         run.array = array + i * image.stride[0] + j * image.stride[1] + k * image.stride[2]
                         run.array += first * step + c * image.channel_stride
@@ -168,7 +171,7 @@ cdef inline bint move(
                         if bias != NULL:
                             run.bias = bias + c * mover.lane_bytes
                         spoilt |= kernel(&run)
-        first += run.count
+                    first += run.count
     return spoilt
 
 
