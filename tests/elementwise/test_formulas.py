@@ -176,6 +176,13 @@ def test_copies_keep_every_bit(instruction_set, dtype):
         assert CPU.copy(view, out=np.empty(view.shape, dtype)).tobytes() == view.tobytes()
 
 
+@pytest.mark.parametrize("offset", range(1, 16, 2))
+def test_complex_numbers_may_start_at_half_an_element(instruction_set, offset):
+    out = np.zeros(1220, "float32")[offset : offset + 1200].view("complex64").reshape(2, 300)
+    values = np.broadcast_to(np.array([[1 + 2j], [3 + 4j]], "complex64"), out.shape)
+    np.testing.assert_array_equal(CPU.copy(values, out=out), values)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     "formula", [arithmetic.neg, arithmetic.div, arithmetic.clamp_min, arithmetic.addcmul], ids=repr

@@ -105,7 +105,8 @@ INLINE void NAME(move_chunks)(Plane to, Plane from, ptrdiff_t rows, ptrdiff_t by
         word *= repeats == 1 ? 0x0101010101010101 : repeats == 2 ? 0x0001000100010001 : repeats == 4 ? 0x100000001 : 1;
         const NAME(Longs) copies = word + (NAME(Longs)){0};
         NAME(move_chunk)(to.data, from.data, 0, chunk, repeats, copies);
-        ptrdiff_t j = chunk - (bytes > 8 * chunk ? (uintptr_t)to.data % chunk : 0); /* so that no store spans two lines */
+        /* So that no store spans two lines. A pattern moves by whole elements, and complex64 may start at half of one. */
+        ptrdiff_t j = chunk - (bytes > 8 * chunk ? (uintptr_t)to.data % chunk & -(repeats ? repeats : 1) : 0);
         for (; chunk == VECTOR_BYTES && j + 4 * chunk < bytes; j += 4 * chunk) {
             UNROLL for (int k = 0; k < 4; k++) NAME(move_chunk)(to.data, from.data, j + k * chunk, chunk, repeats, copies);
         }
