@@ -78,6 +78,17 @@ def test_winograd_tiles_keep_float32_accuracy(size):
     assert all((narrow - wide).norm() < 1e-6 * wide.norm() for narrow, wide in zip(*found))
 
 
+@pytest.mark.parametrize("height, width", [(3, 3), (5, 5), (7, 7), (3, 5), (8, 4), (6, 10)])
+def test_a_pixel_reaches_only_the_windows_that_hold_it(height, width):
+    x, weight = microtorch.zeros(4, 16, 32, 32, requires_grad=True), microtorch.randn(16, 16, height, width)
+    seed = microtorch.zeros_like(F.conv2d(x, weight))
+    for sample, (row, column) in enumerate([(12, 12), (12, 13), (13, 12), (13, 13)]):  # each place in a square
+        x.data[sample, :, row, column] = seed[sample, :, row, column] = 1e9 * microtorch.rand(16)
+    result = F.conv2d(x, weight)
+    for found in (result, *microtorch.autograd.grad(result, x, seed)):
+        assert (found.count_nonzero((2, 3)) == height * width).all()
+
+
 def test_there_is_no_im2col_buffer():
     x, layer = microtorch.randn(8, 8, 48, 48, requires_grad=True), nn.Conv2d(8, 8, 7, padding=3)
     tracemalloc.start()

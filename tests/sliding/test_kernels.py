@@ -91,6 +91,7 @@ SCHEMES = {  # samples, a group's inputs and outputs, and the geometry
     "Winograd, in blocks of outputs": (9, 70, 300, geometry_of((4, 4), 3, 1, 1)),
     "Winograd, in groups": (3, 16, 24, geometry_of((12, 12), 3, 1, 1, 1, 2)),
     "Winograd, in pieces": (2, 18, 16, geometry_of((20, 23), (5, 7), 1, 2)),
+    "Winograd, in pieces, with depth": (1, 16, 17, geometry_of((3, 25, 22), (2, 8, 10), 1, (0, 3, 5))),
     "Winograd, with depth": (1, 17, 18, geometry_of((7, 12, 14), (2, 3, 3), (2, 1, 1), 1, (2, 1, 1))),
     "depthwise": (5, 1, 1, geometry_of((40, 37), 3, 1, 1, 1, 21)),
     "depthwise, strided": (5, 1, 1, geometry_of((70, 67), 5, 2, 2, 1, 9)),

@@ -167,8 +167,7 @@ cdef inline void plan_windows(Scheme* s, int threads) noexcept nogil:
     if s.winograd:
         for a in range(2, AXES):
             s.pieces[a - 2] = ceil_div(steps.size[a], 3)
-            s.taps.count[a] = 3 * s.pieces[a - 2]
-            steps.windows[a], steps.size[a], steps.stride[a] = ceil_div(steps.windows[a], 2), s.taps.count[a] + 1, 2
+            steps.windows[a], steps.size[a], steps.stride[a] = ceil_div(steps.windows[a], 2), steps.size[a] + 1, 2
     lay_out(&s.taps, s.panel_bytes)
     s.depth, s.w_panel = volume(s.taps.count), s.taps.size
 

@@ -18,6 +18,7 @@ typedef struct {
     ptrdiff_t count, down, across, channel_bytes;
     char *components;
     ptrdiff_t pitch, component_pitch; /* from one square to the next, and from one component to the next */
+    ptrdiff_t top, left;              /* how many first rows and columns of taps are another piece's, and so left out */
 } SquareRun;
 
 /* Taps whose inputs are as far apart as the vectors of a strip of results, from `offset` in the buffer. */

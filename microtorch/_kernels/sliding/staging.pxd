@@ -21,7 +21,7 @@ cdef extern from "sliding/convolution.h" nogil:
         const Py_ssize_t* places
         Py_ssize_t count, down, across, channel_bytes
         char* components
-        Py_ssize_t pitch, component_pitch
+        Py_ssize_t pitch, component_pitch, top, left
 
     ctypedef struct TapChain:
         Py_ssize_t offset, length

@@ -3,6 +3,7 @@
 from libc.string cimport memset
 
 from microtorch._kernels.arrays cimport ceil_div, round_up
+from microtorch._kernels.products.blocks cimport count_in
 from microtorch._kernels.products.micro cimport TILE_ROWS, Tile
 from microtorch._kernels.runtime cimport run_tasks
 from microtorch._kernels.sliding.bands cimport (
@@ -105,17 +106,24 @@ cdef bint move_taps(
     return move(&s.mover, writes, &s.w, &region, panel, buffer + first * pitch[0], pitch, NULL)
 
 
+cdef inline Py_ssize_t piece_start(const Scheme* s, int a, Py_ssize_t piece) noexcept nogil:
+    """A short last piece overlaps the one before it. Sticking out, it would let other pixels' rounding errors in."""
+    return min(3 * piece, s.w.extent[a] - 3)
+
+
 cdef void transform_taps(const Running* r, SquareKernel kernel, char* taps, char* components) noexcept nogil:
     """Between one panel of the weight and its components, a piece of 3 by 3 taps at a time."""
     cdef const Scheme* s = r.s
     cdef SquareRun run = SquareRun(
         pixels=taps, places=r.w_squares, count=s.depth, down=s.taps.pitch[2], across=s.taps.pitch[3],
         channel_bytes=s.panel_bytes, components=components, pitch=s.panel_bytes, component_pitch=s.w_component,
+        top=0, left=0,
     )
     cdef Py_ssize_t i, j
     for i in range(s.pieces[0]):
         for j in range(s.pieces[1]):
-            run.pixels = taps + 3 * (i * run.down + j * run.across)
+            run.pixels = taps + piece_start(s, 2, i) * run.down + piece_start(s, 3, j) * run.across
+            run.top, run.left = 3 * i - piece_start(s, 2, i), 3 * j - piece_start(s, 3, j)
             kernel(&run)
             run.components += COMPONENTS * s.w_component
 
@@ -175,12 +183,14 @@ cdef void stage_windows(const Running* r, char* own, const Region* band, Channel
     cdef SquareRun run = SquareRun(
         pixels=NULL, places=r.x_squares, count=volume(band.count), down=s.x_grid.pitch[2], across=s.x_grid.pitch[3],
         channel_bytes=s.x.channels * s.channel_bytes, components=NULL, pitch=s.x_square, component_pitch=s.x_component,
+        top=0, left=0,
     )
     cdef Py_ssize_t piece, plane
     for piece in range(s.pieces[0] * s.pieces[1]):
         for plane in range(s.steps.size[1]):  # the kernel's planes count as more channels
             run.pixels = own + s.x_at + plane * s.steps.dilation[1] * s.x_grid.pitch[1]
-            run.pixels += 3 * (piece // s.pieces[1] * run.down + piece % s.pieces[1] * run.across)
+            run.pixels += piece_start(s, 2, piece // s.pieces[1]) * run.down
+            run.pixels += piece_start(s, 3, piece % s.pieces[1]) * run.across
             run.components = own + s.x_components_at + piece * COMPONENTS * s.x_component + plane * run.channel_bytes
             s.kernels.from_inputs(&run)
 
@@ -192,7 +202,7 @@ cdef void transform_outputs(
     cdef SquareRun run = SquareRun(
         pixels=own + s.y_at, places=r.y_squares, count=volume(band.count), down=s.y_grid.pitch[2],
         across=s.y_grid.pitch[3], channel_bytes=block.count * s.channel_bytes, components=own + s.y_components_at,
-        pitch=s.y_square, component_pitch=s.y_component,
+        pitch=s.y_square, component_pitch=s.y_component, top=0, left=0,
     )
     kernel(&run)
 
@@ -226,9 +236,9 @@ cdef void multiply_band(
         return
     cdef Py_ssize_t component, i, j, number
     for component in range(COMPONENTS):
-        # The last component along an axis is the third tap's alone, which a kernel's last piece may lack.
-        for i in range(s.w.extent[2] // 3 if component // 4 == 3 else s.pieces[0]):
-            for j in range(s.w.extent[3] // 3 if component % 4 == 3 else s.pieces[1]):
+        # The first component along an axis is the first tap's alone, which a kernel's last piece may lack.
+        for i in range(s.w.extent[2] // 3 if component // 4 == 0 else s.pieces[0]):
+            for j in range(s.w.extent[3] // 3 if component % 4 == 0 else s.pieces[1]):
                 number = (i * s.pieces[1] + j) * COMPONENTS + component
                 f.a = x + number * s.x_component
                 if s.sought == OUTPUT:
@@ -418,12 +428,6 @@ cdef void stencil_task(void* running, Py_ssize_t task, int worker) noexcept nogi
         r.spoilt = True
 
 
-cdef void count_off(Py_ssize_t* table, Py_ssize_t count, Py_ssize_t pitch) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(count):
-        table[i] = i * pitch
-
-
 cdef void list_channels_last(const Py_ssize_t* count, const Py_ssize_t* pitch, Py_ssize_t* table) noexcept nogil:
     list_places([count[1], count[2], count[3], count[0]], [pitch[1], pitch[2], pitch[3], pitch[0]], table)
 
@@ -443,17 +447,17 @@ cdef void list_tables(Running* r, Py_ssize_t* tables) noexcept nogil:
         taps.pitch[a] = s.x_grid.pitch[a] * s.tap_gap[a] if a else s.x_grid.channel
     list_places(s.rows.count, x_pitch, r.x_squares if s.winograd else r.x_rows)
     list_places(s.rows.count, y_pitch, r.y_squares if s.winograd else r.y_rows)
-    count_off(r.w_rows, s.depth, s.panel_bytes)
+    count_in(s.panel_bytes, s.depth, r.w_rows)
     if s.winograd or s.sought == INPUT:
-        count_off(r.x_steps, s.depth, s.channel_bytes)
+        count_in(s.channel_bytes, s.depth, r.x_steps)
     elif s.sought == OUTPUT or s.planar:
         list_places(taps.count, taps.pitch, r.x_steps)
     else:  # the steps are the rows of this product, and with the channels last those of a tile share a cache line
         list_channels_last(taps.count, taps.pitch, r.x_steps)
         list_channels_last(taps.count, s.taps.pitch, r.w_rows)
     if s.winograd:
-        count_off(r.x_rows, rows, s.x_square)
-        count_off(r.y_rows, rows, s.y_square)
+        count_in(s.x_square, rows, r.x_rows)
+        count_in(s.y_square, rows, r.y_rows)
         taps.count, taps.pitch = [1, 1, s.steps.size[1], s.x.channels], [0, 0, s.taps.pitch[1], s.taps.pitch[0]]
         list_places(taps.count, taps.pitch, r.w_squares)
 

@@ -17,6 +17,10 @@ INLINE void NAME(collect)(const int size, const V *m, V *d) {
     else d[0] = m[0] + sum * (T)0.5, d[1] = difference * (T)0.5, d[2] = m[3] + sum * (T)0.5;
 }
 
+INLINE int NAME(is_left_out)(const int size, const SquareRun r, int i, int j) {
+    return size == 3 && ((i < 2 && i < r.top) || (j < 2 && j < r.left));
+}
+
 INLINE void NAME(to_components)(const int size, const SquareRun r) {
     for (ptrdiff_t square = 0; square < r.count; square++)
         for (ptrdiff_t c = 0; c < r.channel_bytes; c += VECTOR_BYTES) {
@@ -24,7 +28,8 @@ INLINE void NAME(to_components)(const int size, const SquareRun r) {
             char *to = r.components + square * r.pitch + c;
             V line[4], columns[4][4], done[4];
             UNROLL for (int j = 0; j < size; j++) {
-                UNROLL for (int i = 0; i < size; i++) line[i] = vload(from + i * r.down + j * r.across);
+                UNROLL for (int i = 0; i < size; i++)
+                    line[i] = NAME(is_left_out)(size, r, i, j) ? (V){0} : vload(from + i * r.down + j * r.across);
                 NAME(spread)(size, line, columns[j]);
             }
             UNROLL for (int i = 0; i < 4; i++) {
@@ -48,7 +53,8 @@ INLINE void NAME(from_components)(const int size, const SquareRun r) {
             UNROLL for (int j = 0; j < size; j++) {
                 UNROLL for (int i = 0; i < 4; i++) line[i] = rows[i][j];
                 NAME(collect)(size, line, done);
-                UNROLL for (int i = 0; i < size; i++) vstore(to + i * r.down + j * r.across, done[i]);
+                UNROLL for (int i = 0; i < size; i++)
+                    if (!NAME(is_left_out)(size, r, i, j)) vstore(to + i * r.down + j * r.across, done[i]);
             }
         }
 }
