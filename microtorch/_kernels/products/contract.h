@@ -44,7 +44,7 @@ typedef struct {
 typedef void (*TileKernel)(const Tile *);
 
 /* Copies the elements at from + lanes[j] + steps[k] to panels[j / width][k][j % width], padding with zeros
- * to a whole vector. `width` is a multiple of the vector length. */
+ * to a whole vector if the lanes are evenly spaced. `width` is a multiple of the vector length. */
 typedef void (*PackKernel)(char *panels, const char *from, const ptrdiff_t *lanes, ptrdiff_t count,
                            const ptrdiff_t *steps, ptrdiff_t depth, ptrdiff_t width);
 
