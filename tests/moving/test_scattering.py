@@ -34,3 +34,11 @@ def test_ties_share_the_gradient_but_not_with_an_element_that_is_left_out():
         start, source = mt.ones(1, requires_grad=True), mt.tensor([1.0, 0, 1], requires_grad=True)
         (6 * start.scatter_reduce(0, mt.zeros(3).long(), source, "amax", include_self=include_self)).backward()
         assert (start.grad.item(), source.grad.tolist()) == (share * include_self, [share, 0, share])
+
+
+@pytest.mark.parametrize(("dtype", "byte"), [(mt.bfloat16, 255), (mt.float16, 253)])  # two of these read as a NaN
+def test_adding_16_bit_floats_leaves_the_bytes_between_them(dtype, byte):
+    raw, places = mt.full((64, 32), byte, dtype=mt.uint8), mt.arange(1024)
+    scales = raw[:, :8].view(dtype).zero_()
+    scales.index_put_((places % 64, places // 256), mt.ones(1024, dtype=dtype), accumulate=True)
+    assert (scales == 4).all() and (raw[:, 8:] == byte).all()

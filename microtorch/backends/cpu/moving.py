@@ -74,7 +74,7 @@ def _added_in_float32(x: Array, axis: int, index: Array, values: Array, wraps: b
         ]
     buffers, jobs = [np.empty_like(parts[0][i], FLOAT32) for i in (0, 2)], []
     for part, places, terms in parts:
-        sums, wide = (buffer[tuple(map(slice, like.shape))] for buffer, like in zip(buffers, (part, terms)))
+        sums, wide = (buffer[(*map(slice, like.shape), ...)] for buffer, like in zip(buffers, (part, terms)))
         adding = indexed.scatter(sums, axis, places, wide, wraps, slices, True, is_new=True)
         jobs += [COPY(part, out=sums), COPY(terms, out=wide), adding, COPY(sums, out=part)]
     return in_turn(*jobs)
@@ -166,6 +166,8 @@ def put(x: Array, values: Array, indices: tuple[Any, ...], adds: bool) -> Job | 
         mask = mask[(..., *[None] * (x.ndim - axis - mask.ndim))]
         return WHERE(mask, values, x, out=x)
     one = _as_one_index(x, indices, by_axis)
+    if one and adds and is_half(x.dtype) and one.view.size > x.size:
+        return None  # widening the view would rewrite the memory between the elements of `x`
     is_checked = mask.dtype.kind == "b" or bool(others)  # the positions are then our own
     return one and one.before(scatter(one.view, one.axis, one.positions, values, True, True, adds, is_checked))
 
