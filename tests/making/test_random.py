@@ -102,3 +102,11 @@ def test_fork_rng_restores_the_stream_even_after_an_error():
     with microtorch.random.fork_rng(enabled=False):
         microtorch.rand(1)
     assert not microtorch.get_rng_state().equal(before)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize(("dtype", "low"), [("bfloat16", 1), ("float16", 9), ("float32", 1e5), ("float64", 1e14)])
+def test_uniform_numbers_do_not_round_up_to_the_end(dtype, low, step):
+    x = microtorch.empty(COUNT, dtype=getattr(microtorch, dtype))[::step]
+    x.uniform_(low, low + 1, generator=microtorch.Generator())
+    assert x.min().item() == low and x.max().item() < low + 1

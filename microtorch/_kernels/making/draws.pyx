@@ -7,6 +7,7 @@ import numpy as np
 
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from cython cimport floating
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
@@ -225,6 +226,15 @@ cdef void draw_twisted_floats(const Draw* draw, Py_ssize_t count, char* out) noe
                 (<uint16_t*>out)[i] = narrow_ends[0]
 
 
+cdef void keep_below_the_end(const Draw* draw, Py_ssize_t count, floating* out) noexcept nogil:
+    """A uniform number that has rounded up to the end of the range is taken for its start."""
+    cdef floating start = <floating>draw.shift, end = <floating>(draw.shift + draw.scale)
+    cdef Py_ssize_t i
+    for i in range(count):
+        if out[i] >= end:
+            out[i] = start
+
+
 cdef void draw_exponentials(const Draw* draw, Py_ssize_t count, char* out) noexcept nogil:
     cdef double room[DRAW_BLOCK]
     cdef Plane planes[2]
@@ -323,6 +333,11 @@ cdef bint run_draw(void* state, char* _scratch, int _threads) noexcept nogil:
             draw_whole(draw, start, count, <uint32_t*>out)
         else:
             draw_whole(draw, start, count, <uint64_t*>out)
+        if draw.distribution == UNIFORM and draw.shift != 0:  # scaling alone stays below the end
+            if draw.storage == FLOAT32:
+                keep_below_the_end(draw, count, <float*>out)
+            elif draw.storage == FLOAT64:
+                keep_below_the_end(draw, count, <double*>out)
         start += count
     pthread_mutex_unlock(lock_of(draw))
     return True

@@ -10,6 +10,7 @@ import numpy as np
 
 from microtorch.backends.common.arrays import FLOAT32, Array, Shape
 from microtorch.backends.reference.base import Arrays
+from microtorch.formulas import TABLE
 
 INT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
@@ -65,6 +66,9 @@ class Making(Arrays):
         else:
             values = self.draw_reals(dtype, shape, source, distribution == "uniform")
             self.add(self.mul(values, a, out=values), b, out=values)
+            if distribution == "uniform":  # one that has rounded up to the end of the range is taken for its start
+                end = float(dtype.type(a + b))
+                self.where(self.elementwise(TABLE["ge"])(values, end), b, values, out=values)
         self.assign(destination, values)
 
     def draw_integers(self, dtype: np.dtype, shape: Shape, source: np.random.Generator, low: int, high: int) -> Array:
