@@ -54,6 +54,7 @@ t.rand(3, dtype=t.complex64), t.rand_like(x.transpose(0, 2)), t.rand(3, generato
 [t.randint(-3, high, (1100,)) for high in (-2, 9, 2**28 - 4, 2**28 - 3, 2**40)], t.randint_like(x, 9)
 [t.empty(9, dtype=dtype).random_() for dtype in (t.int64, t.uint8, t.bool, t.float32, t.float64)]
 t.empty(3000).uniform_(1e5, 1e5 + 1), t.randperm(0), t.randperm(1), t.randperm(3000), t.randperm(9, generator=g)
+t.randint(1000, (2000,), dtype=t.bfloat16), t.empty(900, dtype=t.float16).random_(5000), t.empty(9).random_(2**30)
 t.empty(1500).bernoulli_(0.3), p.bernoulli(), p.double().bernoulli(), p[0].expand(3, 6).bernoulli()
 t.empty(2, 4, 6).bernoulli_(p), t.empty(9, 9).t().bernoulli_(0.5), t.empty(50).geometric_(0.2)
 p.multinomial(1), p.multinomial(1, True), p.multinomial(4), p.multinomial(600, True), p[0].multinomial(2)

@@ -81,6 +81,12 @@ def test_the_rare_steps_of_normal_numbers_equal_numpys(dtype):
     assert str(ours.bit_generator.state) == str(theirs.bit_generator.state)
 
 
+@pytest.mark.parametrize(("dtype", "low", "high"), [(BF16, 257, 1000), (F16, -4099, 5000), (F32, 2**25, 2**25 + 64)])
+def test_integers_do_not_round_out_of_their_range(dtype, low, high):
+    got = CPU.draw_integers(dtype, (50_000,), pair(0)[0], low, high).astype(F64)
+    assert low <= got.min() and got.max() < high
+
+
 def test_choices_invert_the_running_shares():
     (ours, theirs), given = pair(5), weights((777,), F64)
     wanted = np.searchsorted(given.cumsum() / given.cumsum()[-1], theirs.random(5000), "right")

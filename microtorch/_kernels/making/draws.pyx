@@ -393,10 +393,12 @@ def redraw(cnp.ndarray destination not None, source, str distribution not None, 
 
 
 cdef Job prepare_integers(cnp.ndarray out, source, low, high):
-    """Both ends must fit an integer dtype, or the wider float through which a float is reached."""
+    """The dtype must hold every integer of the range."""
     cdef int storage = storage_of(out), digits = 8 * cnp.PyArray_ITEMSIZE(out) - 1
-    if storage <= BOOL or storage == UINT8:
-        digits = 24 if storage < FLOAT32 else 53 if storage < BOOL else 1 if storage == BOOL else 8
+    if is_float(storage):
+        digits = 53 if storage == FLOAT64 else 24 if storage == FLOAT32 else 11 if storage == FLOAT16 else 8
+    elif storage in (BOOL, UINT8):
+        digits = 1 if storage == BOOL else 8
     limit = <uint64_t>1 << min(digits, 63)
     fits = low < high <= limit + is_float(storage) and (0 if storage in (BOOL, UINT8) else -<object>limit) <= low
     cdef Job job = prepare(INTEGERS, source, out) if fits else None
