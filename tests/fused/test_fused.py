@@ -213,6 +213,16 @@ def test_large_products_are_right_and_the_same_at_any_thread_count(rows, name, d
     assert np.linalg.norm(results[0][0].numpy() - expected) < (1e-2 if dynamic else 1e-6) * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize(("batch", "threads"), [(1, 1), (16, 2)])
+def test_one_long_row_of_sums(kernels, batch, threads):
+    microtorch.set_num_threads(threads)
+    rng = np.random.default_rng(0)
+    shapes = (batch, 1, 64), (batch, 2100, 64), (2100,)
+    a, w, factor = (microtorch.tensor(rng.integers(-3, 4, shape).astype("f4")) for shape in shapes)
+    result = matmul(a, w.mT, post_ops=["relu", Binary("mul", factor)])
+    assert_array_equal(result.numpy(), np.maximum(a.numpy() @ w.numpy().mT, 0) * factor.numpy())
+
+
 def test_no_16_bit_intermediate(kernels):
     assert matmul(tensor([[255, 255]], "uint8"), tensor([[127], [127]], "int8")).item() == 64770
     for a in (tensor([[255] * 64], "uint8"), tensor([[-128] * 64], "int8")):

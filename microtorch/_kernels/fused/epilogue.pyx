@@ -37,7 +37,7 @@ cdef object COPY = Chain(1, (), [], False)
 
 cdef enum:
     MOST_STEPS = 40  # 32 post-ops, and room for widening, a bias, dropout, a scale, a zero point, rounding and encoding
-    PATCH = 2048  # elements that go through every step together, in the level 1 cache. No block is wider
+    PATCH = 2048  # elements that go through every step together, in the level 1 cache
 
 cdef enum:  # streams of random numbers
     NO_NOISE, DROPOUT, ROUNDING
@@ -143,6 +143,9 @@ cdef void finish_block(
     """The product's sink. It cuts a block into patches, none of which crosses from one matrix into the next."""
     cdef const Epilogue* epilogue = <Epilogue*>context
     cdef Py_ssize_t height = epilogue.shape[epilogue.rank - 2], i = 0, tall
+    while columns > PATCH:  # a block that was computed as its transpose can be this wide
+        finish_block(context, sums, pitch, item, row, rows, column, PATCH)
+        sums, column, columns = sums + PATCH * epilogue.itemsize, column + PATCH, columns - PATCH
     row += item * epilogue.item_rows
     while i < rows:
         tall = min(rows - i, PATCH // columns, height - (row + i) % height)
