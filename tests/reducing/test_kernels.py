@@ -320,6 +320,15 @@ def test_distances_lose_little_to_cancellation_or_range(centre, spread, instruct
     np.testing.assert_allclose(a.grad, directions.sum(1), 0, 2e-5)
 
 
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("features", [1024, 1025, 300_000])
+def test_distances_of_long_rows_keep_their_digits(order, features, instruction_set):
+    x = np.random.default_rng(0).standard_normal((5, features), "float32")
+    x[1] = x[0] + np.float32(0.1)
+    found = by_kernel("distances", x[None], x[None], order)[0]
+    np.testing.assert_allclose(found, distance.cdist(x, x, "minkowski", p=order), 2e-5)
+
+
 def test_an_unknown_compute_mode_is_refused():
     with pytest.raises(ValueError, match="cdist.*'fast'"):
         microtorch.cdist(microtorch.ones(2, 2), microtorch.ones(2, 2), compute_mode="fast")

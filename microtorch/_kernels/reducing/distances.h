@@ -20,6 +20,8 @@ typedef struct {
     int width; /* of a vector */
 } DistanceKernels;
 
+enum { FEATURES_IN_A_RUN = 1024 }; /* terms that add up in T, before their total joins one in double */
+
 #define TEMPLATE "reducing/distances.h"
 #include "simd/variants.h"
 static const DistanceKernels *const distance_kernels[][2] = VARIANTS(&kernels);
@@ -30,13 +32,14 @@ static const DistanceKernels *const distance_kernels[][2] = VARIANTS(&kernels);
 enum { NAME(ROWS) = 4, NAME(FEATURES) = 6 }; /* at once: what fits 16 registers, and hides the latency of a sum */
 
 /* Order 0 stands for infinity. A row past the last repeats it. */
-INLINE void NAME(measure)(const Meeting *m, ptrdiff_t first, int order, V totals[NAME(ROWS)][2]) {
-    const T *rows[NAME(ROWS)], *panel = (const T *)m->panel;
+INLINE void NAME(measure)(const Meeting *m, ptrdiff_t first, ptrdiff_t start, ptrdiff_t stop, int order,
+                          V totals[NAME(ROWS)][2]) {
+    const T *rows[NAME(ROWS)], *panel = (const T *)m->panel + start * 2 * W;
     UNROLL for (int i = 0; i < NAME(ROWS); i++) {
         rows[i] = (const T *)m->others + MIN(first + i, m->count - 1) * m->features;
         totals[i][0] = totals[i][1] = splat(0);
     }
-    for (ptrdiff_t f = 0; f < m->features; f++, panel += 2 * W)
+    for (ptrdiff_t f = start; f < stop; f++, panel += 2 * W)
         UNROLL for (int i = 0; i < NAME(ROWS); i++) UNROLL for (int j = 0; j < 2; j++) {
             const V d = vload(panel + j * W) - rows[i][f], so_far = totals[i][j];
             totals[i][j] = order == 2 ? vfma(d, d, so_far) : order == 1 ? so_far + vabs(d) : vmaximum(so_far, vabs(d));
@@ -45,11 +48,32 @@ INLINE void NAME(measure)(const Meeting *m, ptrdiff_t first, int order, V totals
 
 KERNEL void NAME(measure_largest)(const Meeting *m, ptrdiff_t first, V totals[NAME(ROWS)][2]) {
     V own[NAME(ROWS)][2];
-    NAME(measure)(m, first, 0, own);
+    NAME(measure)(m, first, 0, m->features, 0, own);
     memcpy(totals, own, sizeof own);
 }
 
 #define EACH_TOTAL UNROLL for (int i = 0; i < NAME(ROWS); i++) UNROLL for (int j = 0; j < 2; j++)
+
+KERNEL void NAME(sum_in_runs)(const Meeting *m, ptrdiff_t first, int order, V totals[NAME(ROWS)][2]) {
+    WideLanes wide[NAME(ROWS)][2] = {0};
+    for (ptrdiff_t start = 0; start < m->features; start += FEATURES_IN_A_RUN) {
+        const ptrdiff_t stop = MIN(start + FEATURES_IN_A_RUN, m->features);
+        V run[NAME(ROWS)][2];
+        if (order == 2) NAME(measure)(m, first, start, stop, 2, run);
+        else NAME(measure)(m, first, start, stop, 1, run);
+        EACH_TOTAL EACH_PART wide[i][j].part[h] += NAME(in_double)(run[i][j]).part[h];
+    }
+    EACH_TOTAL totals[i][j] = NAME(from_double)(wide[i][j]);
+}
+
+INLINE void NAME(sum)(const Meeting *meeting, const Meeting *m, ptrdiff_t first, int order, V totals[NAME(ROWS)][2]) {
+    V sums[NAME(ROWS)][2]; /* apart, so that the totals of short rows can stay in registers */
+    if (m->features <= FEATURES_IN_A_RUN) NAME(measure)(m, first, 0, m->features, order, totals);
+    else {
+        NAME(sum_in_runs)(meeting, first, order, sums);
+        EACH_TOTAL totals[i][j] = sums[i][j];
+    }
+}
 
 KERNEL int NAME(forward)(const Meeting *meeting) {
     const Meeting copy = *meeting, *const m = &copy; /* no store can change a copy, so its fields stay in registers */
@@ -58,7 +82,7 @@ KERNEL int NAME(forward)(const Meeting *meeting) {
         V totals[NAME(ROWS)][2], largest[NAME(ROWS)][2];
         if (m->order == 2) {
             VI doubtful = {0};
-            NAME(measure)(m, first, 2, totals);
+            NAME(sum)(meeting, m, first, 2, totals);
 #define IS_DOUBTFUL ((totals[i][j] < least) | (totals[i][j] == (T)INFINITY))
             EACH_TOTAL doubtful |= IS_DOUBTFUL;
             if (vany(doubtful)) { /* equal rows are common, and exact */
@@ -68,7 +92,7 @@ KERNEL int NAME(forward)(const Meeting *meeting) {
                 if (vany(doubtful)) return 0;
             }
             EACH_TOTAL totals[i][j] = vsqrt(totals[i][j]);
-        } else if (m->order == 1) NAME(measure)(m, first, 1, totals);
+        } else if (m->order == 1) NAME(sum)(meeting, m, first, 1, totals);
         else {
             NAME(measure_largest)(meeting, first, largest);
             EACH_TOTAL totals[i][j] = largest[i][j];
