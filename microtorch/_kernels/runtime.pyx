@@ -133,14 +133,15 @@ cdef void run_tasks(Task task, void* state, Py_ssize_t count, int threads) noexc
         for index in range(count):
             task(state, index, 0)
         return
-    cdef Share* shares = <Share*>on_stack(size * sizeof(Share))
-    cdef Team team = Team(task, state, shares, size, get_float_control(), 0)
-    cdef int worker
-    for worker in range(size):
-        shares[worker].next = (count * worker + size - 1) // size
-        shares[worker].end = (count * (worker + 1) + size - 1) // size
+    cdef int worker, busy = min(size, count)  # the rest stay idle, so they need no working space
+    cdef Share* shares = <Share*>on_stack(busy * sizeof(Share))
+    cdef Team team = Team(task, state, shares, busy, get_float_control(), 0)
+    for worker in range(busy):
+        shares[worker].next = (count * worker + busy - 1) // busy
+        shares[worker].end = (count * (worker + 1) + busy - 1) // busy
     for worker in prange(size, schedule="static", num_threads=size):
-        work(&team, worker)
+        if worker < busy:
+            work(&team, worker)
     count_stall(started, team.caller_worked, now())
 
 

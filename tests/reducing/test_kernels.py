@@ -334,6 +334,15 @@ def test_an_unknown_compute_mode_is_refused():
         microtorch.cdist(microtorch.ones(2, 2), microtorch.ones(2, 2), compute_mode="fast")
 
 
+def test_threads_with_no_task_get_no_working_space():
+    x, before = microtorch.arange(2e6).view(1, 1, -1), microtorch.get_num_threads()
+    microtorch.set_num_threads(1024)  # room for each would come to over 60 GB
+    try:
+        assert F.adaptive_max_pool1d(x, 1).item() == microtorch.cdist(x, x * 0, np.inf).item() == 2e6 - 1
+    finally:
+        microtorch.set_num_threads(before)
+
+
 def test_a_loss_may_be_scaled_in_place_before_backward():
     x = microtorch.zeros(2, 4, requires_grad=True)
     loss = F.cross_entropy(x, microtorch.tensor([0, 1]))

@@ -144,7 +144,7 @@ cdef Job distance_job(cnp.ndarray own, cnp.ndarray others, double order, bint ba
     job.held, p.out = (own, others, job.result), stack_of(job.result)
     # A vector's feature takes about a cycle, and its root several.
     job.threads = threads_for(p.batches * p.panels * <double>p.count * (p.features + 8) / 3)
-    job.scratch_bytes = job.threads * p.worker_bytes
+    job.scratch_bytes = min(job.threads, p.batches * p.panels * p.chunks) * p.worker_bytes
     return job
 
 

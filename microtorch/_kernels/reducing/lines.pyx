@@ -195,7 +195,7 @@ cdef Job line_job(LineKernel kernel, tuple inputs, tuple results, int axis, Line
     else:
         p.share = ceil_div(p.walk.tiles, 1 if job.threads == 1 else SHORT_TASKS_A_THREAD * job.threads)
     p.tasks = ceil_div(p.walk.tiles, p.share)
-    job.scratch_bytes = (1 if p.tasks == 1 else job.threads) * p.worker_bytes
+    job.scratch_bytes = min(job.threads, p.tasks) * p.worker_bytes
     job.result = results[0] if len(results) == 1 else results
     return job
 

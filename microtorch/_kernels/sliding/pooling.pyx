@@ -188,7 +188,8 @@ cdef Job start_with_taps(cnp.ndarray x, tuple tables):
     p.columns, p.worker_bytes = table.columns, 2 * (table.span + table.columns + 2 * lanes) * vector_bytes
     # A bundle takes about a nanosecond for each column that it reads or writes, and for each tap.
     job.threads = threads_for(p.bundles * (30 + table.axes[0].extent + table.axes[0].count * (1 + taps)))
-    job.scratch_bytes, job.held = job.threads * p.worker_bytes, (x, tables, job.result)
+    job.scratch_bytes = min(job.threads, p.bundles * column_parts(p)) * p.worker_bytes
+    job.held = x, tables, job.result
     return job
 
 
@@ -239,5 +240,5 @@ def unpool(cnp.ndarray values not None, cnp.ndarray indices not None, extents):
     p.bundles, p.columns = p.arrays.samples * p.arrays.channels, 0
     p.worker_bytes = 0 if p.arrays.storage == NATIVE else size * sizeof(float)
     job.threads = threads_for(p.bundles * size / 8.0 + cnp.PyArray_SIZE(values))
-    job.scratch_bytes, job.held = job.threads * p.worker_bytes, (values, indices, job.result)
+    job.scratch_bytes, job.held = min(job.threads, p.bundles) * p.worker_bytes, (values, indices, job.result)
     return job
