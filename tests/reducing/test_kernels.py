@@ -217,6 +217,12 @@ def test_searching_and_counting(dtype, count, rng):
     np.testing.assert_allclose(by_kernel("tally", labels, weights, 5000), np.bincount(labels, weights, 5000), 1e-12)
 
 
+def test_a_search_among_many_nans_bisects():
+    row = np.full(300_000, np.nan, "float32")  # a scan for each value would take a minute
+    row[:7] = np.arange(7)
+    np.testing.assert_array_equal(by_kernel("search", row, row, False), np.searchsorted(row, row))
+
+
 def results_and_gradients(library, function, arrays, grad=None):
     variables = [library.from_numpy(array).requires_grad_() for array in arrays]
     result = function(library, *variables)

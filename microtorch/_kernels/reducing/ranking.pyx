@@ -97,6 +97,15 @@ cdef inline bint is_ordered(cnp.ndarray array) noexcept:
     return cnp.PyArray_IS_C_CONTIGUOUS(array) and array.ndim > 0 and storage in (FLOAT32, FLOAT64, INT32, INT64)
 
 
+cdef inline Py_ssize_t numbers_in(const Ordered* row, Py_ssize_t length) noexcept nogil:
+    """How many elements of a sorted row come before its NaNs."""
+    cdef Py_ssize_t low = 0, high = length, middle
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (low, middle) if isnan(<double>row[middle]) else (middle + 1, high)
+    return low
+
+
 cdef inline void search_some(
     const Search* p, const Ordered* row, Py_ssize_t start, Py_ssize_t count, bint right
 ) noexcept nogil:
@@ -117,9 +126,7 @@ cdef inline void search_some(
             p.out[start + i] = below[i] < p.length and row[below[i]] == values[i]
             continue
         if isnan(<double>values[i]):  # NaN goes beside any others, at the end
-            below[i] = p.length
-            while not right and below[i] and isnan(<double>row[below[i] - 1]):
-                below[i] -= 1
+            below[i] = p.length if right else numbers_in(row, p.length)
         (<int64_t*>p.out)[start + i] = below[i]
 
 
