@@ -108,5 +108,15 @@ def test_fork_rng_restores_the_stream_even_after_an_error():
 @pytest.mark.parametrize(("dtype", "low"), [("bfloat16", 1), ("float16", 9), ("float32", 1e5), ("float64", 1e14)])
 def test_uniform_numbers_do_not_round_up_to_the_end(dtype, low, step):
     x = microtorch.empty(COUNT, dtype=getattr(microtorch, dtype))[::step]
-    x.uniform_(low, low + 1, generator=microtorch.Generator())
+    x.uniform_(low, np.float64(low + 1), generator=microtorch.Generator())
     assert x.min().item() == low and x.max().item() < low + 1
+
+
+@pytest.mark.parametrize("low, high", [(-6e4, 6e4), (0, 1e6), (-7e4, -6e4), (0, float("inf"))])
+def test_a_range_that_the_dtype_cannot_hold_is_refused(low, high):
+    x = microtorch.zeros(3, dtype=microtorch.float16)
+    with pytest.raises(RuntimeError, match="uniform_: the range .* does not fit float16"):
+        x.uniform_(low, high)
+    assert not x.any()
+    with pytest.raises(RuntimeError, match="too few digits for the integers from 2049 up to 2050"):
+        x.random_(2049, 2050)

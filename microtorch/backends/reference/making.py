@@ -74,9 +74,11 @@ class Making(Arrays):
     def draw_integers(self, dtype: np.dtype, shape: Shape, source: np.random.Generator, low: int, high: int) -> Array:
         if dtype.kind not in "biuc" and low < high:  # as in PyTorch, an end moves in if rounding would pass it
             first, last = np.array([low, high - 1], FLOAT64).astype(dtype)
-            low = int(np.nextafter(first, dtype.type(math.inf))) if float(first) < low else low
-            high = int(np.nextafter(last, dtype.type(-math.inf))) if float(last) >= high else high
-            return self.draw_integers(INT64, shape, source, low, high).astype(dtype)
+            start = int(np.nextafter(first, dtype.type(math.inf))) if float(first) < low else low
+            stop = int(np.nextafter(last, dtype.type(-math.inf))) if float(last) >= high else high
+            if start < stop:
+                return self.draw_integers(INT64, shape, source, start, stop).astype(dtype)
+            raise ValueError(f"{dtype} has too few digits for the integers from {low} up to {high}")
         least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
         if low >= high or (dtype.kind in "biu" and not (least <= low and high - 1 <= most)):
             raise ValueError(f"cannot draw {dtype} numbers from {low} up to {high}")
