@@ -217,7 +217,7 @@ def test_searching_and_counting(dtype, count, rng):
     np.testing.assert_allclose(by_kernel("tally", labels, weights, 5000), np.bincount(labels, weights, 5000), 1e-12)
 
 
-def test_a_search_among_many_nans_bisects():
+def test_a_search_among_many_nans():
     row = np.full(300_000, np.nan, "float32")  # a scan for each value would take a minute
     row[:7] = np.arange(7)
     np.testing.assert_array_equal(by_kernel("search", row, row, False), np.searchsorted(row, row))
@@ -341,12 +341,9 @@ def test_an_unknown_compute_mode_is_refused():
 
 
 def test_threads_with_no_task_get_no_working_space():
-    x, before = microtorch.arange(2e6).view(1, 1, -1), microtorch.get_num_threads()
+    x = microtorch.arange(2e6).view(1, 1, -1)
     microtorch.set_num_threads(1024)  # room for each would come to over 60 GB
-    try:
-        assert F.adaptive_max_pool1d(x, 1).item() == microtorch.cdist(x, x * 0, np.inf).item() == 2e6 - 1
-    finally:
-        microtorch.set_num_threads(before)
+    assert F.adaptive_max_pool1d(x, 1).item() == microtorch.cdist(x, x * 0, np.inf).item() == 2e6 - 1
 
 
 def test_a_loss_may_be_scaled_in_place_before_backward():

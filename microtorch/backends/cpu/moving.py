@@ -74,7 +74,8 @@ def _added_in_float32(x: Array, axis: int, index: Array, values: Array, wraps: b
         ]
     buffers, jobs = [np.empty_like(parts[0][i], FLOAT32) for i in (0, 2)], []
     for part, places, terms in parts:
-        sums, wide = (buffer[(*map(slice, like.shape), ...)] for buffer, like in zip(buffers, (part, terms)))
+        corners: list[Any] = [(*map(slice, like.shape), ...) for like in (part, terms)]  # `...` keeps 0-d an array
+        sums, wide = (buffer[corner] for buffer, corner in zip(buffers, corners))
         adding = indexed.scatter(sums, axis, places, wide, wraps, slices, True, is_new=True)
         jobs += [COPY(part, out=sums), COPY(terms, out=wide), adding, COPY(sums, out=part)]
     return in_turn(*jobs)
