@@ -68,6 +68,20 @@ static void uniform_doubles(Sfc64 *generator, double *out, ptrdiff_t count, doub
     *generator = g;
 }
 
+/* A uniform number that has rounded up to the end of the range is taken for its start. */
+#define DEFINE_KEEP_BELOW(name, Real) \
+    static void name(Real *out, ptrdiff_t count, Real start, Real end) { \
+        typedef Real Reals __attribute__((vector_size(16), aligned(sizeof(Real)))); \
+        const ptrdiff_t lanes = 16 / sizeof(Real); \
+        FourIntegers reached = {0}; \
+        ptrdiff_t i = 0; \
+        _Pragma("GCC unroll 4") for (; i + lanes <= count; i += lanes) reached |= (FourIntegers)(*(Reals *)(out + i) >= end); \
+        if (reached[0] | reached[1] | reached[2] | reached[3]) i = 0; /* which is rare */ \
+        for (; i < count; i++) out[i] = out[i] < end ? out[i] : start; \
+    }
+DEFINE_KEEP_BELOW(keep_floats_below, float)
+DEFINE_KEEP_BELOW(keep_doubles_below, double)
+
 /* Normal numbers come from Marsaglia and Tsang's ziggurat. The low 9 bits of a word choose a layer and a sign, and the
  * bits above them a position. Nearly always that is short of the layer's limit, and the number is the position times
  * the layer's width. The rest are handed to NumPy, which reads the words that are left through a `Backlog`. */

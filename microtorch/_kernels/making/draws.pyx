@@ -7,7 +7,6 @@ import numpy as np
 
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from cython cimport floating
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
@@ -42,6 +41,8 @@ cdef extern from "making/draws.h" nogil:
     void measure_layers(size_t, size_t)
     void uniform_floats(Sfc64*, float*, Py_ssize_t, int, float, float)
     void uniform_doubles(Sfc64*, double*, Py_ssize_t, double, double)
+    void keep_floats_below(float* out, Py_ssize_t count, float start, float end)
+    void keep_doubles_below(double* out, Py_ssize_t count, double start, double end)
     void normal_floats(Sfc64*, float*, Py_ssize_t, float, float)
     void normal_doubles(Sfc64*, double*, Py_ssize_t, double, double)
     void bounded_integers(Sfc64*, uint64_t*, Py_ssize_t, uint64_t, uint64_t)
@@ -226,15 +227,6 @@ cdef void draw_twisted_floats(const Draw* draw, Py_ssize_t count, char* out) noe
                 (<uint16_t*>out)[i] = narrow_ends[0]
 
 
-cdef void keep_below_the_end(const Draw* draw, Py_ssize_t count, floating* out) noexcept nogil:
-    """A uniform number that has rounded up to the end of the range is taken for its start."""
-    cdef floating start = <floating>draw.shift, end = <floating>(draw.shift + draw.scale)
-    cdef Py_ssize_t i
-    for i in range(count):
-        if out[i] >= end:
-            out[i] = start
-
-
 cdef void draw_exponentials(const Draw* draw, Py_ssize_t count, char* out) noexcept nogil:
     cdef double room[DRAW_BLOCK]
     cdef Plane planes[2]
@@ -335,9 +327,9 @@ cdef bint run_draw(void* state, char* _scratch, int _threads) noexcept nogil:
             draw_whole(draw, start, count, <uint64_t*>out)
         if draw.distribution == UNIFORM and draw.shift != 0:  # scaling alone stays below the end
             if draw.storage == FLOAT32:
-                keep_below_the_end(draw, count, <float*>out)
+                keep_floats_below(<float*>out, count, <float>draw.shift, <float>(draw.shift + draw.scale))
             elif draw.storage == FLOAT64:
-                keep_below_the_end(draw, count, <double*>out)
+                keep_doubles_below(<double*>out, count, draw.shift, draw.shift + draw.scale)
         start += count
     pthread_mutex_unlock(lock_of(draw))
     return True
