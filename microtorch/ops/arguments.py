@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from microtorch._kernels.making.reading import integers_of as integers_of
@@ -12,6 +13,12 @@ Number = int | float | complex
 Operand = Tensor | Number
 Dims = int | Sequence[int] | None
 Shape = tuple[int, ...]
+
+
+@cache
+def largest_in(dtype: dtypes.dtype) -> float:
+    """The largest finite number of a floating-point dtype."""
+    return dtypes.finfo(dtype).max
 
 
 def axis_of(op: str, dim: int, rank: int) -> int:

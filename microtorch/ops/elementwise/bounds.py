@@ -1,13 +1,11 @@
 """The larger or the smaller of two tensors, and keeping elements within bounds."""
 
-import functools
-
-from microtorch.core.dtypes import FLOATING, INTEGER, finfo
+from microtorch.core.dtypes import FLOATING, INTEGER
 from microtorch.core.promotion import promote
 from microtorch.core.shortcuts import Direct
 from microtorch.core.tensor import Tensor
 from microtorch.formulas import arithmetic as formulas, elementary
-from microtorch.ops.arguments import Operand, check_real, check_tensors
+from microtorch.ops.arguments import Operand, check_real, check_tensors, largest_in
 from microtorch.ops.binding import op
 from microtorch.ops.elementwise.primitives import primitive_of
 
@@ -69,9 +67,6 @@ def clamp_max(input: Tensor, max: Operand) -> Tensor:
     return clamp(input, max=max)
 
 
-_largest = functools.cache(lambda dtype: finfo(dtype).max)
-
-
 @op(in_place=True)
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
@@ -80,6 +75,6 @@ def nan_to_num(
     if not input.dtype.is_floating_point:
         check_real("nan_to_num", input)
         return input.clone()
-    above = _largest(input.dtype) if posinf is None else float(posinf)
-    below = -_largest(input.dtype) if neginf is None else float(neginf)
+    above = largest_in(input.dtype) if posinf is None else float(posinf)
+    below = -largest_in(input.dtype) if neginf is None else float(neginf)
     return _nan_to_num(input, float(nan or 0), above, below)

@@ -16,7 +16,7 @@ from microtorch.core import attributes, dtypes
 from microtorch.core.aside import repeated
 from microtorch.core.primitive import Primitive
 from microtorch.core.tensor import Tensor, describe, is_grad_enabled
-from microtorch.ops.arguments import check_floating, integers_of
+from microtorch.ops.arguments import check_floating, integers_of, largest_in
 from microtorch.ops.binding import method
 from microtorch.ops.making.creation import STRIDED, Options, create, create_like, empty_like, maker, shape_of, tensor
 from microtorch.ops.moving.mutation import write
@@ -293,18 +293,13 @@ def _refill_reals(op: str, x: Tensor, generator: Generator | None, distribution:
     return write(op, x, draw(x, generator=generator) * scale + shift)
 
 
-@cache
-def _largest(dtype: dtypes.dtype) -> float:
-    return dtypes.finfo(dtype).max
-
-
 @method
 def uniform_(self: Tensor, from_: float = 0, to: float = 1, *, generator: Generator | None = None) -> Tensor:
     """Fill with numbers drawn uniformly from [from_, to)."""
     if not from_ <= to:
         raise RuntimeError(f"uniform_: expected from <= to, got {from_} and {to}")
     from_, to = (end.item() if isinstance(end, np.generic) else end for end in (from_, to))
-    if self.dtype.is_floating_point and max(-from_, to, to - from_) > _largest(self.dtype):
+    if self.dtype.is_floating_point and max(-from_, to, to - from_) > largest_in(self.dtype):
         raise RuntimeError(f"uniform_: the range from {from_} to {to} does not fit {describe(self)}")
     start = complex(from_, from_) if self.dtype.is_complex else from_
     return _refill_reals("uniform_", self, generator, "uniform", to - from_, start)
